@@ -1,6 +1,6 @@
 """The tuned path's hook into transformers: attention is handed to a layout, which knows who may see whom."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,6 +22,10 @@ class Layer:
     window: int | None
     softcap: float | None
 
+    def has_kernel(self, query: Tensor) -> bool:
+        """Whether fused attention suits. It has no soft cap, and in bf16 on a CPU plain products are twice as fast."""
+        return self.softcap is None and not (query.is_cpu and query.dtype.itemsize == 2)
+
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
@@ -39,13 +43,6 @@ def in_reach(query_positions: Tensor, key_positions: Tensor, window: int | None)
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-
-
-def recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Call a function, and keep only its inputs for backward. A matrix product that ends it is not run again."""
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager
@@ -83,7 +80,11 @@ def _attend(
         raise NotImplementedError("its attention has sinks")
     layer = Layer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
-    return layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
+    inputs = layer, query.to(value.dtype), key.to(value.dtype), value
+    if layer.has_kernel(query) or not torch.is_grad_enabled():
+        return layout.attend(*inputs), None
+    # Plain products would keep their weights for backward, and those grow quadratically.
+    return checkpoint(layout.attend, *inputs, use_reentrant=False, preserve_rng_state=False), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

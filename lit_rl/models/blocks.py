@@ -1,90 +1,118 @@
-"""The block of Llama, Qwen2 and Qwen3 in fewer operations, and with half the activations, for the tuned path on a CPU.
+"""Stand-ins for a model's embedding, and for the block of Llama, Qwen2 and Qwen3, on the tuned path on a CPU.
 
-It makes four matrix products where transformers makes seven, and backward recomputes whatever lies between them.
+A block is one node of the graph. It keeps two tensors, and backward recomputes what lies between them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm, silu
 
-from lit_rl.models.attention import Layer, Layout, recomputed
+from lit_rl.models.attention import Layer, Layout
+from lit_rl.models.gradients import needs_autograd, run
+from lit_rl.models.layers import GatedMLP, Linear, Lookup, Norm
 
 KNOWN = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
-
-Projection = Callable[[Tensor], Tensor]
-Joiner = Callable[[list[nn.Linear]], Projection]
+ACTIVATION_BYTES_A_WEIGHT = 2.0  # while all activations take less, blocks also keep their MLP's, which saves time
 
 
-def join_weights(layers: list[nn.Linear], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias of one layer that gives all these layers' outputs side by side."""
-
-    def joined(parts: list[Tensor]) -> Tensor:
-        return torch.cat([part.to(dtype) for part in parts]) if len(parts) > 1 else parts[0].to(dtype)
-
-    weight = joined([layer.weight for layer in layers])
-    return weight, None if layers[0].bias is None else joined([layer.bias for layer in layers])
+def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
+    plain = type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq)
+    return partial(run, Lookup(module)) if plain and _takes_own_backward(module) else None
 
 
-def _join_at_each_call(layers: list[nn.Linear]) -> Projection:
-    return lambda inputs: linear(inputs, *join_weights(layers, inputs.dtype))
-
-
-def fused_forward(block: Any, join: Joiner = _join_at_each_call) -> Callable[..., Tensor] | None:
+def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable[..., Tensor] | None:
     """What can stand in for the block's forward, or `None` if the block isn't of a known kind or was changed."""
-    if type(block).__name__ not in KNOWN or not type(block).__module__.startswith("transformers.models."):
+    if type(module).__name__ not in KNOWN or not type(module).__module__.startswith("transformers.models."):
         return None
-    attention, mlp = block.self_attn, block.mlp
-    groups = [
-        [attention.q_proj, attention.k_proj, attention.v_proj],
-        [attention.o_proj],
-        [mlp.gate_proj, mlp.up_proj],
-        [mlp.down_proj],
-    ]
-    plain = all(type(layer) is nn.Linear and layer.weight.is_cpu for group in groups for layer in group)
+    attention, mlp = module.self_attn, module.mlp
+    groups = [[attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]]
+    groups += [[mlp.gate_proj], [mlp.up_proj], [mlp.down_proj]]
+    plain = all(type(layer) is nn.Linear for group in groups for layer in group)
     hooked = any(
-        part._forward_hooks or part._forward_pre_hooks for child in block.children() for part in child.modules()
+        part._forward_hooks or part._forward_pre_hooks for child in module.children() for part in child.modules()
     )
-    if not plain or hooked or attention.config.hidden_act != "silu":
+    if not plain or hooked or attention.config.hidden_act != "silu" or not _takes_own_backward(module):
         return None
+    qkv, out, gate, up, down = (linear(*group) for group in groups)
+    norm, gated = Norm(module.input_layernorm), GatedMLP(Norm(module.post_attention_layernorm), gate, up, down)
     # Not the block itself: it would hold its own forward in a cycle, and a decoding copy would outlive its rollout.
-    norms = block.input_layernorm, block.post_attention_layernorm
-    return partial(_forward, attention, norms, [join(group) for group in groups])
+    parts = list(module.children())
+
+    def forward(hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any) -> Tensor:
+        block = _Block(parts, norm, qkv, attention, out, gated, position_embeddings, layout)
+        return run(block, hidden.flatten(0, 1)).view_as(hidden)
+
+    return forward
 
 
-def _forward(
-    attention: Any,
-    norms: tuple[nn.Module, nn.Module],
-    projections: list[Projection],
-    hidden: Tensor,
-    *,
-    position_embeddings: tuple[Tensor, Tensor],
-    layout: Layout,
-    **_: Any,
-) -> Tensor:
-    qkv, out, gate_up, down = projections
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
-    heads, shared = attention.config.num_attention_heads, attention.config.num_key_value_heads
-
-    mixed = recomputed(lambda x: qkv(_norm(norms[0], x).to(dtype)), hidden)
-    turned, value = mixed.unflatten(-1, (-1, attention.head_dim)).split([heads + shared, shared], dim=2)
-    if hasattr(attention, "q_norm"):
-        query, key = turned.split([heads, shared], dim=2)
-        turned = torch.cat([_norm(attention.q_norm, query), _norm(attention.k_norm, key)], dim=2)
-    query, key = _rotate(turned.to(dtype), *position_embeddings).transpose(1, 2).split([heads, shared], dim=1)
-    layer = Layer(attention.layer_idx, attention.scaling, getattr(attention, "sliding_window", None), None)
-    attended = layout.attend(layer, query, key, value.transpose(1, 2).contiguous())
-    hidden = hidden + recomputed(out, attended.flatten(2))
-
-    gated = recomputed(lambda x: gate_up(_norm(norms[1], x).to(dtype)), hidden)
-    return hidden + recomputed(lambda gate, up: down(silu(gate) * up), *gated.chunk(2, dim=-1))
+def _takes_own_backward(module: nn.Module) -> bool:
+    return all(weight.is_cpu and not needs_autograd(weight) for weight in module.parameters())
 
 
-def _norm(norm: Any, inputs: Tensor) -> Tensor:
-    return rms_norm(inputs.to(norm.weight.dtype), norm.weight.shape, norm.weight, norm.variance_epsilon)
+@dataclass
+class _Block:
+    """One pass through a block, as a `Differentiable`."""
+
+    parts: list[nn.Module]
+    norm: Norm
+    qkv: Linear
+    attention: Any
+    out: Linear
+    mlp: GatedMLP
+    rotation: tuple[Tensor, Tensor]
+    layout: Layout
+
+    def weights(self) -> list[Tensor]:
+        return [weight for part in self.parts for weight in part.parameters()]
+
+    def forward(self, inputs: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
+        mixed = self.qkv(self.norm(inputs, dtype))
+        middle = inputs + self.out(self._attend(mixed))
+        kept = [inputs, mixed]
+        change, wide = self.mlp(middle, dtype, keep and self._has_room(kept, dtype))
+        return middle + change, kept + wide
+
+    def backward(self, d_outputs: Tensor, kept: Sequence[Tensor]) -> Tensor:
+        inputs, mixed, *wide = kept
+        with torch.enable_grad():
+            mixed = mixed.detach().requires_grad_()
+            attended = self._attend(mixed)
+        d_middle = self.mlp.backward(d_outputs.to(mixed.dtype), inputs + self.out(attended), wide).add_(d_outputs)
+        d_attended = self.out.backward(d_middle.to(mixed.dtype), attended)
+        norms: list[Any] = [norm.weight for norm in self._head_norms() if norm.weight.requires_grad]
+        d_mixed, *d_norms = torch.autograd.grad(attended, [mixed, *norms], d_attended)
+        for weight, d_weight in zip(norms, d_norms, strict=True):
+            weight.grad += d_weight
+        normed, unit, factor = self.norm.again(inputs, mixed.dtype)
+        return self.norm.backward(self.qkv.backward(d_mixed, normed), unit, factor).add_(d_middle)
+
+    def _has_room(self, kept: list[Tensor], dtype: torch.dtype) -> bool:
+        """Whether what all blocks leave of their allowance holds the MLP's tensors of those up to this one."""
+        config = self.attention.config
+        allowance = ACTIVATION_BYTES_A_WEIGHT * sum(weight.numel() for weight in self.weights())
+        spare = (allowance - sum(tensor.nbytes for tensor in kept)) * config.num_hidden_layers
+        return (self.attention.layer_idx + 1) * 2 * len(kept[0]) * config.intermediate_size * dtype.itemsize <= spare
+
+    def _head_norms(self) -> list[Any]:
+        return [self.attention.q_norm, self.attention.k_norm] if hasattr(self.attention, "q_norm") else []
+
+    def _attend(self, mixed: Tensor) -> Tensor:
+        attention, tokens = self.attention, self.rotation[0].shape[1]
+        heads, shared = attention.config.num_attention_heads, attention.config.num_key_value_heads
+        turned, value = mixed.view(-1, tokens, heads + 2 * shared, attention.head_dim).split(
+            [heads + shared, shared], 2
+        )
+        if norms := self._head_norms():
+            pairs = zip(norms, turned.split([heads, shared], dim=2), strict=True)
+            turned = torch.cat([Norm(norm)(part, mixed.dtype) for norm, part in pairs], dim=2)
+        query, key = _rotate(turned, *self.rotation).transpose(1, 2).split([heads, shared], dim=1)
+        layer = Layer(attention.layer_idx, attention.scaling, getattr(attention, "sliding_window", None), None)
+        return self.layout.attend(layer, query, key, value.transpose(1, 2)).reshape(len(mixed), -1)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

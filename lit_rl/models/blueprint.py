@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rl.models.blocks import fused_forward, join_weights
+from lit_rl.models.blocks import fused_block
 from lit_rl.models.head import LogitShape, head_centre
+from lit_rl.models.layers import Linear
 from lit_rl.models.lora import unwrap
 from lit_rl.models.sharding import whole
 
@@ -42,9 +43,18 @@ class Blueprint:
         return model
 
 
+class _PackedLinear(Linear):
+    def __init__(self, *layers: nn.Linear) -> None:
+        super().__init__(*layers)
+        self._product = _packed(*self.joined(layers[0].weight.dtype))
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self._product(inputs)
+
+
 def _pack(module: Any, tuned: bool) -> None:
     kind = type(module)
-    if fused := tuned and fused_forward(module, lambda layers: _packed(*join_weights(layers, layers[0].weight.dtype))):
+    if fused := tuned and fused_block(module, _PackedLinear):
         module.forward = fused
     elif kind is nn.Linear:
         module.forward = _packed(module.weight, module.bias)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from lit_rl.models.gradients import add_product_, needs_autograd, start_gradients
+
 CHUNK_LOGITS = {"cpu": 2**20, "accelerator": 2**26}  # to stay in a cache, and to launch few kernels
 
 
@@ -53,13 +55,16 @@ def head_centre(weight: Tensor, shape: LogitShape, dtype: torch.dtype) -> Tensor
     return weight[:: max(1, len(weight) // 1024)].mean(dim=0, dtype=torch.float32)
 
 
+def _chunk_size(hidden: Tensor) -> int:
+    size = max(1, CHUNK_LOGITS["cpu" if hidden.is_cpu else "accelerator"] // max(1, len(hidden)))
+    return 1 << (size.bit_length() - 1)  # matrix products like a power of two
+
+
 def _chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, shape: LogitShape, temperature: float
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Slices of the vocabulary, with their cast weights and logits. Each weight is so cast, and updated, only once."""
-    size = max(1, CHUNK_LOGITS["cpu" if hidden.device.type == "cpu" else "accelerator"] // max(1, len(hidden)))
-    size = 1 << (size.bit_length() - 1)  # matrix products like a power of two
-    centre = head_centre(weight, shape, hidden.dtype)
+    size, centre = _chunk_size(hidden), head_centre(weight, shape, hidden.dtype)
     for start in range(0, len(weight), size):
         words = slice(start, min(start + size, len(weight)))
         cast = (weight[words] if centre is None else weight[words] - centre).to(hidden.dtype)
@@ -86,35 +91,39 @@ class _ChunkedHead(torch.autograd.Function):
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor | None]:
         chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
-        masses, entropies = [], []  # of each chunk: its log-sum-exp, and the entropy within it
-        for words, _, logits in _chunks(hidden, weight, bias, shape, temperature):
+        # Each chunk's log-sum-exp, and the entropy within it. Made as they come, they would splinter a CPU's heap.
+        masses, entropies = chosen.new_zeros(2, -(-len(weight) // _chunk_size(hidden)), len(hidden), 1)
+        for place, (words, _, logits) in enumerate(_chunks(hidden, weight, bias, shape, temperature)):
             columns, inside = _locate(targets, words)
-            chosen = logits.gather(1, columns).where(inside, chosen)
+            chosen += logits.gather(1, columns).where(inside, 0)
             peak = logits.amax(dim=1, keepdim=True)
             logits -= peak
             odds = logits.exp() if with_entropy else logits.exp_()
             total = odds.sum(dim=1, keepdim=True)
-            masses.append(peak + total.log())
+            masses[place] = peak + total.log()
             if with_entropy:
-                entropies.append(total.log() - odds.mul_(logits).sum(dim=1, keepdim=True) / total)
-        mass = torch.cat(masses, dim=1)
-        normaliser, entropy = mass.logsumexp(dim=1, keepdim=True), None
+                entropies[place] = total.log() - odds.mul_(logits).sum(dim=1, keepdim=True) / total
+        normaliser, entropy = masses.logsumexp(dim=0), None
         if with_entropy:
-            log_shares = mass - normaliser
-            entropy = (log_shares.exp() * (torch.cat(entropies, dim=1) - log_shares)).sum(dim=1)
-        ctx.save_for_backward(hidden, weight, bias, targets, normaliser, entropy)
-        ctx.shape, ctx.temperature = shape, temperature
+            log_shares = masses - normaliser
+            entropy = (log_shares.exp() * (entropies - log_shares)).sum(dim=0)[:, 0]
+        ctx.save_for_backward(hidden, bias, targets, normaliser, entropy)
+        ctx.weight, ctx.shape, ctx.temperature = weight, shape, temperature
         ctx.set_materialize_grads(False)
         return (chosen - normaliser)[:, 0], entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        shape, temperature = ctx.shape, ctx.temperature
+        hidden, bias, targets, normaliser, entropy = ctx.saved_tensors
+        weight, shape, temperature = ctx.weight, ctx.shape, ctx.temperature
         d_logprobs, d_entropy = (None if grad is None else grad[:, None] * shape.scale / temperature for grad in grads)
         d_logprobs = torch.zeros_like(normaliser) if d_logprobs is None else d_logprobs
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        if apart := weight.requires_grad and needs_autograd(weight):
+            d_weight = torch.zeros_like(weight)
+        else:
+            start_gradients([weight])
+            d_weight = weight.grad
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, cast, logits in _chunks(hidden, weight, bias, shape, temperature):
             slope = None if shape.softcap is None else 1 - (logits * (temperature / shape.softcap)) ** 2
@@ -124,9 +133,9 @@ class _ChunkedHead(torch.autograd.Function):
             columns, inside = _locate(targets, words)
             d_logits = log_p.exp_().mul_(-pull).scatter_add_(1, columns, d_logprobs.where(inside, 0))
             d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
-            d_hidden += d_logits @ cast
-            if d_weight is not None:
-                d_weight[words] = d_logits.T @ hidden
+            add_product_(d_hidden, d_logits, cast)
+            if weight.requires_grad:
+                add_product_(d_weight[words], d_logits.T, hidden)
             if d_bias is not None:
                 d_bias[words] = d_logits.sum(dim=0)
-        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight if apart else None, d_bias, None, None, None, None

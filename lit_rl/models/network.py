@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lit_rl.functional import entropy_from_logits
+from lit_rl.models.allocator import release_freed_memory
 from lit_rl.models.attention import hidden_states, layout_attention
-from lit_rl.models.blocks import fused_forward
+from lit_rl.models.blocks import fused_block, fused_embedding
 from lit_rl.models.head import score_tokens
 from lit_rl.models.lora import unwrap
 from lit_rl.models.packing import PackedRow
@@ -107,18 +108,23 @@ class Network(nn.Module):
                 return forward(*args, **kwargs)
 
         blocks: list[Any] = self.blocks()
-        usual = [vars(block).get("forward") for block in blocks]
-        for block in blocks:
-            block.forward = (self.tuned and fused_forward(block)) or block.forward
+        embedding = model.get_input_embeddings()
+        usual = {part: vars(part).get("forward") for part in [embedding, *blocks]}
+        embedding.forward = (self.tuned and fused_embedding(embedding)) or embedding.forward
+        fused = [self.tuned and fused_block(block) for block in blocks]
+        if any(fused):  # they keep their tensors off the heap, and so have no use for most of what lies free there
+            release_freed_memory()
+        for block, forward in zip(blocks, fused, strict=True):
+            block.forward = forward or block.forward
             if self.recompute and torch.is_grad_enabled():
                 block.forward = partial(checkpoint, run, block.forward, use_reentrant=False)
         try:
             yield
         finally:
-            for block, forward in zip(blocks, usual, strict=True):
-                del block.forward
+            for part, forward in usual.items():
+                del part.forward
                 if forward is not None:
-                    block.forward = forward
+                    part.forward = forward
 
 
 def _from_logits(logits: Tensor, tokens: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor | None]:

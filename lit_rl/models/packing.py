@@ -9,7 +9,7 @@ and a token sees only its ancestors: `e` sees `a b c`, and `f` sees `a b`. So a 
 system prompt that all groups share and the words that completions have in common.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby, takewhile
 from operator import eq
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lit_rl.models.attention import Layer, as_bias, in_reach, recomputed
+from lit_rl.models.attention import Layer, as_bias, in_reach
 from lit_rl.types import Episode
 
 BLOCK_TOKENS = 128
@@ -54,8 +54,7 @@ class PackedRow:
         keys: list[list[int]] = []
         start, seen = 0, list[int]()
         while start < len(ids):
-            # Deep in the tree blocks grow, which keeps the copies of ancestors' keys within twice the row.
-            stop = min(len(ids), start + max(BLOCK_TOKENS, positions[start] // 2))
+            stop = _block_end(positions, start)
             seen = [*(place for place in seen if ends[place] > start), *range(start, stop)]
             keys.append(seen)
             self._query_counts.append(stop - start)
@@ -67,15 +66,10 @@ class PackedRow:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer.window not in self._biases:
             self._biases[layer.window] = self._block_biases(layer.window, query.dtype)
-        # On a CPU, plain products are twice as fast as the fused kernel in bf16, and that kernel has no soft cap.
-        if layer.softcap is None and query.device.type != "cpu":
-            return self._by_block(_fused_attention, layer, query, key, value)
-        return recomputed(self._by_block, _attention, layer, query, key, value)  # its weights grow quadratically
-
-    def _by_block(self, attention: Callable[..., Tensor], layer: Layer, query: Tensor, *stores: Tensor) -> Tensor:
+        attention = _fused_attention if layer.has_kernel(query) else _attention
         # Gathered and split along tokens, which is the order they have in memory.
         queries = query[0].transpose(0, 1).split(self._query_counts)
-        keys, values = (x[0].transpose(0, 1).index_select(0, self._keys).split(self._key_counts) for x in stores)
+        keys, values = (x[0].transpose(0, 1).index_select(0, self._keys).split(self._key_counts) for x in (key, value))
         blocks = zip(queries, keys, values, self._biases[layer.window], strict=True)
         return torch.cat([attention(layer, *block) for block in blocks])[None]
 
@@ -86,6 +80,14 @@ class PackedRow:
             ancestor = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
             biases.append(as_bias(ancestor & in_reach(positions[queries], positions[keys], window), dtype))
         return biases
+
+
+def _block_end(depths: list[int], start: int) -> int:
+    """Where a new branch begins if one does in the block's second half, since it sees none of the last one's keys."""
+    # Deep in the tree blocks grow, which keeps the copies of ancestors' keys within four times the row.
+    size = max(BLOCK_TOKENS, depths[start] // 2)
+    stop = min(len(depths), start + size)
+    return next((place for place in range(start + 1 + size // 2, stop) if depths[place] <= depths[place - 1]), stop)
 
 
 def _subtree_ends(depths: list[int]) -> list[int]:
@@ -103,15 +105,16 @@ def _attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Te
     tokens, heads, dim = query.shape
     grouped = (query * layer.scale).transpose(0, 1).reshape(key.shape[1], -1, dim)
     scores = layer.cap(grouped @ key.transpose(0, 1).contiguous().mT)
-    weights = (scores.view(heads, tokens, -1) + bias).softmax(dim=-1).view_as(scores)
+    weights = scores.view(heads, tokens, -1).add_(bias).softmax(dim=-1).view_as(scores)
     return (weights @ value.transpose(0, 1).contiguous()).view(heads, tokens, -1).transpose(0, 1)
 
 
 def _fused_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    # CUDA's fused kernels take grouped heads or a bias, but not both.
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    if not query.is_cpu:  # CUDA's fused kernels take grouped heads or a bias, but not both
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    return scaled_dot_product_attention(query, key, value, bias, scale=layer.scale)[0].transpose(0, 1)
+    attended = scaled_dot_product_attention(query, key, value, bias, scale=layer.scale, enable_gqa=query.is_cpu)
+    return attended[0].transpose(0, 1)
 
 
 def fill_micro_batches(episodes: Sequence[Episode], rows: Sequence[int], budget: int, packed: bool) -> list[list[int]]:

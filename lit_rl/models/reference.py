@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
+from lit_rl.models.allocator import Shelf
 from lit_rl.models.network import Network, Scores
 from lit_rl.models.sharding import assign, whole
 
@@ -20,13 +22,14 @@ class Reference:
     """Frozen values for the policy's trainable weights.
 
     They sit in a `copy` of the policy if one is given. Without one (LoRA), they are swapped into the policy itself
-    while it scores, so the frozen base is never held twice.
+    while it scores, so the frozen base is never held twice. On a CPU the copy waits on a `Shelf` between rollouts.
     """
 
     def __init__(self, policy: Network, copy: Network | None) -> None:
         self._policy = policy
         self._copy = copy
         self._refreshed = False
+        self._shelf: Shelf | None = None
         trainable = self._trainable()
         if copy is None:
             self._weights = {name: weight.detach().clone() for name, weight in trainable.items()}
@@ -36,7 +39,10 @@ class Reference:
     @contextmanager
     def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
         if self._copy is not None:
-            yield self._copy.to(device)  # already in the autocast type
+            self._copy.to(device)
+            self._shelf = self._shelf or Shelf([] if isinstance(self._copy, FSDPModule) else [*self._copy.parameters()])
+            yield self._copy  # already in the autocast type
+            self._shelf.release()
             return
         self._swap()
         try:
@@ -57,7 +63,7 @@ class Reference:
     def restore(self, state: dict[str, Tensor]) -> None:
         for name, weight in self._weights.items():
             assign(weight, state[name].detach().to(weight.dtype))
-        self._refreshed = True
+        self._refreshed, self._shelf = True, None
 
     def _trainable(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self._policy.model.named_parameters() if weight.requires_grad}

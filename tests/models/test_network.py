@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lit_rl.models import head, packing
+from lit_rl.models import allocator, blocks, head, packing
 from lit_rl.models.network import Network
 from tests.models.naive import assert_same_gradient, gradients, naive_scores, naive_values, random_episodes
 from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
@@ -84,6 +84,54 @@ def test_small_head_chunks_and_attention_blocks(monkeypatch, family, chunk, bloc
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", chunk)
     monkeypatch.setattr(packing, "BLOCK_TOKENS", block)
     assert_matches_naive(build(family), random_episodes(VOCABULARY, turns=2), [True], temperature=1.3)
+
+
+@pytest.mark.parametrize("allowance", [0, 1000])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_fused_blocks_whatever_they_keep_and_wherever(monkeypatch, family, allowance):
+    monkeypatch.setattr(blocks, "ACTIVATION_BYTES_A_WEIGHT", allowance)
+    monkeypatch.setattr(allocator, "HUGE_PAGE", 4096)
+    model = build(family, attention_bias=True, mlp_bias=True, tie_word_embeddings=family == "qwen3")
+    episodes = random_episodes(VOCABULARY, turns=2)
+    assert all(map(blocks.fused_block, model.model.layers))
+    assert any(model.model.embed_tokens.padding_idx in episode.prompt_ids for episode in episodes)
+    assert_matches_naive(model, episodes, [True])
+
+
+@pytest.mark.parametrize("frozen", ["embed_tokens", "lm_head", "norm", "k_proj", "bias", "layers.0"])
+def test_frozen_weights_get_no_gradient_and_the_rest_add_up(frozen):
+    model, found = build("qwen3", attention_bias=True, tie_word_embeddings=False), []
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(frozen not in name)
+    for tuned in (True, False):
+        model.zero_grad()
+        for seed in (0, 1):
+            Network(model, tuned)(random_episodes(VOCABULARY, seed=seed)).logprobs.sum().backward()
+        assert all((weight.grad is not None) == weight.requires_grad for weight in model.parameters())
+        found.append(gradients(model))
+    assert_same_gradient(*found)
+
+
+def test_a_hook_on_a_weight_gets_its_gradient():
+    model, episodes = build("llama", tie_word_embeddings=True), random_episodes(VOCABULARY)
+    Network(model, True)(episodes).logprobs.sum().backward()
+    expected = gradients(model)
+    model.zero_grad()
+    for weight in model.parameters():
+        weight.register_hook(torch.neg)
+    (-Network(model, True)(episodes).logprobs.sum()).backward()
+    assert_same_gradient(gradients(model), expected)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
+def test_mixed_precision_gives_nearly_the_same_gradient(family):
+    model, found = build(family), []
+    for tuned, autocast in [(True, torch.bfloat16), (False, None)]:
+        model.zero_grad()
+        Network(model, tuned)(random_episodes(VOCABULARY), autocast=autocast).logprobs.sum().backward()
+        found.append([weight.grad for weight in model.parameters()])
+    for mixed, exact in zip(*found, strict=True):
+        assert (mixed - exact).norm() < 0.1 * exact.norm()
 
 
 def test_a_prompt_may_come_back_after_another():

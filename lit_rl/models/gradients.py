@@ -1,0 +1,59 @@
+"""Backward passes that add straight into `weight.grad`.
+
+Autograd builds each weight's gradient apart and then adds it, which costs a copy of the model for every micro-batch.
+Here the weights still enter the graph, and get `None` from it, so DDP and FSDP2 learn when each gradient is whole.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lit_rl.models.allocator import zeros_apart
+
+
+def needs_autograd(weight: Tensor) -> bool:
+    """Whether a hook waits for the weight's gradient, or autograd must give that gradient an unusual layout."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks) or not weight.is_contiguous()
+
+
+def start_gradients(weights: Sequence[Tensor]) -> None:
+    """Give zeros to the trainable weights that have no gradient yet."""
+    lacking = [weight for weight in weights if weight.requires_grad and weight.grad is None]
+    for weight, zeros in zip(lacking, zeros_apart(lacking), strict=True):
+        weight.grad = zeros
+
+
+def add_product_(total: Any, left: Tensor, right: Tensor) -> Tensor:
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
+
+
+class Differentiable(Protocol):
+    def weights(self) -> list[Tensor]: ...
+
+    def forward(self, inputs: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
+        """The outputs, and if told to keep it, what backward needs."""
+
+    def backward(self, d_outputs: Tensor, kept: Sequence[Tensor]) -> Tensor | None:
+        """Add to the weights' gradients, and give that of the inputs."""
+
+
+def run(layer: Differentiable, inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return layer.forward(inputs, keep=False)[0]
+    return _OwnBackward.apply(layer, inputs, *layer.weights())
+
+
+class _OwnBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: Differentiable, inputs: Tensor, *weights: Tensor) -> Tensor:
+        outputs, kept = layer.forward(inputs, keep=True)
+        ctx.layer, ctx.weights = layer, weights
+        ctx.save_for_backward(*map(Tensor.copy_, zeros_apart(kept), kept))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        start_gradients(ctx.weights)
+        return None, ctx.layer.backward(grads[0], ctx.saved_tensors), *[None] * len(ctx.weights)
