@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import platform
 from statistics import median
 
 import torch
@@ -28,7 +27,7 @@ def run_trl(name, label, settings):
 
 def best_trl_settings(name, settings):
     """TRL's fastest micro-batch size and generation mode, found by trials once and then remembered."""
-    path = OUTPUT / f"{name}-trl-trials.json"
+    path = OUTPUT / f"{name}-trl-trials-{'cuda' if settings['cuda'] else 'cpu'}-{settings['precision']}.json"
     if not path.exists():
         small = name in ("demo", "ppo") or settings["cuda"]
         trials, fewer = [], {} if small else {"prompts": 1}  # a whole step takes minutes on a CPU
@@ -55,7 +54,7 @@ def table_row(name, trainer, result, flops, rate):
     share = flops / median(seconds) / rate
     return (
         f"| {name} | {trainer} | {median(seconds):.1f} ({min(seconds):.1f}–{max(seconds):.1f}) | {tokens:,.0f} "
-        f"| {sample:.1f} | {score:.1f} | {update:.1f} | {result['peak_gb']:.1f} | {share:.0%} |"
+        f"| {sample:.1f} | {score:.1f} | {update:.1f} | {result['peak_gb']:.2f} | {share:.0%} |"
     )
 
 
@@ -70,12 +69,12 @@ def main():
     arguments = parser.parse_args()
     precision, cuda = default_precision(), torch.cuda.is_available()
     rate = matmul_rate(precision)
-    hardware = torch.cuda.get_device_name() if cuda else f"{platform.machine()}, {torch.get_num_threads()} threads"
-    lines = [
-        f"{hardware}, {precision}, matrix products at {rate / 1e9:,.0f} GFLOP/s\n",
-        "| Workload | Trainer | Seconds a step | Tokens sampled | Sample | Score | Update | Peak GB | Of peak rate |",
-        "|---|---|---|---|---|---|---|---|---|",
-    ]
+    processor = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
+    print(
+        f"{torch.cuda.get_device_name() if cuda else processor}, {precision}, products at {rate / 1e9:,.0f} GFLOP/s\n"
+    )
+    print("| Workload | Trainer | Seconds a step | Tokens sampled | Sample | Score | Update | Peak GB | Of peak rate |")
+    print("|---|---|---|---|---|---|---|---|---|", flush=True)
     ratios = [""]
     for name in arguments.workloads:
         settings = {"workload": name, "precision": precision, "cuda": cuda, "steps": 1 + WORKLOADS[name].steps}
@@ -85,13 +84,14 @@ def main():
         if not (ours and theirs):
             raise SystemExit(f"The {name} workload failed.")
         flops = step_median(ours, "flops")
-        lines += [table_row(name, "lit_rl", ours, flops, rate), table_row(name, "TRL", theirs, flops, rate)]
+        for trainer, result in (("lit_rl", ours), ("TRL", theirs)):
+            print(table_row(name, trainer, result, flops, rate), flush=True)
         ratios.append(
             f"{name}: {step_median(theirs, 'seconds') / step_median(ours, 'seconds'):.1f}× as fast, in "
             f"{ours['peak_gb'] / theirs['peak_gb']:.0%} of the memory; {flops / 1e12:.2f} necessary TFLOP; "
             f"TRL had {best}"
         )
-    print("\n".join(lines + ratios))
+    print("\n".join(ratios))
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ class Shelf:
                 weight.data = shelved
 
     def release(self) -> None:
-        """Give up the weights' memory until their next use. This undoes any write to them."""
+        """Give up the weights' memory until their next use. This may undo any write to them."""
         if self._mapping is not None:
             self._mapping.madvise(mmap.MADV_DONTNEED)
 

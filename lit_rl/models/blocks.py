@@ -1,6 +1,6 @@
 """Stand-ins for a model's embedding, and for the block of Llama, Qwen2 and Qwen3, on the tuned path on a CPU.
 
-A block is one node of the graph. It keeps two tensors, and backward recomputes what lies between them.
+A block is one node of the graph. It keeps its input and its queries, keys and values, and backward recomputes the rest.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.models.attention import Layer, Layout
-from lit_rl.models.gradients import needs_autograd, run
+from lit_rl.models.gradients import adds_in_place, run
 from lit_rl.models.layers import GatedMLP, Linear, Lookup, Norm
 
 KNOWN = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
@@ -20,22 +20,20 @@ ACTIVATION_BYTES_A_WEIGHT = 2.0  # while all activations take less, blocks also 
 
 
 def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
-    plain = type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq)
-    return partial(run, Lookup(module)) if plain and _takes_own_backward(module) else None
+    if type(module) is not nn.Embedding or module.max_norm or module.scale_grad_by_freq or module.sparse:
+        return None
+    return partial(run, Lookup(module)) if _untouched(module) else None
 
 
 def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable[..., Tensor] | None:
-    """What can stand in for the block's forward, or `None` if the block isn't of a known kind or was changed."""
+    """What can stand in for the block's forward, or `None` if the block is unknown, changed or sharded."""
     if type(module).__name__ not in KNOWN or not type(module).__module__.startswith("transformers.models."):
         return None
     attention, mlp = module.self_attn, module.mlp
     groups = [[attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]]
     groups += [[mlp.gate_proj], [mlp.up_proj], [mlp.down_proj]]
     plain = all(type(layer) is nn.Linear for group in groups for layer in group)
-    hooked = any(
-        part._forward_hooks or part._forward_pre_hooks for child in module.children() for part in child.modules()
-    )
-    if not plain or hooked or attention.config.hidden_act != "silu" or not _takes_own_backward(module):
+    if not plain or attention.config.hidden_act != "silu" or not all(map(_untouched, module.children())):
         return None
     qkv, out, gate, up, down = (linear(*group) for group in groups)
     norm, gated = Norm(module.input_layernorm), GatedMLP(Norm(module.post_attention_layernorm), gate, up, down)
@@ -49,8 +47,12 @@ def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable
     return forward
 
 
-def _takes_own_backward(module: nn.Module) -> bool:
-    return all(weight.is_cpu and not needs_autograd(weight) for weight in module.parameters())
+def _untouched(module: nn.Module) -> bool:
+    """Whether nothing in it is hooked, patched or parametrized."""
+    return all(map(adds_in_place, module.parameters())) and not any(
+        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) or "parametrizations" in part._modules
+        for part in module.modules()
+    )
 
 
 @dataclass
@@ -92,7 +94,7 @@ class _Block:
         return self.norm.backward(self.qkv.backward(d_mixed, normed), unit, factor).add_(d_middle)
 
     def _has_room(self, kept: list[Tensor], dtype: torch.dtype) -> bool:
-        """Whether what all blocks leave of their allowance holds the MLP's tensors of those up to this one."""
+        """Whether the spare allowance of all blocks covers `gate` and `up` for this block and those before it."""
         config = self.attention.config
         allowance = ACTIVATION_BYTES_A_WEIGHT * sum(weight.numel() for weight in self.weights())
         spare = (allowance - sum(tensor.nbytes for tensor in kept)) * config.num_hidden_layers

@@ -1,21 +1,22 @@
 """Backward passes that add straight into `weight.grad`.
 
-Autograd builds each weight's gradient apart and then adds it, which costs a copy of the model for every micro-batch.
-Here the weights still enter the graph, and get `None` from it, so DDP and FSDP2 learn when each gradient is whole.
+Autograd would allocate, fill and add a temporary for every weight in every micro-batch. Here the weights still enter
+the graph, and get `None` from it, so DDP and FSDP2 learn when each gradient is whole. `torch.autograd.grad` can't work.
 """
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_rl.models.allocator import zeros_apart
 
 
-def needs_autograd(weight: Tensor) -> bool:
-    """Whether a hook waits for the weight's gradient, or autograd must give that gradient an unusual layout."""
-    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks) or not weight.is_contiguous()
+def adds_in_place(weight: Tensor) -> bool:
+    """Whether the weight's gradient may bypass autograd, which also serves hooks and orders a GPU's streams."""
+    hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return isinstance(weight, nn.Parameter) and weight.is_cpu and weight.is_contiguous() and not hooked
 
 
 def start_gradients(weights: Sequence[Tensor]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lit_rl.models.gradients import add_product_, needs_autograd, start_gradients
+from lit_rl.models.gradients import add_product_, adds_in_place, start_gradients
 
 CHUNK_LOGITS = {"cpu": 2**20, "accelerator": 2**26}  # to stay in a cache, and to launch few kernels
 
@@ -119,7 +119,7 @@ class _ChunkedHead(torch.autograd.Function):
         d_logprobs, d_entropy = (None if grad is None else grad[:, None] * shape.scale / temperature for grad in grads)
         d_logprobs = torch.zeros_like(normaliser) if d_logprobs is None else d_logprobs
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        if apart := weight.requires_grad and needs_autograd(weight):
+        if apart := weight.requires_grad and not adds_in_place(weight):
             d_weight = torch.zeros_like(weight)
         else:
             start_gradients([weight])

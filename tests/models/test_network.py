@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rl.models import allocator, blocks, head, packing
@@ -110,6 +111,19 @@ def test_frozen_weights_get_no_gradient_and_the_rest_add_up(frozen):
         assert all((weight.grad is not None) == weight.requires_grad for weight in model.parameters())
         found.append(gradients(model))
     assert_same_gradient(*found)
+
+
+@pytest.mark.parametrize("part", ["model.embed_tokens", "model.layers.0.input_layernorm", "lm_head"])
+def test_a_computed_weight_passes_its_gradient_on(part):
+    model = build("llama", tie_word_embeddings=False)
+    parametrize.register_parametrization(model.get_submodule(part), "weight", nn.Tanh())
+    assert_matches_naive(model, random_episodes(VOCABULARY), [True])
+
+
+def test_a_pruned_embedding_still_learns():
+    model = build("llama", tie_word_embeddings=False)
+    prune.l1_unstructured(model.model.embed_tokens, "weight", amount=0.5)
+    assert_matches_naive(model, random_episodes(VOCABULARY), [True])
 
 
 def test_a_hook_on_a_weight_gets_its_gradient():

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 
 from lit_rl import GRPO, PPO, EpisodeLimits, LitRLError, LitRLWarning, RLDataModule, Sampling
 from lit_rl.advantages import GAE, GDPO
 from lit_rl.callbacks import RefreshReference
 from lit_rl.envs import StepResult
+from lit_rl.modules.strategies import check_trainer
 from lit_rl.objectives import GSPO, Clipped
 from tests.modules.runs import ROWS, fit, letters, make_module, make_trainer
 from tests.rollout.parts import Echo
@@ -47,6 +50,11 @@ def test_what_makes_no_sense_is_refused_with_the_reason(algorithm, settings, rea
 def test_the_trainers_own_clipping_and_accumulation_point_to_the_modules(option, cure):
     with pytest.raises(LitRLError, match=cure):
         fit(make_module(), **option)
+
+
+def test_a_static_graph_is_refused():
+    with pytest.raises(LitRLError, match="static_graph"):
+        check_trainer(Trainer(accelerator="cpu", strategy=DDPStrategy(static_graph=True), logger=False))
 
 
 def test_a_reference_that_doesnt_exist_is_missed_before_the_first_step():

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
 RECOMPUTED = {
     "tuned": lambda: {"algorithm": PPO, "policy": tiny("gpt2")},
+    "fused": lambda: {},
     "plain LoRA": lambda: {"plain": True, "lora": LoRA(rank=2)},
     "encoder-decoder": lambda: {"policy": tiny("t5")},
 }
@@ -27,10 +28,10 @@ def test_activation_checkpointing_gives_the_same_gradients(case, device):
     assert_same(*(fit(module, max_steps=1, accelerator=device) for module in modules))
 
 
-@pytest.mark.parametrize("plain", [False, True])
-def test_activation_checkpointing_keeps_fewer_activations(plain):
+@pytest.mark.parametrize(("family", "plain", "factor"), [("llama", True, 5), ("gpt2", False, 5), ("llama", False, 2)])
+def test_activation_checkpointing_keeps_fewer_activations(family, plain, factor):
     def kept_bytes(recompute):
-        networks = Networks(tiny(num_hidden_layers=4), plain=plain, recompute=recompute)
+        networks = Networks(tiny(family, num_hidden_layers=4), plain=plain, recompute=recompute)
         storages = {}
 
         def keep(tensor):
@@ -42,7 +43,7 @@ def test_activation_checkpointing_keeps_fewer_activations(plain):
         weights = {weight.data_ptr() for weight in networks.parameters()}
         return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
-    assert kept_bytes(True) < kept_bytes(False) / 5
+    assert kept_bytes(True) < kept_bytes(False) / factor  # fused blocks keep little to begin with
 
 
 def test_a_model_without_marked_blocks_is_told_that_nothing_is_saved(monkeypatch):
