@@ -17,6 +17,8 @@ NEEDLESS_WARNINGS = (
     r".*does not have many workers",  # loading prompts costs nothing beside sampling
     r".*LeafSpec",  # torch, to Lightning
     r"\s*``instantiate_classes`` was deprecated",  # jsonargparse, to Lightning
+    r"\s*Changing class_path from .* kept init_args",  # about jsonargparse 5, which Lightning doesn't allow
+    r"\s*By default only one JsonargparseDeprecationWarning",
     r"Checkpoint directory .* exists and is not empty",  # a resumed run's
     r"You defined a `validation_step` but have no `val_dataloader`",
     r"You have overridden `transfer_batch_to_device` in `LightningModule`",
