@@ -110,18 +110,18 @@ class RLModule(Player):
         self._check_arguments()
 
     def training_step(self, batch: Observation | RecordedBatch, batch_idx: int) -> StepReport:
-        phase = Phases(self.device)
+        phase, recorded = Phases(self.device), isinstance(batch, RecordedBatch)
         # Only the forward passes run in mixed precision, and they see to that themselves.
         with torch.autocast(self.device.type, enabled=False):
             collection = self._collect(batch, phase)
             weights = {name: term.weight for name, term in self.rewards.terms.items()}
             rollout = Rollout.from_episodes(collection.episodes, self.device, weights)
             with phase("score"):
-                rollout = score(rollout, self.networks, self.recipe, self._split, self.sampling.temperature)
+                rollout, head_start = score(rollout, self.networks, self.recipe, self._split, self.sampling.temperature)
                 rollout = assign_credit(rollout, self.recipe, self.kl_coef)
             with phase("update"):
                 lr = self._set_learning_rates()
-                rollout, learned = self._learner.learn(rollout, self.kl_coef, isinstance(batch, RecordedBatch))
+                rollout, learned = self._learner.learn(rollout, head_start, self.kl_coef, recorded)
             metrics = training_metrics(rollout, collection, self.recipe.advantage.credit) | learned
         metrics |= {"kl_coef": self.kl_coef, "lr": lr}
         metrics = {f"train/{name}": float(value) for name, value in metrics.items()} | phase.metrics()

@@ -16,21 +16,31 @@ from lit_rl.modules.recipe import Recipe
 from lit_rl.modules.split import Splitter, spread
 from lit_rl.types import Episode, Rollout
 
+HeadStart = dict[tuple[int, ...], Scores]  # a micro-batch's rows, and scores for them that can still be differentiated
+
 
 @torch.no_grad()
-def score(rollout: Rollout, networks: Networks, recipe: Recipe, split: Splitter, temperature: float) -> Rollout:
-    """Add what the reference, the policy and the critic make of the episodes, skipping passes that nothing needs."""
+def score(
+    rollout: Rollout, networks: Networks, recipe: Recipe, split: Splitter, temperature: float
+) -> tuple[Rollout, HeadStart]:
+    """Add what the reference, the policy and the critic make of the episodes, skipping passes that nothing needs.
+
+    The first update starts from the same weights, so it gets the graph of its first micro-batch.
+    """
+    head_start: HeadStart = {}
     if networks.reference is not None:
         with networks.reference.scorer(rollout.mask.device, networks.autocast) as scorer:
-            reference = _score_all(partial(scorer, temperature=temperature), rollout, split)
+            reference, _ = _score_all(partial(scorer, temperature=temperature), rollout, split)
         rollout = replace(rollout, ref_logprobs=reference.logprobs)
     recorded = bool(rollout.entropy[rollout.mask].isnan().any())
     kl_in_reward = networks.reference is not None and recipe.kl_in == "reward"
     if recipe.updates > 1 or recipe.critic or kl_in_reward or recorded:
-        old = _score_all(partial(networks, temperature=temperature, entropy=recorded), rollout, split)
-        entropy = rollout.entropy if old.entropy is None else old.entropy
+        keep = recipe.minibatches == 1 and not networks.sharded  # where all ranks would have to agree to use it
+        policy = partial(networks, temperature=temperature, entropy=recorded or bool(keep and recipe.entropy_coef))
+        old, head_start = _score_all(policy, rollout, split, keep)
+        entropy = old.entropy if recorded and old.entropy is not None else rollout.entropy
         rollout = replace(rollout, old_logprobs=old.logprobs, values=old.values, entropy=entropy)
-    return rollout
+    return rollout, head_start
 
 
 @torch.no_grad()
@@ -60,12 +70,17 @@ def assign_credit(rollout: Rollout, recipe: Recipe, kl_coef: float) -> Rollout:
     )
 
 
-def _score_all(scorer: Callable[[Sequence[Episode]], Scores], rollout: Rollout, split: Splitter) -> Scores:
+def _score_all(
+    scorer: Callable[[Sequence[Episode]], Scores], rollout: Rollout, split: Splitter, keep: bool = False
+) -> tuple[Scores, HeadStart]:
     """Each rank scores its share, and all end with `[episodes, tokens]` tensors of the whole."""
     tables: dict[str, Tensor] = {}
-    for rows, episodes in split(rollout, rollout.scored):
-        for name, values in scorer(episodes)._asdict().items():
+    for place, (rows, episodes) in reversed(list(enumerate(split(rollout, rollout.scored)))):
+        with torch.set_grad_enabled(keep and place == 0):
+            scores = scorer(episodes)
+        for name, values in scores._asdict().items():
             if values is not None:
                 table = tables.setdefault(name, torch.zeros_like(rollout.rewards))
                 table[rows] = spread(values, rollout.mask[rows])
-    return Scores(**{name: split.ranks.sum_(table) for name, table in tables.items()})
+    whole = Scores(**{name: split.ranks.sum_(table) for name, table in tables.items()})
+    return whole, {tuple(rows): scores} if keep else {}

@@ -13,6 +13,7 @@ from torch import Tensor
 from lit_rl.errors import require, warn
 from lit_rl.models.networks import Networks
 from lit_rl.models.sharding import whole
+from lit_rl.modules.credit import HeadStart
 from lit_rl.modules.loss import Totals, UpdateLoss
 from lit_rl.modules.recipe import Recipe
 from lit_rl.modules.split import Splitter, minibatches, spread
@@ -40,7 +41,9 @@ class Learner:
         self._temperature, self._max_grad_norm, self._seed = temperature, max_grad_norm, seed
         self._skips_in_a_row = 0
 
-    def learn(self, rollout: Rollout, kl_coef: float, recorded: bool) -> tuple[Rollout, dict[str, float]]:
+    def learn(
+        self, rollout: Rollout, head_start: HeadStart, kl_coef: float, recorded: bool
+    ) -> tuple[Rollout, dict[str, float]]:
         """Make the rollout's updates. Give it back with its old log-probabilities, and the updates' mean metrics."""
         recipe, step = self._recipe, self._module.global_step
         self._warming_up = recipe.critic is not None and step < recipe.critic.warmup
@@ -48,7 +51,7 @@ class Learner:
         updates: list[dict[str, float]] = []
         for minibatch in (part for key in keys for part in minibatches(rollout, recipe.minibatches, key)):
             loss = UpdateLoss(rollout, minibatch, recipe, kl_coef, recorded)
-            metrics, logprobs = self._backward(loss)
+            metrics, logprobs = self._backward(loss, head_start)
             if rollout.old_logprobs is None:  # the only update, so its pass saw the rollout's starting policy
                 seen = loss.mask & loss.useful[:, None]
                 rollout = replace(rollout, old_logprobs=self._split.ranks.sum_(logprobs).where(seen, nan))
@@ -68,14 +71,16 @@ class Learner:
         elif self._max_grad_norm is not None and self._grad_norm > self._max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self._max_grad_norm, norm)
 
-    def _backward(self, loss: UpdateLoss) -> tuple[dict[str, float], Tensor]:
+    def _backward(self, loss: UpdateLoss, head_start: HeadStart) -> tuple[dict[str, float], Tensor]:
         rollout, ranks = loss.rollout, self._split.ranks
         sums = rollout.rewards.new_zeros(len(Totals._fields))
         logprobs = torch.zeros_like(rollout.rewards)
         micro_batches = self._split(rollout, loss.useful)
         for count, (rows, episodes) in enumerate(micro_batches, start=1):
+            scores: Any = head_start.get(tuple(rows))
+            head_start.clear()  # if it is of no use now, it only holds memory
             with self._gradient_sync(count == len(micro_batches)):
-                scores = self._networks(episodes, self._temperature, entropy=bool(self._recipe.entropy_coef))
+                scores = scores or self._networks(episodes, self._temperature, entropy=bool(self._recipe.entropy_coef))
                 totals = loss(rows, scores)
                 self._module.manual_backward(totals.loss * ranks.size)  # the strategy averages over ranks
             sums += torch.stack(totals).detach()
