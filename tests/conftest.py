@@ -17,6 +17,11 @@ def _in_an_empty_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
+@pytest.fixture
+def without_kernels(monkeypatch):
+    monkeypatch.setattr("lit_rl.models.kernels.can_build", lambda: False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from lit_rl.models.kernels import has_kernels
+
 IMPLEMENTATION = "lit_rl"
 
 
@@ -22,8 +24,11 @@ class Layer:
     window: int | None
     softcap: float | None
 
-    def has_kernel(self, query: Tensor) -> bool:
-        """Whether fused attention suits. It has no soft cap, and in bf16 on a CPU plain products are twice as fast."""
+    def suits_kernels(self, key: Tensor, value: Tensor) -> bool:
+        return self.softcap is None and key.shape == value.shape and has_kernels(value)
+
+    def suits_sdpa(self, query: Tensor) -> bool:
+        """Whether torch's fused attention suits. It has no soft cap, and in bf16 on a CPU it is the slower way."""
         return self.softcap is None and not (query.is_cpu and query.dtype.itemsize == 2)
 
     def cap(self, scores: Tensor) -> Tensor:
@@ -81,7 +86,7 @@ def _attend(
     layer = Layer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     inputs = layer, query.to(value.dtype), key.to(value.dtype), value
-    if layer.has_kernel(query) or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or layer.suits_kernels(key, value) or layer.suits_sdpa(value):
         return layout.attend(*inputs), None
     # Plain products would keep their weights for backward, and those grow quadratically.
     return checkpoint(layout.attend, *inputs, use_reentrant=False, preserve_rng_state=False), None

@@ -1,6 +1,6 @@
 """Stand-ins for a model's embedding, and for the block of Llama, Qwen2 and Qwen3, on the tuned path on a CPU.
 
-A block is one node of the graph. It keeps its input and its queries, keys and values, and backward recomputes the rest.
+A block is one node of the graph. It keeps its input and what goes in and out of attention, and recomputes the rest.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_rl.models.arena import cast, empty
 from lit_rl.models.attention import Layer, Layout
 from lit_rl.models.gradients import adds_in_place, run
+from lit_rl.models.kernels import has_kernels, kernel
 from lit_rl.models.layers import GatedMLP, Linear, Lookup, Norm
+from lit_rl.models.packing import PackedRow
 
 KNOWN = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
-ACTIVATION_BYTES_A_WEIGHT = 2.0  # while all activations take less, blocks also keep their MLP's, which saves time
+ACTIVATIONS_A_WEIGHT = 2 / 3  # while there are fewer, blocks also keep their MLP's, which saves time
 
 
 def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
@@ -35,13 +38,19 @@ def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable
     plain = all(type(layer) is nn.Linear for group in groups for layer in group)
     if not plain or attention.config.hidden_act != "silu" or not all(map(_untouched, module.children())):
         return None
+    if not has_kernels(*module.parameters()):
+        return None
     qkv, out, gate, up, down = (linear(*group) for group in groups)
     norm, gated = Norm(module.input_layernorm), GatedMLP(Norm(module.post_attention_layernorm), gate, up, down)
     # Not the block itself: it would hold its own forward in a cycle, and a decoding copy would outlive its rollout.
-    parts = list(module.children())
+    weights, attend = list(module.parameters()), _Attention(attention)
+    # Gradients that don't exist yet will take the activations' place, block by block.
+    vacant = sum(weight.nbytes for weight in weights if weight.requires_grad and weight.grad is None)
+    last = attention.layer_idx == attention.config.num_hidden_layers - 1
 
-    def forward(hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any) -> Tensor:
-        block = _Block(parts, norm, qkv, attention, out, gated, position_embeddings, layout)
+    def forward(hidden: Tensor, *, position_embeddings: Sequence[Tensor], layout: Layout, **_: Any) -> Tensor:
+        read = layout.read if last and isinstance(layout, PackedRow) else None
+        block = _Block(weights, vacant, norm, qkv, attend, out, gated, position_embeddings, layout, read)
         return run(block, hidden.flatten(0, 1)).view_as(hidden)
 
     return forward
@@ -57,67 +66,90 @@ def _untouched(module: nn.Module) -> bool:
 
 @dataclass
 class _Block:
-    """One pass through a block, as a `Differentiable`."""
+    """One pass through a block, as a `Differentiable`. After attention it computes only the tokens to be `read`."""
 
-    parts: list[nn.Module]
+    weights: list[Tensor]
+    vacant_bytes: int
     norm: Norm
     qkv: Linear
-    attention: Any
+    attention: "_Attention"
     out: Linear
     mlp: GatedMLP
-    rotation: tuple[Tensor, Tensor]
-    layout: Layout
-
-    def weights(self) -> list[Tensor]:
-        return [weight for part in self.parts for weight in part.parameters()]
+    rotation: Sequence[Tensor]
+    layout: Any
+    read: Tensor | None
 
     def forward(self, inputs: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
         mixed = self.qkv(self.norm(inputs, dtype))
-        middle = inputs + self.out(self._attend(mixed))
-        kept = [inputs, mixed]
+        attended = self._pick(self.attention(mixed, self.rotation, self.layout))
+        middle, kept = self._middle(inputs, attended), [inputs, mixed, attended]
         change, wide = self.mlp(middle, dtype, keep and self._has_room(kept, dtype))
-        return middle + change, kept + wide
+        return self._spread(middle.add_(cast(change, middle.dtype)), inputs), kept + wide
 
     def backward(self, d_outputs: Tensor, kept: Sequence[Tensor]) -> Tensor:
-        inputs, mixed, *wide = kept
-        with torch.enable_grad():
-            mixed = mixed.detach().requires_grad_()
-            attended = self._attend(mixed)
-        d_middle = self.mlp.backward(d_outputs.to(mixed.dtype), inputs + self.out(attended), wide).add_(d_outputs)
-        d_attended = self.out.backward(d_middle.to(mixed.dtype), attended)
-        norms: list[Any] = [norm.weight for norm in self._head_norms() if norm.weight.requires_grad]
-        d_mixed, *d_norms = torch.autograd.grad(attended, [mixed, *norms], d_attended)
-        for weight, d_weight in zip(norms, d_norms, strict=True):
-            weight.grad += d_weight
-        normed, unit, factor = self.norm.again(inputs, mixed.dtype)
-        return self.norm.backward(self.qkv.backward(d_mixed, normed), unit, factor).add_(d_middle)
+        inputs, mixed, attended, *wide = kept
+        d_outputs, dtype = self._pick(d_outputs), mixed.dtype
+        d_middle = self.mlp.backward(cast(d_outputs, dtype), self._middle(inputs, attended), wide).add_(d_outputs)
+        d_attended = self._spread(self.out.backward(cast(d_middle, dtype), attended), inputs)
+        d_mixed = self.attention.backward(d_attended, mixed, self.rotation, self.layout)
+        d_normed = self.qkv.backward(d_mixed, self.norm(inputs, dtype))
+        return self.norm.backward(d_normed, inputs).add_(self._spread(d_middle, inputs))
+
+    def _middle(self, inputs: Tensor, attended: Tensor) -> Tensor:
+        return cast(self.out(attended), inputs.dtype).add_(self._pick(inputs))
+
+    def _pick(self, tokens: Tensor) -> Tensor:
+        return tokens if self.read is None else tokens.index_select(0, self.read)
+
+    def _spread(self, picked: Tensor, inputs: Tensor) -> Tensor:
+        if self.read is None:
+            return picked
+        return empty((len(inputs), picked.shape[1]), picked).zero_().index_copy_(0, self.read, picked)
 
     def _has_room(self, kept: list[Tensor], dtype: torch.dtype) -> bool:
         """Whether the spare allowance of all blocks covers `gate` and `up` for this block and those before it."""
         config = self.attention.config
-        allowance = ACTIVATION_BYTES_A_WEIGHT * sum(weight.numel() for weight in self.weights())
-        spare = (allowance - sum(tensor.nbytes for tensor in kept)) * config.num_hidden_layers
-        return (self.attention.layer_idx + 1) * 2 * len(kept[0]) * config.intermediate_size * dtype.itemsize <= spare
-
-    def _head_norms(self) -> list[Any]:
-        return [self.attention.q_norm, self.attention.k_norm] if hasattr(self.attention, "q_norm") else []
-
-    def _attend(self, mixed: Tensor) -> Tensor:
-        attention, tokens = self.attention, self.rotation[0].shape[1]
-        heads, shared = attention.config.num_attention_heads, attention.config.num_key_value_heads
-        turned, value = mixed.view(-1, tokens, heads + 2 * shared, attention.head_dim).split(
-            [heads + shared, shared], 2
-        )
-        if norms := self._head_norms():
-            pairs = zip(norms, turned.split([heads, shared], dim=2), strict=True)
-            turned = torch.cat([Norm(norm)(part, mixed.dtype) for norm, part in pairs], dim=2)
-        query, key = _rotate(turned, *self.rotation).transpose(1, 2).split([heads, shared], dim=1)
-        layer = Layer(attention.layer_idx, attention.scaling, getattr(attention, "sliding_window", None), None)
-        return self.layout.attend(layer, query, key, value.transpose(1, 2)).reshape(len(mixed), -1)
+        allowance = ACTIVATIONS_A_WEIGHT * sum(weight.numel() for weight in self.weights) * dtype.itemsize
+        spare = (allowance + self.vacant_bytes - sum(tensor.nbytes for tensor in kept)) * config.num_hidden_layers
+        return (self.attention.layer.index + 1) * 2 * len(kept[0]) * config.intermediate_size * dtype.itemsize <= spare
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    cos, sin = (table[:, :, None].to(heads.dtype) for table in (cos, sin))
-    return torch.addcmul(heads * cos, torch.cat([-second, first], dim=-1), sin)
+class _Attention:
+    """All between the projections. `mixed` holds each token's queries, keys and values side by side."""
+
+    def __init__(self, module: Any) -> None:
+        self.config, self._dim = module.config, module.head_dim
+        self.layer = Layer(module.layer_idx, module.scaling, getattr(module, "sliding_window", None), None)
+        self._heads = [self.config.num_attention_heads, *[self.config.num_key_value_heads] * 2]
+        self._norms = [Norm(module.q_norm), Norm(module.k_norm)] if hasattr(module, "q_norm") else []
+
+    def __call__(self, mixed: Tensor, rotation: Sequence[Tensor], layout: Layout) -> Tensor:
+        """It leaves in `mixed` what `backward` needs."""
+        turned = self._rotate_(self._normed(mixed) if self._norms else mixed, rotation, 1.0)
+        parts = turned.view(*rotation[0].shape[:2], -1, self._dim).transpose(1, 2).split_with_sizes(self._heads, 1)
+        return layout.attend(self.layer, *parts).reshape(len(mixed), -1)
+
+    def backward(self, d_outputs: Tensor, mixed: Tensor, rotation: Sequence[Tensor], row: PackedRow) -> Tensor:
+        turned = self._rotate_(self._normed(mixed), rotation, 1.0) if self._norms else mixed
+        d_mixed, d_outputs = empty(mixed.shape, mixed), d_outputs.view(len(mixed), -1, self._dim)
+        row.tree.backward(self.layer, self._split(d_mixed), d_outputs, self._split(turned))
+        self._rotate_(d_mixed, rotation, -1.0)
+        for norm, d_part, part in zip(self._norms, self._split(d_mixed), self._split(mixed), strict=False):
+            d_part.copy_(norm.backward(d_part.flatten(0, 1), part.flatten(0, 1)).view_as(part))
+        return d_mixed
+
+    def _split(self, mixed: Tensor) -> Sequence[Tensor]:
+        return mixed.view(len(mixed), -1, self._dim).split_with_sizes(self._heads, 1)
+
+    def _normed(self, mixed: Tensor) -> Tensor:
+        *parts, value = self._split(mixed)
+        pairs = zip(self._norms, parts, strict=True)
+        normed = [norm(part.flatten(0, 1), part.dtype).view_as(part) for norm, part in pairs]
+        return torch.cat([*normed, value], dim=1).flatten(1)
+
+    def _rotate_(self, mixed: Tensor, rotation: Sequence[Tensor], direction: float) -> Tensor:
+        cos, sin = (table.contiguous().view(len(mixed), self._dim) for table in rotation)
+        rotate = kernel("tokenwise", "rotate", STREAM=cos.dtype, OPERAND=mixed.dtype)
+        rotate(mixed, cos, sin, self._heads[0] + self._heads[1], direction)
+        return mixed

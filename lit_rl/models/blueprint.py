@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from lit_rl.models.blocks import fused_block
+from lit_rl.models import arena
 from lit_rl.models.head import LogitShape, head_centre
-from lit_rl.models.layers import Linear
 from lit_rl.models.lora import unwrap
+from lit_rl.models.products import speed_up_products
 from lit_rl.models.sharding import whole
 
 
@@ -31,38 +30,18 @@ class Blueprint:
         return _copy(self._skeleton, self._model, lambda weight: whole(weight.to(dtype=dtype, copy=clone)).to(device))
 
     def for_decoding(self, dtype: torch.dtype | None, tuned: bool) -> Any:
-        """A transformers model whose weights are cast, and on a CPU laid out for small batches, once a rollout."""
+        """A transformers model whose weights are cast once a rollout, and whose products suit small batches."""
+        if dtype is not None:
+            arena.release()  # the casts lie on the heap
         model = unwrap(self.snapshot(dtype))
-        if not all(weight.requires_grad for weight in self._model.parameters()):
-            return model  # what follows copies weights, and a run that freezes most of them does so to save memory
+        # A run that freezes weights does so to save memory.
+        may_copy = all(weight.requires_grad for weight in self._model.parameters())
         head = model.get_output_embeddings()
-        if tuned and (centre := head_centre(head.weight, LogitShape.of(model), head.weight.dtype)) is not None:
+        centre = head_centre(head.weight, LogitShape.of(model), head.weight.dtype) if tuned and may_copy else None
+        if centre is not None:
             head.weight = nn.Parameter(head.weight - centre.to(head.weight.dtype), requires_grad=False)
-        if _can_pack(head.weight):
-            _pack(model, tuned)
+        speed_up_products(model, tuned, may_copy)
         return model
-
-
-class _PackedLinear(Linear):
-    def __init__(self, *layers: nn.Linear) -> None:
-        super().__init__(*layers)
-        self._product = _packed(*self.joined(layers[0].weight.dtype))
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return self._product(inputs)
-
-
-def _pack(module: Any, tuned: bool) -> None:
-    kind = type(module)
-    if fused := tuned and fused_block(module, _PackedLinear):
-        module.forward = fused
-    elif kind is nn.Linear:
-        module.forward = _packed(module.weight, module.bias)
-    elif kind is Conv1D:
-        module.forward = _packed(module.weight.T.contiguous(), module.bias)
-    else:
-        for child in module.children():
-            _pack(child, tuned)
 
 
 def _copy(structure: nn.Module, source: nn.Module, convert: Callable[[Tensor], Tensor]) -> Any:
@@ -73,16 +52,3 @@ def _copy(structure: nn.Module, source: nn.Module, convert: Callable[[Tensor], T
     for name, parameter in structure.named_parameters():
         memo[id(parameter)] = nn.Parameter(convert(weights[name].detach()), requires_grad=False)
     return deepcopy(structure, memo)
-
-
-def _can_pack(weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    return weight.dtype == torch.float32 or (
-        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-
-
-def _packed(weight: Tensor, bias: Tensor | None) -> Any:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-    return lambda inputs: torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")

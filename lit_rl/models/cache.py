@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lit_rl.models.arena import empty
 from lit_rl.models.attention import Layer, as_bias, in_reach
+from lit_rl.models.kernels import NO_WINDOW, kernel, without_gaps
 from lit_rl.models.packing import PackedRow
 from lit_rl.models.padded import pad
 
@@ -36,7 +38,8 @@ class SharedPromptCache:
         if layer.index not in self._shared:
             _, heads, _, dim = key.shape
             longest = max(self._prompt_lengths)
-            self._shared[layer.index] = key.new_zeros(2, len(self._prompt_lengths), heads, longest, dim)
+            shape = 2, len(self._prompt_lengths), heads, longest, dim
+            self._shared[layer.index] = empty(shape, key, grow=False).zero_()
             self._own[layer.index] = key.new_zeros(2, len(self._prompt_of_row), heads, 0, dim)
         self._shared[layer.index][:, prompts, :, : paths.shape[1]] = torch.cat([key, value])[:, :, paths].transpose(
             1, 2
@@ -65,7 +68,8 @@ class SharedPromptCache:
         if width >= self._capacity:  # the last column stays spare, for padding
             growth = min(self._limit, width + max(GROWTH_TOKENS, width // 8)) - self._capacity
             for index, old in self._own.items():
-                self._own[index] = torch.nn.functional.pad(old, (0, 0, 0, growth))
+                own = self._own[index] = empty((*old.shape[:3], self._capacity + growth, old.shape[4]), old, grow=False)
+                own[:, :, :, : self._capacity], own[:, :, :, self._capacity :] = old, 0
             self._capacity += growth
         self._columns = columns.clamp(max=self._capacity - 1)
         self._biases: dict[int | None, Tensor] = {}
@@ -74,6 +78,13 @@ class SharedPromptCache:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, tokens, dim = query.shape
         shared, own = self._shared[layer.index], self._own[layer.index]
+        if layer.suits_kernels(key, value):
+            outputs = query.new_empty(rows, tokens, heads, dim)
+            tensors = *map(without_gaps, (query, key, value)), shared.flatten(0, 1), own.flatten(0, 1)
+            places = self._prompts, self._starts, self._columns, layer.window or NO_WINDOW
+            attend = kernel("cache", "attend", OPERAND=own.dtype, DIM=dim, GROUP=heads // key.shape[1])
+            attend(outputs, *tensors, *places, float(layer.scale))
+            return outputs
         own[0, self._rows, :, self._columns] = key.transpose(1, 2)
         own[1, self._rows, :, self._columns] = value.transpose(1, 2)
         own = own[:, :rows]
@@ -124,6 +135,7 @@ class Prefill(PackedRow):
         super().__init__(prompts, device)
         self._cache = cache
         self._prompts = slice(first, first + len(prompts))
+        self.read = torch.tensor([path[-1] for path in self.paths], device=device)
         self._padded_paths, _ = pad(self.paths, device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

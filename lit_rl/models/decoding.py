@@ -107,7 +107,7 @@ class TunedDecoder:
             row = Prefill(self._cache, start, prompts[start:stop], self._device)
             with layout_attention(self._model):
                 hidden = hidden_states(self._model, row.ids, row.positions, row)
-            outputs.append(hidden[0, [path[-1] for path in row.paths]])
+            outputs.append(hidden[0, row.read])
         return torch.cat(outputs)
 
     def _feed(self, ids: Tensor, columns: Tensor) -> Tensor:

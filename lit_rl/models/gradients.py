@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lit_rl.models.allocator import zeros_apart
+from lit_rl.models.arena import cast, empty
 
 
 def adds_in_place(weight: Tensor) -> bool:
@@ -21,16 +21,23 @@ def adds_in_place(weight: Tensor) -> bool:
 
 def start_gradients(weights: Sequence[Tensor]) -> None:
     """Give zeros to the trainable weights that have no gradient yet."""
-    lacking = [weight for weight in weights if weight.requires_grad and weight.grad is None]
-    for weight, zeros in zip(lacking, zeros_apart(lacking), strict=True):
-        weight.grad = zeros
+    for weight in weights:
+        if weight.requires_grad and weight.grad is None:
+            weight.grad = empty(weight.shape, weight).zero_()
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out=empty((len(left), right.shape[1]), left))
 
 
 def add_product_(total: Any, left: Tensor, right: Tensor) -> Tensor:
-    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
+    if total.dtype == left.dtype:
+        return total.addmm_(left, right)
+    return total.add_(cast(product(left, right), total.dtype))
 
 
 class Differentiable(Protocol):
+    @property
     def weights(self) -> list[Tensor]: ...
 
     def forward(self, inputs: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
@@ -43,7 +50,7 @@ class Differentiable(Protocol):
 def run(layer: Differentiable, inputs: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return layer.forward(inputs, keep=False)[0]
-    return _OwnBackward.apply(layer, inputs, *layer.weights())
+    return _OwnBackward.apply(layer, inputs, *layer.weights)
 
 
 class _OwnBackward(torch.autograd.Function):
@@ -51,7 +58,7 @@ class _OwnBackward(torch.autograd.Function):
     def forward(ctx: Any, layer: Differentiable, inputs: Tensor, *weights: Tensor) -> Tensor:
         outputs, kept = layer.forward(inputs, keep=True)
         ctx.layer, ctx.weights = layer, weights
-        ctx.save_for_backward(*map(Tensor.copy_, zeros_apart(kept), kept))
+        ctx.save_for_backward(*kept)
         return outputs
 
     @staticmethod

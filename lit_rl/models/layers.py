@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear, rms_norm, silu
+from torch.nn.functional import embedding
 
-from lit_rl.models.gradients import add_product_
+from lit_rl.models.arena import cast, empty
+from lit_rl.models.gradients import add_product_, product
+from lit_rl.models.kernels import kernel, without_gaps
+
+TOKENS_A_SHARE = 64  # of a sum over tokens, which then does not depend on the number of threads
 
 
 class Linear:
@@ -18,51 +22,58 @@ class Linear:
         self._layers = layers
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return linear(inputs, *self.joined(inputs.dtype))
+        weight, bias = self.joined(inputs.dtype)
+        outputs = product(inputs, weight.T)
+        return outputs if bias is None else outputs.add_(bias)
 
     def backward(self, d_outputs: Tensor, inputs: Tensor) -> Tensor:
+        self.add_gradients(d_outputs, inputs)
+        return self.d_inputs(d_outputs)
+
+    def d_inputs(self, d_outputs: Tensor) -> Tensor:
+        return product(d_outputs, self.joined(d_outputs.dtype)[0])
+
+    def add_gradients(self, d_outputs: Tensor, inputs: Tensor) -> None:
         shares = d_outputs.split([len(layer.weight) for layer in self._layers], dim=1)
         for layer, share in zip(self._layers, shares, strict=True):
             if layer.weight.requires_grad:
                 add_product_(layer.weight.grad, share.T, inputs)
             if layer.bias is not None and layer.bias.requires_grad:
                 layer.bias.grad += share.sum(dim=0)
-        return d_outputs @ self.joined(inputs.dtype)[0]
 
     def joined(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         def join(parts: list[Tensor]) -> Tensor:
-            return torch.cat([part.to(dtype) for part in parts]) if len(parts) > 1 else parts[0].to(dtype)
+            if len(parts) == 1:
+                return cast(parts[0], dtype)
+            return torch.cat(parts, out=empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0], dtype))
 
         weight = join([layer.weight for layer in self._layers])
         return weight, None if self._layers[0].bias is None else join([layer.bias for layer in self._layers])
 
 
-@dataclass
 class Norm:
     """One of transformers' RMS norms."""
 
-    module: Any
+    def __init__(self, module: Any) -> None:
+        self._weight, self._epsilon = module.weight, float(module.variance_epsilon)
 
     def __call__(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
-        weight = self.module.weight
-        return rms_norm(inputs.to(weight.dtype), weight.shape, weight, self.module.variance_epsilon).to(dtype)
+        outputs = empty(inputs.shape, inputs, dtype)
+        self._run("norm", dtype, outputs, inputs=inputs)
+        return outputs
 
-    def again(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """The outputs, and for backward the inputs at unit scale and the factor that brought them there."""
-        inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
-        mean_square = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_().div_(inputs.shape[1])
-        factor = mean_square.add_(self.module.variance_epsilon).rsqrt_()
-        unit = inputs * factor
-        return (unit * self.module.weight).to(dtype), unit, factor
+    def backward(self, d_outputs: Tensor, inputs: Tensor) -> Tensor:
+        d_inputs = empty(inputs.shape, self._weight)
+        d_weights = inputs.new_zeros(-(-len(inputs) // TOKENS_A_SHARE), inputs.shape[1], dtype=torch.float32)
+        self._run("norm_backward", d_outputs.dtype, d_inputs, d_weights, d_outputs, inputs=inputs)
+        if self._weight.requires_grad:
+            self._weight.grad += d_weights.sum(dim=0)
+        return d_inputs
 
-    def backward(self, d_outputs: Tensor, unit: Tensor, factor: Tensor) -> Tensor:
-        """It overwrites `d_outputs`."""
-        d_outputs, weight = d_outputs.to(unit.dtype), self.module.weight
-        products = d_outputs * unit
-        if weight.requires_grad:
-            weight.grad += products.sum(dim=0)
-        along_unit = products @ weight.to(unit.dtype) / len(weight)  # this part only rescales, which the norm undoes
-        return d_outputs.mul_(weight).addcmul_(unit, along_unit[:, None], value=-1).mul_(factor)
+    def _run(self, name: str, dtype: torch.dtype, *tensors: Tensor, inputs: Tensor) -> None:
+        weight = self._weight
+        run = kernel("tokenwise", name, STREAM=weight.dtype, OPERAND=dtype)
+        run(*tensors, without_gaps(cast(inputs, weight.dtype)), weight, self._epsilon)
 
 
 @dataclass
@@ -78,16 +89,19 @@ class GatedMLP:
         """The outputs, and on request those of `gate` and `up`, which backward otherwise computes again."""
         normed = self.norm(inputs, dtype)
         gate, up = self.gate(normed), self.up(normed)
-        return self.down(silu(gate, inplace=not keep).mul_(up)), [gate, up] if keep else []
+        gated = empty(gate.shape, gate) if keep else gate
+        kernel("tokenwise", "gated", STREAM=inputs.dtype, OPERAND=gate.dtype)(gated, gate, up)
+        return self.down(gated), [gate, up] if keep else []
 
     def backward(self, d_outputs: Tensor, inputs: Tensor, wide: Sequence[Tensor]) -> Tensor:
-        normed, unit, factor = self.norm.again(inputs, d_outputs.dtype)
+        normed = self.norm(inputs, d_outputs.dtype)
         gate, up = wide or (self.gate(normed), self.up(normed))
-        opened = silu(gate)
-        d_product = self.down.backward(d_outputs, opened * up)
-        d_normed = self.up.backward(opened.mul_(d_product), normed)
-        d_gate = torch.ops.aten.silu_backward(d_product.mul_(up), gate, grad_input=d_product)
-        return self.norm.backward(d_normed.add_(self.gate.backward(d_gate, normed)), unit, factor)
+        d_gate, d_up = [empty(kept.shape, kept) for kept in wide] or (gate, up)
+        gated = self.down.d_inputs(d_outputs)  # until the kernel swaps the gradient for the values
+        kernel("tokenwise", "gated_backward", STREAM=inputs.dtype, OPERAND=gate.dtype)(d_gate, d_up, gated, gate, up)
+        self.down.add_gradients(d_outputs, gated)
+        del gated
+        return self.norm.backward(self.up.backward(d_up, normed).add_(self.gate.backward(d_gate, normed)), inputs)
 
 
 @dataclass
@@ -96,6 +110,7 @@ class Lookup:
 
     module: Any
 
+    @property
     def weights(self) -> list[Tensor]:
         return [self.module.weight]
 

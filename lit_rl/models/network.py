@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lit_rl.functional import entropy_from_logits
@@ -84,7 +85,7 @@ class Network(nn.Module):
         device = model.get_output_embeddings().weight.device
         # Autocast's cache would keep casts of weights that have since been updated.
         with (
-            self._own_blocks(model),
+            _standing_in(self._stand_ins(model, fuse=self.tuned and autocast != torch.float16)),
             torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False),
         ):
             if not self.tuned:
@@ -99,32 +100,41 @@ class Network(nn.Module):
     def _values(self, hidden: Tensor) -> Tensor | None:
         return None if self.value_head is None else self.value_head(hidden)
 
-    @contextmanager
-    def _own_blocks(self, model: Any) -> Iterator[None]:
-        """Fuse and checkpoint blocks. transformers checkpoints only in training mode, which turns dropout on."""
+    def _stand_ins(self, model: Any, fuse: bool) -> dict[nn.Module, Callable[..., Any]]:
+        """Forwards that are fused or checkpointed. transformers checkpoints only in training mode, with dropout."""
+        forwards: dict[nn.Module, Callable[..., Any]] = {}
+        if self.tuned:
+            gelu = partial(nn.functional.gelu, approximate="tanh")  # the same function, in one operation
+            forwards = {part: gelu for part in model.modules() if type(part) is NewGELUActivation}
+        gelus, blocks, embedding = dict(forwards), self.blocks(), model.get_input_embeddings()
+        if self.tuned and (lookup := fused_embedding(embedding)):
+            forwards[embedding] = lookup
+        if fused := {block: forward for block in blocks if fuse and (forward := fused_block(block))}:
+            release_freed_memory()  # their tensors are in the arena, so what lies free on the heap would stay unused
+            forwards |= fused
 
         def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with layout_attention(model) if self.tuned else nullcontext():
+            with layout_attention(model) if self.tuned else nullcontext(), _standing_in(gelus):
                 return forward(*args, **kwargs)
 
-        blocks: list[Any] = self.blocks()
-        embedding = model.get_input_embeddings()
-        usual = {part: vars(part).get("forward") for part in [embedding, *blocks]}
-        embedding.forward = (self.tuned and fused_embedding(embedding)) or embedding.forward
-        fused = [self.tuned and fused_block(block) for block in blocks]
-        if any(fused):  # they keep their tensors off the heap, and so have no use for most of what lies free there
-            release_freed_memory()
-        for block, forward in zip(blocks, fused, strict=True):
-            block.forward = forward or block.forward
-            if self.recompute and torch.is_grad_enabled():
-                block.forward = partial(checkpoint, run, block.forward, use_reentrant=False)
-        try:
-            yield
-        finally:
-            for part, forward in usual.items():
-                del part.forward
-                if forward is not None:
-                    part.forward = forward
+        for block in blocks if self.recompute and torch.is_grad_enabled() else ():
+            forwards[block] = partial(checkpoint, run, forwards.get(block, block.forward), use_reentrant=False)
+        return forwards
+
+
+@contextmanager
+def _standing_in(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Only for a while, since the model may be the user's."""
+    usual = {part: vars(part).get("forward") for part in forwards}
+    for part, forward in forwards.items():
+        vars(part)["forward"] = forward
+    try:
+        yield
+    finally:
+        for part, own in usual.items():
+            del part.forward
+            if own is not None:
+                vars(part)["forward"] = own
 
 
 def _from_logits(logits: Tensor, tokens: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
@@ -145,5 +155,6 @@ def _forward_packed(model: Any, episodes: Sequence[Episode], device: torch.devic
     ]
     unique, index = distinct(actions, device)
     places, tokens = torch.tensor(unique, device=device).T
+    row.read = torch.tensor(sorted({place for place, _ in unique}), device=device)
     with layout_attention(model):
         return hidden_states(model, row.ids, row.positions, row)[0].index_select(0, places), tokens, index

@@ -10,7 +10,7 @@ system prompt that all groups share and the words that completions have in commo
 """
 
 from collections.abc import Sequence
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby, takewhile
 from operator import eq
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from lit_rl.models.attention import Layer, as_bias, in_reach
+from lit_rl.models.tree import Tree
 from lit_rl.types import Episode
 
 BLOCK_TOKENS = 128
@@ -33,6 +34,8 @@ class PackedRow:
         ids: `[1, tokens]`.
         positions: `[1, tokens]`.
         paths: For each sequence, the places of its tokens in the row.
+        tree: Who may see whom.
+        read: If set, the distinct places whose last hidden state is wanted. The others may come out wrong.
     """
 
     def __init__(self, sequences: Sequence[tuple[int, ...]], device: torch.device) -> None:
@@ -48,7 +51,7 @@ class PackedRow:
             previous = sequence
         self.paths = [paths[sequence] for sequence in sequences]
         ends = _subtree_ends(positions)
-        self.ids, self.positions, self._ends = torch.tensor([[ids], [positions], [ends]], device=device)
+        self.ids, self.positions, subtree_ends = torch.tensor([[ids], [positions], [ends]], device=device)
 
         self._query_counts: list[int] = []
         keys: list[list[int]] = []
@@ -60,22 +63,26 @@ class PackedRow:
             self._query_counts.append(stop - start)
             start = stop
         self._key_counts = [len(block) for block in keys]
-        self._keys = torch.tensor([place for block in keys for place in block], device=device)
+        blocks = zip(accumulate(self._key_counts, initial=0), self._key_counts, self._query_counts, strict=False)
+        places = torch.tensor([place for block in keys for place in block], device=device)
+        self.tree = Tree(torch.tensor(list(blocks), device=device), places, self.positions[0], subtree_ends[0])
+        self.read: Tensor | None = None
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # their order in memory
+        if layer.suits_kernels(key, value):
+            return self.tree.attend(layer, query, key, value)[None]
         if layer.window not in self._biases:
             self._biases[layer.window] = self._block_biases(layer.window, query.dtype)
-        attention = _fused_attention if layer.has_kernel(query) else _attention
-        # Gathered and split along tokens, which is the order they have in memory.
-        queries = query[0].transpose(0, 1).split(self._query_counts)
-        keys, values = (x[0].transpose(0, 1).index_select(0, self._keys).split(self._key_counts) for x in (key, value))
-        blocks = zip(queries, keys, values, self._biases[layer.window], strict=True)
+        attention = _fused_attention if layer.suits_sdpa(query) else _attention
+        keys, values = (tensor.index_select(0, self.tree.keys).split(self._key_counts) for tensor in (key, value))
+        blocks = zip(query.split(self._query_counts), keys, values, self._biases[layer.window], strict=True)
         return torch.cat([attention(layer, *block) for block in blocks])[None]
 
     def _block_biases(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        positions, ends, biases = self.positions[0], self._ends[0], []
-        for keys, count in zip(self._keys.split(self._key_counts), self._query_counts, strict=True):
+        positions, ends, biases = self.tree.positions, self.tree.ends, []
+        for keys, count in zip(self.tree.keys.split(self._key_counts), self._query_counts, strict=True):
             queries = keys[-count:]
             ancestor = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
             biases.append(as_bias(ancestor & in_reach(positions[queries], positions[keys], window), dtype))

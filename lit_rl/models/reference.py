@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from lit_rl.models.allocator import Shelf
 from lit_rl.models.network import Network, Scores
 from lit_rl.models.sharding import assign, whole
+from lit_rl.models.shelf import Shelf
 
 
 class Scorer(Protocol):
@@ -41,8 +41,8 @@ class Reference:
         if self._copy is not None:
             self._copy.to(device)
             self._shelf = self._shelf or Shelf([] if isinstance(self._copy, FSDPModule) else [*self._copy.parameters()])
-            yield self._copy  # already in the autocast type
-            self._shelf.release()
+            with self._shelf.in_use():
+                yield self._copy  # already in the autocast type
             return
         self._swap()
         try:

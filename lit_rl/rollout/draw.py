@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_rl.models.arena import empty
 from lit_rl.types import Sampling
 
 Key = tuple[int, ...]
@@ -27,9 +28,11 @@ def generator(key: Key) -> np.random.Generator:
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
     """A token for each row by inverse CDF, with its log-probability and the entropy, both before top-p and top-k."""
     greedy = sampling.temperature == 0
-    log_p = (logits if greedy or sampling.temperature == 1 else logits / sampling.temperature).log_softmax(dim=-1)
-    p = log_p.exp()
-    entropy = -(p * log_p).nansum(dim=-1)  # 0 · −inf counts as 0
+    log_p, p, spare = empty((3, *logits.shape), logits)
+    if not greedy and sampling.temperature != 1:
+        logits = torch.div(logits, sampling.temperature, out=spare)
+    torch.exp(torch.log_softmax(logits, dim=-1, out=log_p), out=p)
+    entropy = -torch.mul(p, log_p, out=spare).nansum(dim=-1)  # 0 · −inf counts as 0
     if greedy:
         tokens = log_p.argmax(dim=-1, keepdim=True)
     else:

@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lit_rl.models import allocator, blocks, head, packing
+from lit_rl.models import arena, blocks, head, packing
+from lit_rl.models.kernels import can_build
 from lit_rl.models.network import Network
 from tests.models.naive import assert_same_gradient, gradients, naive_scores, naive_values, random_episodes
 from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
@@ -66,6 +67,13 @@ def test_scores_and_gradients(family, turns, temperature):
     assert_matches_naive(build(family), random_episodes(VOCABULARY, turns), paths, temperature)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
+@pytest.mark.usefixtures("without_kernels")
+def test_scores_and_gradients_by_the_operators_that_a_gpu_runs(monkeypatch, family):
+    monkeypatch.setattr(packing, "BLOCK_TOKENS", 9)
+    assert_matches_naive(build(family), random_episodes(VOCABULARY, 3), [True], 0.7)
+
+
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_batched_t5_is_unbatched_t5(temperature):
     assert_matches_naive(build("t5"), random_episodes(VOCABULARY), [False], temperature)
@@ -87,14 +95,14 @@ def test_small_head_chunks_and_attention_blocks(monkeypatch, family, chunk, bloc
     assert_matches_naive(build(family), random_episodes(VOCABULARY, turns=2), [True], temperature=1.3)
 
 
-@pytest.mark.parametrize("allowance", [0, 1000])
+@pytest.mark.parametrize("allowance", [-1000, 1000])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_fused_blocks_whatever_they_keep_and_wherever(monkeypatch, family, allowance):
-    monkeypatch.setattr(blocks, "ACTIVATION_BYTES_A_WEIGHT", allowance)
-    monkeypatch.setattr(allocator, "HUGE_PAGE", 4096)
+    monkeypatch.setattr(blocks, "ACTIVATIONS_A_WEIGHT", allowance)
+    monkeypatch.setattr(arena, "SMALL_BYTES", 1)
     model = build(family, attention_bias=True, mlp_bias=True, tie_word_embeddings=family == "qwen3")
     episodes = random_episodes(VOCABULARY, turns=2)
-    assert all(map(blocks.fused_block, model.model.layers))
+    assert all(map(blocks.fused_block, model.model.layers)) == can_build()
     assert any(model.model.embed_tokens.padding_idx in episode.prompt_ids for episode in episodes)
     assert_matches_naive(model, episodes, [True])
 
@@ -138,9 +146,10 @@ def test_a_hook_on_a_weight_gets_its_gradient():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
-def test_mixed_precision_gives_nearly_the_same_gradient(family):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])  # the kernels take only the first
+def test_mixed_precision_gives_nearly_the_same_gradient(family, dtype):
     model, found = build(family), []
-    for tuned, autocast in [(True, torch.bfloat16), (False, None)]:
+    for tuned, autocast in [(True, dtype), (False, None)]:
         model.zero_grad()
         Network(model, tuned)(random_episodes(VOCABULARY), autocast=autocast).logprobs.sum().backward()
         found.append([weight.grad for weight in model.parameters()])

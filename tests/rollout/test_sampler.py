@@ -51,6 +51,12 @@ def test_it_records_the_models_own_numbers_before_truncation(family, tuned):
         assert completion.entropies == pytest.approx(policy.entropy().tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])
+@pytest.mark.usefixtures("without_kernels")
+def test_it_records_them_by_the_operators_that_a_gpu_runs_too(family):
+    test_it_records_the_models_own_numbers_before_truncation(family, True)
+
+
 @pytest.mark.parametrize(("family", "tuned"), [("gpt2", True), ("gemma2", True), ("lfm2", False), ("t5", False)])
 def test_greedy_is_what_transformers_generates(family, tuned):
     model = build(family)

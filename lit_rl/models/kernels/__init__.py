@@ -1,0 +1,82 @@
+"""Compiles and calls the C++ files beside this one. Where they can't be built, callers use torch's operators."""
+
+import ctypes
+import os
+import shlex
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_rl.errors import warn
+
+TYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+FLAGS = (
+    "-std=c++17 -O3 -march=native -fopenmp -ffp-contract=fast -fno-math-errno -fno-trapping-math "
+    "-shared -fPIC -fvisibility=hidden"
+)
+NO_WINDOW = 2**30
+
+_pack_view = struct.Struct("P8q").pack  # `View` in common.h
+
+
+def has_kernels(*tensors: Tensor) -> bool:
+    """Whether the kernels can take these tensors here."""
+    # A subclass, such as a sharded or quantised weight, has no plain memory.
+    return all(type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in TYPES for x in tensors) and can_build()
+
+
+@cache
+def kernel(source: str, name: str, **macros: torch.dtype | int) -> Callable[..., None]:
+    """A function of a file, built with these macros. It checks neither the types nor the shapes of its tensors."""
+    function = getattr(_build(source, **macros), name)
+    function.restype = None
+    return lambda *arguments: function(*map(_convert, arguments))
+
+
+def without_gaps(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _convert(argument: Any) -> Any:
+    if not isinstance(argument, Tensor):
+        return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int64(argument)
+    shape, strides = argument.shape, argument.stride()
+    assert strides[-1] == 1 or shape[-1] <= 1, "a kernel's tensor has gaps in its last dimension"
+    spare = (0,) * (4 - len(shape))
+    return _pack_view(argument.data_ptr(), *shape, *spare, *strides, *spare)
+
+
+@cache
+def can_build() -> bool:
+    if sys.platform != "linux":  # elsewhere, a second OpenMP runtime would compete with torch's
+        return False
+    try:
+        _build("product")
+    except (OSError, RuntimeError) as error:
+        warn(
+            f"Steps will take more time and memory, since the CPU kernels could not be built: {error}. Install g++, "
+            "or name it in CXX, and let TMPDIR be a folder that programs may run from."
+        )
+        return False
+    return True
+
+
+@cache
+def _build(source: str, **macros: torch.dtype | int) -> ctypes.CDLL:
+    # Afresh in each process: it takes a second, and a stored build could outlive its source or its processor.
+    defines = [f"-D{name}={TYPES.get(value, value)}" for name, value in macros.items()]  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        compiler, target = os.environ.get("CXX") or "g++", f"{folder}/{source}.so"
+        arguments = [*FLAGS.split(), *defines, "-o", target, str(Path(__file__).with_name(f"{source}.cpp"))]
+        result = subprocess.run([*shlex.split(compiler), *arguments], capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            raise RuntimeError(f"{compiler} failed on {source}.cpp {result.stderr[:500]}".strip())
+        return ctypes.CDLL(target)

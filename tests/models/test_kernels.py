@@ -1,0 +1,190 @@
+"""The C++ kernels against torch in fp64, at sizes that fill no vector and at each processor's vector width."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import rms_norm, silu
+
+from lit_rl.models import kernels
+from lit_rl.models.attention import Layer
+from lit_rl.models.cache import Prefill, SharedPromptCache
+from lit_rl.models.kernels import has_kernels, kernel
+from lit_rl.models.layers import Norm
+from lit_rl.models.packing import PackedRow
+
+pytestmark = pytest.mark.skipif(not kernels.can_build(), reason="needs Linux and g++")
+
+CPU = torch.device("cpu")
+BOTH_TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+# Lanes in a vector, query heads, key heads, the size of a head, a window and a type.
+ATTENTION = [
+    (8, 9, 3, 64, None, torch.float32),
+    (8, 7, 1, 22, 40, torch.bfloat16),
+    (16, 4, 2, 72, 5, torch.float32),
+    (16, 6, 2, 64, None, torch.bfloat16),
+    (4, 2, 2, 6, None, torch.float32),
+]
+
+
+def assert_near(actual, expected):
+    tolerance = 1e-5 if actual.dtype == torch.float32 else 8e-3  # of the largest number
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
+
+
+def exact(*tensors):
+    return [tensor.detach().double().requires_grad_() for tensor in tensors]
+
+
+def with_lanes(monkeypatch, module, lanes):
+    monkeypatch.setattr(
+        f"lit_rl.models.{module}.kernel", lambda *names, **macros: kernel(*names, LANES=lanes, **macros)
+    )
+
+
+def causal_attention(query, key, value, layer):
+    """One sequence, as `[tokens, heads, dim]`."""
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    age = torch.arange(len(query))[:, None] - torch.arange(len(query))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * layer.scale
+    weights = scores.masked_fill((age < 0) | (age >= (layer.window or len(query))), -torch.inf).softmax(dim=-1)
+    return torch.einsum("hqk,khd->qhd", weights, value)
+
+
+def random_tree():
+    rng, sequences = random.Random(0), [(0,)]
+    for branch in range(1, 10):
+        parent = rng.choice(sequences)
+        sequences.append(parent[: rng.randint(0, len(parent))] + (branch,) * rng.randint(1, 150))
+    return PackedRow(sequences, CPU)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@given(rows=st.integers(1, 70), width=st.integers(1, 40), depth=st.integers(1, 50))
+def test_the_product(lanes, rows, width, depth):
+    torch.manual_seed(0)
+    inputs, weight, padded = torch.randn(rows, depth + 3)[:, :depth], torch.randn(width, depth), torch.ones(72, 42)
+    kernel("product", "product", LANES=lanes)(padded[:rows, :width], inputs, weight)
+    assert_near(padded[:rows, :width], inputs.double() @ weight.double().T)
+    assert (padded[rows:] == 1).all()
+    assert (padded[:, width:] == 1).all()
+
+
+@BOTH_TYPES
+@pytest.mark.parametrize("shape", [(1, 3), (150, 45)])
+def test_the_norm(dtype, shape):
+    torch.manual_seed(0)
+    inputs, d_outputs, weight = torch.randn(shape), torch.randn(shape).to(dtype), torch.randn(shape[1])
+    weight.requires_grad_().grad = torch.ones_like(weight)
+    norm, (x, w) = Norm(SimpleNamespace(weight=weight, variance_epsilon=0.1)), exact(inputs, weight)
+    expected = rms_norm(x, w.shape, w, 0.1)
+    expected.backward(d_outputs.double())
+    assert_near(norm(inputs, dtype), expected.detach())
+    assert_near(norm.backward(d_outputs, inputs), x.grad)
+    assert_near(weight.grad, w.grad + 1)
+
+
+@BOTH_TYPES
+def test_the_gate_is_precise_for_each_number_up_to_extreme_ones(dtype):
+    gate = torch.cat([torch.linspace(-80, 80, 1001), torch.tensor([-1e4, 1e4, 0])]).to(dtype)[None]
+    up, d_outputs = torch.full_like(gate, 1.5), torch.full_like(gate, -0.75)
+    g, u = exact(gate, up)
+    expected = silu(g) * u
+    expected.backward(d_outputs.double())
+    outputs, d_gate, d_up = torch.empty(3, *gate.shape, dtype=dtype)
+    kernel("tokenwise", "gated", STREAM=torch.float32, OPERAND=dtype)(outputs, gate, up)
+    kernel("tokenwise", "gated_backward", STREAM=torch.float32, OPERAND=dtype)(d_gate, d_up, d_outputs, gate, up)
+    rounding = max(5e-7, torch.finfo(dtype).eps / 2)
+    for actual, wanted, slack in [(outputs, expected, 1e-30), (d_outputs, expected, 1e-30), (d_up, u.grad, 1e-30)]:
+        torch.testing.assert_close(actual.double(), wanted.detach(), rtol=rounding, atol=slack)
+    torch.testing.assert_close(d_gate.double(), g.grad, rtol=rounding, atol=2e-6)
+
+
+@BOTH_TYPES
+def test_a_nan_gets_through(dtype):
+    inputs, row = torch.ones(3, 4, 2, 8, dtype=dtype), PackedRow([(1, 2, 3, 4)], CPU)
+    inputs[1, 2, 0, 5] = torch.nan
+    attended = row.tree.forward(Layer(0, 1.0, None, None), *inputs)
+    assert attended.isnan().all(dim=2).tolist() == [[False, False]] * 2 + [[True, False]] * 2
+
+
+@pytest.mark.parametrize(("lanes", "heads", "shared", "dim", "window", "dtype"), ATTENTION)
+def test_attention_over_a_tree_is_causal_attention_along_each_path(
+    monkeypatch, lanes, heads, shared, dim, window, dtype
+):
+    with_lanes(monkeypatch, "tree", lanes)
+    torch.manual_seed(0)
+    row, layer = random_tree(), Layer(0, 0.4, window, None)
+    mixed = torch.randn(row.ids.shape[1], heads + 2 * shared, dim).to(dtype).requires_grad_()
+    d_outputs, (wide,) = torch.randn(len(mixed), heads, dim).to(dtype), exact(mixed)
+    expected = torch.zeros_like(d_outputs, dtype=torch.float64)
+    for path in row.paths:
+        expected[path] = causal_attention(*wide[path].split([heads, shared, shared], dim=1), layer)
+    expected.backward(d_outputs.double())
+    actual = row.tree.attend(layer, *mixed.split([heads, shared, shared], dim=1))
+    actual.backward(d_outputs)
+    assert len(row.tree.blocks) > 3
+    assert_near(actual.detach(), expected.detach())
+    assert_near(mixed.grad, wide.grad)
+
+
+@pytest.mark.parametrize(("lanes", "heads", "shared", "dim", "window", "dtype"), ATTENTION)
+def test_attention_over_a_cache_is_causal_attention_along_each_row(
+    monkeypatch, lanes, heads, shared, dim, window, dtype
+):
+    with_lanes(monkeypatch, "cache", lanes)
+    torch.manual_seed(0)
+    prompts, prompt_of_row, layer = [(1,) * 37, (2,), (3,) * 16], [0, 2, 0, 1], Layer(0, 0.4, window, None)
+    cache, sizes = SharedPromptCache(list(map(len, prompts)), prompt_of_row, CPU), [heads, shared, shared]
+    prefill = Prefill(cache, 0, prompts, CPU)
+    opening, rest = torch.randn(54, sum(sizes), dim).to(dtype), torch.randn(4, 30, sum(sizes), dim).to(dtype)
+    prefill.attend(layer, *opening[None].transpose(1, 2).split(sizes, dim=1))
+    cache.resize(range(4), 31)
+    outputs = []
+    for columns in torch.arange(30).split([1, 1, 17, 1, 10]):
+        cache.aim(columns.expand(4, -1), int(columns[-1]) + 1)
+        outputs.append(cache.attend(layer, *rest[:, columns].transpose(1, 2).split(sizes, dim=1)))
+    for row, actual in enumerate(torch.cat(outputs, dim=1)):
+        sequence = torch.cat([opening[prefill.paths[prompt_of_row[row]]], rest[row]]).double()
+        assert_near(actual, causal_attention(*sequence.split(sizes, dim=1), layer)[-30:])
+
+
+def test_the_number_of_threads_changes_no_bit():
+    torch.manual_seed(0)
+    row, found, usual = random_tree(), [], torch.get_num_threads()
+    inputs, weight = torch.randn(4, row.ids.shape[1], 2, 8), torch.randn(16).requires_grad_()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            d_inputs, weight.grad = torch.empty_like(inputs[:3]), torch.zeros(16)
+            row.tree.backward(Layer(0, 0.4, None, None), d_inputs, inputs[3], inputs[:3])
+            Norm(SimpleNamespace(weight=weight, variance_epsilon=0.1)).backward(*inputs[:2].flatten(2))
+            found.append([d_inputs, weight.grad])
+    finally:
+        torch.set_num_threads(usual)
+    assert all(map(torch.equal, *found))
+
+
+def test_tensors_without_plain_memory_are_turned_away():
+    class Quantised(torch.Tensor):
+        pass
+
+    assert has_kernels(torch.ones(1), torch.nn.Parameter(torch.ones(1).bfloat16()))
+    for tensor in (torch.ones(1).half(), torch.ones(1, device="meta"), torch.ones(1).as_subclass(Quantised)):
+        assert not has_kernels(torch.ones(1), tensor)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "g++ -no-such-flag"])
+def test_without_a_compiler_it_warns_once_and_scores_rightly(compiler):
+    script = "from tests.models.test_network import *; test_scores_and_gradients('llama', 3, 0.7)"
+    environment = os.environ | {"CXX": compiler, "PYTHONPATH": str(Path(__file__).parents[2])}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert result.stderr.count("Install g++") == 1
+    assert compiler.split()[-1] in result.stderr
