@@ -29,7 +29,7 @@ def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
 
 
 def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable[..., Tensor] | None:
-    """What can stand in for the block's forward, or `None` if the block is unknown, changed or sharded."""
+    """What can stand in for the block's forward, or `None` if the block is unknown, changed or without kernels."""
     if type(module).__name__ not in KNOWN or not type(module).__module__.startswith("transformers.models."):
         return None
     attention, mlp = module.self_attn, module.mlp
@@ -59,9 +59,14 @@ def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable
 def _untouched(module: nn.Module) -> bool:
     """Whether nothing in it is hooked, patched or parametrized."""
     return all(map(adds_in_place, module.parameters())) and not any(
-        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) or "parametrizations" in part._modules
-        for part in module.modules()
+        _hooked(part) or "forward" in vars(part) or "parametrizations" in part._modules for part in module.modules()
     )
+
+
+def _hooked(module: nn.Module) -> bool:
+    # Once asked for hidden states, transformers leaves idle hooks of its own behind.
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
 @dataclass

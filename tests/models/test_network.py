@@ -102,9 +102,9 @@ def test_fused_blocks_whatever_they_keep_and_wherever(monkeypatch, family, allow
     monkeypatch.setattr(arena, "SMALL_BYTES", 1)
     model = build(family, attention_bias=True, mlp_bias=True, tie_word_embeddings=family == "qwen3")
     episodes = random_episodes(VOCABULARY, turns=2)
-    assert all(map(blocks.fused_block, model.model.layers)) == can_build()
     assert any(model.model.embed_tokens.padding_idx in episode.prompt_ids for episode in episodes)
     assert_matches_naive(model, episodes, [True])
+    assert all(map(blocks.fused_block, model.model.layers)) == can_build()  # even after the naive pass
 
 
 @pytest.mark.parametrize("frozen", ["embed_tokens", "lm_head", "norm", "k_proj", "bias", "layers.0"])
