@@ -24,8 +24,11 @@ class Layer:
     window: int | None
     softcap: float | None
 
-    def suits_kernels(self, key: Tensor, value: Tensor) -> bool:
-        return self.softcap is None and key.shape == value.shape and has_kernels(value)
+    def suits_kernels(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        """Whether the CPU kernels can take these, which have their heads in dimension 1."""
+        ours, theirs = query.shape, key.shape
+        fit = theirs == value.shape and ours[0] == theirs[0] and ours[1] % theirs[1] == 0 and ours[2:] == theirs[2:]
+        return fit and self.softcap is None and has_kernels(value)
 
     def suits_sdpa(self, query: Tensor) -> bool:
         """Whether torch's fused attention suits. It has no soft cap, and in bf16 on a CPU it is the slower way."""
@@ -86,7 +89,7 @@ def _attend(
     layer = Layer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     inputs = layer, query.to(value.dtype), key.to(value.dtype), value
-    if not torch.is_grad_enabled() or layer.suits_kernels(key, value) or layer.suits_sdpa(value):
+    if not torch.is_grad_enabled() or layer.suits_kernels(query, key, value) or layer.suits_sdpa(value):
         return layout.attend(*inputs), None
     # Plain products would keep their weights for backward, and those grow quadratically.
     return checkpoint(layout.attend, *inputs, use_reentrant=False, preserve_rng_state=False), None

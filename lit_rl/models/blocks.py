@@ -126,7 +126,7 @@ class _Attention:
     def __init__(self, module: Any) -> None:
         self.config, self._dim = module.config, module.head_dim
         self.layer = Layer(module.layer_idx, module.scaling, getattr(module, "sliding_window", None), None)
-        self._heads = [self.config.num_attention_heads, *[self.config.num_key_value_heads] * 2]
+        self._heads = [len(part.weight) // self._dim for part in (module.q_proj, module.k_proj, module.v_proj)]
         self._norms = [Norm(module.q_norm), Norm(module.k_norm)] if hasattr(module, "q_norm") else []
 
     def __call__(self, mixed: Tensor, rotation: Sequence[Tensor], layout: Layout) -> Tensor:
@@ -155,6 +155,7 @@ class _Attention:
 
     def _rotate_(self, mixed: Tensor, rotation: Sequence[Tensor], direction: float) -> Tensor:
         cos, sin = (table.contiguous().view(len(mixed), self._dim) for table in rotation)
+        assert mixed.shape[1] == sum(self._heads) * self._dim
         rotate = kernel("tokenwise", "rotate", STREAM=cos.dtype, OPERAND=mixed.dtype)
         rotate(mixed, cos, sin, self._heads[0] + self._heads[1], direction)
         return mixed

@@ -22,7 +22,7 @@ class SharedPromptCache:
     in place from column 0, so there are no holes, and whatever lies beyond a row's length is out of its reach. The
     active rows come first; the others keep their tokens for their next turn.
 
-    The rows' store grows in stages and is always read whole, because a CPU copies a slice before it multiplies.
+    The rows' store grows in stages. Without the kernels it is read whole, since torch would copy a slice of it.
     """
 
     def __init__(self, prompt_lengths: Sequence[int], prompt_of_row: Sequence[int], device: torch.device) -> None:
@@ -78,7 +78,9 @@ class SharedPromptCache:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, tokens, dim = query.shape
         shared, own = self._shared[layer.index], self._own[layer.index]
-        if layer.suits_kernels(key, value):
+        if layer.suits_kernels(query, key, value):
+            assert (rows, tokens) == self._columns.shape, "attention has other tokens than the model was given"
+            assert (own.shape[2], own.shape[4], own.dtype) == (key.shape[1], dim, key.dtype), "layers share an index"
             outputs = query.new_empty(rows, tokens, heads, dim)
             tensors = *map(without_gaps, (query, key, value)), shared.flatten(0, 1), own.flatten(0, 1)
             places = self._prompts, self._starts, self._columns, layer.window or NO_WINDOW

@@ -72,6 +72,7 @@ class Norm:
 
     def _run(self, name: str, dtype: torch.dtype, *tensors: Tensor, inputs: Tensor) -> None:
         weight = self._weight
+        assert weight.shape == inputs.shape[1:], "a norm does not fit its inputs"
         run = kernel("tokenwise", name, STREAM=weight.dtype, OPERAND=dtype)
         run(*tensors, without_gaps(cast(inputs, weight.dtype)), weight, self._epsilon)
 
@@ -89,6 +90,7 @@ class GatedMLP:
         """The outputs, and on request those of `gate` and `up`, which backward otherwise computes again."""
         normed = self.norm(inputs, dtype)
         gate, up = self.gate(normed), self.up(normed)
+        assert gate.shape == up.shape, "an MLP's gate does not fit it"
         gated = empty(gate.shape, gate) if keep else gate
         kernel("tokenwise", "gated", STREAM=inputs.dtype, OPERAND=gate.dtype)(gated, gate, up)
         return self.down(gated), [gate, up] if keep else []

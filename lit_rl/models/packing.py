@@ -71,7 +71,7 @@ class PackedRow:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # their order in memory
-        if layer.suits_kernels(key, value):
+        if layer.suits_kernels(query, key, value):
             return self.tree.attend(layer, query, key, value)[None]
         if layer.window not in self._biases:
             self._biases[layer.window] = self._block_biases(layer.window, query.dtype)

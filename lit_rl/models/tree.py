@@ -45,6 +45,7 @@ class Tree:
             total.copy_(empty(shape, parts).zero_().index_add_(0, self.keys, parts))
 
     def _run(self, name: str, layer: Layer, *tensors: Tensor) -> None:
+        assert len(tensors[0]) == len(self.ends), "attention has other tokens than the model was given"
         run = kernel("tree", name, OPERAND=tensors[0].dtype, DIM=tensors[0].shape[-1])
         tree = self.blocks, self.keys, self.positions, self.ends
         run(*map(without_gaps, tensors), *tree, layer.window or NO_WINDOW, float(layer.scale))

@@ -184,7 +184,11 @@ def test_tensors_without_plain_memory_are_turned_away():
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "g++ -no-such-flag"])
 def test_without_a_compiler_it_warns_once_and_scores_rightly(compiler):
     script = "from tests.models.test_network import *; test_scores_and_gradients('llama', 3, 0.7)"
-    environment = os.environ | {"CXX": compiler, "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {
+        "CXX": compiler,
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
     assert result.stderr.count("Install g++") == 1
     assert compiler.split()[-1] in result.stderr

@@ -107,6 +107,14 @@ def test_fused_blocks_whatever_they_keep_and_wherever(monkeypatch, family, allow
     assert all(map(blocks.fused_block, model.model.layers)) == can_build()  # even after the naive pass
 
 
+def test_a_layer_may_have_fewer_heads_than_the_config_says():
+    model = build("llama")
+    attention = model.model.layers[0].self_attn
+    attention.q_proj, attention.k_proj, attention.v_proj = (nn.Linear(32, width) for width in (16, 8, 8))
+    attention.o_proj = nn.Linear(16, 32)
+    assert_matches_naive(model, random_episodes(VOCABULARY), [True])
+
+
 @pytest.mark.parametrize("frozen", ["embed_tokens", "lm_head", "norm", "k_proj", "bias", "layers.0"])
 def test_frozen_weights_get_no_gradient_and_the_rest_add_up(frozen):
     model, found = build("qwen3", attention_bias=True, tie_word_embeddings=False), []

@@ -61,10 +61,11 @@ def can_build() -> bool:
     try:
         _build("product")
     except (OSError, RuntimeError) as error:
-        warn(
-            f"Steps will take more time and memory, since the CPU kernels could not be built: {error}. Install g++, "
-            "or name it in CXX, and let TMPDIR be a folder that programs may run from."
-        )
+        if not torch.accelerator.is_available():  # with one, only the start-up check runs on the CPU
+            warn(
+                f"Steps will take more time and memory, since the CPU kernels could not be built: {error}. Install "
+                "g++, or name it in CXX, and let TMPDIR be a folder that programs may run from."
+            )
         return False
     return True
 
