@@ -1,6 +1,7 @@
 """How a step's cost grows, on a small random Llama: `python -m benchmarks.growth`."""
 
 import argparse
+from collections import defaultdict
 from statistics import median
 
 from benchmarks.processes import run_job
@@ -16,6 +17,7 @@ CASES = {
     "10× completion length": {"new_tokens": 640},
     "2,048 new tokens, vocabulary 150,000": {"prompts": 1, "group_size": 4, "new_tokens": 2048, "vocabulary": 150_000},
 }
+TURNS = 3  # the cases take turns, so that a machine's slow minutes fall on all of them
 LONG_RUN = BASE | {"prompt_tokens": 8, "new_tokens": 16, "vocabulary": 64, "width": 64, "layers": 2, "steps": 1000}
 
 
@@ -28,12 +30,20 @@ def measure(label, settings):
 
 def growth():
     print("| Case | Seconds a step | Time, × base | Necessary FLOPs, × base | Peak GB |\n|---|---|---|---|---|")
-    base = None
-    for number, (name, change) in enumerate(CASES.items()):
-        result = measure(f"growth-{number}", BASE | ({"steps": 2} if change else {"steps": 6}) | change)
-        seconds, flops = (median(step[key] for step in result["steps"][1:]) for key in ("seconds", "flops"))
-        base = base or (seconds, flops)
-        print(f"| {name} | {seconds:.1f} | {seconds / base[0]:.1f} | {flops / base[1]:.1f} | {result['peak_gb']:.2f} |")
+    steps, peaks = defaultdict(list), defaultdict(float)
+    for turn in range(TURNS):
+        for number, (name, change) in enumerate(CASES.items()):
+            if not (turn and "vocabulary" in change):  # that one is there for its memory, and takes minutes
+                result = measure(f"growth-{number}", BASE | {"steps": 2 if change else 8} | change)
+                steps[name] += result["steps"][1:]
+                peaks[name] = max(peaks[name], result["peak_gb"])
+    base_seconds, base_flops = (median(step[key] for step in steps["base"]) for key in ("seconds", "flops"))
+    for name, timed in steps.items():
+        seconds, flops = sorted(step["seconds"] for step in timed), median(step["flops"] for step in timed)
+        print(
+            f"| {name} | {median(seconds):.1f} ({seconds[0]:.1f}–{seconds[-1]:.1f}) "
+            f"| {median(seconds) / base_seconds:.1f} | {flops / base_flops:.1f} | {peaks[name]:.2f} |"
+        )
 
 
 def long_run():
