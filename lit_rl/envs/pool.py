@@ -76,11 +76,13 @@ class EnvironmentPool:
     def __exit__(self, *exception: object) -> None:
         workers = [seat.worker for seat in self._seats]
         try:
-            for worker in workers:
-                worker.interrupt()
+            for seat in self._seats:
+                if not seat.timed_out:  # those are cleaning up, which a second cancellation would cut short
+                    seat.worker.interrupt()
             wait([worker.last_call for worker in workers if worker.last_call], GRACE_SECONDS)
             for seat in self._seats:
                 if seat.worker.busy:
+                    seat.worker.interrupt()
                     stuck, seat.worker = seat.worker, Worker(self._events)
                     workers.append(seat.worker)
                     if seat.environment is None:  # the factory may yet return something to close

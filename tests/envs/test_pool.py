@@ -17,7 +17,7 @@ from lit_rl.types import Step, StopReason
 
 @pytest.fixture(autouse=True)
 def no_thread_leaks(monkeypatch):
-    monkeypatch.setattr(pool_module, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(pool_module, "GRACE_SECONDS", 0.5)
     before = set(threading.enumerate())
     yield
     for thread in set(threading.enumerate()) - before:  # a test's hung calls are released by now
@@ -199,7 +199,7 @@ def test_a_hang_costs_its_episode_alone_and_frees_its_place(asynchronous, releas
         try:
             await asyncio.sleep(1000)
         finally:
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.05)  # still under way when the pool closes
             cleaned_up.append(True)
 
     def hang_on_the_first(number):
