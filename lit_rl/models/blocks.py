@@ -28,7 +28,7 @@ def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
     return partial(run, Lookup(module)) if _untouched(module) else None
 
 
-def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable[..., Tensor] | None:
+def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> "FusedBlock | None":
     """What can stand in for the block's forward, or `None` if the block is unknown, changed or without kernels."""
     if type(module).__name__ not in KNOWN or not type(module).__module__.startswith("transformers.models."):
         return None
@@ -42,18 +42,10 @@ def fused_block(module: Any, linear: Callable[..., Linear] = Linear) -> Callable
         return None
     qkv, out, gate, up, down = (linear(*group) for group in groups)
     norm, gated = Norm(module.input_layernorm), GatedMLP(Norm(module.post_attention_layernorm), gate, up, down)
-    # Not the block itself: it would hold its own forward in a cycle, and a decoding copy would outlive its rollout.
-    weights, attend = list(module.parameters()), _Attention(attention)
+    weights = list(module.parameters())
     # Gradients that don't exist yet will take the activations' place, block by block.
     vacant = sum(weight.nbytes for weight in weights if weight.requires_grad and weight.grad is None)
-    last = attention.layer_idx == attention.config.num_hidden_layers - 1
-
-    def forward(hidden: Tensor, *, position_embeddings: Sequence[Tensor], layout: Layout, **_: Any) -> Tensor:
-        read = layout.read if last and isinstance(layout, PackedRow) else None
-        block = _Block(weights, vacant, norm, qkv, attend, out, gated, position_embeddings, layout, read)
-        return run(block, hidden.flatten(0, 1)).view_as(hidden)
-
-    return forward
+    return FusedBlock(weights, vacant, norm, qkv, _Attention(attention), out, gated)
 
 
 def _untouched(module: nn.Module) -> bool:
@@ -70,8 +62,8 @@ def _hooked(module: nn.Module) -> bool:
 
 
 @dataclass
-class _Block:
-    """One pass through a block, as a `Differentiable`. After attention it computes only the tokens to be `read`."""
+class FusedBlock:
+    """A block's parts. Holding the block itself would make a cycle, and a decoding copy would outlive its rollout."""
 
     weights: list[Tensor]
     vacant_bytes: int
@@ -80,6 +72,18 @@ class _Block:
     attention: "_Attention"
     out: Linear
     mlp: GatedMLP
+
+    def __call__(self, hidden: Tensor, *, position_embeddings: Sequence[Tensor], layout: Layout, **_: Any) -> Tensor:
+        last = self.attention.layer.index == self.attention.config.num_hidden_layers - 1
+        read = layout.read if last and isinstance(layout, PackedRow) else None
+        one_pass = _Pass(**vars(self), rotation=position_embeddings, layout=layout, read=read)
+        return run(one_pass, hidden.flatten(0, 1)).view_as(hidden)
+
+
+@dataclass
+class _Pass(FusedBlock):
+    """One pass through a block, as a `Differentiable`. After attention it computes only the tokens to be `read`."""
+
     rotation: Sequence[Tensor]
     layout: Any
     read: Tensor | None
@@ -124,38 +128,38 @@ class _Attention:
     """All between the projections. `mixed` holds each token's queries, keys and values side by side."""
 
     def __init__(self, module: Any) -> None:
-        self.config, self._dim = module.config, module.head_dim
+        self.config, self.dim = module.config, module.head_dim
         self.layer = Layer(module.layer_idx, module.scaling, getattr(module, "sliding_window", None), None)
-        self._heads = [len(part.weight) // self._dim for part in (module.q_proj, module.k_proj, module.v_proj)]
-        self._norms = [Norm(module.q_norm), Norm(module.k_norm)] if hasattr(module, "q_norm") else []
+        self.heads = [len(part.weight) // self.dim for part in (module.q_proj, module.k_proj, module.v_proj)]
+        self.norms = [Norm(module.q_norm), Norm(module.k_norm)] if hasattr(module, "q_norm") else []
 
     def __call__(self, mixed: Tensor, rotation: Sequence[Tensor], layout: Layout) -> Tensor:
         """It leaves in `mixed` what `backward` needs."""
-        turned = self._rotate_(self._normed(mixed) if self._norms else mixed, rotation, 1.0)
-        parts = turned.view(*rotation[0].shape[:2], -1, self._dim).transpose(1, 2).split_with_sizes(self._heads, 1)
+        turned = self._rotate_(self._normed(mixed) if self.norms else mixed, rotation, 1.0)
+        parts = turned.view(*rotation[0].shape[:2], -1, self.dim).transpose(1, 2).split_with_sizes(self.heads, 1)
         return layout.attend(self.layer, *parts).reshape(len(mixed), -1)
 
     def backward(self, d_outputs: Tensor, mixed: Tensor, rotation: Sequence[Tensor], row: PackedRow) -> Tensor:
-        turned = self._rotate_(self._normed(mixed), rotation, 1.0) if self._norms else mixed
-        d_mixed, d_outputs = empty(mixed.shape, mixed), d_outputs.view(len(mixed), -1, self._dim)
+        turned = self._rotate_(self._normed(mixed), rotation, 1.0) if self.norms else mixed
+        d_mixed, d_outputs = empty(mixed.shape, mixed), d_outputs.view(len(mixed), -1, self.dim)
         row.tree.backward(self.layer, self._split(d_mixed), d_outputs, self._split(turned))
         self._rotate_(d_mixed, rotation, -1.0)
-        for norm, d_part, part in zip(self._norms, self._split(d_mixed), self._split(mixed), strict=False):
+        for norm, d_part, part in zip(self.norms, self._split(d_mixed), self._split(mixed), strict=False):
             d_part.copy_(norm.backward(d_part.flatten(0, 1), part.flatten(0, 1)).view_as(part))
         return d_mixed
 
     def _split(self, mixed: Tensor) -> Sequence[Tensor]:
-        return mixed.view(len(mixed), -1, self._dim).split_with_sizes(self._heads, 1)
+        return mixed.view(len(mixed), -1, self.dim).split_with_sizes(self.heads, 1)
 
     def _normed(self, mixed: Tensor) -> Tensor:
         *parts, value = self._split(mixed)
-        pairs = zip(self._norms, parts, strict=True)
+        pairs = zip(self.norms, parts, strict=True)
         normed = [norm(part.flatten(0, 1), part.dtype).view_as(part) for norm, part in pairs]
         return torch.cat([*normed, value], dim=1).flatten(1)
 
     def _rotate_(self, mixed: Tensor, rotation: Sequence[Tensor], direction: float) -> Tensor:
-        cos, sin = (table.contiguous().view(len(mixed), self._dim) for table in rotation)
-        assert mixed.shape[1] == sum(self._heads) * self._dim
+        cos, sin = (table.contiguous().view(len(mixed), self.dim) for table in rotation)
+        assert mixed.shape[1] == sum(self.heads) * self.dim
         rotate = kernel("tokenwise", "rotate", STREAM=cos.dtype, OPERAND=mixed.dtype)
-        rotate(mixed, cos, sin, self._heads[0] + self._heads[1], direction)
+        rotate(mixed, cos, sin, self.heads[0] + self.heads[1], direction)
         return mixed

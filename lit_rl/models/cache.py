@@ -77,16 +77,12 @@ class SharedPromptCache:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, tokens, dim = query.shape
-        shared, own = self._shared[layer.index], self._own[layer.index]
         if layer.suits_kernels(query, key, value):
-            assert (rows, tokens) == self._columns.shape, "attention has other tokens than the model was given"
-            assert (own.shape[2], own.shape[4], own.dtype) == (key.shape[1], dim, key.dtype), "layers share an index"
             outputs = query.new_empty(rows, tokens, heads, dim)
-            tensors = *map(without_gaps, (query, key, value)), shared.flatten(0, 1), own.flatten(0, 1)
-            places = self._prompts, self._starts, self._columns, layer.window or NO_WINDOW
-            attend = kernel("cache", "attend", OPERAND=own.dtype, DIM=dim, GROUP=heads // key.shape[1])
-            attend(outputs, *tensors, *places, float(layer.scale))
+            attend = kernel("cache", "attend", OPERAND=key.dtype, DIM=dim, GROUP=heads // key.shape[1])
+            attend(outputs, *map(without_gaps, (query, key, value)), *self.for_kernel(layer, key.shape, key.dtype))
             return outputs
+        shared, own = self._shared[layer.index], self._own[layer.index]
         own[0, self._rows, :, self._columns] = key.transpose(1, 2)
         own[1, self._rows, :, self._columns] = value.transpose(1, 2)
         own = own[:, :rows]
@@ -98,6 +94,14 @@ class SharedPromptCache:
         on_prompt, on_own = weights.split([shared.shape[3], self._capacity], dim=-1)
         output = self._times_prompt(on_prompt, shared[1]).add_(on_own @ own[1])
         return output.view(rows, heads, tokens, dim).transpose(1, 2)
+
+    def for_kernel(self, layer: Layer, key_shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor | float, ...]:
+        """The last arguments of the kernel `attend`, for new keys of this shape and type."""
+        rows, heads, tokens, dim = key_shape
+        shared, own = self._shared[layer.index].flatten(0, 1), self._own[layer.index].flatten(0, 1)
+        assert (rows, tokens) == self._columns.shape, "attention has other tokens than the model was given"
+        assert (own.shape[1], own.shape[3], own.dtype) == (heads, dim, dtype), "layers share an index"
+        return shared, own, self._prompts, self._starts, self._columns, layer.window or NO_WINDOW, float(layer.scale)
 
     def _activate(self, count: int) -> None:
         prompts, taken, seats = self._prompt_of_row[:count], Counter[int](), []

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lit_rl.models.arena import cast, empty
+from lit_rl.models.arena import empty
 
 
 def adds_in_place(weight: Tensor) -> bool:
@@ -24,16 +24,6 @@ def start_gradients(weights: Sequence[Tensor]) -> None:
     for weight in weights:
         if weight.requires_grad and weight.grad is None:
             weight.grad = empty(weight.shape, weight).zero_()
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.mm(left, right, out=empty((len(left), right.shape[1]), left))
-
-
-def add_product_(total: Any, left: Tensor, right: Tensor) -> Tensor:
-    if total.dtype == left.dtype:
-        return total.addmm_(left, right)
-    return total.add_(cast(product(left, right), total.dtype))
 
 
 class Differentiable(Protocol):

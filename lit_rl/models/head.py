@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from lit_rl.models.gradients import add_product_, adds_in_place, start_gradients
+from lit_rl.models.gradients import adds_in_place, start_gradients
+from lit_rl.models.matmul import add_product_, product
+from lit_rl.models.softmax import pull_, summarise_
 
 CHUNK_LOGITS = {"cpu": 2**20, "accelerator": 2**26}  # to stay in a cache, and to launch few kernels
 
@@ -68,8 +69,8 @@ def _chunks(
     for start in range(0, len(weight), size):
         words = slice(start, min(start + size, len(weight)))
         cast = (weight[words] if centre is None else weight[words] - centre).to(hidden.dtype)
-        logits = linear(hidden, cast, None if bias is None else bias[words].to(hidden.dtype))
-        yield words, cast, shape.apply_(logits.float(), temperature)
+        logits = product(hidden, cast.T).float()
+        yield words, cast, shape.apply_(logits if bias is None else logits.add_(bias[words]), temperature)
 
 
 def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
@@ -96,13 +97,7 @@ class _ChunkedHead(torch.autograd.Function):
         for place, (words, _, logits) in enumerate(_chunks(hidden, weight, bias, shape, temperature)):
             columns, inside = _locate(targets, words)
             chosen += logits.gather(1, columns).where(inside, 0)
-            peak = logits.amax(dim=1, keepdim=True)
-            logits -= peak
-            odds = logits.exp() if with_entropy else logits.exp_()
-            total = odds.sum(dim=1, keepdim=True)
-            masses[place] = peak + total.log()
-            if with_entropy:
-                entropies[place] = total.log() - odds.mul_(logits).sum(dim=1, keepdim=True) / total
+            summarise_(logits, masses[place], entropies[place], with_entropy)
         normaliser, entropy = masses.logsumexp(dim=0), None
         if with_entropy:
             log_shares = masses - normaliser
@@ -118,6 +113,8 @@ class _ChunkedHead(torch.autograd.Function):
         weight, shape, temperature = ctx.weight, ctx.shape, ctx.temperature
         d_logprobs, d_entropy = (None if grad is None else grad[:, None] * shape.scale / temperature for grad in grads)
         d_logprobs = torch.zeros_like(normaliser) if d_logprobs is None else d_logprobs
+        # d logprob / d logit = one-hot − p, and d entropy / d logit = −p · (log p + entropy)
+        intercept = d_logprobs if d_entropy is None else d_logprobs + d_entropy * entropy[:, None]
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         if apart := weight.requires_grad and not adds_in_place(weight):
             d_weight = torch.zeros_like(weight)
@@ -127,11 +124,9 @@ class _ChunkedHead(torch.autograd.Function):
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, cast, logits in _chunks(hidden, weight, bias, shape, temperature):
             slope = None if shape.softcap is None else 1 - (logits * (temperature / shape.softcap)) ** 2
-            # d logprob / d logit = one-hot − p, and d entropy / d logit = −p · (log p + entropy)
-            log_p = logits.sub_(normaliser)
-            pull = d_logprobs if d_entropy is None else (log_p + entropy[:, None]).mul_(d_entropy).add_(d_logprobs)
             columns, inside = _locate(targets, words)
-            d_logits = log_p.exp_().mul_(-pull).scatter_add_(1, columns, d_logprobs.where(inside, 0))
+            d_logits = pull_(logits, normaliser, intercept, d_entropy)
+            d_logits.scatter_add_(1, columns, d_logprobs.where(inside, 0))
             d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
             add_product_(d_hidden, d_logits, cast)
             if weight.requires_grad:

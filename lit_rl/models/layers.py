@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from lit_rl.models.arena import cast, empty
-from lit_rl.models.gradients import add_product_, product
 from lit_rl.models.kernels import kernel, without_gaps
+from lit_rl.models.matmul import add_product_, product
 
 TOKENS_A_SHARE = 64  # of a sum over tokens, which then does not depend on the number of threads
 
@@ -55,7 +55,7 @@ class Norm:
     """One of transformers' RMS norms."""
 
     def __init__(self, module: Any) -> None:
-        self._weight, self._epsilon = module.weight, float(module.variance_epsilon)
+        self.weight, self.epsilon = module.weight, float(module.variance_epsilon)
 
     def __call__(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         outputs = empty(inputs.shape, inputs, dtype)
@@ -63,18 +63,18 @@ class Norm:
         return outputs
 
     def backward(self, d_outputs: Tensor, inputs: Tensor) -> Tensor:
-        d_inputs = empty(inputs.shape, self._weight)
+        d_inputs = empty(inputs.shape, self.weight)
         d_weights = inputs.new_zeros(-(-len(inputs) // TOKENS_A_SHARE), inputs.shape[1], dtype=torch.float32)
         self._run("norm_backward", d_outputs.dtype, d_inputs, d_weights, d_outputs, inputs=inputs)
-        if self._weight.requires_grad:
-            self._weight.grad += d_weights.sum(dim=0)
+        if self.weight.requires_grad:
+            self.weight.grad += d_weights.sum(dim=0)
         return d_inputs
 
     def _run(self, name: str, dtype: torch.dtype, *tensors: Tensor, inputs: Tensor) -> None:
-        weight = self._weight
+        weight = self.weight
         assert weight.shape == inputs.shape[1:], "a norm does not fit its inputs"
         run = kernel("tokenwise", name, STREAM=weight.dtype, OPERAND=dtype)
-        run(*tensors, without_gaps(cast(inputs, weight.dtype)), weight, self._epsilon)
+        run(*tensors, without_gaps(cast(inputs, weight.dtype)), weight, self.epsilon)
 
 
 @dataclass

@@ -9,29 +9,30 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from lit_rl.models import arena
+from lit_rl.models import arena, matmul
 from lit_rl.models.blocks import fused_block
 from lit_rl.models.kernels import has_kernels, kernel, without_gaps
 from lit_rl.models.layers import Linear
+from lit_rl.models.step import with_step
 
 Product = Callable[[Tensor], Tensor]
 
-MANY_ROWS = 128  # from here on, as in a prefill, torch's own product is as fast
+MANY_ROWS = 128  # from here on, as in a prefill, a product for large matrices is as fast
 
 
 def speed_up_products(model: Any, tuned: bool, may_copy: bool) -> None:
     """Replace the forward of each linear layer, or of its whole block, where this machine has a faster one."""
     weight = model.get_output_embeddings().weight
     if weight.dtype == torch.float32 and has_kernels(weight):
-        _replace(model, _streamed, tuned, may_copy)
+        _replace(model, _streamed, _streamed_block if tuned and may_copy else None, may_copy)
     elif may_copy and _can_pack(weight):
         arena.release()  # oneDNN's copies lie on the heap
-        _replace(model, _packed, tuned, may_copy)
+        _replace(model, _packed, partial(fused_block, linear=_PackedLinear) if tuned else None, may_copy)
 
 
-def _replace(module: Any, make: Callable[..., Product], tuned: bool, may_copy: bool) -> None:
+def _replace(module: Any, make: Callable[..., Product], fuse: Callable[[Any], Any] | None, may_copy: bool) -> None:
     kind = type(module)
-    if fused := tuned and may_copy and fused_block(module, partial(_Joined, make)):
+    if fused := fuse and fuse(module):
         module.forward = fused
     elif kind is nn.Linear:
         module.forward = make(module.weight, module.bias)
@@ -39,13 +40,31 @@ def _replace(module: Any, make: Callable[..., Product], tuned: bool, may_copy: b
         module.forward = make(module.weight.T.contiguous(), module.bias)
     else:
         for child in module.children():
-            _replace(child, make, tuned, may_copy)
+            _replace(child, make, fuse, may_copy)
 
 
-class _Joined(Linear):
-    def __init__(self, make: Callable[..., Product], *layers: nn.Linear) -> None:
+def _streamed_block(module: Any) -> Callable[..., Tensor] | None:
+    block = fused_block(module, _StreamedLinear)
+    return block and with_step(block, MANY_ROWS - 1)
+
+
+class _StreamedLinear(Linear):
+    def __init__(self, *layers: nn.Linear) -> None:
         super().__init__(*layers)
-        self._product = make(*self.joined(layers[0].weight.dtype))
+        self._joined = super().joined(layers[0].weight.dtype)
+        self._product = _streamed(*self._joined)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self._product(inputs)
+
+    def joined(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        return self._joined
+
+
+class _PackedLinear(Linear):
+    def __init__(self, *layers: nn.Linear) -> None:
+        super().__init__(*layers)
+        self._product = _packed(*self.joined(layers[0].weight.dtype))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self._product(inputs)
@@ -62,11 +81,10 @@ def _streamed(weight: Tensor, bias: Tensor | None) -> Product:
             return linear(inputs, weight, bias)
         flat = inputs.dim() == 2
         rows = without_gaps(inputs if flat else inputs.reshape(-1, depth))
-        outputs = arena.empty((rows.shape[0], width), rows)
         if 0 < rows.shape[0] < MANY_ROWS:
-            multiply(outputs, rows, weight)
+            multiply(outputs := arena.empty((rows.shape[0], width), rows), rows, weight)
         else:
-            torch.mm(rows, weight.T, out=outputs)
+            outputs = matmul.product(rows, weight.T)
         if bias is not None:
             outputs += bias
         return outputs if flat else outputs.view(*inputs.shape[:-1], width)

@@ -64,7 +64,7 @@ class Player(LightningModule):
         lora: Train low-rank adapters instead of all the weights.
         activation_checkpointing: Recompute activations in backward, for less memory and more time.
         micro_batch_tokens: The most tokens in one forward pass on a device. It changes speed and memory only.
-            By default, 1,280 on a CPU and 4,096 elsewhere.
+            By default, 1,536 on a CPU and 4,096 elsewhere.
         cache_gb: Sample in waves whose key-value cache stays under this many GB on each device.
         plain: Use padded batches and the model's own forward, which is slower and gives the same results.
         trust_remote_code: Let a model on the hub run its own code.
@@ -132,7 +132,7 @@ class Player(LightningModule):
 
     @property
     def micro_batch_tokens(self) -> int:
-        return self._micro_batch_tokens or (1280 if self.device.type == "cpu" else 4096)
+        return self._micro_batch_tokens or (1536 if self.device.type == "cpu" else 4096)
 
     @property
     def has_environment(self) -> bool:

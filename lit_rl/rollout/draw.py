@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.models.arena import empty
+from lit_rl.models.kernels import has_kernels, kernel, without_gaps
 from lit_rl.types import Sampling
 
 Key = tuple[int, ...]
@@ -28,6 +29,11 @@ def generator(key: Key) -> np.random.Generator:
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
     """A token for each row by inverse CDF, with its log-probability and the entropy, both before top-p and top-k."""
     greedy = sampling.temperature == 0
+    if not (greedy or _truncates(sampling)) and has_kernels(logits):
+        assert (logits.dtype, uniforms.dtype, len(uniforms)) == (torch.float32, torch.float32, len(logits))
+        drawn = logits.new_empty(len(logits), dtype=torch.int64), *logits.new_empty(2, len(logits))
+        kernel("softmax", "draw")(*drawn, without_gaps(logits), uniforms[:, None], float(sampling.temperature))
+        return drawn[0], drawn[1], drawn[2]
     log_p, p, spare = empty((3, *logits.shape), logits)
     if not greedy and sampling.temperature != 1:
         logits = torch.div(logits, sampling.temperature, out=spare)
@@ -44,9 +50,13 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
     return tokens[:, 0], log_p.gather(1, tokens)[:, 0], entropy
 
 
+def _truncates(sampling: Sampling) -> bool:
+    return bool(sampling.top_k) or sampling.top_p < 1
+
+
 def _truncate(p: Tensor, sampling: Sampling) -> Tensor:
     """Zero what top-k and then top-p leave out."""
-    if not sampling.top_k and sampling.top_p == 1:
+    if not _truncates(sampling):
         return p
     best, tokens = p.topk(min(sampling.top_k or p.shape[1], p.shape[1]), dim=-1)
     if sampling.top_p < 1:

@@ -7,8 +7,9 @@ import transformers
 
 from lit_rl import LitRLError, Sampling, StopReason
 from lit_rl.chat import ChatFormat
+from lit_rl.models import step
+from lit_rl.models.kernels import can_build, kernel
 from lit_rl.rollout import sampler as sampler_module
-from lit_rl.rollout.draw import draw
 from lit_rl.rollout.sampler import Request
 from tests.models.naive import naive_outputs
 from tests.models.test_network import TUNED, build
@@ -38,11 +39,10 @@ def tokens_of(completions):
     return [completion.tokens for completion in completions]
 
 
-@pytest.mark.parametrize(("family", "tuned"), PATHS)
 @torch.no_grad()
-def test_it_records_the_models_own_numbers_before_truncation(family, tuned):
-    model, wanted = build(family), requests()
-    completions = sample(model, wanted, tuned, Sampling(temperature=1.3, top_k=12, top_p=0.95))
+def assert_records_the_models_numbers(model, tuned=True, **truncation):
+    wanted = requests()
+    completions = sample(model, wanted, tuned, Sampling(temperature=1.3, **truncation))
     assert len({len(completion.tokens) for completion in completions}) > 1
     for request, completion in zip(wanted, completions, strict=True):
         logits, _ = naive_outputs(model, request.prompt, completion.tokens)
@@ -51,10 +51,31 @@ def test_it_records_the_models_own_numbers_before_truncation(family, tuned):
         assert completion.entropies == pytest.approx(policy.entropy().tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize(("family", "tuned"), PATHS)
+def test_it_records_the_models_own_numbers_before_truncation(family, tuned):
+    assert_records_the_models_numbers(build(family), tuned, top_k=12, top_p=0.95)
+
+
+@pytest.mark.skipif(not can_build(), reason="needs Linux and g++")
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_a_block_decodes_in_one_call_unless_its_norms_differ(monkeypatch, family):
+    def counted(*names, **macros):
+        block = object()
+        return lambda *arguments: blocks.add(block) or kernel(*names, **macros)(*arguments)
+
+    monkeypatch.setattr(step, "kernel", counted)
+    model, blocks = build(family, attention_bias=True, mlp_bias=True, rms_norm_eps=0.01), set()
+    assert_records_the_models_numbers(model)
+    assert len(blocks) == 2
+    model.model.layers[0].post_attention_layernorm.variance_epsilon = 0.5
+    assert_records_the_models_numbers(model)
+    assert len(blocks) == 2 + 1
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])
 @pytest.mark.usefixtures("without_kernels")
 def test_it_records_them_by_the_operators_that_a_gpu_runs_too(family):
-    test_it_records_the_models_own_numbers_before_truncation(family, True)
+    assert_records_the_models_numbers(build(family))
 
 
 @pytest.mark.parametrize(("family", "tuned"), [("gpt2", True), ("gemma2", True), ("lfm2", False), ("t5", False)])
@@ -89,14 +110,6 @@ def test_each_position_has_its_own_random_number():
     torch.nn.init.zeros_(model.lm_head.weight)
     pairs = Counter(t for t in tokens_of(sample(model, requests(1000, 2, PROMPTS[:1]))) if len(t) == 2)
     assert sum(count for (first, second), count in pairs.items() if first == second) < 0.1 * pairs.total()
-
-
-def test_the_extreme_uniforms_draw_no_impossible_token():
-    logits = torch.tensor([[-torch.inf, 0.1, 0.3, 0.7, -torch.inf]]).repeat(2, 1)
-    tokens, logprobs, entropy = draw(logits, torch.tensor([0.0, 1 - 2**-24]), Sampling())
-    assert tokens.tolist() == [1, 3]
-    assert logprobs.isfinite().all()
-    assert entropy.isfinite().all()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])

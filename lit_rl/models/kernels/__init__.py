@@ -7,7 +7,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -45,8 +45,15 @@ def without_gaps(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def as_struct(tensors: Iterable[Tensor]) -> bytes:
+    """One argument for many tensors, which saves converting them for every call. It does not keep them alive."""
+    return b"".join(map(_convert, tensors))
+
+
 def _convert(argument: Any) -> Any:
     if not isinstance(argument, Tensor):
+        if isinstance(argument, bytes):
+            return argument
         return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int64(argument)
     shape, strides = argument.shape, argument.stride()
     assert strides[-1] == 1 or shape[-1] <= 1, "a kernel's tensor has gaps in its last dimension"

@@ -1,5 +1,7 @@
 // What all kernels share. They compute in fp32, and each output comes from one thread, so runs repeat bit for bit.
 
+#pragma once
+
 #include <stdint.h>
 
 #define SIMD _Pragma("omp simd")
@@ -36,10 +38,12 @@ template <class T> constexpr T least(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T most(T a, T b) { return b > a ? b : a; }
 inline int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
-// Zeroed memory for as long as a scope lasts.
+// Memory for as long as a scope lasts.
 template <class T> struct Scratch {
     T *data;
-    explicit Scratch(int64_t count) : data(new T[count + 64 / sizeof(T)]()) {}
+    explicit Scratch(int64_t count, bool zeroed = true) : data(new T[count + 64 / sizeof(T)]) {
+        if (zeroed) __builtin_memset(*this, 0, count * sizeof(T));
+    }
     Scratch(const Scratch &) = delete;
     ~Scratch() { delete[] data; }
     operator T *() const { return (T *)round_up((intptr_t)data, 64); }

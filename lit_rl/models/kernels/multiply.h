@@ -1,5 +1,7 @@
 // A matrix product for operands that need no rearranging.
 
+#pragma once
+
 #include "vectors.h"
 
 // Memory to fetch into the cache while a product runs, `pace` bytes for every 12 products of vectors.

@@ -28,7 +28,7 @@ struct Task {
             positions[j] = tree.positions.data[place(j)];
             ends[j] = tree.ends.data[place(j)];
         }
-        gather(keys_across.transposed(), key);
+        gather_across(keys_across, key);
     }
 
     int64_t place(int64_t j) const { return tree.keys.data[offset + j]; }
@@ -37,10 +37,19 @@ struct Task {
         return tensor.at(place(own_key(row)), head * group + (first + row) % group);
     }
 
-    void gather(Matrix to, Tensor<OPERAND> from) const {
-        for (int64_t j = 0; j < count; j++) {
-            OPERAND *source = from.at(place(j), head);
-            for (int d = 0; d < DIM; d++) to[j][d * to.column_stride] = source[d];
+    void gather(Matrix to, Tensor<OPERAND> from, int64_t start, int64_t stop) const {
+        for (int64_t j = start; j < stop; j++) {
+            OPERAND *source = from.at(place(j), head), *later = from.at(place(least(j + 8, count - 1)), head);
+            for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) __builtin_prefetch(later + d);
+            SIMD for (int d = 0; d < DIM; d++) to[j - start][d] = source[d];
+        }
+    }
+
+    void gather_across(Matrix to, Tensor<OPERAND> from) const {
+        float some[16 * DIM];
+        for (int64_t j = 0; j < count; j += 16) {
+            gather({some, DIM}, from, j, least(j + 16, count));
+            transpose(to.from(0, j), {some, DIM}, least<int64_t>(16, count - j), DIM);
         }
     }
 
@@ -91,7 +100,7 @@ KERNEL attend(Tensor<OPERAND> outputs, Tensor<OPERAND> query, Tensor<OPERAND> ke
         for (int64_t head = 0; head < key.size[1]; head++) {
             Task task(tree, block, head, query.size[1] / key.size[1], key);
             Table values(task.count, WIDE), sums(QUERIES, WIDE);
-            task.gather(values, value);
+            task.gather(values, value, 0, task.count);
             while (task.advance(query)) {
                 multiply(sums, task.weights, values, task.rows, task.reach, WIDE);
                 task.write(outputs, sums, 1);
@@ -110,8 +119,8 @@ KERNEL attend_backward(Tensor<OPERAND> d_query, Tensor<float> d_gathered, Tensor
             Table keys_down(task.count, WIDE), values_across(DIM, task.padded);
             Table d_keys(task.count, WIDE), d_values(task.count, WIDE);
             Table d_sums(QUERIES, WIDE), d_scores(QUERIES, task.padded), d_queries(QUERIES, WIDE);
-            task.gather(keys_down, key);
-            task.gather(values_across.transposed(), value);
+            task.gather(keys_down, key, 0, task.count);
+            task.gather_across(values_across, value);
             while (task.advance(query)) {
                 int64_t rows = task.rows, reach = task.reach, columns = round_up(reach, LANES);
                 task.read(d_sums, d_outputs, 1);
