@@ -76,13 +76,12 @@ class EnvironmentPool:
     def __exit__(self, *exception: object) -> None:
         workers = [seat.worker for seat in self._seats]
         try:
-            for seat in self._seats:
-                if not seat.timed_out:  # those are cleaning up, which a second cancellation would cut short
-                    seat.worker.interrupt()
-            wait([worker.last_call for worker in workers if worker.last_call], GRACE_SECONDS)
+            # Calls that timed out were cancelled then. Doing so again at once would cut their clean-up short.
+            _cancel([seat.worker for seat in self._seats if not seat.timed_out], wait_for=workers)
+            deaf = [seat.worker for seat in self._seats if seat.timed_out and seat.worker.awaiting]
+            _cancel(deaf, wait_for=deaf)
             for seat in self._seats:
                 if seat.worker.busy:
-                    seat.worker.interrupt()
                     stuck, seat.worker = seat.worker, Worker(self._events)
                     workers.append(seat.worker)
                     if seat.environment is None:  # the factory may yet return something to close
@@ -181,6 +180,12 @@ class _Seat:
         if hasattr(self.environment, "close") and not self.closed:
             self.closed = True
             resolve(self.environment.close())
+
+
+def _cancel(workers: Sequence[Worker], wait_for: Sequence[Worker]) -> None:
+    for worker in workers:
+        worker.interrupt()
+    wait([worker.last_call for worker in wait_for if worker.last_call], GRACE_SECONDS)
 
 
 def _result(future: Future) -> Any:

@@ -58,6 +58,10 @@ class Worker(threading.Thread):
     def busy(self) -> bool:
         return self.last_call is not None and not self.last_call.done()
 
+    @property
+    def awaiting(self) -> bool:
+        return self.task is not None and not self.task.done()
+
     def interrupt(self) -> None:
         """Cancel what the current call awaits. Nothing can interrupt synchronous code."""
         if self.busy:

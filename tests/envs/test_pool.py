@@ -4,6 +4,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -211,6 +212,23 @@ def test_a_hang_costs_its_episode_alone_and_frees_its_place(asynchronous, releas
     assert results[1:] == [StepResult("")] * 2
     assert [environment.closes for environment in environments] == [1, 1, 1]
     assert cleaned_up if asynchronous else "hang_on_the_first" in results[0].traceback
+
+
+def test_a_call_that_ignores_its_cancellation_gets_another_and_time_to_clean_up():
+    cleaned_up = []
+
+    async def retry():
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(1000)
+        try:
+            await asyncio.sleep(1000)
+        finally:
+            await asyncio.sleep(0.05)
+            cleaned_up.append(True)
+
+    results, _ = play(partial(Scripted, lambda number: retry()), 1, timeout=0.5)
+    assert results[0].reason == StopReason.ENVIRONMENT_TIMEOUT
+    assert cleaned_up
 
 
 def test_what_a_hung_factory_makes_later_is_closed(release):
