@@ -12,6 +12,7 @@ from lit_rl.models.arena import cast, empty
 from lit_rl.models.kernels import has_kernels, kernel
 
 LEAST_SIDE = 96  # rows for each thread, columns and terms. With fewer, copying the operands outweighs the gain
+MOST_COLUMNS = 4096  # in a call, since the kernel keeps a buffer for them
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -31,8 +32,9 @@ def add_product_(total: Any, left: Tensor, right: Tensor) -> Tensor:
 
 def winograd_(outputs: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
     assert (*outputs.shape, left.shape[1]) == (len(left), right.shape[1], len(right)), "matrices don't fit each other"
-    operands = [(matrix, False) if matrix.stride(1) == 1 else (matrix.T, True) for matrix in (left, right)]
-    kernel("winograd", "product")(outputs, *operands[0], *operands[1], add)
+    for share, columns in zip(outputs.split(MOST_COLUMNS, dim=1), right.split(MOST_COLUMNS, dim=1), strict=True):
+        operands = [(matrix, False) if matrix.stride(1) == 1 else (matrix.T, True) for matrix in (left, columns)]
+        kernel("winograd", "product")(share, *operands[0], *operands[1], add)
     return outputs
 
 

@@ -1,4 +1,4 @@
-"""A fused block's decoding step as one call, since Python between its kernels would take a sixth of a token's time."""
+"""A fused block's decoding step as one call, since Python between its kernels runs slowly and on one core."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

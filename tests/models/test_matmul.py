@@ -42,6 +42,7 @@ def assert_near(actual, left, right):
 @given(st.tuples(st.integers(1, 40), st.integers(1, 40), st.integers(1, 90)), *[st.booleans()] * 3)
 @example((341, 577, 150), False, True, False)
 @example((170, 288, 64), True, False, True)
+@example((5, 9, 4097), False, True, True)
 @example((169, 865, 17), True, True, True)
 def test_any_shape_and_layout(shape, transpose_left, transpose_right, add):
     torch.manual_seed(0)

@@ -20,7 +20,7 @@ from lit_rl.errors import warn
 TYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
 FLAGS = (
     "-std=c++17 -O3 -march=native -fopenmp -ffp-contract=fast -fno-math-errno -fno-trapping-math "
-    "-shared -fPIC -fvisibility=hidden"
+    "-shared -fPIC -fvisibility=hidden -Wl,-Bsymbolic"
 )
 NO_WINDOW = 2**30
 
