@@ -19,10 +19,8 @@ const int WHOLE = DIM / LANES * LANES; // the numbers of a head that fill vector
 inline void score(Matrix scores, const float (&queries)[GROUP][DIM], Span part) {
     for (int64_t t = 0; t < part.count; t++) {
         const OPERAND *key = part.keys + t * DIM;
-        for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) {
-            __builtin_prefetch(part.values + t * DIM + d, 0, 2);
-            __builtin_prefetch(key + 8 * DIM + d);
-        }
+        // Only the values: the processor fetches the keys faster by itself.
+        for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) __builtin_prefetch(part.values + t * DIM + d, 0, 2);
         Vector products[GROUP] = {};
         for (int d = 0; d < WHOLE; d += LANES)
             for (int g = 0; g < GROUP; g++) products[g] += load(queries[g] + d) * load(key + d);
