@@ -22,6 +22,17 @@ def without_kernels(monkeypatch):
     monkeypatch.setattr("lit_rl.models.kernels.can_build", lambda: False)
 
 
+@pytest.fixture
+def with_pairs(monkeypatch):
+    """Sends products in bf16 to the kernels, which emulate the instruction where the processor lacks it."""
+    from lit_rl.models.kernels import can_build
+
+    if not can_build():
+        pytest.skip("needs Linux and g++")
+    for module in ("kernels", "matmul"):
+        monkeypatch.setattr(f"lit_rl.models.{module}.multiplies_bf16", lambda: True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

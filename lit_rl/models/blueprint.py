@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_rl.models import arena
 from lit_rl.models.head import LogitShape, head_centre
+from lit_rl.models.kernels import has_kernels
 from lit_rl.models.lora import unwrap
 from lit_rl.models.products import speed_up_products
 from lit_rl.models.sharding import whole
@@ -29,19 +31,24 @@ class Blueprint:
         """
         return _copy(self._skeleton, self._model, lambda weight: whole(weight.to(dtype=dtype, copy=clone)).to(device))
 
+    @torch.inference_mode(False)
     def for_decoding(self, dtype: torch.dtype | None, tuned: bool) -> Any:
         """A transformers model whose weights are cast once a rollout, and whose products suit small batches."""
-        if dtype is not None:
-            arena.release()  # the casts lie on the heap
-        model = unwrap(self.snapshot(dtype))
+        model = unwrap(_copy(self._skeleton, self._model, partial(_cast, dtype=dtype)))
         # A run that freezes weights does so to save memory.
         may_copy = all(weight.requires_grad for weight in self._model.parameters())
         head = model.get_output_embeddings()
         centre = head_centre(head.weight, LogitShape.of(model), head.weight.dtype) if tuned and may_copy else None
         if centre is not None:
-            head.weight = nn.Parameter(head.weight - centre.to(head.weight.dtype), requires_grad=False)
+            centred = arena.empty(head.weight.shape, head.weight)
+            head.weight = nn.Parameter(torch.sub(head.weight, centre.to(centred.dtype), out=centred), False)
         speed_up_products(model, tuned, may_copy)
         return model
+
+
+def _cast(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """On a CPU, into the pages that gradients and activations have left."""
+    return arena.cast(weight, dtype or weight.dtype) if has_kernels(weight) else whole(weight.to(dtype=dtype))
 
 
 def _copy(structure: nn.Module, source: nn.Module, convert: Callable[[Tensor], Tensor]) -> Any:

@@ -69,7 +69,7 @@ def _chunks(
     for start in range(0, len(weight), size):
         words = slice(start, min(start + size, len(weight)))
         cast = (weight[words] if centre is None else weight[words] - centre).to(hidden.dtype)
-        logits = product(hidden, cast.T).float()
+        logits = product(hidden, cast.T, torch.float32)
         yield words, cast, shape.apply_(logits if bias is None else logits.add_(bias[words]), temperature)
 
 

@@ -42,9 +42,11 @@ class Linear:
                 layer.bias.grad += share.sum(dim=0)
 
     def joined(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias. A single layer's are its own, and keep their type."""
+
         def join(parts: list[Tensor]) -> Tensor:
             if len(parts) == 1:
-                return cast(parts[0], dtype)
+                return parts[0]
             return torch.cat(parts, out=empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0], dtype))
 
         weight = join([layer.weight for layer in self._layers])

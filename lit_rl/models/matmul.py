@@ -1,6 +1,10 @@
-"""Large matrix products on the tuned path. On Zen 3 in fp32 they go to a kernel, which is faster than torch's there."""
+"""Large matrix products on the tuned path. They go to a kernel where one is faster than torch.
+
+Their type is that of the left operand, to which the right one is rounded.
+"""
 
 import re
+import struct
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,29 +13,47 @@ import torch
 from torch import Tensor
 
 from lit_rl.models.arena import cast, empty
-from lit_rl.models.kernels import has_kernels, kernel
+from lit_rl.models.kernels import as_struct, has_kernels, kernel, multiplies_bf16
 
 LEAST_SIDE = 96  # rows for each thread, columns and terms. With fewer, copying the operands outweighs the gain
 MOST_COLUMNS = 4096  # in a call, since the kernel keeps a buffer for them
+PANEL = 48  # `SIDE` in pairs.cpp
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    outputs = empty((len(left), right.shape[1]), left)
-    if _suits_winograd(outputs, left, right):
-        return winograd_(outputs, left, right, add=False)
-    return torch.mm(left, right, out=outputs)
+def product(left: Tensor, right: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return _multiply_(empty((len(left), right.shape[1]), left, dtype), left, right, add=False)
 
 
 def add_product_(total: Any, left: Tensor, right: Tensor) -> Tensor:
-    if total.dtype != left.dtype:
-        return total.add_(cast(product(left, right), total.dtype))
-    if _suits_winograd(total, left, right):
-        return winograd_(total, left, right, add=True)
-    return total.addmm_(left, right)
+    return _multiply_(total, left, right, add=True)
+
+
+def _multiply_(outputs: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
+    assert (*outputs.shape, left.shape[1]) == (len(left), right.shape[1], len(right)), "matrices don't fit each other"
+    if has_kernels(outputs, left, right) and outputs.stride(1) == 1 and 1 in left.stride() and 1 in right.stride():
+        if left.dtype == torch.bfloat16 and multiplies_bf16() and left.numel() and right.numel():
+            return pairs_(outputs, left, right, add)
+        if _suits_winograd(outputs, left, right):
+            return winograd_(outputs, left, right, add)
+    right = cast(right, left.dtype) if right.stride(1) == 1 else cast(right.T, left.dtype).T
+    if outputs.dtype == left.dtype:
+        return outputs.addmm_(left, right) if add else torch.mm(left, right, out=outputs)
+    rounded = product(left, right)
+    return outputs.add_(cast(rounded, outputs.dtype)) if add else outputs.copy_(rounded)
+
+
+def pairs_(outputs: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
+    def operand(matrix: Tensor) -> bytes:
+        transposed = matrix.stride(1) != 1
+        return as_struct([matrix.T if transposed else matrix]) + struct.pack("2q", transposed, matrix.itemsize)
+
+    panels, pairs = -(-right.shape[1] // PANEL) + torch.get_num_threads(), -(-len(right) // 2)
+    room = empty((panels, pairs * PANEL), left, torch.float32)
+    kernel("pairs", "product")(operand(outputs), operand(left), operand(right.T), room, add)
+    return outputs
 
 
 def winograd_(outputs: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
-    assert (*outputs.shape, left.shape[1]) == (len(left), right.shape[1], len(right)), "matrices don't fit each other"
     for share, columns in zip(outputs.split(MOST_COLUMNS, dim=1), right.split(MOST_COLUMNS, dim=1), strict=True):
         operands = [(matrix, False) if matrix.stride(1) == 1 else (matrix.T, True) for matrix in (left, columns)]
         kernel("winograd", "product")(share, *operands[0], *operands[1], add)
@@ -43,9 +65,6 @@ def _suits_winograd(outputs: Tensor, left: Tensor, right: Tensor) -> bool:
         _is_zen_3()
         and outputs.dtype == left.dtype == right.dtype == torch.float32
         and min(len(left) // torch.get_num_threads(), *right.shape) >= LEAST_SIDE
-        and outputs.stride(1) == 1
-        and all(1 in matrix.stride() for matrix in (left, right))
-        and has_kernels(outputs, left, right)
     )
 
 

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_rl.models import arena, matmul
 from lit_rl.models.blocks import fused_block
-from lit_rl.models.kernels import has_kernels, kernel, without_gaps
+from lit_rl.models.kernels import can_stream, kernel
 from lit_rl.models.layers import Linear
 from lit_rl.models.step import with_step
 
@@ -23,7 +23,7 @@ MANY_ROWS = 128  # from here on, as in a prefill, a product for large matrices i
 def speed_up_products(model: Any, tuned: bool, may_copy: bool) -> None:
     """Replace the forward of each linear layer, or of its whole block, where this machine has a faster one."""
     weight = model.get_output_embeddings().weight
-    if weight.dtype == torch.float32 and has_kernels(weight):
+    if can_stream(weight):
         _replace(model, _streamed, _streamed_block if tuned and may_copy else None, may_copy)
     elif may_copy and _can_pack(weight):
         arena.release()  # oneDNN's copies lie on the heap
@@ -73,16 +73,16 @@ class _PackedLinear(Linear):
 def _streamed(weight: Tensor, bias: Tensor | None) -> Product:
     """The product with the weight where it lies."""
     width, depth = weight.shape
-    multiply = kernel("product", "product")
-    suits = weight.dtype == torch.float32 and weight.is_contiguous() and has_kernels(weight)
+    suits = can_stream(weight)
 
     def product(inputs: Tensor) -> Tensor:
         if not (suits and inputs.dtype == weight.dtype and inputs.shape[-1] == depth):
             return linear(inputs, weight, bias)
         flat = inputs.dim() == 2
-        rows = without_gaps(inputs if flat else inputs.reshape(-1, depth))
+        rows = (inputs if flat else inputs.reshape(-1, depth)).contiguous()
         if 0 < rows.shape[0] < MANY_ROWS:
-            multiply(outputs := arena.empty((rows.shape[0], width), rows), rows, weight)
+            outputs = arena.empty((rows.shape[0], width), rows)
+            kernel("product", "product", OPERAND=rows.dtype)(outputs, rows, weight)
         else:
             outputs = matmul.product(rows, weight.T)
         if bias is not None:

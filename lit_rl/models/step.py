@@ -9,13 +9,14 @@ from torch import Tensor
 from lit_rl.models.attention import Layout
 from lit_rl.models.blocks import FusedBlock
 from lit_rl.models.cache import SharedPromptCache
-from lit_rl.models.kernels import as_struct, kernel, without_gaps
+from lit_rl.models.kernels import as_struct, can_stream, kernel, without_gaps
 
 
 def with_step(block: FusedBlock, most_rows: int) -> Callable[..., Tensor]:
-    """The block's forward. It takes the short cut in fp32, for one new token in each of at most so many rows."""
-    attention, mlp, nothing = block.attention, block.mlp, torch.empty(0, dtype=torch.float32)
-    linears = [linear.joined(torch.float32) for linear in (block.qkv, block.out, mlp.gate, mlp.up, mlp.down)]
+    """The block's forward. It takes the short cut for one new token in each of at most so many rows."""
+    attention, mlp, nothing = block.attention, block.mlp, block.norm.weight.new_empty(0)
+    dtype = nothing.dtype
+    linears = [linear.joined(dtype) for linear in (block.qkv, block.out, mlp.gate, mlp.up, mlp.down)]
     norms = [block.norm, mlp.norm, *attention.norms]
     tensors = [nothing if tensor is None else tensor for linear in linears for tensor in linear]
     tensors += [norm.weight for norm in norms] + [nothing] * (4 - len(norms))
@@ -27,11 +28,12 @@ def with_step(block: FusedBlock, most_rows: int) -> Callable[..., Tensor]:
         and all(bias is None or bias.shape == weight.shape[:1] for weight, bias in linears)
         and [norm.weight.shape for norm in norms] == [(width,), (width,), (dim,), (dim,)][: len(norms)]
         and all(norm.epsilon == block.norm.epsilon for norm in norms)
-        and all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in (*block.weights, *tensors))
+        and all(tensor.dtype == dtype and tensor.is_contiguous() for tensor in (*block.weights, *tensors))
+        and all(can_stream(weight) for weight, _ in linears)
         and queries % keys == 0
     ):
         return block
-    step = kernel("step", "step", STREAM=torch.float32, OPERAND=torch.float32, DIM=dim, GROUP=queries // keys)
+    step = kernel("step", "step", STREAM=dtype, OPERAND=dtype, DIM=dim, GROUP=queries // keys)
     weights = as_struct(tensors)  # the block keeps them alive
 
     def forward(hidden: Tensor, *, position_embeddings: Sequence[Tensor], layout: Layout, **_: Any) -> Tensor:
@@ -39,10 +41,10 @@ def with_step(block: FusedBlock, most_rows: int) -> Callable[..., Tensor]:
         if not (isinstance(layout, SharedPromptCache) and tokens == 1 and rows <= most_rows):
             return block(hidden, position_embeddings=position_embeddings, layout=layout)
         cos, sin = position_embeddings
-        assert hidden.dtype == cos.dtype == sin.dtype == torch.float32, "a block's inputs are not of its type"
+        assert hidden.dtype == cos.dtype == sin.dtype == dtype, "a block's inputs are not of its type"
         assert (features, cos.shape, sin.shape) == (width, *[(rows, 1, dim)] * 2), "a block's inputs don't fit it"
         outputs, inputs = torch.empty_like(hidden), map(without_gaps, (hidden, cos, sin))
-        cache = layout.for_kernel(attention.layer, (rows, keys, 1, dim), torch.float32)
+        cache = layout.for_kernel(attention.layer, (rows, keys, 1, dim), dtype)
         step(outputs, *inputs, weights, block.norm.epsilon, *cache)
         return outputs
 

@@ -30,7 +30,7 @@ ATTENTION = [
     (8, 7, 1, 22, 40, torch.bfloat16),
     (16, 4, 2, 72, 5, torch.float32),
     (16, 6, 2, 64, None, torch.bfloat16),
-    (4, 2, 2, 6, None, torch.float32),
+    (4, 2, 2, 7, None, torch.float32),
 ]
 
 
@@ -43,10 +43,8 @@ def exact(*tensors):
     return [tensor.detach().double().requires_grad_() for tensor in tensors]
 
 
-def with_lanes(monkeypatch, module, lanes):
-    monkeypatch.setattr(
-        f"lit_rl.models.{module}.kernel", lambda *names, **macros: kernel(*names, LANES=lanes, **macros)
-    )
+def with_macros(monkeypatch, module, **extra):
+    monkeypatch.setattr(f"lit_rl.models.{module}.kernel", lambda *names, **macros: kernel(*names, **extra, **macros))
 
 
 def causal_attention(query, key, value, layer):
@@ -66,12 +64,15 @@ def random_tree():
     return PackedRow(sequences, CPU)
 
 
+@BOTH_TYPES
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 @given(rows=st.integers(1, 70), width=st.integers(1, 40), depth=st.integers(1, 50))
-def test_the_product(lanes, rows, width, depth):
+def test_the_product(dtype, lanes, rows, width, depth):
     torch.manual_seed(0)
-    inputs, weight, padded = torch.randn(rows, depth + 3)[:, :depth], torch.randn(width, depth), torch.ones(72, 42)
-    kernel("product", "product", LANES=lanes)(padded[:rows, :width], inputs, weight)
+    depth *= 4 // dtype.itemsize
+    inputs, weight = torch.randn(rows, depth + 6).to(dtype)[:, :depth], torch.randn(width, depth).to(dtype)
+    padded = torch.ones(72, 42, dtype=dtype)
+    kernel("product", "product", LANES=lanes, OPERAND=dtype)(padded[:rows, :width], inputs, weight)
     assert_near(padded[:rows, :width], inputs.double() @ weight.double().T)
     assert (padded[rows:] == 1).all()
     assert (padded[:, width:] == 1).all()
@@ -115,11 +116,14 @@ def test_a_nan_gets_through(dtype):
     assert attended.isnan().all(dim=2).tolist() == [[False, False]] * 2 + [[True, False]] * 2
 
 
-@pytest.mark.parametrize(("lanes", "heads", "shared", "dim", "window", "dtype"), ATTENTION)
+@pytest.mark.parametrize(
+    ("lanes", "heads", "shared", "dim", "window", "dtype", "pairs"),
+    [(*case, False) for case in ATTENTION] + [(*case[:5], torch.bfloat16, True) for case in ATTENTION[1:]],
+)
 def test_attention_over_a_tree_is_causal_attention_along_each_path(
-    monkeypatch, lanes, heads, shared, dim, window, dtype
+    monkeypatch, lanes, heads, shared, dim, window, dtype, pairs
 ):
-    with_lanes(monkeypatch, "tree", lanes)
+    with_macros(monkeypatch, "tree", LANES=lanes, FACTOR=dtype if pairs else torch.float32)
     torch.manual_seed(0)
     row, layer = random_tree(), Layer(0, 0.4, window, None)
     mixed = torch.randn(row.ids.shape[1], heads + 2 * shared, dim).to(dtype).requires_grad_()
@@ -139,7 +143,7 @@ def test_attention_over_a_tree_is_causal_attention_along_each_path(
 def test_attention_over_a_cache_is_causal_attention_along_each_row(
     monkeypatch, lanes, heads, shared, dim, window, dtype
 ):
-    with_lanes(monkeypatch, "cache", lanes)
+    with_macros(monkeypatch, "cache", LANES=lanes)
     torch.manual_seed(0)
     prompts, prompt_of_row, layer = [(1,) * 37, (2,), (3,) * 16], [0, 2, 0, 1], Layer(0, 0.4, window, None)
     cache, sizes = SharedPromptCache(list(map(len, prompts)), prompt_of_row, CPU), [heads, shared, shared]

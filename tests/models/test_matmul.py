@@ -94,7 +94,7 @@ def test_it_is_chosen_only_for_large_fp32_matrices_without_gaps(calls):
     torch.manual_seed(0)
     left, right = torch.randn(100 * torch.get_num_threads(), 200), torch.randn(200, 100)
     for a, b in [(left[:50], right), (left.bfloat16(), right.bfloat16()), (left[:, ::2], right[:100])]:
-        assert torch.equal(product(a, b), a @ b)
+        torch.testing.assert_close(product(a, b), a @ b)
     assert_near(add_product_(torch.zeros(100, len(left)).T, left, right), left, right)
     assert not calls
     assert_near(add_product_(product(left, right), left, right), 2 * left, right)

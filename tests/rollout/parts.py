@@ -12,9 +12,9 @@ CHAT = ChatFormat(TOKENIZER)
 STOP_TOKENS = set(TOKENIZER.convert_tokens_to_ids(["<eos>", "<|im_end|>"]))
 
 
-def make_sampler(model, tuned=True, sampling=Sampling(), chat=CHAT, **options):
+def make_sampler(model, tuned=True, sampling=Sampling(), chat=CHAT, dtype=None, **options):
     """As a module makes it."""
-    return LocalSampler(Blueprint(model).for_decoding(None, tuned), tuned, chat, sampling, **options)
+    return LocalSampler(Blueprint(model).for_decoding(dtype, tuned), tuned, chat, sampling, **options)
 
 
 def count_fed(layer):

@@ -7,8 +7,8 @@ import transformers
 
 from lit_rl import LitRLError, Sampling, StopReason
 from lit_rl.chat import ChatFormat
-from lit_rl.models import step
-from lit_rl.models.kernels import can_build, kernel
+from lit_rl.models import kernels, step
+from lit_rl.models.kernels import kernel
 from lit_rl.rollout import sampler as sampler_module
 from lit_rl.rollout.sampler import Request
 from tests.models.naive import naive_outputs
@@ -40,15 +40,16 @@ def tokens_of(completions):
 
 
 @torch.no_grad()
-def assert_records_the_models_numbers(model, tuned=True, **truncation):
-    wanted = requests()
-    completions = sample(model, wanted, tuned, Sampling(temperature=1.3, **truncation))
+def assert_records_the_models_numbers(model, tuned=True, dtype=None, **truncation):
+    wanted, slack = requests(), 0.1 if dtype else 1e-4
+    completions = sample(model, wanted, tuned, Sampling(temperature=1.3, **truncation), dtype=dtype)
     assert len({len(completion.tokens) for completion in completions}) > 1
     for request, completion in zip(wanted, completions, strict=True):
         logits, _ = naive_outputs(model, request.prompt, completion.tokens)
         policy = torch.distributions.Categorical(logits=logits / 1.3)
-        assert completion.logprobs == pytest.approx(policy.log_prob(torch.tensor(completion.tokens)).tolist(), abs=1e-4)
-        assert completion.entropies == pytest.approx(policy.entropy().tolist(), abs=1e-4)
+        expected = policy.log_prob(torch.tensor(completion.tokens))
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=slack)
+        assert completion.entropies == pytest.approx(policy.entropy().tolist(), abs=slack)
 
 
 @pytest.mark.parametrize(("family", "tuned"), PATHS)
@@ -56,19 +57,29 @@ def test_it_records_the_models_own_numbers_before_truncation(family, tuned):
     assert_records_the_models_numbers(build(family), tuned, top_k=12, top_p=0.95)
 
 
-@pytest.mark.skipif(not can_build(), reason="needs Linux and g++")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("by_kernels", [True, False])
+@pytest.mark.usefixtures("with_pairs")
+def test_it_records_them_in_bf16_whoever_multiplies(monkeypatch, family, by_kernels):
+    monkeypatch.setattr(kernels, "multiplies_bf16", lambda: by_kernels)
+    odd = {"intermediate_size": 33} if family == "llama" else {}  # which can't be read in pairs
+    assert_records_the_models_numbers(build(family, **odd), dtype=torch.bfloat16)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_a_block_decodes_in_one_call_unless_its_norms_differ(monkeypatch, family):
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.usefixtures("with_pairs")
+def test_a_block_decodes_in_one_call_unless_its_norms_differ(monkeypatch, family, dtype):
     def counted(*names, **macros):
         block = object()
         return lambda *arguments: blocks.add(block) or kernel(*names, **macros)(*arguments)
 
     monkeypatch.setattr(step, "kernel", counted)
     model, blocks = build(family, attention_bias=True, mlp_bias=True, rms_norm_eps=0.01), set()
-    assert_records_the_models_numbers(model)
+    assert_records_the_models_numbers(model, dtype=dtype)
     assert len(blocks) == 2
     model.model.layers[0].post_attention_layernorm.variance_epsilon = 0.5
-    assert_records_the_models_numbers(model)
+    assert_records_the_models_numbers(model, dtype=dtype)
     assert len(blocks) == 2 + 1
 
 

@@ -33,6 +33,13 @@ def has_kernels(*tensors: Tensor) -> bool:
     return all(type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in TYPES for x in tensors) and can_build()
 
 
+def can_stream(weight: Tensor) -> bool:
+    """Whether product.cpp suits this weight."""
+    if not (has_kernels(weight) and weight.is_contiguous()):
+        return False
+    return weight.dtype == torch.float32 or (multiplies_bf16() and weight.shape[1] % 2 == 0)
+
+
 @cache
 def kernel(source: str, name: str, **macros: torch.dtype | int) -> Callable[..., None]:
     """A function of a file, built with these macros. It checks neither the types nor the shapes of its tensors."""
@@ -66,7 +73,7 @@ def can_build() -> bool:
     if sys.platform != "linux":  # elsewhere, a second OpenMP runtime would compete with torch's
         return False
     try:
-        _build("product")
+        _build("product", OPERAND=torch.float32)
     except (OSError, RuntimeError) as error:
         if not torch.accelerator.is_available():  # with one, only the start-up check runs on the CPU
             warn(
@@ -75,6 +82,14 @@ def can_build() -> bool:
             )
         return False
     return True
+
+
+@cache
+def multiplies_bf16() -> bool:
+    """Whether the kernels' products in bf16 use the best instruction that this processor has for them."""
+    if not can_build() or torch.cpu.get_capabilities().get("amx_bf16"):
+        return False
+    return ctypes.c_bool.in_dll(_build("product", OPERAND=torch.float32), "native_pairs").value
 
 
 @cache

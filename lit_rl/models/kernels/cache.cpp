@@ -22,9 +22,9 @@ inline void score(Matrix scores, const float (&queries)[GROUP][DIM], Span part) 
         // Only the values: the processor fetches the keys faster by itself.
         for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) __builtin_prefetch(part.values + t * DIM + d, 0, 2);
         Vector products[GROUP] = {};
-        for (int d = 0; d < WHOLE; d += LANES)
-            for (int g = 0; g < GROUP; g++) products[g] += load(queries[g] + d) * load(key + d);
-        for (int g = 0; g < GROUP; g++) {
+        UNROLLED for (int d = 0; d < WHOLE; d += LANES) UNROLLED for (int g = 0; g < GROUP; g++) products[g] +=
+            load(queries[g] + d) * load(key + d);
+        UNROLLED for (int g = 0; g < GROUP; g++) {
             scores[g][t] = sum(products[g]);
             for (int d = WHOLE; d < DIM; d++) scores[g][t] += queries[g][d] * key[d];
         }
@@ -37,11 +37,10 @@ template <int FIRST = 0> inline void mix(float (&outputs)[GROUP][DIM], Matrix we
     if constexpr (VECTORS > 0) {
         Vector sums[GROUP][VECTORS] = {};
         for (int64_t t = 0; t < part.count; t++)
-            for (int i = 0; i < VECTORS; i++)
-                for (int g = 0; g < GROUP; g++)
-                    sums[g][i] += weights[g][t] * load(part.values + t * DIM + FIRST + i * LANES);
-        for (int g = 0; g < GROUP; g++)
-            for (int i = 0; i < VECTORS; i++) *(Vector *)(outputs[g] + FIRST + i * LANES) += sums[g][i];
+            UNROLLED for (int i = 0; i < VECTORS; i++) UNROLLED for (int g = 0; g < GROUP; g++) sums[g][i] +=
+                weights[g][t] * load(part.values + t * DIM + FIRST + i * LANES);
+        UNROLLED for (int g = 0; g < GROUP; g++) UNROLLED for (int i = 0; i < VECTORS; i++) *
+            (Vector *)(outputs[g] + FIRST + i * LANES) += sums[g][i];
         mix<FIRST + VECTORS * LANES>(outputs, weights, part);
     } else {
         for (int g = 0; g < GROUP; g++)

@@ -1,10 +1,11 @@
-// What all kernels share. They compute in fp32, and each output comes from one thread, so runs repeat bit for bit.
+// What all kernels share. They sum in fp32, and each output comes from one thread, so runs repeat bit for bit.
 
 #pragma once
 
 #include <stdint.h>
 
 #define SIMD _Pragma("omp simd")
+#define UNROLLED _Pragma("GCC unroll 16") // early enough for an array that the loop indexes to stay in registers
 #define KERNEL extern "C" __attribute__((visibility("default"))) void
 
 template <class To, class From> inline To same_bits(From value) {

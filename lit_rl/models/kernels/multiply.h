@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "vectors.h"
+#include "pairs.h"
 
 // Memory to fetch into the cache while a product runs, `pace` bytes for every 12 products of vectors.
 struct Prefetch {
@@ -10,8 +10,8 @@ struct Prefetch {
     int64_t pace = 0;
 };
 
-// A panel of the product, in tiles whose sums and operands just fit AVX2's 16 registers.
-template <int ROWS, int VECTORS, bool PREFETCH>
+// A panel of the product, in tiles whose sums and operands fit the registers.
+template <class T, int ROWS, int VECTORS, bool PREFETCH>
 void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, bool add, Prefetch &ahead) {
     for (int64_t first = 0; first < rows; first += ROWS) {
         Vector sums[ROWS][VECTORS] = {};
@@ -19,18 +19,18 @@ void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t
         for (int i = 0; i < ROWS; i++) lefts[i] = left[least(first + i, rows - 1)];
         const int64_t pace = ahead.pace * ROWS * VECTORS / 12;
 #pragma GCC unroll 4
-        for (int64_t k = 0; k < depth; k++) {
+        for (int64_t k = 0, term = 0; k < depth; k++, term += left.column_stride) {
+            asm("" : "+r"(term)); // or g++ makes a second loop for a stride of 1, and keeps the sums of both in memory
             if (PREFETCH) __builtin_prefetch(ahead.next + k * pace, 0, 2);
-            for (int i = 0; i < ROWS; i++)
-                for (int j = 0; j < VECTORS; j++)
-                    sums[i][j] += lefts[i][k * left.column_stride] * ((Vector *)right[k])[j];
+            UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] =
+                add_products<T>(sums[i][j], lefts[i][term], ((Vector *)right[k])[j]);
         }
         ahead.next += depth * pace;
-        for (int i = 0; i < ROWS; i++)
-            for (int j = 0; j < VECTORS && first + i < rows; j++) {
-                Vector &total = ((Vector *)out[first + i])[j];
-                total = add ? total + sums[i][j] : sums[i][j];
-            }
+        UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int j = 0; j < VECTORS; j++) {
+            if (first + i >= rows) continue;
+            Vector &total = ((Vector *)out[first + i])[j];
+            total = add ? total + sums[i][j] : sums[i][j];
+        }
     }
 }
 
@@ -38,15 +38,17 @@ void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t
 inline int64_t panel_width(int64_t remaining) { return remaining <= 3 * LANES ? remaining : 2 * LANES; }
 
 // `[rows, depth]` times `[depth, columns]`. Only `left` may be transposed, and `columns` is a multiple of `LANES`.
-template <bool PREFETCH = false>
+// If `T` is bf16, the operands hold pairs and `depth` counts those.
+template <class T = float, bool PREFETCH = false>
 void multiply(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, int64_t columns, bool add = false,
               Prefetch *ahead = nullptr) {
     Prefetch none;
     for (int64_t j = 0, width; j < columns; j += width) {
         width = panel_width(columns - j);
-        auto panel = width == 3 * LANES   ? multiply_panel<4, 3, PREFETCH>
-                     : width == 2 * LANES ? multiply_panel<6, 2, PREFETCH>
-                                          : multiply_panel<6, 1, PREFETCH>;
+        auto panel = width == 3 * LANES ? multiply_panel < T, LANES == 16 ? 8 : 4, 3,
+             PREFETCH >
+            : width == 2 * LANES ? multiply_panel<T, 6, 2, PREFETCH>
+                                 : multiply_panel<T, 6, 1, PREFETCH>;
         panel(out.from(0, j), left, right.from(0, j), rows, depth, add, ahead ? *ahead : none);
     }
 }

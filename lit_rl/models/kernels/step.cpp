@@ -1,40 +1,42 @@
-// A whole block on one new token of each row, in fp32: what blocks.py does, without Python between the kernels.
+// A whole block on one new token of each row, all of type `OPERAND`: what blocks.py does, without Python between the
+// kernels.
 
 #include "cache.cpp"
 #include "product.cpp"
 #include "tokenwise.cpp"
 
 struct Linear {
-    View<float> weight, bias; // which may be empty
+    View<OPERAND> weight, bias; // which may be empty
 
-    void apply(Tensor<float> outputs, Tensor<float> inputs) const {
+    void apply(Tensor<OPERAND> outputs, Tensor<OPERAND> inputs) const {
         product(outputs, inputs, weight);
         for (int64_t row = 0; row < outputs.size[0]; row++)
-            SIMD for (int64_t i = 0; i < bias.size[0]; i++) outputs.at(row)[i] += bias.data[i];
+            SIMD for (int64_t i = 0; i < bias.size[0]; i++) outputs.at(row)[i] = outputs.at(row)[i] + bias.data[i];
     }
 };
 
 struct Weights { // as in step.py. The norms of queries and keys may be empty
     Linear qkv, out, gate, up, down;
-    View<float> attention_norm, mlp_norm, query_norm, key_norm;
+    View<OPERAND> attention_norm, mlp_norm, query_norm, key_norm;
 };
 
-struct Tokens : Scratch<float>, View<float> {
-    Tokens(int64_t rows, int64_t width) : Scratch(rows * width, false), View<float>{*this, {rows, width}, {width, 1}} {}
-    View<float> heads(int64_t first, int64_t count) const { // as `[rows, heads, 1, DIM]`
+struct Tokens : Scratch<OPERAND>, View<OPERAND> {
+    Tokens(int64_t rows, int64_t width)
+        : Scratch(rows * width, false), View<OPERAND>{*this, {rows, width}, {width, 1}} {}
+    View<OPERAND> heads(int64_t first, int64_t count) const { // as `[rows, heads, 1, DIM]`
         return {at(0, first * DIM), {size[0], count, 1, DIM}, {size[1], DIM}};
     }
 };
 
-inline void add(Tensor<float> total, Tensor<float> a, Tensor<float> b) {
+inline void add(Tensor<OPERAND> total, Tensor<OPERAND> a, Tensor<OPERAND> b) {
     EACH_TOKEN (a) SIMD for (int64_t i = 0; i < a.size[1]; i++) total.at(t)[i] = a.at(t)[i] + b.at(t)[i];
 }
 
-inline View<float> flat(Tensor<float> x) { return {x.data, {x.size[0], x.size[2]}, {x.stride[0], 1}}; }
+inline View<OPERAND> flat(Tensor<OPERAND> x) { return {x.data, {x.size[0], x.size[2]}, {x.stride[0], 1}}; }
 
 // The first four are `[rows, 1, features]`. The arguments from `shared` on are those of `attend`.
-KERNEL step(Tensor<float> outputs, Tensor<float> inputs, Tensor<float> cos, Tensor<float> sin, const Weights &w,
-            float epsilon, Tensor<float> shared, Tensor<float> own, Tensor<int64_t> prompts,
+KERNEL step(Tensor<OPERAND> outputs, Tensor<OPERAND> inputs, Tensor<OPERAND> cos, Tensor<OPERAND> sin, const Weights &w,
+            float epsilon, Tensor<OPERAND> shared, Tensor<OPERAND> own, Tensor<int64_t> prompts,
             Tensor<int64_t> prompt_lengths, Tensor<int64_t> columns, int64_t window, float scale) {
     int64_t rows = inputs.size[0], width = inputs.size[2], keys = own.size[1], queries = GROUP * keys;
     Tokens normed(rows, width), change(rows, width), mixed(rows, (queries + 2 * keys) * DIM);
@@ -43,7 +45,7 @@ KERNEL step(Tensor<float> outputs, Tensor<float> inputs, Tensor<float> cos, Tens
     norm(normed, flat(inputs), w.attention_norm, epsilon);
     w.qkv.apply(mixed, normed);
     for (int64_t head = 0; head < queries + keys && w.query_norm.size[0]; head++) {
-        View<float> part = {mixed.at(0, head * DIM), {rows, DIM}, {mixed.size[1], 1}};
+        View<OPERAND> part = {mixed.at(0, head * DIM), {rows, DIM}, {mixed.size[1], 1}};
         norm(part, part, head < queries ? w.query_norm : w.key_norm, epsilon);
     }
     rotate(mixed, flat(cos), flat(sin), queries + keys, 1);

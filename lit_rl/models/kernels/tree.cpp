@@ -2,6 +2,15 @@
 
 #include "multiply.h"
 
+// The products' type. In bf16 the weights and their gradients are rounded for them, as in a GPU's fused attention.
+#ifndef FACTOR
+#if NATIVE_PAIRS
+#define FACTOR OPERAND
+#else
+#define FACTOR float
+#endif
+#endif
+
 const int64_t WIDE = (DIM + LANES - 1) / LANES * LANES;
 const int64_t QUERIES = 48; // at a time, so that their weights stay in the cache
 
@@ -16,14 +25,15 @@ struct Task {
     const Tree &tree;
     int64_t head, group, offset, count, askers, padded;
     Scratch<int32_t> positions, ends;
-    Table keys_across, queries, weights;
+    Table keys_across, queries, weights, room;
     int64_t first = 0, rows = 0, reach = 0; // the present queries, and how many keys the last of them may see
 
     Task(const Tree &tree, int64_t block, int64_t head, int64_t group, Tensor<OPERAND> key)
         : tree(tree), head(head), group(group), offset(tree.blocks.at(block)[0]), count(tree.blocks.at(block)[1]),
           askers(tree.blocks.at(block)[2]),
           padded(round_up(count, 16) | 16), // rows a power of two apart evict each other
-          positions(padded), ends(padded), keys_across(DIM, padded), queries(QUERIES, WIDE), weights(QUERIES, padded) {
+          positions(padded), ends(padded), keys_across(DIM, padded), queries(QUERIES, WIDE), weights(QUERIES, padded),
+          room(sizeof(FACTOR) == sizeof(float) ? 0 : QUERIES, most(padded, WIDE)) {
         for (int64_t j = 0; j < count; j++) {
             positions[j] = tree.positions.data[place(j)];
             ends[j] = tree.ends.data[place(j)];
@@ -45,25 +55,44 @@ struct Task {
         }
     }
 
+    // These two make a right operand for `times`.
+    void gather_down(Matrix to, Tensor<OPERAND> from) const {
+        gather(to, from, 0, count);
+        as_right<FACTOR>(to, to, count, WIDE);
+    }
+
     void gather_across(Matrix to, Tensor<OPERAND> from) const {
         float some[16 * DIM];
         for (int64_t j = 0; j < count; j += 16) {
             gather({some, DIM}, from, j, least(j + 16, count));
             transpose(to.from(0, j), {some, DIM}, least<int64_t>(16, count - j), DIM);
         }
+        as_right<FACTOR>(to, to, DIM, padded);
     }
 
-    void read(Matrix to, Tensor<OPERAND> from, float factor) const {
+    void times(Matrix out, Matrix left, Matrix right, int64_t depth, int64_t columns) const {
+        multiply<FACTOR>(out, as_left<FACTOR>(room, left, rows, depth), right, rows, floats_for<FACTOR>(depth),
+                         columns);
+    }
+
+    // Add `[reach, WIDE]`, a sum over the present queries.
+    void add_for_keys(Matrix totals, Matrix by_key, Matrix by_feature) const {
+        Matrix left = as_right<FACTOR>(room, by_key, rows, reach).transposed();
+        Matrix right = as_right<FACTOR>(room.from(QUERIES / 2, 0), by_feature, rows, WIDE);
+        multiply<FACTOR>(totals, left, right, reach, floats_for<FACTOR>(rows), WIDE, true);
+    }
+
+    void read(Matrix to, Tensor<OPERAND> from) const {
         for (int64_t row = 0; row < rows; row++) {
             OPERAND *source = asker(from, row);
-            SIMD for (int d = 0; d < DIM; d++) to[row][d] = source[d] * factor;
+            SIMD for (int d = 0; d < DIM; d++) to[row][d] = source[d];
         }
     }
 
-    void write(Tensor<OPERAND> to, Matrix from, float factor) const {
+    void write(Tensor<OPERAND> to, Matrix from) const {
         for (int64_t row = 0; row < rows; row++) {
             OPERAND *target = asker(to, row);
-            SIMD for (int d = 0; d < DIM; d++) target[d] = from[row][d] * factor;
+            SIMD for (int d = 0; d < DIM; d++) target[d] = from[row][d];
         }
     }
 
@@ -74,14 +103,14 @@ struct Task {
         if (!rows) return false;
         reach = own_key(rows - 1) + 1;
         int32_t columns = round_up(reach, LANES), *key_positions = positions, *key_ends = ends;
-        read(queries, query, tree.scale);
-        multiply(weights, queries, keys_across, rows, DIM, columns);
+        read(queries, query);
+        times(weights, queries, keys_across, DIM, columns);
         for (int64_t row = 0; row < rows; row++) {
             int32_t own = own_key(row), at = place(own), too_old = positions[own] - tree.window;
-            float *scores = weights[row];
+            float *scores = weights[row], scale = tree.scale;
             SIMD for (int32_t j = 0; j < columns; j++) {
                 bool visible = (j <= own) & (at < key_ends[j]) & (key_positions[j] > too_old);
-                scores[j] = visible ? scores[j] : -__builtin_inff();
+                scores[j] = visible ? scores[j] * scale : -__builtin_inff();
             }
             softmax(scores, columns);
         }
@@ -100,10 +129,10 @@ KERNEL attend(Tensor<OPERAND> outputs, Tensor<OPERAND> query, Tensor<OPERAND> ke
         for (int64_t head = 0; head < key.size[1]; head++) {
             Task task(tree, block, head, query.size[1] / key.size[1], key);
             Table values(task.count, WIDE), sums(QUERIES, WIDE);
-            task.gather(values, value, 0, task.count);
+            task.gather_down(values, value);
             while (task.advance(query)) {
-                multiply(sums, task.weights, values, task.rows, task.reach, WIDE);
-                task.write(outputs, sums, 1);
+                task.times(sums, task.weights, values, task.reach, WIDE);
+                task.write(outputs, sums);
             }
         }
 }
@@ -119,22 +148,22 @@ KERNEL attend_backward(Tensor<OPERAND> d_query, Tensor<float> d_gathered, Tensor
             Table keys_down(task.count, WIDE), values_across(DIM, task.padded);
             Table d_keys(task.count, WIDE), d_values(task.count, WIDE);
             Table d_sums(QUERIES, WIDE), d_scores(QUERIES, task.padded), d_queries(QUERIES, WIDE);
-            task.gather(keys_down, key, 0, task.count);
+            task.gather_down(keys_down, key);
             task.gather_across(values_across, value);
             while (task.advance(query)) {
                 int64_t rows = task.rows, reach = task.reach, columns = round_up(reach, LANES);
-                task.read(d_sums, d_outputs, 1);
-                multiply(d_scores, d_sums, values_across, rows, DIM, columns);
+                task.read(d_sums, d_outputs);
+                task.times(d_scores, d_sums, values_across, DIM, columns);
                 for (int64_t row = 0; row < rows; row++) {
                     float *p = task.weights[row], *d = d_scores[row], mean = 0;
 #pragma omp simd reduction(+ : mean)
                     for (int64_t j = 0; j < columns; j++) mean += p[j] * d[j];
-                    SIMD for (int64_t j = 0; j < columns; j++) d[j] = p[j] * (d[j] - mean);
+                    SIMD for (int64_t j = 0; j < columns; j++) d[j] = p[j] * (d[j] - mean) * scale;
                 }
-                multiply(d_values, task.weights.transposed(), d_sums, reach, rows, WIDE, true);
-                multiply(d_keys, d_scores.transposed(), task.queries, reach, rows, WIDE, true);
-                multiply(d_queries, d_scores, keys_down, rows, reach, WIDE);
-                task.write(d_query, d_queries, scale);
+                task.add_for_keys(d_values, task.weights, d_sums);
+                task.add_for_keys(d_keys, d_scores, task.queries);
+                task.times(d_queries, d_scores, keys_down, reach, WIDE);
+                task.write(d_query, d_queries);
             }
             for (int64_t j = 0; j < task.count; j++) {
                 __builtin_memcpy(d_gathered.at(0, task.offset + j, head), d_keys[j], sizeof(float[DIM]));

@@ -16,12 +16,12 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float Four __attribute__((vector_size(16), aligned(4)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
 
 inline Vector load(const float *numbers) { return *(const Vector *)numbers; }
 inline void store(float *numbers, Vector vector) { *(Vector *)numbers = vector; }
 
 inline Vector load(const bfloat16 *numbers) {
-    typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
     Words words;
     for (int i = 0; i < LANES; i++) words[i] = numbers[i].bits;
     return (Vector)(words << 16);
