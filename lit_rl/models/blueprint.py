@@ -34,6 +34,8 @@ class Blueprint:
     @torch.inference_mode(False)
     def for_decoding(self, dtype: torch.dtype | None, tuned: bool) -> Any:
         """A transformers model whose weights are cast once a rollout, and whose products suit small batches."""
+        if dtype is not None and not has_kernels(*self._model.parameters()):
+            arena.release()  # casts will lie on the heap
         model = unwrap(_copy(self._skeleton, self._model, partial(_cast, dtype=dtype)))
         # A run that freezes weights does so to save memory.
         may_copy = all(weight.requires_grad for weight in self._model.parameters())

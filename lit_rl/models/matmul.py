@@ -5,6 +5,7 @@ Their type is that of the left operand, to which the right one is rounded.
 
 import re
 import struct
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from lit_rl.models.arena import cast, empty
 from lit_rl.models.kernels import as_struct, has_kernels, kernel, multiplies_bf16
 
 LEAST_SIDE = 96  # rows for each thread, columns and terms. With fewer, copying the operands outweighs the gain
-MOST_COLUMNS = 4096  # in a call, since the kernel keeps a buffer for them
+MOST_COLUMNS = 4096  # in a call, since a kernel needs a buffer for them
+MOST_TERMS = 4096  # for pairs.cpp. With more, its panels outgrow a core's cache and torch is faster
 PANEL = 48  # `SIDE` in pairs.cpp
 
 
@@ -31,7 +33,7 @@ def add_product_(total: Any, left: Tensor, right: Tensor) -> Tensor:
 def _multiply_(outputs: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
     assert (*outputs.shape, left.shape[1]) == (len(left), right.shape[1], len(right)), "matrices don't fit each other"
     if has_kernels(outputs, left, right) and outputs.stride(1) == 1 and 1 in left.stride() and 1 in right.stride():
-        if left.dtype == torch.bfloat16 and multiplies_bf16() and left.numel() and right.numel():
+        if left.dtype == torch.bfloat16 and multiplies_bf16() and outputs.numel() and 0 < len(right) <= MOST_TERMS:
             return pairs_(outputs, left, right, add)
         if _suits_winograd(outputs, left, right):
             return winograd_(outputs, left, right, add)
@@ -47,17 +49,24 @@ def pairs_(outputs: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
         transposed = matrix.stride(1) != 1
         return as_struct([matrix.T if transposed else matrix]) + struct.pack("2q", transposed, matrix.itemsize)
 
-    panels, pairs = -(-right.shape[1] // PANEL) + torch.get_num_threads(), -(-len(right) // 2)
-    room = empty((panels, pairs * PANEL), left, torch.float32)
-    kernel("pairs", "product")(operand(outputs), operand(left), operand(right.T), room, add)
+    for share, columns in _in_calls(outputs, right):
+        panels, pairs = -(-columns.shape[1] // PANEL) + torch.get_num_threads(), -(-len(right) // 2)
+        room = empty((panels, pairs * PANEL), left, torch.float32)
+        kernel("pairs", "product")(operand(share), operand(left), operand(columns.T), room, add)
     return outputs
 
 
 def winograd_(outputs: Tensor, left: Tensor, right: Tensor, add: bool) -> Tensor:
-    for share, columns in zip(outputs.split(MOST_COLUMNS, dim=1), right.split(MOST_COLUMNS, dim=1), strict=True):
+    for share, columns in _in_calls(outputs, right):
         operands = [(matrix, False) if matrix.stride(1) == 1 else (matrix.T, True) for matrix in (left, columns)]
         kernel("winograd", "product")(share, *operands[0], *operands[1], add)
     return outputs
+
+
+def _in_calls(outputs: Tensor, right: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    if right.shape[1] <= MOST_COLUMNS:
+        return [(outputs, right)]
+    return zip(outputs.split(MOST_COLUMNS, dim=1), right.split(MOST_COLUMNS, dim=1), strict=True)
 
 
 def _suits_winograd(outputs: Tensor, left: Tensor, right: Tensor) -> bool:

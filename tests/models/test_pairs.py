@@ -6,6 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lit_rl.models import matmul
+from lit_rl.models.head import score_tokens
 from lit_rl.models.matmul import add_product_, pairs_, product
 from tests.models import test_network
 
@@ -28,7 +29,7 @@ def exact(left, right):
 @given(st.tuples(*[st.integers(1, 110)] * 3), OPERANDS, OPERANDS, st.sampled_from([BF16, FP32]), st.booleans())
 @example((341, 576, 150), (BF16, False, 4), (FP32, True, 4), BF16, False)
 @example((97, 131, 96), (BF16, True, 5), (BF16, False, 4), FP32, True)
-@example((5, 200, 700), (BF16, False, 5), (BF16, True, 5), BF16, True)
+@example((5, 70, 4100), (BF16, False, 5), (BF16, True, 5), BF16, True)
 def test_any_shape_layout_and_types(shape, left, right, dtype, add):
     torch.manual_seed(0)
     rows, terms, columns = shape
@@ -71,6 +72,17 @@ def test_the_right_operand_is_rounded_whoever_multiplies(monkeypatch, native, ro
     expected = left.float() @ right.floor()
     assert torch.equal(product(left, right), expected.to(BF16))
     assert torch.equal(add_product_(product(left, right, FP32), left, right), 2 * expected)
+
+
+def test_the_heads_logits_are_not_rounded():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(5, 64).to(BF16), torch.randn(50, 64).to(BF16).float()
+    model = test_network.build("llama", tie_word_embeddings=False)
+    model.lm_head.weight.data = torch.cat([weight, -weight])  # which centring leaves as they are
+    with torch.autocast("cpu", BF16):
+        logprobs, _ = score_tokens(model, hidden, torch.arange(5), 1.0, with_entropy=False)
+    expected = exact(hidden, model.lm_head.weight.T).log_softmax(dim=1).diagonal()
+    torch.testing.assert_close(logprobs.double(), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])

@@ -7,7 +7,7 @@ import transformers
 
 from lit_rl import LitRLError, Sampling, StopReason
 from lit_rl.chat import ChatFormat
-from lit_rl.models import kernels, step
+from lit_rl.models import arena, kernels, matmul, products, step
 from lit_rl.models.kernels import kernel
 from lit_rl.rollout import sampler as sampler_module
 from lit_rl.rollout.sampler import Request
@@ -61,9 +61,14 @@ def test_it_records_the_models_own_numbers_before_truncation(family, tuned):
 @pytest.mark.parametrize("by_kernels", [True, False])
 @pytest.mark.usefixtures("with_pairs")
 def test_it_records_them_in_bf16_whoever_multiplies(monkeypatch, family, by_kernels):
-    monkeypatch.setattr(kernels, "multiplies_bf16", lambda: by_kernels)
+    for module in (kernels, matmul):
+        monkeypatch.setattr(module, "multiplies_bf16", lambda: by_kernels)
+    calls = []
+    monkeypatch.setattr(products, "kernel", lambda *names, **macros: calls.append(1) or kernel(*names, **macros))
+    monkeypatch.setattr(arena, "SMALL_BYTES", 1)
     odd = {"intermediate_size": 33} if family == "llama" else {}  # which can't be read in pairs
     assert_records_the_models_numbers(build(family, **odd), dtype=torch.bfloat16)
+    assert bool(calls) == by_kernels
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])

@@ -4,26 +4,32 @@
 
 struct Span { // consecutive tokens of one head in a store
     const OPERAND *keys, *values;
-    int64_t count;
+    int64_t count, next; // how far on the next holder's lie
 };
 
 // The tokens from `first` up to `end` of one of the store's `[2 · holders, heads, tokens, DIM]` holders, keys first.
 inline Span span(Tensor<OPERAND> store, int64_t holder, int64_t head, int64_t first, int64_t end) {
     first = least(most<int64_t>(first, 0), end);
-    return {store.at(holder, head, first), store.at(store.size[0] / 2 + holder, head, first), end - first};
+    return {store.at(holder, head, first), store.at(store.size[0] / 2 + holder, head, first), end - first,
+            store.stride[0]};
 }
 
 const int WHOLE = DIM / LANES * LANES; // the numbers of a head that fill vectors; the rest go one by one
+
+// Memory never idles: a row's values arrive while its keys are read, and the next row's keys while its values are.
+inline void prefetch(const OPERAND *head) {
+    for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) __builtin_prefetch(head + d, 0, 2);
+}
 
 // Each key is read once for all the queries, whose sums then also don't wait for each other.
 inline void score(Matrix scores, const float (&queries)[GROUP][DIM], Span part) {
     for (int64_t t = 0; t < part.count; t++) {
         const OPERAND *key = part.keys + t * DIM;
-        // Only the values: the processor fetches the keys faster by itself.
-        for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) __builtin_prefetch(part.values + t * DIM + d, 0, 2);
+        prefetch(part.values + t * DIM);
         Vector products[GROUP] = {};
-        UNROLLED for (int d = 0; d < WHOLE; d += LANES) UNROLLED for (int g = 0; g < GROUP; g++) products[g] +=
-            load(queries[g] + d) * load(key + d);
+        UNROLLED for (int d = 0; d < WHOLE; d += LANES) {
+            UNROLLED for (int g = 0; g < GROUP; g++) { products[g] += load(queries[g] + d) * load(key + d); }
+        }
         UNROLLED for (int g = 0; g < GROUP; g++) {
             scores[g][t] = sum(products[g]);
             for (int d = WHOLE; d < DIM; d++) scores[g][t] += queries[g][d] * key[d];
@@ -36,11 +42,17 @@ template <int FIRST = 0> inline void mix(float (&outputs)[GROUP][DIM], Matrix we
     constexpr int VECTORS = least((WHOLE - FIRST) / LANES, most(1, 12 / GROUP));
     if constexpr (VECTORS > 0) {
         Vector sums[GROUP][VECTORS] = {};
-        for (int64_t t = 0; t < part.count; t++)
-            UNROLLED for (int i = 0; i < VECTORS; i++) UNROLLED for (int g = 0; g < GROUP; g++) sums[g][i] +=
-                weights[g][t] * load(part.values + t * DIM + FIRST + i * LANES);
-        UNROLLED for (int g = 0; g < GROUP; g++) UNROLLED for (int i = 0; i < VECTORS; i++) *
-            (Vector *)(outputs[g] + FIRST + i * LANES) += sums[g][i];
+        for (int64_t t = 0; t < part.count; t++) {
+            if (!FIRST) prefetch(part.keys + part.next + t * DIM);
+            UNROLLED for (int i = 0; i < VECTORS; i++) {
+                UNROLLED for (int g = 0; g < GROUP; g++) {
+                    sums[g][i] += weights[g][t] * load(part.values + t * DIM + FIRST + i * LANES);
+                }
+            }
+        }
+        UNROLLED for (int g = 0; g < GROUP; g++) {
+            UNROLLED for (int i = 0; i < VECTORS; i++) { *(Vector *)(outputs[g] + FIRST + i * LANES) += sums[g][i]; }
+        }
         mix<FIRST + VECTORS * LANES>(outputs, weights, part);
     } else {
         for (int g = 0; g < GROUP; g++)

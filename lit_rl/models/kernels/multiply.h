@@ -38,17 +38,16 @@ void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t
 inline int64_t panel_width(int64_t remaining) { return remaining <= 3 * LANES ? remaining : 2 * LANES; }
 
 // `[rows, depth]` times `[depth, columns]`. Only `left` may be transposed, and `columns` is a multiple of `LANES`.
-// If `T` is bf16, the operands hold pairs and `depth` counts those.
-template <class T = float, bool PREFETCH = false>
+// If `T` is bf16, the operands hold pairs and `depth` counts those. `ROWS` is for tiles of three vectors.
+template <class T = float, bool PREFETCH = false, int ROWS = 4>
 void multiply(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, int64_t columns, bool add = false,
               Prefetch *ahead = nullptr) {
     Prefetch none;
     for (int64_t j = 0, width; j < columns; j += width) {
         width = panel_width(columns - j);
-        auto panel = width == 3 * LANES ? multiply_panel < T, LANES == 16 ? 8 : 4, 3,
-             PREFETCH >
-            : width == 2 * LANES ? multiply_panel<T, 6, 2, PREFETCH>
-                                 : multiply_panel<T, 6, 1, PREFETCH>;
+        auto panel = width == 3 * LANES   ? multiply_panel<T, ROWS, 3, PREFETCH>
+                     : width == 2 * LANES ? multiply_panel<T, 6, 2, PREFETCH>
+                                          : multiply_panel<T, 6, 1, PREFETCH>;
         panel(out.from(0, j), left, right.from(0, j), rows, depth, add, ahead ? *ahead : none);
     }
 }

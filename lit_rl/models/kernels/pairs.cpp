@@ -59,16 +59,15 @@ template <class T> void pack_across(Matrix panel, const T *from, int64_t stride,
     const int64_t PAIRS = 32;
     for (int64_t j = 0; j < SIDE; j += 4)
         for (int64_t k = 0; k < terms; k += 2 * PAIRS) {
-            union {
-                bfloat16 rows[4][2 * PAIRS];
-                float pairs[4 * PAIRS];
-            };
+            bfloat16 rows[4][2 * PAIRS];
+            float pairs[4 * PAIRS];
             int64_t count = least(2 * PAIRS, terms - k);
             for (int i = 0; i < 4; i++) {
                 const T *row = from + (j + i) * stride + k;
                 for (int n = 0; n < 2 * PAIRS; n += 64 / sizeof(T)) __builtin_prefetch(row + 4 * stride + n);
                 copy_rounded(rows[i], row, j + i < columns ? count : 0);
             }
+            __builtin_memcpy(pairs, rows, sizeof rows);
             transpose(panel.from(k / 2, j), {pairs, PAIRS}, 4, (count + 1) / 2);
         }
 }
@@ -126,8 +125,8 @@ KERNEL product(const Operand &outputs, const Operand &left, const Operand &right
                     int64_t high = least(ROWS, rows - i);
                     outputs.prefetch(i, j * SIDE, high, wide);
                     left.prefetch_part(next % down, part++, (end - first) * SIDE / ROWS);
-                    multiply<bfloat16, true>({sums[0], SIDE}, own.from(i - top, 0), panel(j), high, pairs,
-                                             round_up(wide, LANES), false, &ahead);
+                    multiply<bfloat16, true, ROWS>({sums[0], SIDE}, own.from(i - top, 0), panel(j), high, pairs,
+                                                   round_up(wide, LANES), false, &ahead);
                     for (int64_t row = 0; row < high; row++)
                         if (char *to = outputs.at(i + row, j * SIDE); outputs.width == sizeof(float))
                             write((float *)to, sums[row], wide, add);

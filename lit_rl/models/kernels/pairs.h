@@ -1,11 +1,11 @@
-// Pairs of bf16 numbers. AVX-512 BF16 multiplies a pair in each lane, in the time that fp32 takes for one number.
+// Pairs of bf16 numbers. AVX-512 BF16 multiplies a pair in each lane, which on Zen 4 takes as long as one fp32 number.
 // A pair is stored as a `float`, so all that moves or transposes floats serves for pairs too.
 
 #pragma once
 
 #include "vectors.h"
 
-#if defined(__AVX512BF16__) && LANES == 16
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__) && LANES == 16
 #define NATIVE_PAIRS true
 #else
 #define NATIVE_PAIRS false // the emulation lets the tests run anywhere
