@@ -22,14 +22,19 @@ void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t
         for (int64_t k = 0, term = 0; k < depth; k++, term += left.column_stride) {
             asm("" : "+r"(term)); // or g++ makes a second loop for a stride of 1, and keeps the sums of both in memory
             if (PREFETCH) __builtin_prefetch(ahead.next + k * pace, 0, 2);
-            UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] =
-                add_products<T>(sums[i][j], lefts[i][term], ((Vector *)right[k])[j]);
+            UNROLLED for (int i = 0; i < ROWS; i++) {
+                UNROLLED for (int j = 0; j < VECTORS; j++) {
+                    sums[i][j] = add_products<T>(sums[i][j], lefts[i][term], ((Vector *)right[k])[j]);
+                }
+            }
         }
         ahead.next += depth * pace;
-        UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int j = 0; j < VECTORS; j++) {
-            if (first + i >= rows) continue;
-            Vector &total = ((Vector *)out[first + i])[j];
-            total = add ? total + sums[i][j] : sums[i][j];
+        UNROLLED for (int i = 0; i < ROWS; i++) {
+            UNROLLED for (int j = 0; j < VECTORS; j++) {
+                if (first + i >= rows) continue;
+                Vector &total = ((Vector *)out[first + i])[j];
+                total = add ? total + sums[i][j] : sums[i][j];
+            }
         }
     }
 }
