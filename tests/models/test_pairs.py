@@ -13,13 +13,14 @@ from tests.models import test_network
 pytestmark = pytest.mark.usefixtures("with_pairs")
 
 BF16, FP32 = torch.bfloat16, torch.float32
-OPERANDS = st.tuples(st.sampled_from([BF16, FP32]), st.booleans(), st.sampled_from([4, 5]))
+OPERANDS = st.tuples(st.sampled_from([BF16, FP32]), st.booleans(), st.sampled_from([2, 4, 5]))
 
 
 def among_nans(rows, columns, dtype, transposed, margin):
     if transposed:
         return among_nans(columns, rows, dtype, False, margin).T
-    return torch.full((rows + 2, columns + margin), torch.nan, dtype=dtype)[1:-1, 1 : columns + 1].normal_()
+    padded = torch.full((rows + 2, columns + margin), torch.nan, dtype=dtype)
+    return padded[1:-1].narrow(1, margin // 2, columns).normal_()
 
 
 def exact(left, right):
@@ -28,6 +29,7 @@ def exact(left, right):
 
 @given(st.tuples(*[st.integers(1, 110)] * 3), OPERANDS, OPERANDS, st.sampled_from([BF16, FP32]), st.booleans())
 @example((341, 576, 150), (BF16, False, 4), (FP32, True, 4), BF16, False)
+@example((49, 64, 50), (BF16, False, 2), (BF16, True, 2), FP32, False)
 @example((97, 131, 96), (BF16, True, 5), (BF16, False, 4), FP32, True)
 @example((5, 70, 4100), (BF16, False, 5), (BF16, True, 5), BF16, True)
 def test_any_shape_layout_and_types(shape, left, right, dtype, add):

@@ -86,7 +86,8 @@ inline void pack(Matrix panel, const Operand &from, int64_t place) {
 // A panel's transpose, where it lies if it can be.
 inline Matrix as_pairs(const Operand &from, int64_t place, Matrix room) {
     int64_t stride = from.matrix.stride[0];
-    if (!from.transposed && from.width == sizeof(bfloat16) && stride % 2 == 0 && from.terms() % 2 == 0)
+    bool whole = stride % 2 == 0 && from.terms() % 2 == 0 && uintptr_t(from.at(0, 0)) % sizeof(float) == 0;
+    if (!from.transposed && from.width == sizeof(bfloat16) && whole)
         return {(float *)from.at(place * SIDE, 0), stride / 2};
     pack(room, from, place);
     return room.transposed();
