@@ -1,6 +1,7 @@
 """Stand-ins for a model's embedding, and for the block of Llama, Qwen2 and Qwen3, on the tuned path on a CPU.
 
-A block is one node of the graph. It keeps its input and what goes in and out of attention, and recomputes the rest.
+A block is one node of the graph. It keeps its input and what goes in and out of attention. What else its products give
+it keeps while there is room, and otherwise recomputes.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,8 @@ from lit_rl.models.layers import GatedMLP, Linear, Lookup, Norm
 from lit_rl.models.packing import PackedRow
 
 KNOWN = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
-ACTIVATIONS_A_WEIGHT = 2 / 3  # while there are fewer, blocks also keep their MLP's, which saves time
+# While there are fewer, blocks also keep their MLP's. Products are slower in fp32, so there it is worth more memory.
+ACTIVATIONS_A_WEIGHT = {torch.float32: 2, torch.bfloat16: 2 / 3}
 
 
 def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
@@ -94,12 +96,13 @@ class _Pass(FusedBlock):
         attended = self._pick(self.attention(mixed, self.rotation, self.layout))
         middle, kept = self._middle(inputs, attended), [inputs, mixed, attended]
         change, wide = self.mlp(middle, dtype, keep and self._has_room(kept, dtype))
-        return self._spread(middle.add_(cast(change, middle.dtype)), inputs), kept + wide
+        return self._spread(cast(change, middle.dtype).add_(middle), inputs), kept + (wide and [middle, *wide])
 
     def backward(self, d_outputs: Tensor, kept: Sequence[Tensor]) -> Tensor:
-        inputs, mixed, attended, *wide = kept
+        inputs, mixed, attended, *more = kept
+        middle, *wide = more or [self._middle(inputs, attended)]
         d_outputs, dtype = self._pick(d_outputs), mixed.dtype
-        d_middle = self.mlp.backward(cast(d_outputs, dtype), self._middle(inputs, attended), wide).add_(d_outputs)
+        d_middle = self.mlp.backward(cast(d_outputs, dtype), middle, wide).add_(d_outputs)
         d_attended = self._spread(self.out.backward(cast(d_middle, dtype), attended), inputs)
         d_mixed = self.attention.backward(d_attended, mixed, self.rotation, self.layout)
         d_normed = self.qkv.backward(d_mixed, self.norm(inputs, dtype))
@@ -117,11 +120,12 @@ class _Pass(FusedBlock):
         return empty((len(inputs), picked.shape[1]), picked).zero_().index_copy_(0, self.read, picked)
 
     def _has_room(self, kept: list[Tensor], dtype: torch.dtype) -> bool:
-        """Whether the spare allowance of all blocks covers `gate` and `up` for this block and those before it."""
-        config = self.attention.config
-        allowance = ACTIVATIONS_A_WEIGHT * sum(weight.numel() for weight in self.weights) * dtype.itemsize
+        """Whether the spare allowance of all blocks covers the MLP's for this block and those before it."""
+        config, inputs = self.attention.config, kept[0]
+        allowance = ACTIVATIONS_A_WEIGHT[dtype] * sum(weight.numel() for weight in self.weights) * dtype.itemsize
         spare = (allowance + self.vacant_bytes - sum(tensor.nbytes for tensor in kept)) * config.num_hidden_layers
-        return (self.attention.layer.index + 1) * 2 * len(kept[0]) * config.intermediate_size * dtype.itemsize <= spare
+        more = inputs.nbytes + 2 * len(inputs) * config.intermediate_size * dtype.itemsize
+        return (self.attention.layer.index + 1) * more <= spare
 
 
 class _Attention:

@@ -98,7 +98,7 @@ def test_small_head_chunks_and_attention_blocks(monkeypatch, family, chunk, bloc
 @pytest.mark.parametrize("allowance", [-1000, 1000])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_fused_blocks_whatever_they_keep_and_wherever(monkeypatch, family, allowance):
-    monkeypatch.setattr(blocks, "ACTIVATIONS_A_WEIGHT", allowance)
+    monkeypatch.setitem(blocks.ACTIVATIONS_A_WEIGHT, torch.float32, allowance)
     monkeypatch.setattr(arena, "SMALL_BYTES", 1)
     model = build(family, attention_bias=True, mlp_bias=True, tie_word_embeddings=family == "qwen3")
     episodes = random_episodes(VOCABULARY, turns=2)
