@@ -65,14 +65,25 @@ struct Table : Scratch<float>, Matrix {
     using Matrix::operator[];
 };
 
+const float LOG2_E = 1.44269504f;
+const float SHIFTER = 12582912.0f; // 1.5 · 2^23: a sum with it is rounded to a whole number, in its lowest bits
+
 // e^x within two units of the last place, in a form that compilers vectorise. It is 0 below -87, and flat above 88.
 inline float exponential(float x) {
-    const float shifter = 12582912.0f; // 1.5 · 2^23: a sum with it is rounded to a whole number, in its lowest bits
     float bounded = least(most(x, -87.0f), 88.0f);
-    float shifted = bounded * 1.44269504f + shifter, twos = shifted - shifter;
+    float shifted = bounded * LOG2_E + SHIFTER, twos = shifted - SHIFTER;
     float r = bounded - twos * 0.693359375f + twos * 2.12194440e-4f; // ln 2 in two parts, the first one exact
     float series =
         1 +
         r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)))))));
     return x < -87.0f ? 0.0f : series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23);
+}
+
+// 2^x for attention, whose scale can take the change of base. It needs x ≤ 0, and half of `exponential`'s work. The
+// polynomial is a minimax fit, within 2 · 10^-7 with rounding. The result is 0 from -127 down.
+inline float power_of_two(float x) {
+    float bounded = most(x, -127.0f), shifted = bounded + SHIFTER, r = bounded - (shifted - SHIFTER);
+    float series =
+        1 + r * (0.693146978f + r * (0.240222421f + r * (0.0555073374f + r * (0.00967151318f + r * 0.00132647288f))));
+    return series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23);
 }

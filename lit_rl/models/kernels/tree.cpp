@@ -1,4 +1,6 @@
 // Attention for `PackedRow`, on `[tokens, heads, DIM]` of type `OPERAND`. A task is one block and one key head.
+//
+// Weights lie as `[keys, queries]`. So each query has a lane to itself, and a softmax never sums across a vector.
 
 #include "multiply.h"
 
@@ -11,8 +13,11 @@
 #endif
 #endif
 
+const bool PAIRED = sizeof(FACTOR) < sizeof(float);
 const int64_t WIDE = (DIM + LANES - 1) / LANES * LANES;
-const int64_t QUERIES = 48; // at a time, so that their weights stay in the cache
+const int64_t QUERIES = 48, KEYS = 96; // at a time, so that a product's operands stay in the nearest cache
+
+#define EACH_QUERY SIMD for (int q = 0; q < QUERIES; q++)
 
 struct Tree { // as in tree.py
     Tensor<int64_t> blocks, keys, positions, ends;
@@ -20,25 +25,24 @@ struct Tree { // as in tree.py
     float scale;
 };
 
+struct Keys { // some of a block's
+    int64_t first, end;
+    int64_t count() const { return end - first; }
+};
+
 // The query heads that share the key head count as separate queries, token by token.
 struct Task {
     const Tree &tree;
-    int64_t head, group, offset, count, askers, padded;
-    Scratch<int32_t> positions, ends;
-    Table keys_across, queries, weights, room;
+    int64_t head, group, offset, count, askers;
     int64_t first = 0, rows = 0, reach = 0; // the present queries, and how many keys the last of them may see
+    Table keys, weights, room{PAIRED * KEYS, QUERIES};
+    Table queries{QUERIES, WIDE}, queries_across{DIM, QUERIES};
+    float peaks[QUERIES], totals[QUERIES];
 
     Task(const Tree &tree, int64_t block, int64_t head, int64_t group, Tensor<OPERAND> key)
         : tree(tree), head(head), group(group), offset(tree.blocks.at(block)[0]), count(tree.blocks.at(block)[1]),
-          askers(tree.blocks.at(block)[2]),
-          padded(round_up(count, 16) | 16), // rows a power of two apart evict each other
-          positions(padded), ends(padded), keys_across(DIM, padded), queries(QUERIES, WIDE), weights(QUERIES, padded),
-          room(sizeof(FACTOR) == sizeof(float) ? 0 : QUERIES, most(padded, WIDE)) {
-        for (int64_t j = 0; j < count; j++) {
-            positions[j] = tree.positions.data[place(j)];
-            ends[j] = tree.ends.data[place(j)];
-        }
-        gather_across(keys_across, key);
+          askers(tree.blocks.at(block)[2]), keys(count, WIDE), weights(count, QUERIES) {
+        gather_left(keys, key);
     }
 
     int64_t place(int64_t j) const { return tree.keys.data[offset + j]; }
@@ -47,46 +51,32 @@ struct Task {
         return tensor.at(place(own_key(row)), head * group + (first + row) % group);
     }
 
-    void gather(Matrix to, Tensor<OPERAND> from, int64_t start, int64_t stop) const {
-        for (int64_t j = start; j < stop; j++) {
+    template <class Visit> void each_part(Visit visit) const {
+        for (int64_t j = 0; j < reach; j += KEYS) visit(Keys{j, least(j + KEYS, reach)});
+    }
+
+    void gather(Matrix to, Tensor<OPERAND> from) const {
+        for (int64_t j = 0; j < count; j++) {
             OPERAND *source = from.at(place(j), head), *later = from.at(place(least(j + 8, count - 1)), head);
             for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) __builtin_prefetch(later + d);
-            SIMD for (int d = 0; d < DIM; d++) to[j - start][d] = source[d];
+            SIMD for (int d = 0; d < DIM; d++) to[j][d] = source[d];
         }
     }
 
-    // These two make a right operand for `times`.
-    void gather_down(Matrix to, Tensor<OPERAND> from) const {
-        gather(to, from, 0, count);
-        as_right<FACTOR>(to, to, count, WIDE);
+    void gather_left(Matrix to, Tensor<OPERAND> from) const { gather(to, from), as_left<FACTOR>(to, to, count, WIDE); }
+    void gather_right(Matrix to, Tensor<OPERAND> from) const {
+        gather(to, from), as_right<FACTOR>(to, to, count, WIDE);
     }
 
-    void gather_across(Matrix to, Tensor<OPERAND> from) const {
-        float some[16 * DIM];
-        for (int64_t j = 0; j < count; j += 16) {
-            gather({some, DIM}, from, j, least(j + 16, count));
-            transpose(to.from(0, j), {some, DIM}, least<int64_t>(16, count - j), DIM);
+    // The present queries' rows as two right operands. The last row fills the spare lanes, which so stay finite.
+    void read(Matrix down, Matrix across, Tensor<OPERAND> from) const {
+        for (int64_t row = 0; row < QUERIES; row++) {
+            OPERAND *source = asker(from, least(row, rows - 1));
+            SIMD for (int d = 0; d < DIM; d++) down[row][d] = source[d];
         }
-        as_right<FACTOR>(to, to, DIM, padded);
-    }
-
-    void times(Matrix out, Matrix left, Matrix right, int64_t depth, int64_t columns) const {
-        multiply<FACTOR>(out, as_left<FACTOR>(room, left, rows, depth), right, rows, floats_for<FACTOR>(depth),
-                         columns);
-    }
-
-    // Add `[reach, WIDE]`, a sum over the present queries.
-    void add_for_keys(Matrix totals, Matrix by_key, Matrix by_feature) const {
-        Matrix left = as_right<FACTOR>(room, by_key, rows, reach).transposed();
-        Matrix right = as_right<FACTOR>(room.from(QUERIES / 2, 0), by_feature, rows, WIDE);
-        multiply<FACTOR>(totals, left, right, reach, floats_for<FACTOR>(rows), WIDE, true);
-    }
-
-    void read(Matrix to, Tensor<OPERAND> from) const {
-        for (int64_t row = 0; row < rows; row++) {
-            OPERAND *source = asker(from, row);
-            SIMD for (int d = 0; d < DIM; d++) to[row][d] = source[d];
-        }
+        transpose(across, down, QUERIES, DIM);
+        as_right<FACTOR>(across, across, DIM, QUERIES);
+        as_right<FACTOR>(down, down, rows, WIDE);
     }
 
     void write(Tensor<OPERAND> to, Matrix from) const {
@@ -96,25 +86,63 @@ struct Task {
         }
     }
 
-    // Move on to the next queries, if there are any, and find their weights.
+    // The three products, on a part of `[keys, queries]` and on rows of features for the keys or the queries.
+    void sum_over_features(Matrix to, Matrix of_keys, Matrix across, Keys part) const {
+        multiply<FACTOR>(to.from(part.first, 0), of_keys.from(part.first, 0), across, part.count(),
+                         floats_for<FACTOR>(DIM), round_up(rows, LANES));
+    }
+
+    void sum_over_keys(Matrix to, Matrix factors, Matrix of_keys, Keys part) const {
+        Matrix left = as_right<FACTOR>(room, factors.from(part.first, 0), part.count(), QUERIES).transposed();
+        multiply<FACTOR>(to, left, of_keys.from(floats_for<FACTOR>(part.first), 0), rows,
+                         floats_for<FACTOR>(part.count()), WIDE, part.first);
+    }
+
+    void add_over_queries(Matrix to, Matrix factors, Matrix of_queries, Keys part) const {
+        Matrix left = as_left<FACTOR>(room, factors.from(part.first, 0), part.count(), rows);
+        multiply<FACTOR>(to.from(part.first, 0), left, of_queries, part.count(), floats_for<FACTOR>(rows), WIDE, true);
+    }
+
+    // Move on to the next queries, if there are any, and find their scores.
     bool advance(Tensor<OPERAND> query) {
         first += rows;
         rows = least(QUERIES, askers * group - first);
         if (!rows) return false;
         reach = own_key(rows - 1) + 1;
-        int32_t columns = round_up(reach, LANES), *key_positions = positions, *key_ends = ends;
-        read(queries, query);
-        times(weights, queries, keys_across, DIM, columns);
-        for (int64_t row = 0; row < rows; row++) {
-            int32_t own = own_key(row), at = place(own), too_old = positions[own] - tree.window;
-            float *scores = weights[row], scale = tree.scale;
-            SIMD for (int32_t j = 0; j < columns; j++) {
-                bool visible = (j <= own) & (at < key_ends[j]) & (key_positions[j] > too_old);
-                scores[j] = visible ? scores[j] * scale : -__builtin_inff();
-            }
-            softmax(scores, columns);
+        read(queries, queries_across, query);
+        int32_t places[QUERIES], too_old[QUERIES], horizon = INT32_MIN;
+        float highest[QUERIES];
+        for (int64_t q = 0; q < QUERIES; q++) {
+            places[q] = place(own_key(least(q, rows - 1))), too_old[q] = tree.positions.data[places[q]] - tree.window;
+            horizon = most(horizon, too_old[q]), highest[q] = -__builtin_inff(), totals[q] = 0;
         }
+        each_part([&](Keys part) {
+            sum_over_features(weights, keys, queries_across, part);
+            for (int64_t j = part.first; j < part.end; j++) {
+                int32_t at = place(j), end = tree.ends.data[at], position = tree.positions.data[at];
+                float *scores = weights[j];
+                bool seen_by_all = at <= places[0] && places[QUERIES - 1] < end && position > horizon;
+                if (!seen_by_all) {
+                    EACH_QUERY {
+                        bool visible = (at <= places[q]) & (places[q] < end) & (position > too_old[q]);
+                        scores[q] = visible ? scores[q] : -__builtin_inff();
+                    }
+                }
+                EACH_QUERY highest[q] = most(highest[q], scores[q]);
+            }
+        });
+        EACH_QUERY peaks[q] = highest[q];
         return true;
+    }
+
+    // Turn scores into weights, which are yet to be divided by `totals`.
+    void weigh(Keys part) {
+        float sums[QUERIES] = {}, scale = tree.scale * LOG2_E;
+        for (int64_t j = part.first; j < part.end; j++) {
+            float *scores = weights[j];
+            EACH_QUERY sums[q] += scores[q] = power_of_two((scores[q] - peaks[q]) * scale);
+        }
+        EACH_QUERY totals[q] += sums[q];
     }
 };
 
@@ -129,9 +157,16 @@ KERNEL attend(Tensor<OPERAND> outputs, Tensor<OPERAND> query, Tensor<OPERAND> ke
         for (int64_t head = 0; head < key.size[1]; head++) {
             Task task(tree, block, head, query.size[1] / key.size[1], key);
             Table values(task.count, WIDE), sums(QUERIES, WIDE);
-            task.gather_down(values, value);
+            task.gather_right(values, value);
             while (task.advance(query)) {
-                task.times(sums, task.weights, values, task.reach, WIDE);
+                task.each_part([&](Keys part) {
+                    task.weigh(part);
+                    task.sum_over_keys(sums, task.weights, values, part);
+                });
+                for (int64_t row = 0; row < task.rows; row++) {
+                    float share = 1 / task.totals[row];
+                    SIMD for (int d = 0; d < DIM; d++) sums[row][d] *= share;
+                }
                 task.write(outputs, sums);
             }
         }
@@ -145,24 +180,34 @@ KERNEL attend_backward(Tensor<OPERAND> d_query, Tensor<float> d_gathered, Tensor
     for (int64_t block = 0; block < blocks.size[0]; block++)
         for (int64_t head = 0; head < key.size[1]; head++) {
             Task task(tree, block, head, query.size[1] / key.size[1], key);
-            Table keys_down(task.count, WIDE), values_across(DIM, task.padded);
-            Table d_keys(task.count, WIDE), d_values(task.count, WIDE);
-            Table d_sums(QUERIES, WIDE), d_scores(QUERIES, task.padded), d_queries(QUERIES, WIDE);
-            task.gather_down(keys_down, key);
-            task.gather_across(values_across, value);
+            Table values(task.count, WIDE), paired_keys(PAIRED * task.count, WIDE);
+            Table d_keys(task.count, WIDE), d_values(task.count, WIDE), d_scores(task.count, QUERIES);
+            Table d_sums(QUERIES, WIDE), d_sums_across(DIM, QUERIES), d_queries(QUERIES, WIDE);
+            task.gather_left(values, value);
+            if (PAIRED) task.gather_right(paired_keys, key); // in fp32, one table serves on both sides
             while (task.advance(query)) {
-                int64_t rows = task.rows, reach = task.reach, columns = round_up(reach, LANES);
-                task.read(d_sums, d_outputs);
-                task.times(d_scores, d_sums, values_across, DIM, columns);
-                for (int64_t row = 0; row < rows; row++) {
-                    float *p = task.weights[row], *d = d_scores[row], mean = 0;
-#pragma omp simd reduction(+ : mean)
-                    for (int64_t j = 0; j < columns; j++) mean += p[j] * d[j];
-                    SIMD for (int64_t j = 0; j < columns; j++) d[j] = p[j] * (d[j] - mean) * scale;
-                }
-                task.add_for_keys(d_values, task.weights, d_sums);
-                task.add_for_keys(d_keys, d_scores, task.queries);
-                task.times(d_queries, d_scores, keys_down, reach, WIDE);
+                float means[QUERIES] = {}, shares[QUERIES];
+                task.read(d_sums, d_sums_across, d_outputs);
+                task.each_part([&](Keys part) {
+                    task.weigh(part);
+                    task.sum_over_features(d_scores, values, d_sums_across, part);
+                    float sums[QUERIES] = {};
+                    for (int64_t j = part.first; j < part.end; j++) {
+                        float *p = task.weights[j], *d = d_scores[j];
+                        EACH_QUERY sums[q] += p[q] * d[q];
+                    }
+                    EACH_QUERY means[q] += sums[q];
+                });
+                EACH_QUERY shares[q] = 1 / task.totals[q], means[q] *= shares[q];
+                task.each_part([&](Keys part) {
+                    for (int64_t j = part.first; j < part.end; j++) {
+                        float *p = task.weights[j], *d = d_scores[j];
+                        EACH_QUERY p[q] *= shares[q], d[q] = p[q] * (d[q] - means[q]) * scale;
+                    }
+                    task.add_over_queries(d_values, task.weights, d_sums, part);
+                    task.add_over_queries(d_keys, d_scores, task.queries, part);
+                    task.sum_over_keys(d_queries, d_scores, PAIRED ? paired_keys : task.keys, part);
+                });
                 task.write(d_query, d_queries);
             }
             for (int64_t j = 0; j < task.count; j++) {
