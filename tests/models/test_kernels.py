@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -160,19 +161,53 @@ def test_attention_over_a_cache_is_causal_attention_along_each_row(
         assert_near(actual, causal_attention(*sequence.split(sizes, dim=1), layer)[-30:])
 
 
+@contextmanager
+def threads(count):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
+def test_cached_rows_of_unequal_length_do_not_affect_each_other():
+    torch.manual_seed(0)
+    lengths, layer, sizes = torch.tensor([22, 0, 7, 1, 16, 3, 21]), Layer(0, 0.4, None, None), [9, 3, 3]
+    cache, opening, rest = SharedPromptCache([5], [0] * 7, CPU), torch.randn(5, 15, 64), torch.randn(7, 23, 15, 64)
+    Prefill(cache, 0, [(1,) * 5], CPU).attend(layer, *opening[None].transpose(1, 2).split(sizes, dim=1))
+    cache.resize(range(7), 24)
+    cache.aim(torch.arange(23).expand(7, -1), 23)
+    cache.attend(layer, *rest.transpose(1, 2).split(sizes, dim=1))
+    cache.aim(lengths[:, None], 23)
+    found = []
+    for count in (1, 7, 12):  # a thread reads four rows at a time, three or one
+        with threads(count):
+            found.append(cache.attend(layer, *rest[range(7), lengths, :, None].split(sizes, dim=1)))
+    assert all(torch.equal(found[0], other) for other in found[1:])
+    for actual, own, length in zip(found[0], rest, lengths, strict=True):
+        sequence = torch.cat([opening, own[: length + 1]]).double()
+        assert_near(actual, causal_attention(*sequence.split(sizes, dim=1), layer)[-1:])
+
+
+def test_attention_weights_are_precise_however_small():
+    gaps = torch.cat([torch.linspace(0, 20, 1001), torch.tensor([1e4])])
+    query, key, value = torch.zeros(3, 2, len(gaps), 1)
+    query[1], key[0, :, 0], value[0] = 1, -gaps, 1  # so the output is the first key's weight
+    weights = PackedRow([(1, 2)], CPU).tree.forward(Layer(0, 1.0, None, None), query, key, value)[1, :, 0]
+    torch.testing.assert_close(weights.double(), (-gaps).double().sigmoid(), rtol=2e-6, atol=0)
+
+
 def test_the_number_of_threads_changes_no_bit():
     torch.manual_seed(0)
-    row, found, usual = random_tree(), [], torch.get_num_threads()
+    row, found = random_tree(), []
     inputs, weight = torch.randn(4, row.ids.shape[1], 2, 8), torch.randn(16).requires_grad_()
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
+    for count in (1, 3):
+        with threads(count):
             d_inputs, weight.grad = torch.empty_like(inputs[:3]), torch.zeros(16)
             row.tree.backward(Layer(0, 0.4, None, None), d_inputs, inputs[3], inputs[:3])
             Norm(SimpleNamespace(weight=weight, variance_epsilon=0.1)).backward(*inputs[:2].flatten(2))
             found.append([d_inputs, weight.grad])
-    finally:
-        torch.set_num_threads(usual)
     assert all(map(torch.equal, *found))
 
 

@@ -2,30 +2,27 @@
 
 #include "vectors.h"
 
+#include <omp.h>
+
+const int WHOLE = DIM / LANES * LANES; // the numbers of a head that fill vectors; the rest go one by one
+const int64_t READERS = 4;             // that take turns in a thread: memory serves several streams faster than one
+const int64_t TURN = most<int64_t>(2, 512 / sizeof(OPERAND[DIM])); // tokens
+
 struct Span { // consecutive tokens of one head in a store
     const OPERAND *keys, *values;
-    int64_t count, next; // how far on the next holder's lie
+    int64_t count;
 };
 
 // The tokens from `first` up to `end` of one of the store's `[2 · holders, heads, tokens, DIM]` holders, keys first.
 inline Span span(Tensor<OPERAND> store, int64_t holder, int64_t head, int64_t first, int64_t end) {
     first = least(most<int64_t>(first, 0), end);
-    return {store.at(holder, head, first), store.at(store.size[0] / 2 + holder, head, first), end - first,
-            store.stride[0]};
-}
-
-const int WHOLE = DIM / LANES * LANES; // the numbers of a head that fill vectors; the rest go one by one
-
-// Memory never idles: a row's values arrive while its keys are read, and the next row's keys while its values are.
-inline void prefetch(const OPERAND *head) {
-    for (int d = 0; d < DIM; d += 64 / sizeof(OPERAND)) __builtin_prefetch(head + d, 0, 2);
+    return {store.at(holder, head, first), store.at(store.size[0] / 2 + holder, head, first), end - first};
 }
 
 // Each key is read once for all the queries, whose sums then also don't wait for each other.
 inline void score(Matrix scores, const float (&queries)[GROUP][DIM], Span part) {
     for (int64_t t = 0; t < part.count; t++) {
         const OPERAND *key = part.keys + t * DIM;
-        prefetch(part.values + t * DIM);
         Vector products[GROUP] = {};
         UNROLLED for (int d = 0; d < WHOLE; d += LANES) {
             UNROLLED for (int g = 0; g < GROUP; g++) { products[g] += load(queries[g] + d) * load(key + d); }
@@ -37,13 +34,26 @@ inline void score(Matrix scores, const float (&queries)[GROUP][DIM], Span part) 
     }
 }
 
+// In base 2, and in place. The memory must reach to the end of the last vector, and holds zeros there afterwards.
+inline void softmax(float *scores, int64_t count) {
+    int64_t padded = round_up(count, LANES);
+    for (int64_t i = count; i < padded; i++) scores[i] = -__builtin_inff();
+    Vector peaks = load(scores), totals = {};
+    for (int64_t i = LANES; i < padded; i += LANES) peaks = load(scores + i) > peaks ? load(scores + i) : peaks;
+    float peak = peaks[0];
+    for (int i = 1; i < LANES; i++) peak = most<float>(peak, peaks[i]);
+    SIMD for (int64_t i = 0; i < padded; i++) scores[i] = power_of_two(scores[i] - peak);
+    for (int64_t i = 0; i < padded; i += LANES) totals += load(scores + i);
+    float share = 1 / sum(totals);
+    for (int64_t i = 0; i < padded; i += LANES) store(scores + i, load(scores + i) * share);
+}
+
 // Add the weighted values from column `FIRST` on, as many vectors at a time as the registers hold.
 template <int FIRST = 0> inline void mix(float (&outputs)[GROUP][DIM], Matrix weights, Span part) {
     constexpr int VECTORS = least((WHOLE - FIRST) / LANES, most(1, 12 / GROUP));
     if constexpr (VECTORS > 0) {
         Vector sums[GROUP][VECTORS] = {};
         for (int64_t t = 0; t < part.count; t++) {
-            if (!FIRST) prefetch(part.keys + part.next + t * DIM);
             UNROLLED for (int i = 0; i < VECTORS; i++) {
                 UNROLLED for (int g = 0; g < GROUP; g++) {
                     sums[g][i] += weights[g][t] * load(part.values + t * DIM + FIRST + i * LANES);
@@ -61,19 +71,35 @@ template <int FIRST = 0> inline void mix(float (&outputs)[GROUP][DIM], Matrix we
     }
 }
 
-// One token's queries for one key head.
-inline void attend_token(OPERAND *outputs, const OPERAND *query, int64_t query_stride, Span prompt, Span own,
-                         float scale, Matrix scores) {
-    float queries[GROUP][DIM], sums[GROUP][DIM] = {};
-    for (int g = 0; g < GROUP; g++)
-        for (int d = 0; d < DIM; d++) queries[g][d] = query[g * query_stride + d] * scale;
-    score(scores, queries, prompt);
-    score(scores.from(0, prompt.count), queries, own);
-    for (int g = 0; g < GROUP; g++) softmax(scores[g], prompt.count + own.count);
-    mix(sums, scores, prompt);
-    mix(sums, scores.from(0, prompt.count), own);
-    for (int g = 0; g < GROUP; g++)
-        for (int d = 0; d < DIM; d++) outputs[g * DIM + d] = sums[g][d];
+struct Reader { // one token's queries for one key head
+    alignas(64) float queries[GROUP][DIM], sums[GROUP][DIM];
+    Span prompt, own;
+    Matrix scores;
+    OPERAND *outputs;
+};
+
+// Visit all the readers' tokens, with their scores. Prompts go whole, since rows share them and so find them cached.
+template <class Visit> inline void in_turns(Reader *first, Reader *end, Visit visit) {
+    int64_t longest = 0;
+    for (Reader *reader = first; reader < end; reader++) {
+        visit(*reader, reader->scores, reader->prompt);
+        longest = most(longest, reader->own.count);
+    }
+    for (int64_t t = 0; t < longest; t += TURN)
+        for (Reader *reader = first; reader < end; reader++) {
+            Span own = reader->own, turn = {own.keys + t * DIM, own.values + t * DIM, least(TURN, own.count - t)};
+            if (turn.count > 0) visit(*reader, reader->scores.from(0, reader->prompt.count + t), turn);
+        }
+}
+
+inline void attend_together(Reader *first, Reader *end) {
+    in_turns(first, end, [](Reader &reader, Matrix scores, Span part) { score(scores, reader.queries, part); });
+    for (Reader *reader = first; reader < end; reader++)
+        for (int g = 0; g < GROUP; g++) softmax(reader->scores[g], reader->prompt.count + reader->own.count);
+    in_turns(first, end, [](Reader &reader, Matrix weights, Span part) { mix(reader.sums, weights, part); });
+    for (Reader *reader = first; reader < end; reader++)
+        for (int g = 0; g < GROUP; g++)
+            for (int d = 0; d < DIM; d++) reader->outputs[g * DIM + d] = reader->sums[g][d];
 }
 
 // Write each row's new keys and values at its `columns` of `own`, and attend to its prompt and its own tokens so far.
@@ -82,20 +108,29 @@ KERNEL attend(Tensor<OPERAND> outputs, Tensor<OPERAND> query, Tensor<OPERAND> ke
               Tensor<OPERAND> shared, Tensor<OPERAND> own, Tensor<int64_t> prompts, Tensor<int64_t> prompt_lengths,
               Tensor<int64_t> columns, int64_t window, float scale) {
     int64_t rows = key.size[0], heads = key.size[1], tokens = key.size[2];
+    int64_t together = least(READERS, most<int64_t>(1, heads * rows / omp_get_max_threads()));
 #pragma omp parallel
     {
-        Table scores(GROUP, round_up(shared.size[2] + own.size[2], LANES));
-#pragma omp for collapse(2) schedule(static)
-        for (int64_t head = 0; head < heads; head++)
-            for (int64_t row = 0; row < rows; row++)
-                for (int64_t t = 0; t < tokens; t++) {
-                    int64_t column = columns.at(row)[t], length = *prompt_lengths.at(row), first = column + 1 - window;
+        Table scores(READERS * GROUP, round_up(shared.size[2] + own.size[2], LANES));
+        Reader readers[READERS];
+#pragma omp for schedule(dynamic)
+        for (int64_t first = 0; first < heads * rows; first += together)
+            for (int64_t t = 0, count = least(together, heads * rows - first); t < tokens; t++) {
+                for (int64_t i = 0; i < count; i++) {
+                    int64_t head = (first + i) / rows, row = (first + i) % rows;
+                    int64_t column = columns.at(row)[t], length = *prompt_lengths.at(row), oldest = column + 1 - window;
                     __builtin_memcpy(own.at(row, head, column), key.at(row, head, t), sizeof(OPERAND[DIM]));
                     __builtin_memcpy(own.at(own.size[0] / 2 + row, head, column), value.at(row, head, t),
                                      sizeof(OPERAND[DIM]));
-                    Span prompt = span(shared, *prompts.at(row), head, length + first, length);
-                    attend_token(outputs.at(row, t, head * GROUP), query.at(row, head * GROUP, t), query.stride[1],
-                                 prompt, span(own, row, head, first, column + 1), scale, scores);
+                    Reader &reader = readers[i] = {};
+                    reader.prompt = span(shared, *prompts.at(row), head, length + oldest, length);
+                    reader.own = span(own, row, head, oldest, column + 1);
+                    reader.scores = scores.from(i * GROUP, 0), reader.outputs = outputs.at(row, t, head * GROUP);
+                    for (int g = 0; g < GROUP; g++)
+                        for (int d = 0; d < DIM; d++)
+                            reader.queries[g][d] = query.at(row, head * GROUP + g, t)[d] * (scale * LOG2_E);
                 }
+                attend_together(readers, readers + count);
+            }
     }
 }

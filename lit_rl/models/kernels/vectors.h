@@ -63,17 +63,3 @@ inline void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns) {
     for (int64_t i = wide == columns ? deep : 0; i < rows; i++)
         for (int64_t j = i < deep ? wide : 0; j < columns; j++) to[j][i] = from[i][j];
 }
-
-// In place. The memory must reach to the end of the last vector, and holds zeros there afterwards.
-inline void softmax(float *scores, int64_t count) {
-    int64_t padded = round_up(count, LANES);
-    for (int64_t i = count; i < padded; i++) scores[i] = -__builtin_inff();
-    Vector peaks = load(scores), totals = {};
-    for (int64_t i = LANES; i < padded; i += LANES) peaks = load(scores + i) > peaks ? load(scores + i) : peaks;
-    float peak = peaks[0];
-    for (int i = 1; i < LANES; i++) peak = most<float>(peak, peaks[i]);
-    SIMD for (int64_t i = 0; i < padded; i++) scores[i] = exponential(scores[i] - peak);
-    for (int64_t i = 0; i < padded; i += LANES) totals += load(scores + i);
-    float share = 1 / sum(totals);
-    for (int64_t i = 0; i < padded; i += LANES) store(scores + i, load(scores + i) * share);
-}
