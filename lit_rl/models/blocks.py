@@ -20,7 +20,7 @@ from lit_rl.models.layers import GatedMLP, Linear, Lookup, Norm
 from lit_rl.models.packing import PackedRow
 
 KNOWN = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
-# While there are fewer, blocks also keep their MLP's. Products are slower in fp32, so there it is worth more memory.
+# Within this allowance, blocks keep their MLP's activations too. Products are slower in fp32, so there it is larger.
 ACTIVATIONS_A_WEIGHT = {torch.float32: 2, torch.bfloat16: 2 / 3}
 
 
@@ -120,7 +120,7 @@ class _Pass(FusedBlock):
         return empty((len(inputs), picked.shape[1]), picked).zero_().index_copy_(0, self.read, picked)
 
     def _has_room(self, kept: list[Tensor], dtype: torch.dtype) -> bool:
-        """Whether the spare allowance of all blocks covers the MLP's for this block and those before it."""
+        """Whether the spare allowance of all blocks covers the MLP's activations in this block and those before it."""
         config, inputs = self.attention.config, kept[0]
         allowance = ACTIVATIONS_A_WEIGHT[dtype] * sum(weight.numel() for weight in self.weights) * dtype.itemsize
         spare = (allowance + self.vacant_bytes - sum(tensor.nbytes for tensor in kept)) * config.num_hidden_layers

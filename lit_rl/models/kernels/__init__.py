@@ -37,7 +37,8 @@ def can_stream(weight: Tensor) -> bool:
     """Whether product.cpp suits this weight."""
     if not (has_kernels(weight) and weight.is_contiguous()):
         return False
-    return weight.dtype == torch.float32 or (multiplies_bf16() and weight.shape[1] % 2 == 0)
+    in_pairs = weight.shape[1] % 2 == weight.data_ptr() % 4 == 0
+    return weight.dtype == torch.float32 or (multiplies_bf16() and in_pairs)
 
 
 @cache

@@ -6,7 +6,7 @@
 
 const int WHOLE = DIM / LANES * LANES; // the numbers of a head that fill vectors; the rest go one by one
 const int64_t READERS = 4;             // that take turns in a thread: memory serves several streams faster than one
-const int64_t TURN = most<int64_t>(2, 512 / sizeof(OPERAND[DIM])); // tokens
+const int64_t TURN = most<int64_t>(2, 512 / sizeof(OPERAND[DIM])); // tokens that a reader takes at once
 
 struct Span { // consecutive tokens of one head in a store
     const OPERAND *keys, *values;
@@ -74,7 +74,7 @@ template <int FIRST = 0> inline void mix(float (&outputs)[GROUP][DIM], Matrix we
 struct Reader { // one token's queries for one key head
     alignas(64) float queries[GROUP][DIM], sums[GROUP][DIM];
     Span prompt, own;
-    Matrix scores;
+    Matrix scores; // and then weights
     OPERAND *outputs;
 };
 
@@ -87,8 +87,9 @@ template <class Visit> inline void in_turns(Reader *first, Reader *end, Visit vi
     }
     for (int64_t t = 0; t < longest; t += TURN)
         for (Reader *reader = first; reader < end; reader++) {
+            if (t >= reader->own.count) continue;
             Span own = reader->own, turn = {own.keys + t * DIM, own.values + t * DIM, least(TURN, own.count - t)};
-            if (turn.count > 0) visit(*reader, reader->scores.from(0, reader->prompt.count + t), turn);
+            visit(*reader, reader->scores.from(0, reader->prompt.count + t), turn);
         }
 }
 
@@ -111,7 +112,7 @@ KERNEL attend(Tensor<OPERAND> outputs, Tensor<OPERAND> query, Tensor<OPERAND> ke
     int64_t together = least(READERS, most<int64_t>(1, heads * rows / omp_get_max_threads()));
 #pragma omp parallel
     {
-        Table scores(READERS * GROUP, round_up(shared.size[2] + own.size[2], LANES));
+        Table scores(together * GROUP, round_up(shared.size[2] + own.size[2], LANES));
         Reader readers[READERS];
 #pragma omp for schedule(dynamic)
         for (int64_t first = 0; first < heads * rows; first += together)

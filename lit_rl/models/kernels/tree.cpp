@@ -16,16 +16,17 @@
 const bool PAIRED = sizeof(FACTOR) < sizeof(float);
 const int64_t WIDE = (DIM + LANES - 1) / LANES * LANES;
 const int64_t QUERIES = 48, KEYS = 96; // at a time, so that a product's operands stay in the nearest cache
+static_assert(QUERIES % LANES == 0 && KEYS % 2 == 0, "queries fill vectors, and no pair of keys is split");
 
 #define EACH_QUERY SIMD for (int q = 0; q < QUERIES; q++)
 
 struct Tree { // as in tree.py
     Tensor<int64_t> blocks, keys, positions, ends;
     int64_t window;
-    float scale;
+    float scale; // positive, since hidden keys get their −inf before it
 };
 
-struct Keys { // some of a block's
+struct Part { // of a block's keys
     int64_t first, end;
     int64_t count() const { return end - first; }
 };
@@ -35,7 +36,7 @@ struct Task {
     const Tree &tree;
     int64_t head, group, offset, count, askers;
     int64_t first = 0, rows = 0, reach = 0; // the present queries, and how many keys the last of them may see
-    Table keys, weights, room{PAIRED * KEYS, QUERIES};
+    Table keys, weights, paired_factors{PAIRED * KEYS, QUERIES};
     Table queries{QUERIES, WIDE}, queries_across{DIM, QUERIES};
     float peaks[QUERIES], totals[QUERIES];
 
@@ -52,7 +53,7 @@ struct Task {
     }
 
     template <class Visit> void each_part(Visit visit) const {
-        for (int64_t j = 0; j < reach; j += KEYS) visit(Keys{j, least(j + KEYS, reach)});
+        for (int64_t j = 0; j < reach; j += KEYS) visit(Part{j, least(j + KEYS, reach)});
     }
 
     void gather(Matrix to, Tensor<OPERAND> from) const {
@@ -68,7 +69,8 @@ struct Task {
         gather(to, from), as_right<FACTOR>(to, to, count, WIDE);
     }
 
-    // The present queries' rows as two right operands. The last row fills the spare lanes, which so stay finite.
+    // The present queries' rows as two right operands. The last row fills the spare lanes: in bf16 an odd
+    // one out is paired with the next lane, which must be finite.
     void read(Matrix down, Matrix across, Tensor<OPERAND> from) const {
         for (int64_t row = 0; row < QUERIES; row++) {
             OPERAND *source = asker(from, least(row, rows - 1));
@@ -87,19 +89,19 @@ struct Task {
     }
 
     // The three products, on a part of `[keys, queries]` and on rows of features for the keys or the queries.
-    void sum_over_features(Matrix to, Matrix of_keys, Matrix across, Keys part) const {
+    void sum_over_features(Matrix to, Matrix of_keys, Matrix across, Part part) const {
         multiply<FACTOR>(to.from(part.first, 0), of_keys.from(part.first, 0), across, part.count(),
                          floats_for<FACTOR>(DIM), round_up(rows, LANES));
     }
 
-    void sum_over_keys(Matrix to, Matrix factors, Matrix of_keys, Keys part) const {
-        Matrix left = as_right<FACTOR>(room, factors.from(part.first, 0), part.count(), QUERIES).transposed();
+    void sum_over_keys(Matrix to, Matrix factors, Matrix of_keys, Part part) const {
+        Matrix left = as_right<FACTOR>(paired_factors, factors.from(part.first, 0), part.count(), QUERIES).transposed();
         multiply<FACTOR>(to, left, of_keys.from(floats_for<FACTOR>(part.first), 0), rows,
-                         floats_for<FACTOR>(part.count()), WIDE, part.first);
+                         floats_for<FACTOR>(part.count()), WIDE, part.first > 0);
     }
 
-    void add_over_queries(Matrix to, Matrix factors, Matrix of_queries, Keys part) const {
-        Matrix left = as_left<FACTOR>(room, factors.from(part.first, 0), part.count(), rows);
+    void add_over_queries(Matrix to, Matrix factors, Matrix of_queries, Part part) const {
+        Matrix left = as_left<FACTOR>(paired_factors, factors.from(part.first, 0), part.count(), rows);
         multiply<FACTOR>(to.from(part.first, 0), left, of_queries, part.count(), floats_for<FACTOR>(rows), WIDE, true);
     }
 
@@ -110,18 +112,18 @@ struct Task {
         if (!rows) return false;
         reach = own_key(rows - 1) + 1;
         read(queries, queries_across, query);
-        int32_t places[QUERIES], too_old[QUERIES], horizon = INT32_MIN;
+        int32_t places[QUERIES], too_old[QUERIES], too_old_for_some = INT32_MIN;
         float highest[QUERIES];
         for (int64_t q = 0; q < QUERIES; q++) {
             places[q] = place(own_key(least(q, rows - 1))), too_old[q] = tree.positions.data[places[q]] - tree.window;
-            horizon = most(horizon, too_old[q]), highest[q] = -__builtin_inff(), totals[q] = 0;
+            too_old_for_some = most(too_old_for_some, too_old[q]), highest[q] = -__builtin_inff(), totals[q] = 0;
         }
-        each_part([&](Keys part) {
+        each_part([&](Part part) {
             sum_over_features(weights, keys, queries_across, part);
             for (int64_t j = part.first; j < part.end; j++) {
                 int32_t at = place(j), end = tree.ends.data[at], position = tree.positions.data[at];
                 float *scores = weights[j];
-                bool seen_by_all = at <= places[0] && places[QUERIES - 1] < end && position > horizon;
+                bool seen_by_all = at <= places[0] && places[QUERIES - 1] < end && position > too_old_for_some;
                 if (!seen_by_all) {
                     EACH_QUERY {
                         bool visible = (at <= places[q]) & (places[q] < end) & (position > too_old[q]);
@@ -136,11 +138,11 @@ struct Task {
     }
 
     // Turn scores into weights, which are yet to be divided by `totals`.
-    void weigh(Keys part) {
-        float sums[QUERIES] = {}, scale = tree.scale * LOG2_E;
+    void weigh(Part part) {
+        float sums[QUERIES] = {}, to_base_2 = tree.scale * LOG2_E;
         for (int64_t j = part.first; j < part.end; j++) {
             float *scores = weights[j];
-            EACH_QUERY sums[q] += scores[q] = power_of_two((scores[q] - peaks[q]) * scale);
+            EACH_QUERY sums[q] += scores[q] = power_of_two((scores[q] - peaks[q]) * to_base_2);
         }
         EACH_QUERY totals[q] += sums[q];
     }
@@ -159,7 +161,7 @@ KERNEL attend(Tensor<OPERAND> outputs, Tensor<OPERAND> query, Tensor<OPERAND> ke
             Table values(task.count, WIDE), sums(QUERIES, WIDE);
             task.gather_right(values, value);
             while (task.advance(query)) {
-                task.each_part([&](Keys part) {
+                task.each_part([&](Part part) {
                     task.weigh(part);
                     task.sum_over_keys(sums, task.weights, values, part);
                 });
@@ -188,7 +190,7 @@ KERNEL attend_backward(Tensor<OPERAND> d_query, Tensor<float> d_gathered, Tensor
             while (task.advance(query)) {
                 float means[QUERIES] = {}, shares[QUERIES];
                 task.read(d_sums, d_sums_across, d_outputs);
-                task.each_part([&](Keys part) {
+                task.each_part([&](Part part) {
                     task.weigh(part);
                     task.sum_over_features(d_scores, values, d_sums_across, part);
                     float sums[QUERIES] = {};
@@ -199,7 +201,7 @@ KERNEL attend_backward(Tensor<OPERAND> d_query, Tensor<float> d_gathered, Tensor
                     EACH_QUERY means[q] += sums[q];
                 });
                 EACH_QUERY shares[q] = 1 / task.totals[q], means[q] *= shares[q];
-                task.each_part([&](Keys part) {
+                task.each_part([&](Part part) {
                     for (int64_t j = part.first; j < part.end; j++) {
                         float *p = task.weights[j], *d = d_scores[j];
                         EACH_QUERY p[q] *= shares[q], d[q] = p[q] * (d[q] - means[q]) * scale;
