@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks.measure import now
+from lit_rl.models.matmul import product
 
 
 def necessary_flops(module, rollout):
@@ -31,12 +32,12 @@ def necessary_flops(module, rollout):
 
 
 def matmul_rate(precision):
-    """FLOPs a second in the best of 20 large matrix products."""
+    """FLOPs a second in the best of 20 large matrix products by torch and 20 by lit_rl, which can be faster."""
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if "bf16" in precision else torch.float32)
     seconds = []
-    for _ in range(20):
+    for multiply in (torch.mm, product) * 20:
         start = now()
-        torch.nn.functional.linear(matrix, matrix)
+        multiply(matrix, matrix.T)
         seconds.append(now() - start)
     return 2 * size**3 / min(seconds)
