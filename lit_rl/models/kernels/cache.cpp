@@ -34,7 +34,7 @@ inline void score(Matrix scores, const float (&queries)[GROUP][DIM], Span part) 
     }
 }
 
-// In base 2, and in place. The memory must reach to the end of the last vector, and holds zeros there afterwards.
+// In base 2, and in place. The memory must reach to the end of the last vector.
 inline void softmax(float *scores, int64_t count) {
     int64_t padded = round_up(count, LANES);
     for (int64_t i = count; i < padded; i++) scores[i] = -__builtin_inff();

@@ -79,7 +79,7 @@ inline float exponential(float x) {
     return x < -87.0f ? 0.0f : series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23);
 }
 
-// 2^x for x ≤ 0, at half the cost of `exponential`. Attention puts the change of base into its scale. The polynomial
+// 2^x for x ≤ 0, in fewer steps than `exponential`. Attention puts the change of base into its scale. The polynomial
 // is a minimax fit, within 2 · 10^-7 with rounding. The result is 0 from -127 down.
 inline float power_of_two(float x) {
     float bounded = most(x, -127.0f), shifted = bounded + SHIFTER, r = bounded - (shifted - SHIFTER);
