@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_rl.models.arena import empty
 from lit_rl.models.attention import Layer, as_bias, in_reach
-from lit_rl.models.kernels import NO_WINDOW, kernel, without_gaps
+from lit_rl.models.kernels import NO_WINDOW, has_kernels, kernel, without_gaps
 from lit_rl.models.packing import PackedRow
 from lit_rl.models.padded import pad
 
@@ -63,14 +63,20 @@ class SharedPromptCache:
         self._prompt_of_row = [self._prompt_of_row[row] for row in order]
         self._activate(active)
 
-    def aim(self, columns: Tensor, width: int) -> Tensor:
-        """Prepare to take `[rows, tokens]` at these columns, all before `width`, and give their positions."""
-        if width >= self._capacity:  # the last column stays spare, for padding
-            growth = min(self._limit, width + max(GROWTH_TOKENS, width // 8)) - self._capacity
-            for index, old in self._own.items():
-                own = self._own[index] = empty((*old.shape[:3], self._capacity + growth, old.shape[4]), old, grow=False)
-                own[:, :, :, : self._capacity], own[:, :, :, self._capacity :] = old, 0
-            self._capacity += growth
+    def grow(self, width: int) -> bool:
+        """Make room for the columns before `width`, and say whether the stores moved."""
+        if width < self._capacity:  # the last column stays spare, for padding
+            return False
+        # The kernels skip empty columns, so with them the store doubles, which copies far less.
+        spare = max(GROWTH_TOKENS, width if has_kernels(*self._own.values()) else width // 8)
+        held, self._capacity = self._capacity, min(self._limit, width + spare)
+        for index, old in self._own.items():
+            own = self._own[index] = empty((*old.shape[:3], self._capacity, old.shape[4]), old, grow=False)
+            own[:, :, :, :held], own[:, :, :, held:] = old, 0
+        return True
+
+    def aim(self, columns: Tensor) -> Tensor:
+        """Prepare to take `[rows, tokens]` at these columns, and give their positions."""
         self._columns = columns.clamp(max=self._capacity - 1)
         self._biases: dict[int | None, Tensor] = {}
         return self._starts + self._columns

@@ -67,6 +67,7 @@ class TunedDecoder:
         places = {row: place for place, row in enumerate(self._rows)}
         self._width = max(map(len, contexts))
         self._cache.resize([places[row] for row in rows], self._width + room)
+        self._cache.grow(self._width)
         self._rows = list(rows)
         self._lengths = torch.tensor([len(context) for context in contexts], device=self._device)[:, None]
         hidden = self._after_prompt[list(rows)]
@@ -83,6 +84,7 @@ class TunedDecoder:
     def step(self, tokens: Tensor) -> Tensor:
         columns, self._lengths = self._lengths, self._lengths + 1
         self._width += 1
+        self._cache.grow(self._width)
         return self._logits(self._feed(tokens[:, None], columns)[:, 0])
 
     def keep(self, places: Sequence[int]) -> None:
@@ -112,7 +114,7 @@ class TunedDecoder:
 
     def _feed(self, ids: Tensor, columns: Tensor) -> Tensor:
         # Rows that have finished, and padding, may run past the model's last position.
-        positions = self._cache.aim(columns, self._width).clamp(max=self._last_position)
+        positions = self._cache.aim(columns).clamp(max=self._last_position)
         with layout_attention(self._model):
             return hidden_states(self._model, ids, positions, self._cache)
 

@@ -154,7 +154,8 @@ def test_attention_over_a_cache_is_causal_attention_along_each_row(
     cache.resize(range(4), 31)
     outputs = []
     for columns in torch.arange(30).split([1, 1, 17, 1, 10]):
-        cache.aim(columns.expand(4, -1), int(columns[-1]) + 1)
+        cache.grow(int(columns[-1]) + 1)
+        cache.aim(columns.expand(4, -1))
         outputs.append(cache.attend(layer, *rest[:, columns].transpose(1, 2).split(sizes, dim=1)))
     for row, actual in enumerate(torch.cat(outputs, dim=1)):
         sequence = torch.cat([opening[prefill.paths[prompt_of_row[row]]], rest[row]]).double()
@@ -177,9 +178,10 @@ def test_cached_rows_of_unequal_length_do_not_affect_each_other():
     cache, opening, rest = SharedPromptCache([5], [0] * 7, CPU), torch.randn(5, 15, 64), torch.randn(7, 23, 15, 64)
     Prefill(cache, 0, [(1,) * 5], CPU).attend(layer, *opening[None].transpose(1, 2).split(sizes, dim=1))
     cache.resize(range(7), 24)
-    cache.aim(torch.arange(23).expand(7, -1), 23)
+    cache.grow(23)
+    cache.aim(torch.arange(23).expand(7, -1))
     cache.attend(layer, *rest.transpose(1, 2).split(sizes, dim=1))
-    cache.aim(lengths[:, None], 23)
+    cache.aim(lengths[:, None])
     found = []
     for count in (1, 7, 12):  # a thread reads four rows at a time, three or one
         with threads(count):
