@@ -30,4 +30,4 @@ def old_trl_environment():
     folder = OUTPUT / "trl-1.9.2"
     if not (folder / "trl").exists():
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder, OLD_TRL], check=True)
-    return {"PYTHONPATH": str(folder.resolve())}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder.resolve()), os.environ.get("PYTHONPATH")]))}
