@@ -93,18 +93,20 @@ class _Pass(FusedBlock):
     def forward(self, inputs: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
         mixed = self.qkv(self.norm(inputs, dtype))
-        attended = self._pick(self.attention(mixed, self.rotation, self.layout))
-        middle, kept = self._middle(inputs, attended), [inputs, mixed, attended]
+        attended, *softmax = self.attention(mixed, self.rotation, self.layout, keep)
+        attended = self._pick(attended)
+        middle, kept = self._middle(inputs, attended), [inputs, mixed, attended, *softmax]
         change, wide = self.mlp(middle, dtype, keep and self._has_room(kept, dtype))
         return self._spread(cast(change, middle.dtype).add_(middle), inputs), kept + (wide and [middle, *wide])
 
     def backward(self, d_outputs: Tensor, kept: Sequence[Tensor]) -> Tensor:
-        inputs, mixed, attended, *more = kept
+        inputs, mixed, attended, softmax, *more = kept
         middle, *wide = more or [self._middle(inputs, attended)]
         d_outputs, dtype = self._pick(d_outputs), mixed.dtype
         d_middle = self.mlp.backward(cast(d_outputs, dtype), middle, wide).add_(d_outputs)
         d_attended = self._spread(self.out.backward(cast(d_middle, dtype), attended), inputs)
-        d_mixed = self.attention.backward(d_attended, mixed, self.rotation, self.layout)
+        results = self._spread(attended, inputs), softmax
+        d_mixed = self.attention.backward(d_attended, mixed, results, self.rotation, self.layout)
         d_normed = self.qkv.backward(d_mixed, self.norm(inputs, dtype))
         return self.norm.backward(d_normed, inputs).add_(self._spread(d_middle, inputs))
 
@@ -137,16 +139,22 @@ class _Attention:
         self.heads = [len(part.weight) // self.dim for part in (module.q_proj, module.k_proj, module.v_proj)]
         self.norms = [Norm(module.q_norm), Norm(module.k_norm)] if hasattr(module, "q_norm") else []
 
-    def __call__(self, mixed: Tensor, rotation: Sequence[Tensor], layout: Layout) -> Tensor:
-        """It leaves in `mixed` what `backward` needs."""
+    def __call__(self, mixed: Tensor, rotation: Sequence[Tensor], layout: Any, keep: bool) -> list[Tensor]:
+        """The outputs, and on request their softmax. `backward` needs both, and what this leaves in `mixed`."""
         turned = self._rotate_(self._normed(mixed) if self.norms else mixed, rotation, 1.0)
+        if keep:
+            outputs, softmax = layout.tree.forward(self.layer, *self._split(turned))
+            return [outputs.flatten(1), softmax]
         parts = turned.view(*rotation[0].shape[:2], -1, self.dim).transpose(1, 2).split_with_sizes(self.heads, 1)
-        return layout.attend(self.layer, *parts).reshape(len(mixed), -1)
+        return [layout.attend(self.layer, *parts).reshape(len(mixed), -1)]
 
-    def backward(self, d_outputs: Tensor, mixed: Tensor, rotation: Sequence[Tensor], row: PackedRow) -> Tensor:
+    def backward(
+        self, d_outputs: Tensor, mixed: Tensor, results: Sequence[Tensor], rotation: Sequence[Tensor], row: PackedRow
+    ) -> Tensor:
         turned = self._rotate_(self._normed(mixed), rotation, 1.0) if self.norms else mixed
         d_mixed, d_outputs = empty(mixed.shape, mixed), d_outputs.view(len(mixed), -1, self.dim)
-        row.tree.backward(self.layer, self._split(d_mixed), d_outputs, self._split(turned))
+        results = results[0].view_as(d_outputs), results[1]
+        row.tree.backward(self.layer, self._split(d_mixed), d_outputs, results, self._split(turned))
         self._rotate_(d_mixed, rotation, -1.0)
         for norm, d_part, part in zip(self.norms, self._split(d_mixed), self._split(mixed), strict=False):
             d_part.copy_(norm.backward(d_part.flatten(0, 1), part.flatten(0, 1)).view_as(part))

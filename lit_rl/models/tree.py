@@ -31,18 +31,22 @@ class Tree:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _Attend.apply(self, layer, query, key, value)
 
-    def forward(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        outputs = empty(query.shape, query)
-        self._run("attend", layer, outputs, query, key, value)
-        return outputs
+    def forward(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and two numbers for each query that save backward from finding its softmax again."""
+        results = empty(query.shape, query), empty((*query.shape[:2], 2), query, torch.float32)
+        self._run("attend", layer, *results, query, key, value)
+        return results
 
-    def backward(self, layer: Layer, d_inputs: Sequence[Tensor], d_outputs: Tensor, inputs: Sequence[Tensor]) -> None:
-        """Fill in `d_inputs`. Both they and `inputs` are for the queries, keys and values."""
-        shape = inputs[1].shape
-        d_gathered = empty((2, len(self.keys), *shape[1:]), d_outputs, torch.float32)
-        self._run("attend_backward", layer, d_inputs[0], d_gathered, d_outputs, *inputs)
-        for total, parts in zip(d_inputs[1:], d_gathered, strict=True):
-            total.copy_(empty(shape, parts).zero_().index_add_(0, self.keys, parts))
+    def backward(
+        self,
+        layer: Layer,
+        d_inputs: Sequence[Tensor],
+        d_outputs: Tensor,
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+    ) -> None:
+        """Fill in `d_inputs`. Both they and `inputs` are for the queries, keys and values. `forward` gave `results`."""
+        self._run("attend_backward", layer, *d_inputs, d_outputs, *results, *inputs)
 
     def _run(self, name: str, layer: Layer, *tensors: Tensor) -> None:
         assert len(tensors[0]) == len(self.ends), "attention has other tokens than the model was given"
@@ -55,12 +59,13 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tree: Tree, layer: Layer, *inputs: Tensor) -> Tensor:
         ctx.tree, ctx.layer = tree, layer
-        ctx.save_for_backward(*inputs)
-        return tree.forward(layer, *inputs)
+        results = tree.forward(layer, *inputs)
+        ctx.save_for_backward(*results, *inputs)
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
+        outputs, softmax, *inputs = ctx.saved_tensors
         d_inputs = [tensor.new_empty(tensor.shape) for tensor in inputs]
-        ctx.tree.backward(ctx.layer, d_inputs, grads[0], inputs)
+        ctx.tree.backward(ctx.layer, d_inputs, grads[0], (outputs, softmax), inputs)
         return None, None, *d_inputs

@@ -113,7 +113,7 @@ def test_the_gate_is_precise_for_each_number_up_to_extreme_ones(dtype):
 def test_a_nan_gets_through(dtype):
     inputs, row = torch.ones(3, 4, 2, 8, dtype=dtype), PackedRow([(1, 2, 3, 4)], CPU)
     inputs[1, 2, 0, 5] = torch.nan
-    attended = row.tree.forward(Layer(0, 1.0, None, None), *inputs)
+    attended = row.tree.attend(Layer(0, 1.0, None, None), *inputs)
     assert attended.isnan().all(dim=2).tolist() == [[False, False]] * 2 + [[True, False]] * 2
 
 
@@ -196,20 +196,37 @@ def test_attention_weights_are_precise_however_small():
     gaps = torch.cat([torch.linspace(0, 20, 1001), torch.tensor([1e4])])
     query, key, value = torch.zeros(3, 2, len(gaps), 1)
     query[1], key[0, :, 0], value[0] = 1, -gaps, 1  # so the output is the first key's weight
-    weights = PackedRow([(1, 2)], CPU).tree.forward(Layer(0, 1.0, None, None), query, key, value)[1, :, 0]
+    weights = PackedRow([(1, 2)], CPU).tree.attend(Layer(0, 1.0, None, None), query, key, value)[1, :, 0]
     torch.testing.assert_close(weights.double(), (-gaps).double().sigmoid(), rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("slope", [-3.0, 3.0])
+def test_attention_is_precise_where_scores_rise_or_fall_steeply_along_the_keys(slope):
+    torch.manual_seed(0)
+    row, layer = PackedRow([(1,) * 300], CPU), Layer(0, 1.0, None, None)
+    inputs, d_outputs = torch.randn(3, 300, 1, 8), torch.randn(300, 1, 8)
+    # Whole numbers make the scores exact.
+    inputs[:2].round_()
+    inputs[0, :, 0, 0], inputs[1, :, 0, 0] = slope, torch.arange(300)
+    (wide,) = exact(inputs.requires_grad_())
+    actual, expected = row.tree.attend(layer, *inputs), causal_attention(*wide, layer)
+    actual.backward(d_outputs)
+    expected.backward(d_outputs.double())
+    assert_near(actual.detach(), expected.detach())
+    assert_near(inputs.grad[1:], wide.grad[1:])  # a query's is a small difference of huge keys
 
 
 def test_the_number_of_threads_changes_no_bit():
     torch.manual_seed(0)
-    row, found = random_tree(), []
+    row, layer, found = random_tree(), Layer(0, 0.4, None, None), []
     inputs, weight = torch.randn(4, row.ids.shape[1], 2, 8), torch.randn(16).requires_grad_()
     for count in (1, 3):
         with threads(count):
             d_inputs, weight.grad = torch.empty_like(inputs[:3]), torch.zeros(16)
-            row.tree.backward(Layer(0, 0.4, None, None), d_inputs, inputs[3], inputs[:3])
+            results = row.tree.forward(layer, *inputs[:3])
+            row.tree.backward(layer, d_inputs, inputs[3], results, inputs[:3])
             Norm(SimpleNamespace(weight=weight, variance_epsilon=0.1)).backward(*inputs[:2].flatten(2))
-            found.append([d_inputs, weight.grad])
+            found.append([*results, d_inputs, weight.grad])
     assert all(map(torch.equal, *found))
 
 

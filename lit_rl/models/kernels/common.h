@@ -61,7 +61,8 @@ struct Matrix {
 };
 
 struct Table : Scratch<float>, Matrix {
-    Table(int64_t rows, int64_t columns) : Scratch(rows * columns), Matrix{*this, columns} {}
+    Table(int64_t rows, int64_t columns, bool zeroed = true)
+        : Scratch(rows * columns, zeroed), Matrix{*this, columns} {}
     using Matrix::operator[];
 };
 
@@ -82,8 +83,9 @@ inline float exponential(float x) {
 // 2^x for x ≤ 0, in fewer steps than `exponential`. Attention puts the change of base into its scale. The polynomial
 // is a minimax fit, within 2 · 10^-7 with rounding. The result is 0 from -127 down.
 inline float power_of_two(float x) {
-    float bounded = most(x, -127.0f), shifted = bounded + SHIFTER, r = bounded - (shifted - SHIFTER);
+    const float biased = SHIFTER + 127; // as a float's exponent is
+    float bounded = most(x, -127.0f), shifted = bounded + biased, r = bounded - (shifted - biased);
     float series =
         1 + r * (0.693146978f + r * (0.240222421f + r * (0.0555073374f + r * (0.00967151318f + r * 0.00132647288f))));
-    return series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23);
+    return series * same_bits<float>(same_bits<uint32_t>(shifted) << 23);
 }

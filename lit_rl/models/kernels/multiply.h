@@ -1,4 +1,4 @@
-// A matrix product for operands that need no rearranging.
+// A matrix product for operands that need no rearranging, which fetches the next one's memory as it goes.
 
 #pragma once
 
@@ -11,8 +11,8 @@ struct Prefetch {
 };
 
 // A panel of the product, in tiles whose sums and operands fit the registers.
-template <class T, int ROWS, int VECTORS, bool PREFETCH>
-void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, bool add, Prefetch &ahead) {
+template <class T, int ROWS, int VECTORS>
+void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, Prefetch &ahead) {
     for (int64_t first = 0; first < rows; first += ROWS) {
         Vector sums[ROWS][VECTORS] = {};
         const float *lefts[ROWS];
@@ -21,7 +21,7 @@ void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t
 #pragma GCC unroll 4
         for (int64_t k = 0, term = 0; k < depth; k++, term += left.column_stride) {
             asm("" : "+r"(term)); // or g++ makes a second loop for a stride of 1, and keeps the sums of both in memory
-            if (PREFETCH) __builtin_prefetch(ahead.next + k * pace, 0, 2);
+            __builtin_prefetch(ahead.next + k * pace, 0, 2);
             UNROLLED for (int i = 0; i < ROWS; i++) {
                 UNROLLED for (int j = 0; j < VECTORS; j++) {
                     sums[i][j] = add_products<T>(sums[i][j], lefts[i][term], ((Vector *)right[k])[j]);
@@ -31,9 +31,7 @@ void multiply_panel(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t
         ahead.next += depth * pace;
         UNROLLED for (int i = 0; i < ROWS; i++) {
             UNROLLED for (int j = 0; j < VECTORS; j++) {
-                if (first + i >= rows) continue;
-                Vector &total = ((Vector *)out[first + i])[j];
-                total = add ? total + sums[i][j] : sums[i][j];
+                if (first + i < rows) ((Vector *)out[first + i])[j] = sums[i][j];
             }
         }
     }
@@ -44,15 +42,13 @@ inline int64_t panel_width(int64_t remaining) { return remaining <= 3 * LANES ? 
 
 // `[rows, depth]` times `[depth, columns]`. Only `left` may be transposed, and `columns` is a multiple of `LANES`.
 // If `T` is bf16, the operands hold pairs and `depth` counts those. `ROWS` is for tiles of three vectors.
-template <class T = float, bool PREFETCH = false, int ROWS = 4>
-void multiply(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, int64_t columns, bool add = false,
-              Prefetch *ahead = nullptr) {
-    Prefetch none;
+template <class T, int ROWS = 4>
+void multiply(Matrix out, Matrix left, Matrix right, int64_t rows, int64_t depth, int64_t columns, Prefetch &ahead) {
     for (int64_t j = 0, width; j < columns; j += width) {
         width = panel_width(columns - j);
-        auto panel = width == 3 * LANES   ? multiply_panel<T, ROWS, 3, PREFETCH>
-                     : width == 2 * LANES ? multiply_panel<T, 6, 2, PREFETCH>
-                                          : multiply_panel<T, 6, 1, PREFETCH>;
-        panel(out.from(0, j), left, right.from(0, j), rows, depth, add, ahead ? *ahead : none);
+        auto panel = width == 3 * LANES   ? multiply_panel<T, ROWS, 3>
+                     : width == 2 * LANES ? multiply_panel<T, 6, 2>
+                                          : multiply_panel<T, 6, 1>;
+        panel(out.from(0, j), left, right.from(0, j), rows, depth, ahead);
     }
 }

@@ -126,8 +126,8 @@ KERNEL product(const Operand &outputs, const Operand &left, const Operand &right
                     int64_t high = least(ROWS, rows - i);
                     outputs.prefetch(i, j * SIDE, high, wide);
                     left.prefetch_part(next % down, part++, (end - first) * SIDE / ROWS);
-                    multiply<bfloat16, true, ROWS>({sums[0], SIDE}, own.from(i - top, 0), panel(j), high, pairs,
-                                                   round_up(wide, LANES), false, &ahead);
+                    multiply<bfloat16, ROWS>({sums[0], SIDE}, own.from(i - top, 0), panel(j), high, pairs,
+                                             round_up(wide, LANES), ahead);
                     for (int64_t row = 0; row < high; row++)
                         if (char *to = outputs.at(i + row, j * SIDE); outputs.width == sizeof(float))
                             write((float *)to, sums[row], wide, add);

@@ -47,8 +47,8 @@ KERNEL product(Tensor<OPERAND> outputs, Tensor<OPERAND> inputs, Tensor<OPERAND> 
             next = (first + STRIP) % SHARE ? first + STRIP : take();
             Prefetch next_strip = {(char *)weight.at(next), round_up(STRIP * sizeof(float), vectors) / vectors};
             for (int64_t row = 0; row < rows; row += panel(row).row_stride)
-                multiply<OPERAND, true>({sums + row, padded}, lanes(weight, first), panel(row), count, depth,
-                                        panel(row).row_stride, false, &next_strip);
+                multiply<OPERAND>({sums + row, padded}, lanes(weight, first), panel(row), count, depth,
+                                  panel(row).row_stride, next_strip);
             write_across(outputs, first, {sums, padded}, count);
         }
     }
