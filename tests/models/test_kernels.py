@@ -192,6 +192,30 @@ def test_cached_rows_of_unequal_length_do_not_affect_each_other():
         assert_near(actual, causal_attention(*sequence.split(sizes, dim=1), layer)[-1:])
 
 
+@pytest.mark.parametrize(("lanes", "window"), [(4, None), (8, None), (8, 40), (16, None)])
+def test_many_cached_rows_may_read_their_prompt_together(monkeypatch, lanes, window):
+    with_macros(monkeypatch, "cache", LANES=lanes)
+    torch.manual_seed(0)
+    prompts, layer, sizes = [(1,) * 37, (2,), (3,) * 16], Layer(0, 0.4, window, None), [9, 3, 3]
+    prompt_of_row = [0] * 21 + [2] + [1] * 7 + [0] * 2 + [2] * 8
+    rows, cache = len(prompt_of_row), SharedPromptCache(list(map(len, prompts)), prompt_of_row, CPU)
+    opening, rest = torch.randn(54, 15, 64), torch.randn(rows, 5, 15, 64)
+    prefill = Prefill(cache, 0, prompts, CPU)
+    prefill.attend(layer, *opening[None].transpose(1, 2).split(sizes, dim=1))
+    cache.resize(range(rows), 6)
+    cache.aim(torch.arange(5).expand(rows, -1), 5)
+    cache.attend(layer, *rest.transpose(1, 2).split(sizes, dim=1))
+    lengths, found = torch.arange(rows) % 5, []  # the window hides the first prompt's start from some rows
+    cache.aim(lengths[:, None], 5)
+    for count in (1, 7):
+        with threads(count):
+            found.append(cache.attend(layer, *rest[range(rows), lengths, :, None].split(sizes, dim=1)))
+    assert torch.equal(*found)
+    for actual, prompt, own, length in zip(found[0], prompt_of_row, rest, lengths, strict=True):
+        sequence = torch.cat([opening[prefill.paths[prompt]], own[: length + 1]]).double()
+        assert_near(actual, causal_attention(*sequence.split(sizes, dim=1), layer)[-1:])
+
+
 def test_attention_weights_are_precise_however_small():
     gaps = torch.cat([torch.linspace(0, 20, 1001), torch.tensor([1e4])])
     query, key, value = torch.zeros(3, 2, len(gaps), 1)
