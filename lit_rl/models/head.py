@@ -58,7 +58,7 @@ def head_centre(weight: Tensor, shape: LogitShape, dtype: torch.dtype) -> Tensor
 
 def _chunk_size(hidden: Tensor) -> int:
     size = max(1, CHUNK_LOGITS["cpu" if hidden.is_cpu else "accelerator"] // max(1, len(hidden)))
-    return 1 << (size.bit_length() - 1)  # matrix products like a power of two
+    return size - size % (1 << max(0, size.bit_length() - 2))  # matrix products like a multiple of a large power of two
 
 
 def _chunks(
