@@ -22,6 +22,7 @@ from lit_rl.models.packing import PackedRow
 KNOWN = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
 # Within this allowance, blocks keep their MLP's activations too. Products are slower in fp32, so there it is larger.
 ACTIVATIONS_A_WEIGHT = {torch.float32: 2, torch.bfloat16: 2 / 3}
+LEAST_WEIGHTS = 2**24  # a smaller model has the allowance of one this large, since it could save little memory
 
 
 def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
@@ -124,7 +125,8 @@ class _Pass(FusedBlock):
     def _has_room(self, kept: list[Tensor], dtype: torch.dtype) -> bool:
         """Whether the spare allowance of all blocks covers the MLP's activations in this block and those before it."""
         config, inputs = self.attention.config, kept[0]
-        allowance = ACTIVATIONS_A_WEIGHT[dtype] * sum(weight.numel() for weight in self.weights) * dtype.itemsize
+        weights = max(sum(weight.numel() for weight in self.weights), LEAST_WEIGHTS / config.num_hidden_layers)
+        allowance = ACTIVATIONS_A_WEIGHT[dtype] * weights * dtype.itemsize
         spare = (allowance + self.vacant_bytes - sum(tensor.nbytes for tensor in kept)) * config.num_hidden_layers
         more = inputs.nbytes + 2 * len(inputs) * config.intermediate_size * dtype.itemsize
         return (self.attention.layer.index + 1) * more <= spare

@@ -1,4 +1,4 @@
-"""The arena and the shelf."""
+"""The arena, the shelf and what blocks keep."""
 
 import copy
 import errno
@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_rl.models import arena
+from lit_rl.models import arena, blocks, kernels, layers
 from lit_rl.models.networks import Networks
 from lit_rl.models.shelf import Shelf
 from tests.models.naive import random_episodes
@@ -103,6 +103,17 @@ def test_on_a_full_disk_the_weights_stay_in_memory(monkeypatch):
     with Shelf([weight]).in_use():
         pass
     assert weight.tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.skipif(not kernels.can_build(), reason="needs Linux and g++")
+@pytest.mark.parametrize(("least_weights", "kept"), [(blocks.LEAST_WEIGHTS, True), (0, False)])
+def test_a_small_model_keeps_activations_that_outweigh_it(monkeypatch, least_weights, kept):
+    monkeypatch.setattr(blocks, "LEAST_WEIGHTS", least_weights)
+    tokenizer, backward = make_tokenizer(), layers.GatedMLP.backward
+    episodes = random_episodes(len(tokenizer), prompts=(100, 100))
+    with mock.patch.object(layers.GatedMLP, "backward", autospec=True, side_effect=backward) as spy:
+        Networks(make_model("llama", tokenizer), reference=False)(episodes, 1.0).logprobs.sum().backward()
+    assert {bool(call.args[-1]) for call in spy.call_args_list} == {kept}
 
 
 def test_a_refreshed_reference_outlasts_its_uses_and_can_be_copied():
