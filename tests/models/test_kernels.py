@@ -203,10 +203,11 @@ def test_many_cached_rows_may_read_their_prompt_together(monkeypatch, lanes, win
     prefill = Prefill(cache, 0, prompts, CPU)
     prefill.attend(layer, *opening[None].transpose(1, 2).split(sizes, dim=1))
     cache.resize(range(rows), 6)
-    cache.aim(torch.arange(5).expand(rows, -1), 5)
+    cache.grow(5)
+    cache.aim(torch.arange(5).expand(rows, -1))
     cache.attend(layer, *rest.transpose(1, 2).split(sizes, dim=1))
     lengths, found = torch.arange(rows) % 5, []  # the window hides the first prompt's start from some rows
-    cache.aim(lengths[:, None], 5)
+    cache.aim(lengths[:, None])
     for count in (1, 7):
         with threads(count):
             found.append(cache.attend(layer, *rest[range(rows), lengths, :, None].split(sizes, dim=1)))
