@@ -11,6 +11,8 @@ from lit_rl.models.arena import empty
 from lit_rl.models.attention import Layer
 from lit_rl.models.kernels import NO_WINDOW, kernel, without_gaps
 
+MOST_LANES = 16  # in a vector of the kernels
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -46,7 +48,9 @@ class Tree:
         inputs: Sequence[Tensor],
     ) -> None:
         """Fill in `d_inputs`. Both they and `inputs` are for the queries, keys and values. `forward` gave `results`."""
-        self._run("attend_backward", layer, *d_inputs, d_outputs, *results, *inputs)
+        _, heads, dim = inputs[1].shape
+        room = empty((2 * heads * len(self.keys), dim + -dim % MOST_LANES), d_outputs, torch.float32)
+        self._run("attend_backward", layer, *d_inputs, room, d_outputs, *results, *inputs)
 
     def _run(self, name: str, layer: Layer, *tensors: Tensor) -> None:
         assert len(tensors[0]) == len(self.ends), "attention has other tokens than the model was given"

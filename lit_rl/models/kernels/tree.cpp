@@ -242,12 +242,13 @@ inline void add_up(Tensor<OPERAND> to, int64_t head, Matrix from, Tensor<int64_t
     for (int64_t t = 0; t < to.size[0]; t++) copy_head(to.at(t, head), totals[t]);
 }
 
-KERNEL attend_backward(Tensor<OPERAND> d_query, Tensor<OPERAND> d_key, Tensor<OPERAND> d_value,
+// `room` holds the gradients of keys and then of values: `WIDE` numbers for each head and entry of `keys`.
+KERNEL attend_backward(Tensor<OPERAND> d_query, Tensor<OPERAND> d_key, Tensor<OPERAND> d_value, Tensor<float> room,
                        Tensor<OPERAND> d_outputs, Tensor<OPERAND> outputs, Tensor<float> softmax, Tensor<OPERAND> query,
                        Tensor<OPERAND> key, Tensor<OPERAND> value, TREE) {
     Tree tree = {blocks, keys, positions, ends, window, scale};
     int64_t heads = key.size[1], entries = keys.size[0];
-    Table d_gathered(2 * heads * entries, WIDE, false); // of keys and then of values, for each head and entry of `keys`
+    Matrix d_gathered = {room.data, WIDE};
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int64_t block = 0; block < blocks.size[0]; block++)
         for (int64_t head = 0; head < heads; head++) {
