@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_rl.models.arena import empty
 from lit_rl.models.attention import Layer, as_bias, in_reach
-from lit_rl.models.kernels import NO_WINDOW, has_kernels, kernel, without_gaps
+from lit_rl.models.kernels import NO_WINDOW, kernel, without_gaps
 from lit_rl.models.packing import PackedRow
 from lit_rl.models.padded import pad
 
@@ -32,6 +32,7 @@ class SharedPromptCache:
         self._shared: dict[int, Tensor] = {}
         self._own: dict[int, Tensor] = {}
         self._capacity = self._limit = 0
+        self._doubles = True
 
     def store_prompts(self, layer: Layer, prompts: slice, paths: Tensor, key: Tensor, value: Tensor) -> None:
         """Keep the keys and values of some prompts, which lie at `[prompts, tokens]` places of a packed row."""
@@ -41,6 +42,8 @@ class SharedPromptCache:
             shape = 2, len(self._prompt_lengths), heads, longest, dim
             self._shared[layer.index] = empty(shape, key, grow=False).zero_()
             self._own[layer.index] = key.new_zeros(2, len(self._prompt_of_row), heads, 0, dim)
+            # Doubling copies far less, but only the kernels skip the empty columns.
+            self._doubles &= layer.suits_kernels(key, key, value)
         self._shared[layer.index][:, prompts, :, : paths.shape[1]] = torch.cat([key, value])[:, :, paths].transpose(
             1, 2
         )
@@ -63,17 +66,15 @@ class SharedPromptCache:
         self._prompt_of_row = [self._prompt_of_row[row] for row in order]
         self._activate(active)
 
-    def grow(self, width: int) -> bool:
-        """Make room for the columns before `width`, and say whether the stores moved."""
+    def grow(self, width: int) -> None:
+        """Make room for the columns before `width`."""
         if width < self._capacity:  # the last column stays spare, for padding
-            return False
-        # The kernels skip empty columns, so with them the store doubles, which copies far less.
-        spare = max(GROWTH_TOKENS, width if has_kernels(*self._own.values()) else width // 8)
+            return
+        spare = max(GROWTH_TOKENS, width if self._doubles else width // 8)
         held, self._capacity = self._capacity, min(self._limit, width + spare)
         for index, old in self._own.items():
             own = self._own[index] = empty((*old.shape[:3], self._capacity, old.shape[4]), old, grow=False)
             own[:, :, :, :held], own[:, :, :, held:] = old, 0
-        return True
 
     def aim(self, columns: Tensor) -> Tensor:
         """Prepare to take `[rows, tokens]` at these columns, and give their positions."""
