@@ -145,6 +145,7 @@ class _Attention:
         """The outputs, and on request their softmax. `backward` needs both, and what this leaves in `mixed`."""
         turned = self._rotate_(self._normed(mixed) if self.norms else mixed, rotation, 1.0)
         if keep:
+            assert type(layout) is PackedRow, "decoding has gradients enabled"
             outputs, softmax = layout.tree.forward(self.layer, *self._split(turned))
             return [outputs.flatten(1), softmax]
         parts = turned.view(*rotation[0].shape[:2], -1, self.dim).transpose(1, 2).split_with_sizes(self.heads, 1)

@@ -192,14 +192,17 @@ def test_cached_rows_of_unequal_length_do_not_affect_each_other():
         assert_near(actual, causal_attention(*sequence.split(sizes, dim=1), layer)[-1:])
 
 
-@pytest.mark.parametrize(("lanes", "window"), [(4, None), (8, None), (8, 40), (16, None)])
-def test_many_cached_rows_may_read_their_prompt_together(monkeypatch, lanes, window):
+@pytest.mark.parametrize(
+    ("lanes", "window", "dim", "scale"),
+    [(4, None, 64, 0.4), (8, None, 64, 3), (8, 40, 64, 0.4), (8, None, 22, 0.4), (16, None, 64, 0.4)],
+)
+def test_many_cached_rows_may_read_their_prompt_together(monkeypatch, lanes, window, dim, scale):
     with_macros(monkeypatch, "cache", LANES=lanes)
     torch.manual_seed(0)
-    prompts, layer, sizes = [(1,) * 37, (2,), (3,) * 16], Layer(0, 0.4, window, None), [9, 3, 3]
+    prompts, layer, sizes = [(1,) * 37, (2,), (3,) * 16], Layer(0, scale, window, None), [9, 3, 3]
     prompt_of_row = [0] * 21 + [2] + [1] * 7 + [0] * 2 + [2] * 8
     rows, cache = len(prompt_of_row), SharedPromptCache(list(map(len, prompts)), prompt_of_row, CPU)
-    opening, rest = torch.randn(54, 15, 64), torch.randn(rows, 5, 15, 64)
+    opening, rest = torch.randn(54, 15, dim), torch.randn(rows, 5, 15, dim)
     prefill = Prefill(cache, 0, prompts, CPU)
     prefill.attend(layer, *opening[None].transpose(1, 2).split(sizes, dim=1))
     cache.resize(range(rows), 6)
