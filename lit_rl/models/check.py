@@ -35,12 +35,20 @@ def tuned_path_mismatch(model: Any) -> str | None:
         found = {"scoring": Network(model, tuned=True)(episodes).logprobs, "decoding": _decode(inner, episodes)}
     except Exception as error:  # whatever a model does with arguments that it doesn't expect
         return f"it raised {type(error).__name__}: {error}"
-    tolerance = 2e-3 if all(weight.dtype == torch.float32 for weight in model.parameters()) else 0.5
+    tolerance = _tolerance(model)
     for shortcut, logprobs in found.items():
         gap = (logprobs - expected).abs().max().item()
         if not gap <= tolerance:
             return f"{shortcut} differs from its own forward by {gap:.2g} nats"
     return None
+
+
+def _tolerance(model: Any) -> float:
+    """How many nats rounding may explain. `set_float32_matmul_precision` lets products in fp32 round their operands."""
+    products = {torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision}
+    if "bf16" in products or any(weight.dtype.itemsize == 2 for weight in model.parameters()):
+        return 0.5
+    return 0.05 if "tf32" in products else 2e-3
 
 
 def _probe_episodes(vocabulary: int) -> list[Episode]:

@@ -51,8 +51,9 @@ def add_adapter(model: Any, lora: LoRA) -> Any:
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    # Every rank must start from the same adapter, whether or not the user seeded torch.
-    with torch.random.fork_rng(devices=[]):
+    # Every rank must start from the same adapter, whether or not the user seeded torch. peft draws it on the default
+    # device, and then moves it to its layer's.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         try:
             return peft.get_peft_model(model, config)

@@ -58,6 +58,10 @@ class ModelSource:
 
     def load(self, lora: LoRA | None = None) -> Any:
         """The model, with fp32 weights wherever it trains. A model object is changed in place."""
+        with torch.device("cpu"):  # Lightning makes its device the default, and there transformers needs accelerate
+            return self._load(lora)
+
+    def _load(self, lora: LoRA | None) -> Any:
         model = self.given
         if isinstance(model, str):
             auto = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
@@ -81,6 +85,8 @@ class ModelSource:
         for parameter in model.parameters():
             if parameter.requires_grad or not is_adapted(model):
                 parameter.data = parameter.data.float()
+        if "flash" in (model.config._attn_implementation or ""):  # which takes no fp32
+            model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
         return model.eval()
 
     @cached_property

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rl import LitRLWarning
 from lit_rl.models.networks import Networks
@@ -23,6 +24,28 @@ def test_known_families_get_their_path_without_a_word(family):
     with warnings.catch_warnings():
         warnings.simplefilter("error", LitRLWarning)
         assert Networks(build(family)).policy.tuned == (family in TUNED)
+
+
+class RoundedProducts(TorchDispatchMode):
+    """Errs in each product as TF32 may, by up to 2^-10 of each operand."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            args = [matrix * torch.empty_like(matrix).uniform_(1 - 2**-10, 1 + 2**-10) for matrix in args]
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+@pytest.mark.parametrize(("precision", "tuned"), [("high", True), ("highest", False)])
+def test_tf32s_rounding_is_no_mismatch_where_it_was_asked_for(precision, tuned):
+    model = build("llama", initializer_range=0.3)
+    torch.manual_seed(0)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with RoundedProducts():
+            assert Networks(model).policy.tuned == tuned
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_plain_can_be_asked_for():
