@@ -9,7 +9,7 @@ import torch
 from benchmarks.flops import matmul_rate
 from benchmarks.processes import OUTPUT, old_trl_environment, run_job
 from benchmarks.workloads import WORKLOADS, make_rows
-from lit_rl.cli.hardware import default_precision
+from lit_rl.backends.hardware import default_precision
 
 # Sampling time depends on the mode alone and the rest on the micro-batch alone, so one trial tries one of each.
 TRIALS = [(8, "generate"), (2, "continuous_batching"), (4, "static_cache")]

@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.measure import now
-from lit_rl.models.matmul import product
+from lit_rl.backends.cpu.matmul import product
 
 
 def necessary_flops(module, rollout):

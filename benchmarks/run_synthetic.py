@@ -8,7 +8,7 @@ from benchmarks.measure import Job
 from benchmarks.run_lit_rl import run
 from benchmarks.workloads import varied
 from lit_rl import GRPO, Sampling
-from lit_rl.cli.hardware import default_precision
+from lit_rl.backends.hardware import default_precision
 
 
 def main():

@@ -23,6 +23,11 @@ def require(condition: object, message: str) -> None:
         raise LitRLError(message)
 
 
+def summarise(error: BaseException) -> str:
+    """Another library's error in one line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
 _said: dict[str, str] = {}
 
 

@@ -18,19 +18,43 @@ def _in_an_empty_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def without_kernels(monkeypatch):
-    monkeypatch.setattr("lit_rl.models.kernels.can_build", lambda: False)
+def on_backend(monkeypatch):
+    """A function that makes everything from then on choose the named back end, on whatever device."""
+    from lit_rl import backends
+    from lit_rl.backends.cpu import Cpu
+    from lit_rl.backends.cuda import Cuda
+    from lit_rl.backends.portable import Portable
+
+    def choose(name):
+        kind = {"cpu": Cpu, "portable": Portable, "cuda": Cuda}[name]
+        monkeypatch.setattr(backends, "choose", lambda device, compile=True: kind(device))
+        if name == "cuda":
+            # torch refuses flex's backward on a CPU, though it is right there without Inductor.
+            monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+            # Flex there also multiplies by the whole cache and by every padded token, so they had best be few.
+            monkeypatch.setattr(Cuda, "micro_batch_tokens", 128)
+            monkeypatch.setattr(Cuda, "row_counts", (32,))
+            monkeypatch.setattr("lit_rl.samplers.decoders.MOST_ROWS", 32)
+            monkeypatch.setattr("lit_rl.modules.player.USUAL_CACHE_BYTES", 1e6)
+
+    return choose
 
 
 @pytest.fixture
 def with_pairs(monkeypatch):
     """Sends products in bf16 to the kernels, which emulate the instruction where the processor lacks it."""
-    from lit_rl.models.kernels import can_build
+    from lit_rl.backends.cpu.kernels import can_build
 
     if not can_build():
         pytest.skip("needs Linux and g++")
     for module in ("kernels", "matmul"):
-        monkeypatch.setattr(f"lit_rl.models.{module}.multiplies_bf16", lambda: True)
+        monkeypatch.setattr(f"lit_rl.backends.cpu.{module}.multiplies_bf16", lambda: True)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Without decoding's start-up check, which would hide a fault behind a slower path, and feeds tokens of its own."""
+    monkeypatch.setattr("lit_rl.samplers.local.check_decoding", lambda *_: None)
 
 
 def pytest_runtest_setup(item):

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl.callbacks.signals import Listener
 from lit_rl.errors import RolloutAbandoned, warn
-from lit_rl.rollout.ranks import Ranks
+from lit_rl.ranks import Ranks
 
 
 class Preempted(SystemExit, RolloutAbandoned):

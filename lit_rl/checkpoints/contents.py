@@ -8,11 +8,9 @@ from dataclasses import asdict
 from typing import Any
 
 from lit_rl.checkpoints import origin, tensors
-from lit_rl.checkpoints.files import join
 from lit_rl.checkpoints.position import Position, validate_first
 from lit_rl.errors import require, warn
 from lit_rl.models.networks import Networks
-from lit_rl.models.sharding import assign
 
 FORMAT = 1
 
@@ -59,16 +57,13 @@ class Contents:
             saved, weights = tensors.of_role(saved, "policy"), tensors.of_role(weights, "policy")
         self._check_models(own["models"], tensors.mismatch(saved, weights), fitting)
         for name, weight in weights.items():
-            assign(weight, join(saved[name]))
+            weight.detach().copy_(tensors.laid_out_like(weight, saved[name]))
         checkpoint["state_dict"] = self._module.state_dict()  # what Lightning goes on to load, to no effect
 
         if self._networks.reference and own["reference"]:
-            self._networks.reference.restore(
-                {
-                    name: tensors.laid_out_like(weights[saved_name], own["reference"][saved_name])
-                    for name, saved_name in self._reference_names().items()
-                }
-            )
+            for name, saved_name in self._reference_names().items():
+                value = tensors.laid_out_like(weights[saved_name], own["reference"][saved_name])
+                self._networks.reference.restore(name, value)
         if fitting:
             self._resume(checkpoint)
         else:

@@ -13,6 +13,7 @@ from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
 from lit_rl.errors import require
 from lit_rl.models.lora import import_peft, unwrap
+from lit_rl.models.precision import weight_types
 from lit_rl.models.source import ModelSource
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
@@ -53,8 +54,9 @@ def export(
     if policy["lora"]:
         model = _add_adapter(model, own["files"][ADAPTER_CONFIG])
     _fill(model, saved, policy, base, check_frozen=not adapter)
-    for weight in model.parameters():
-        weight.data = weight.data.to(getattr(torch, own["policy_dtype"]))
+    type_of = weight_types(model, getattr(torch, own["policy_dtype"]))
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.to(type_of(name))
 
     left_out = {CONFIG, ADAPTER_CONFIG}  # save_pretrained writes the one that applies
     if adapter:

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -20,6 +21,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lit_rl.errors import LitRLError, require
+from lit_rl.ranks import Ranks
 
 INDEX = "meta.pt"
 PLACE = "place_in_shards"
@@ -41,6 +43,14 @@ def join(saved: Tensor | Pieces) -> Tensor:
     return torch.cat(saved.pieces) if isinstance(saved, Pieces) else saved.clone()
 
 
+def read_rows(saved: Tensor | Pieces, rows: slice) -> Tensor:
+    """A slice of a saved tensor along its first dimension. The rest stays on disk."""
+    pieces = saved.pieces if isinstance(saved, Pieces) else [saved]
+    starts = accumulate(map(len, pieces), initial=0)
+    pairs = zip(pieces, starts, strict=False)
+    return torch.cat([piece[max(0, rows.start - start) : max(0, rows.stop - start)] for piece, start in pairs])
+
+
 def write(checkpoint: dict[str, Any], path: Path) -> None:
     """Write one file, from one process."""
     _check_replaceable(path)
@@ -60,7 +70,7 @@ def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
         return {PLACE: len(shard) - 1}
 
     index = tree_map_only(DTensor, set_aside, checkpoint)
-    folder, prefix = _gather((path if _is_folder(path) else _partial(path), uuid4().hex[:8]))[0]
+    folder, prefix = Ranks.of_process().gather((path if _is_folder(path) else _partial(path), uuid4().hex[:8]))[0]
     names = index["shards"] = [f"shard-{prefix}-{rank}.pt" for rank in range(dist.get_world_size())]
 
     def write_shard() -> None:
@@ -93,7 +103,7 @@ def together(action: Callable[[], None] | None, path: Path) -> None:
     except (OSError, RuntimeError, LitRLError) as error:
         # torch reports a full disk as a fault of its zip writer.
         failure = str(error.__context__ if isinstance(error.__context__, OSError) else error)
-    failure = next(filter(None, _gather(failure)), None)
+    failure = next(filter(None, Ranks.of_process().gather(failure)), None)
     require(
         failure is None,
         f"Can't save the checkpoint {path}: {failure}. Earlier checkpoints are untouched. Free some space or choose "
@@ -189,10 +199,3 @@ def _load(path: Path, weights_only: bool) -> Any:
         raise LitRLError(
             f"{path} is truncated, damaged or not a checkpoint. Copy it again, or delete it and use an earlier one."
         ) from error
-
-
-def _gather(item: Any) -> list[Any]:
-    items = [item] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(items) > 1:
-        dist.all_gather_object(items, item)
-    return items

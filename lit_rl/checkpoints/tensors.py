@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lit_rl.checkpoints.files import Pieces, join
+from lit_rl.checkpoints.files import Pieces, join, read_rows
 from lit_rl.errors import require
 from lit_rl.models.lora import unwrap
 from lit_rl.models.networks import Networks
-from lit_rl.models.sharding import assign
+from lit_rl.models.sharding import own_rows
 
 Saved = dict[str, Tensor | Pieces]
 
@@ -55,13 +54,11 @@ def mismatch(saved: Saved, tensors: dict[str, Tensor]) -> str | None:
 
 
 def laid_out_like(weight: Tensor, saved: Tensor | Pieces) -> Tensor:
-    """A saved tensor, sharded as the weight is."""
-    value = join(saved)
-    if not isinstance(weight, DTensor) or value.shape != weight.shape:
-        return value
-    sharded = torch.empty_like(weight, dtype=value.dtype)
-    assign(sharded, value)
-    return sharded
+    """A saved tensor, sharded as the weight is. A rank reads only its own slice."""
+    if not isinstance(weight, DTensor) or saved.shape != weight.shape:
+        return join(saved)
+    own = read_rows(saved, own_rows(weight)).to(weight.device)
+    return DTensor.from_local(own, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
 
 
 def optimizer_state(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lit_rl.backends.hardware import default_precision
 from lit_rl.callbacks import Checkpoints, EpisodeLog, Progress, SampleLog, Summary
 from lit_rl.cli import runs
-from lit_rl.cli.hardware import default_precision
 from lit_rl.cli.mistakes import causes
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.parsing import Parser, shorten

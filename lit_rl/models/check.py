@@ -1,17 +1,22 @@
-"""The start-up check that decides between the tuned path and the plain one."""
+"""The start-up checks: the tuned path against the model's own forward, and fast paths against the portable back end."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from lit_rl.models.attention import Layer, hidden_states, layout_attention
-from lit_rl.models.decoding import TunedDecoder
+from lit_rl.backends.portable import Portable
+from lit_rl.backends.protocol import Backend
+from lit_rl.errors import LitRLError, summarise
+from lit_rl.models.attention import attention_calls
 from lit_rl.models.lora import unwrap
 from lit_rl.models.network import Network
-from lit_rl.models.packing import PackedRow
+from lit_rl.ranks import Ranks
 from lit_rl.types import Episode, Sample, Step
+
+Fault = Callable[[], str | None]  # runs something, and says how its result is wrong
 
 
 def plain_by_design(model: Any) -> bool:
@@ -22,36 +27,70 @@ def plain_by_design(model: Any) -> bool:
 
 
 @torch.no_grad()
-def tuned_path_mismatch(model: Any) -> str | None:
+def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
     """How the tuned path's shortcuts depart from the model's own forward, or `None` if they don't."""
-    inner = unwrap(model)
+    inner, backend = unwrap(model), Portable(model.device)
     if type(inner.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"
-    episodes = _probe_episodes(len(inner.get_output_embeddings().weight))
-    expected = Network(model, tuned=False)(episodes).logprobs
-    try:
-        if _hides_a_window(inner):
+    if all(weight.dtype == torch.float32 for weight in model.parameters()):
+        autocast = None  # for a finer comparison
+    episodes = probe_episodes(model)
+    expected = Network(model, backend, tuned=False)(episodes, autocast=autocast).logprobs
+
+    def fault() -> str | None:
+        with torch.autocast(backend.device.type, autocast, enabled=bool(autocast)):
+            windows = {call.layer.index: call.layer.window for call in attention_calls(inner)}
+        # A window is far wider than the probe episodes, so ask the layers whether they know of theirs.
+        sliding = DynamicCache(config=model.config).is_sliding
+        if sliding != [windows.get(index, 0) is not None for index in range(len(sliding))]:
             return "it limits attention in a way that it doesn't report"
-        found = {"scoring": Network(model, tuned=True)(episodes).logprobs, "decoding": _decode(inner, episodes)}
-    except Exception as error:  # whatever a model does with arguments that it doesn't expect
-        return f"it raised {type(error).__name__}: {error}"
-    tolerance = _tolerance(model)
-    for shortcut, logprobs in found.items():
-        gap = (logprobs - expected).abs().max().item()
-        if not gap <= tolerance:
-            return f"{shortcut} differs from its own forward by {gap:.2g} nats"
+        found = Network(model, backend, tuned=True)(episodes, autocast=autocast).logprobs
+        return logprob_gap(found, expected, tolerance(model, autocast))
+
+    return _caught(fault)
+
+
+def keep_sound_paths(backend: Backend, paths: Sequence[str], fault: Fault, ranks: Ranks) -> str | None:
+    """Turn off the fast paths that bring a fault, on all ranks alike. Give the fault that remains without any."""
+
+    def agreed_fault() -> str | None:
+        reports = ranks.gather((_caught(fault), backend.off))
+        for _, off in reports:
+            backend.off = off | backend.off
+        return next(filter(None, (problem for problem, _ in reports)), None)
+
+    if agreed_fault() is None:
+        return None
+    untried = "it was not tried"
+    backend.off = dict.fromkeys(paths, untried) | backend.off
+    if problem := agreed_fault():
+        return problem
+    for path in paths:
+        if backend.off[path] == untried:
+            del backend.off[path]
+            if problem := agreed_fault():
+                backend.turn_off(path, problem)
     return None
 
 
-def _tolerance(model: Any) -> float:
+def tolerance(model: Any, autocast: torch.dtype | None) -> float:
     """How many nats rounding may explain. `set_float32_matmul_precision` lets products in fp32 round their operands."""
-    products = {torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision}
-    if "bf16" in products or any(weight.dtype.itemsize == 2 for weight in model.parameters()):
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    products = {library.matmul.fp32_precision for library in libraries}
+    if autocast or "bf16" in products or any(weight.dtype.itemsize == 2 for weight in model.parameters()):
         return 0.5
     return 0.05 if "tf32" in products else 2e-3
 
 
-def _probe_episodes(vocabulary: int) -> list[Episode]:
+def logprob_gap(found: Tensor, expected: Tensor, most: float) -> str | None:
+    gap = (found - expected).abs().where(expected.isfinite(), 0).max().item()
+    return None if gap <= most else f"its log-probabilities were off by {gap:.2g} nats"
+
+
+def probe_episodes(model: Any) -> list[Episode]:
+    """Two short episodes of one prompt, and one of another."""
+    vocabulary = len(unwrap(model).get_output_embeddings().weight)
+
     def tokens(first: int, count: int) -> tuple[int, ...]:
         return tuple((first + 7 * place) % vocabulary for place in range(count))
 
@@ -62,26 +101,10 @@ def _probe_episodes(vocabulary: int) -> list[Episode]:
     ]
 
 
-def _decode(model: Any, episodes: list[Episode]) -> Tensor:
-    decoder = TunedDecoder(model, [episode.prompt_ids for episode in episodes], token_budget=64)
-    actions = torch.tensor([episode.action_ids for episode in episodes], device=model.device)
-    count, length = actions.shape
-    logits = [decoder.begin(range(count), [()] * count, [0] * count, length)]
-    logits += [decoder.step(actions[:, place]) for place in range(length - 1)]
-    return torch.stack(logits, dim=1).log_softmax(dim=-1).gather(2, actions[..., None]).flatten()
-
-
-def _hides_a_window(model: Any) -> bool:
-    """A window is far wider than the probe episodes, so ask the layers whether they know of theirs."""
-    windows: dict[int, int | None] = {}
-
-    class Recorder(PackedRow):
-        def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            windows[layer.index] = layer.window
-            return super().attend(layer, query, key, value)
-
-    row = Recorder([(0,)], model.device)
-    with layout_attention(model):
-        hidden_states(model, row.ids, row.positions, row)
-    sliding = DynamicCache(config=model.config).is_sliding
-    return sliding != [windows.get(index, 0) is not None for index in range(len(sliding))]
+def _caught(fault: Fault) -> str | None:
+    try:
+        return fault()
+    except (LitRLError, torch.OutOfMemoryError):  # which a slower path would only hide
+        raise
+    except Exception as error:  # whatever a model or a driver does with what it doesn't expect
+        return f"it raised {summarise(error)}"

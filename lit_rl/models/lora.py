@@ -20,17 +20,18 @@ class LoRA:
         rank: The adapters' rank.
         alpha: An adapter's output is scaled by alpha / rank.
         target_modules: The names of the layers to adapt, or "all-linear" for every linear layer but the head.
-        base_dtype: The type of the frozen weights. A model object's are never widened.
+        base_dtype: The type of the frozen weights. By default it is float32, but under mixed precision, matrices that
+            were published in its type stay in it, which changes no result. A model object's are never widened.
     """
 
     rank: int = 16
     alpha: int = 32
     target_modules: str | list[str] = "all-linear"
-    base_dtype: Literal["float32", "bfloat16"] = "float32"
+    base_dtype: Literal["float32", "bfloat16"] | None = None
 
     def __post_init__(self) -> None:
         require(self.rank >= 1 and self.alpha > 0, "LoRA's rank and alpha must be positive.")
-        require(self.base_dtype in ("float32", "bfloat16"), "LoRA's base_dtype must be float32 or bfloat16.")
+        require(self.base_dtype in (None, "float32", "bfloat16"), "LoRA's base_dtype must be float32 or bfloat16.")
 
 
 def is_adapted(model: Any) -> bool:

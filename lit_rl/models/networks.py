@@ -8,13 +8,16 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from lit_rl.backends.protocol import Backend
 from lit_rl.errors import require, warn
 from lit_rl.models.blueprint import Blueprint
 from lit_rl.models.check import plain_by_design, tuned_path_mismatch
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.network import Network, Scores
+from lit_rl.models.precision import widen_base
 from lit_rl.models.reference import Reference
-from lit_rl.models.sharding import shard
+from lit_rl.models.sharding import from_first_rank, shard, whole
+from lit_rl.ranks import Ranks
 from lit_rl.types import Episode
 
 
@@ -24,12 +27,13 @@ class Networks(nn.Module):
     Args:
         policy: The language model to train.
         critic: A separate model for the value head, or `None` to put the head on the policy.
+        backend: What runs the tuned path. The models move to its device.
         values: Whether to estimate values at all.
         reference: Whether to keep the starting policy as a reference.
         plain: Use the plain path even if the tuned one would do.
         recompute: Activation checkpointing.
         autocast: The type of mixed precision, if any.
-        mesh: The ranks to shard over, if any.
+        mesh: The ranks to shard over, if any. All then take rank 0's weights, and need none of their own.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class Networks(nn.Module):
         policy: Any,
         critic: Any = None,
         *,
+        backend: Backend,
         values: bool = False,
         reference: bool = False,
         plain: bool = False,
@@ -45,24 +50,36 @@ class Networks(nn.Module):
         mesh: DeviceMesh | None = None,
     ) -> None:
         super().__init__()
-        self.autocast = autocast
-        self.sharded = mesh is not None
-        self.policy = Network(policy, not plain and _can_tune(policy), values and critic is None, recompute)
-        self.critic = None
+        self.backend, self.autocast, self.sharded = backend, autocast, mesh is not None
+
+        def network(model: Any, value_head: bool) -> Network:
+            if mesh is None:
+                model.to(backend.device)
+            ranks = Ranks.of_process() if mesh else Ranks()
+            tuned = ranks.gather(not (plain or ranks.rank) and _can_tune(model, autocast))[0]
+            return Network(model, backend, tuned, value_head, recompute)
+
+        self.policy, self.critic = network(policy, values and critic is None), None
         if critic is not None:
             _freeze_unused_head(unwrap(critic))
-            self.critic = Network(critic, not plain and _can_tune(critic), True, recompute)
+            self.critic = network(critic, True)
         if (recompute or self.sharded) and not self.policy.blocks():
             warn(
                 f"{type(unwrap(policy)).__name__} marks no block as a GradientCheckpointingLayer, so "
                 "activation_checkpointing saves nothing, and FSDP2 gathers the whole model for every pass."
             )
         self.blueprint = Blueprint(policy)
-        copy = self._frozen_copy() if reference else None
-        for network in (self.policy, self.critic, copy):
-            if network is not None and mesh is not None:
-                shard(network, network.blocks(), mesh, autocast)
-        self.reference = Reference(self.policy, copy) if reference else None
+        for each in (self.policy, self.critic):
+            if each is not None and mesh is not None:
+                shard(each, each.blocks(), mesh, autocast, lambda _, weight: from_first_rank(weight, backend.device))
+        self.reference = Reference(self.policy, self._frozen_copy(mesh)) if reference else None
+
+    def run_on(self, backend: Backend, autocast: torch.dtype | None) -> None:
+        """For another Trainer than the one that the networks were built for."""
+        self.backend, self.autocast = backend, autocast
+        for network in filter(None, (self.policy, self.critic, self.reference.copy if self.reference else None)):
+            network.backend = backend
+            widen_base(network.model, autocast)
 
     @property
     def packed(self) -> bool:
@@ -81,16 +98,26 @@ class Networks(nn.Module):
         """
         return torch.float32 if is_adapted(self.policy.model) else self.autocast or torch.float32
 
-    def forward(self, episodes: Sequence[Episode], temperature: float, entropy: bool = False) -> Scores:
-        scores = self.policy(episodes, temperature, entropy=entropy, autocast=self.autocast)
+    def forward(
+        self, episodes: Sequence[Episode], temperature: float, entropy: bool = False, pad_to: int | None = None
+    ) -> Scores:
+        scores = self.policy(episodes, temperature, entropy=entropy, autocast=self.autocast, pad_to=pad_to)
         if self.critic is None:
             return scores
-        return scores._replace(values=self.critic(episodes, logprobs=False, autocast=self.autocast).values)
+        return scores._replace(
+            values=self.critic(episodes, logprobs=False, autocast=self.autocast, pad_to=pad_to).values
+        )
+
+    def close(self) -> None:
+        """Leave the device and spare memory to others. Lightning moves the submodules off it."""
+        if self.reference and self.reference.copy and not self.sharded:
+            self.reference.copy.cpu()
+        self.backend.close()
 
     def add_reference(self) -> None:
         """Take the policy as it is now for the reference."""
         require(not self.sharded, "A sharded policy can't gain a reference. Set kl_coef before the first run.")
-        self.reference = Reference(self.policy, self._frozen_copy())
+        self.reference = Reference(self.policy, self._frozen_copy(None))
 
     def save_pretrained(self, folder: str | Path, adapter: bool, write: bool) -> None:
         """Gather the policy, which every rank must help with, and write it where `write` is set."""
@@ -98,24 +125,35 @@ class Networks(nn.Module):
         require(adapted or not adapter, "The policy has no LoRA adapter. Save it whole instead.")
         merge = adapted and not adapter
         # Merging writes into the weights, so it needs a clone.
-        model = self.blueprint.snapshot(None if adapter else self.policy_dtype, clone=merge, device="cpu")
+        model = self.blueprint.snapshot(
+            None if adapter else self.policy_dtype, clone=merge, device="cpu" if write else "meta"
+        )
         if write:
             (model.merge_and_unload() if merge else model).save_pretrained(folder)
 
-    def _frozen_copy(self) -> Network | None:
+    def _frozen_copy(self, mesh: DeviceMesh | None) -> Network | None:
         if is_adapted(self.policy.model):
             return None
-        return Network(self.blueprint.snapshot(self.autocast, clone=True), self.policy.tuned)
+        model = self.blueprint.snapshot(self.autocast, clone=True, device="meta" if mesh else None)
+        copy = Network(model, self.backend, self.policy.tuned)
+        if mesh is not None:
+            weights = dict(self.policy.named_parameters())
+            shard(
+                copy,
+                copy.blocks(),
+                mesh,
+                self.autocast,
+                lambda name, like: whole(weights[name].detach().to(like.dtype)),
+            )
+        return copy
 
 
-def _can_tune(model: Any) -> bool:
+def _can_tune(model: Any, autocast: torch.dtype | None) -> bool:
     if plain_by_design(model):
         return False
-    mismatch = tuned_path_mismatch(model)
+    mismatch = tuned_path_mismatch(model, autocast)
     if mismatch:
-        warn(
-            f"{type(unwrap(model)).__name__} runs on the slower plain path, with the same results, because {mismatch}."
-        )
+        warn(f"{type(unwrap(model)).__name__} runs on the slower plain path, with the same results: {mismatch}.")
     return mismatch is None
 
 

@@ -7,29 +7,25 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from lit_rl.models.network import Network, Scores
-from lit_rl.models.sharding import assign, whole
-from lit_rl.models.shelf import Shelf
 
 
 class Scorer(Protocol):
-    def __call__(self, episodes: Any, temperature: float) -> Scores: ...
+    def __call__(self, episodes: Any, temperature: float, *, pad_to: int | None = None) -> Scores: ...
 
 
 class Reference:
     """Frozen values for the policy's trainable weights.
 
     They sit in a `copy` of the policy if one is given. Without one (LoRA), they are swapped into the policy itself
-    while it scores, so the frozen base is never held twice. On a CPU the copy waits on a `Shelf` between rollouts.
+    while it scores, so the frozen base is never held twice.
     """
 
     def __init__(self, policy: Network, copy: Network | None) -> None:
         self._policy = policy
-        self._copy = copy
+        self.copy = copy
         self._refreshed = False
-        self._shelf: Shelf | None = None
         trainable = self._trainable()
         if copy is None:
             self._weights = {name: weight.detach().clone() for name, weight in trainable.items()}
@@ -38,11 +34,8 @@ class Reference:
 
     @contextmanager
     def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
-        if self._copy is not None:
-            self._copy.to(device)
-            self._shelf = self._shelf or Shelf([] if isinstance(self._copy, FSDPModule) else [*self._copy.parameters()])
-            with self._shelf.in_use():
-                yield self._copy  # already in the autocast type
+        if self.copy is not None:
+            yield self.copy.to(device)  # already in the autocast type
             return
         self._swap()
         try:
@@ -52,23 +45,23 @@ class Reference:
 
     def refresh(self) -> None:
         """Become the policy as it is now."""
-        self.restore(self._trainable())
+        for name, weight in self._trainable().items():
+            self.restore(name, weight)
 
-    def state(self) -> dict[str, Tensor] | None:
-        """What a checkpoint needs: nothing, while this is still the starting policy. A collective if sharded."""
-        return (
-            {name: whole(weight.detach()).cpu() for name, weight in self._weights.items()} if self._refreshed else None
-        )
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint needs, sharded like the policy: nothing, while this is still the starting policy."""
+        return {name: weight.detach() for name, weight in self._weights.items()} if self._refreshed else {}
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for name, weight in self._weights.items():
-            assign(weight, state[name].detach().to(weight.dtype))
-        self._refreshed, self._shelf = True, None
+    @torch.no_grad()
+    def restore(self, name: str, value: Tensor) -> None:
+        self._weights[name].copy_(value)
+        self._refreshed = True
 
     def _trainable(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self._policy.model.named_parameters() if weight.requires_grad}
 
+    @torch.no_grad()
     def _swap(self) -> None:
         for name, weight in self._trainable().items():
             held, self._weights[name] = self._weights[name], weight.detach().clone()
-            assign(weight, held)
+            weight.copy_(held)

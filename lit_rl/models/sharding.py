@@ -1,21 +1,59 @@
 """FSDP2: each rank keeps a slice of every weight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 
-def shard(root: nn.Module, blocks: Sequence[nn.Module], mesh: DeviceMesh, autocast: torch.dtype | None) -> None:
-    """Shard in place. Calls must then go through `root`, equally often on every rank."""
+def shard(
+    root: nn.Module,
+    blocks: Sequence[nn.Module],
+    mesh: DeviceMesh,
+    autocast: torch.dtype | None,
+    fetch: Callable[[str, Tensor], Tensor],
+) -> None:
+    """Shard in place. Calls must then go through `root`, equally often on every rank.
+
+    `fetch` gives a weight's whole value on the device. It is asked a block at a time, so no rank needs more at once.
+    """
+    names = {id(weight): name for name, weight in root.named_parameters()}
+
+    def fill(unit: nn.Module) -> nn.Module:
+        fetched: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
+        for module in unit.modules():
+            for own_name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if not is_sharded(weight):
+                    if weight not in fetched:
+                        fetched[weight] = nn.Parameter(fetch(names[id(weight)], weight), weight.requires_grad)
+                    setattr(module, own_name, fetched[weight])
+        return unit
+
     # Blocks are gathered already cast. Autocast's own casts would stay whole on every rank until backward.
     precision = MixedPrecisionPolicy(param_dtype=autocast, reduce_dtype=autocast and torch.float32)
     for block in reversed(blocks):  # inner ones first
-        fully_shard(block, mesh=mesh, mp_policy=precision)
-    fully_shard(root, mesh=mesh, reshard_after_forward=True)  # so that between calls every weight is its shard
+        fully_shard(fill(block), mesh=mesh, mp_policy=precision)
+    fully_shard(fill(root), mesh=mesh, reshard_after_forward=True)  # so that between calls every weight is its shard
+
+
+def from_first_rank(weight: Tensor, device: torch.device) -> Tensor:
+    """Rank 0's value of a weight, which elsewhere needs only its shape and type. A collective."""
+    first = dist.get_rank() == 0
+    value = (
+        weight.detach().to(device).contiguous()
+        if first
+        else torch.empty(weight.shape, dtype=weight.dtype, device=device)
+    )
+    dist.broadcast(value, 0)
+    return value
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -23,9 +61,12 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-@torch.no_grad()
-def assign(weight: Tensor, value: Tensor) -> None:
-    """Copy a whole or equally sharded value into a weight that may be sharded."""
-    if isinstance(weight, DTensor) and not isinstance(value, DTensor):
-        value = distribute_tensor(value.to(weight.device), weight.device_mesh, weight.placements, src_data_rank=None)
-    weight.copy_(value)
+def local(tensor: Tensor) -> Tensor:
+    """This rank's slice."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def own_rows(weight: DTensor) -> slice:
+    """Where this rank's slice lies along the first dimension."""
+    first = min(len(weight), weight.device_mesh.get_local_rank() * -(-len(weight) // weight.device_mesh.size()))
+    return slice(first, first + len(weight.to_local()))

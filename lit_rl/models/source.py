@@ -1,5 +1,6 @@
 """Where a model comes from, and what is known of it before its weights load."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 from transformers.utils import find_adapter_config_file
 
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, require, warn
+from lit_rl.models.blueprint import skeleton
 from lit_rl.models.lora import LoRA, adapter_base, add_adapter, is_adapted, load_adapter
+from lit_rl.models.precision import narrow_base
+from lit_rl.ranks import Ranks
 
 
 class ModelSource:
@@ -56,22 +60,47 @@ class ModelSource:
             name = self.name if has_own else self._base_name
         return self._read(AutoTokenizer, str(name), "tokenizer")
 
-    def load(self, lora: LoRA | None = None) -> Any:
+    def load(self, lora: LoRA | None = None, autocast: torch.dtype | None = None) -> Any:
         """The model, with fp32 weights wherever it trains. A model object is changed in place."""
         with torch.device("cpu"):  # Lightning makes its device the default, and there transformers needs accelerate
-            return self._load(lora)
+            return self._load(lora, autocast, lambda auto, dtype: self._read(auto, self._base_name, dtype=dtype))
 
-    def _load(self, lora: LoRA | None) -> Any:
-        model = self.given
+    def load_on_first_rank(self, lora: LoRA | None, autocast: torch.dtype | None, ranks: Ranks) -> Any:
+        """As `load`, but by name only rank 0 reads the weights. On the others they are on the meta device."""
+        if not isinstance(self.given, str):
+            return self.load(lora, autocast)
+        model = shared = None
+        if ranks.rank == 0:
+            try:
+                model = self.load(lora, autocast)
+                shared = skeleton(model)
+            except LitRLError as error:
+                shared = error
+        shared = ranks.gather(shared)[0]
+        if isinstance(shared, LitRLError):
+            raise shared
+        return shared if model is None else model
+
+    def outline(self, lora: LoRA | None, autocast: torch.dtype | None) -> Any:
+        """What `load` would give, on the meta device. It reads no weights but a trained adapter's."""
+        options = {"trust_remote_code": self.trust_remote_code}
+        with torch.device("meta"):
+            return self._load(lora, autocast, lambda auto, dtype: auto.from_config(self.config, dtype=dtype, **options))
+
+    def _load(self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[[Any, torch.dtype], Any]) -> Any:
+        model, narrow = self.given, None
         if isinstance(model, str):
             auto = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
-            model = self._read(auto, self._base_name, dtype=getattr(torch, lora.base_dtype) if lora else torch.float32)
+            asked, frozen = lora and lora.base_dtype, lora or self._base_name != self.name
+            narrow = autocast if frozen and not asked and autocast == self.config.dtype else None
+            model = make(auto, narrow or getattr(torch, asked or "float32"))
             if self._base_name != self.name:
                 model = load_adapter(model, self.name)
         elif lora and lora.base_dtype == "bfloat16":
             for parameter in model.parameters():
                 if not (is_adapted(model) and parameter.requires_grad):
                     parameter.data = parameter.data.bfloat16()
+        model = _uncompiled(model)
         require(
             not (is_adapted(model) and model.active_peft_config.is_prompt_learning),
             f"The {self.role}'s adapter learns a prompt, which is not supported. Use a LoRA adapter.",
@@ -85,6 +114,8 @@ class ModelSource:
         for parameter in model.parameters():
             if parameter.requires_grad or not is_adapted(model):
                 parameter.data = parameter.data.float()
+        if narrow:
+            narrow_base(model, narrow)
         if "flash" in (model.config._attn_implementation or ""):  # which takes no fp32
             model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
         return model.eval()
@@ -107,3 +138,14 @@ class ModelSource:
                 f"Can't load the {what or self.role} '{name}'. Give a Hugging Face hub id or a folder written by "
                 f"save_pretrained. ({str(error).strip().splitlines()[0]})"
             ) from None
+
+
+def _uncompiled(module: Any) -> Any:
+    """Undo the user's torch.compile. It would recompile for each shape, and its wrappers rename the weights."""
+    if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:
+        warn("torch.compile was undone on the model. lit_rl compiles it where that helps; see the setting `compile`.")
+        module = module._modules.get("_orig_mod", module)
+        module._compiled_call_impl = None
+    for name, child in module._modules.items():
+        module._modules[name] = child if child is None else _uncompiled(child)
+    return module

@@ -16,14 +16,16 @@ from lit_rl.callbacks import Health, Preemption
 from lit_rl.callbacks.checkpoints import replace_stock_checkpointing
 from lit_rl.checkpoints.contents import Contents
 from lit_rl.checkpoints.storage import Storage
-from lit_rl.data import RecordedBatch
+from lit_rl.data import RecordedBatch, RLDataModule
 from lit_rl.errors import require
 from lit_rl.functional import KLKind
+from lit_rl.keys import Stream
 from lit_rl.models.networks import Networks
-from lit_rl.modules.credit import assign_credit, score
+from lit_rl.models.warm_up import warm_up
+from lit_rl.modules.credit import assign_credit, needs_old_policy, score
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.optimization import Optimization, OptimizerFactory, Schedule
-from lit_rl.modules.phases import Phases
+from lit_rl.modules.phases import Phases, explaining_memory
 from lit_rl.modules.player import Player
 from lit_rl.modules.recipe import Recipe
 from lit_rl.modules.split import Splitter
@@ -32,7 +34,6 @@ from lit_rl.modules.strategies import check_optimization
 from lit_rl.objectives import Clipped, Objective
 from lit_rl.observation import Observation
 from lit_rl.rollout.collector import Collection
-from lit_rl.rollout.draw import Stream
 from lit_rl.rollout.dynamic import collect_with_spares
 from lit_rl.types import Rollout, StepReport
 
@@ -110,9 +111,9 @@ class RLModule(Player):
         self._check_arguments()
 
     def training_step(self, batch: Observation | RecordedBatch, batch_idx: int) -> StepReport:
-        phase, recorded = Phases(self.device), isinstance(batch, RecordedBatch)
+        phase, recorded = Phases(self.networks.backend), isinstance(batch, RecordedBatch)
         # Only the forward passes run in mixed precision, and they see to that themselves.
-        with torch.autocast(self.device.type, enabled=False):
+        with self.networks.backend.running(), torch.autocast(self.device.type, enabled=False):
             collection = self._collect(batch, phase)
             weights = {name: term.weight for name, term in self.rewards.terms.items()}
             rollout = Rollout.from_episodes(collection.episodes, self.device, weights)
@@ -124,7 +125,8 @@ class RLModule(Player):
                 rollout, learned = self._learner.learn(rollout, head_start, self.kl_coef, recorded)
             metrics = training_metrics(rollout, collection, self.recipe.advantage.credit) | learned
         metrics |= {"kl_coef": self.kl_coef, "lr": lr}
-        metrics = {f"train/{name}": float(value) for name, value in metrics.items()} | phase.metrics()
+        metrics = {f"train/{name}": float(value) for name, value in metrics.items()}
+        metrics |= phase.metrics(sum(len(episode.action_ids) for episode in rollout.episodes), self._ranks)
         self._log(metrics)
         return {"rollout": rollout, "metrics": metrics}
 
@@ -162,7 +164,10 @@ class RLModule(Player):
         return self.optimization.build(groups, scaled=self.trainer.precision == "16-mixed")
 
     def on_fit_start(self) -> None:
-        self._split = Splitter(self._ranks, self.micro_batch_tokens, self.networks.packed)
+        networks = self.networks
+        with networks.backend.running(), explaining_memory("update"):
+            warm_up(networks, self._ranks, self.sampling.temperature, needs_old_policy(networks, self.recipe))
+        self._split = Splitter(self._ranks, self.micro_batch_tokens, networks.packed, networks.backend.length_unit)
         self._learner = Learner(
             self,
             self.networks,
@@ -184,6 +189,9 @@ class RLModule(Player):
 
     def _build_networks(self, **more: Any) -> Networks:
         return super()._build_networks(reference=self.kl_coef > 0, **more)
+
+    def _most_episodes(self, data: RLDataModule) -> int:
+        return max(super()._most_episodes(data), -(-data.batch_size // self.trainer.world_size) * self.group_size)
 
     def _parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
         return [(trainable(self.networks.policy.model), self.lr)]

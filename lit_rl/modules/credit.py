@@ -33,14 +33,18 @@ def score(
             reference, _ = _score_all(partial(scorer, temperature=temperature), rollout, split)
         rollout = replace(rollout, ref_logprobs=reference.logprobs)
     recorded = bool(rollout.entropy[rollout.mask].isnan().any())
-    kl_in_reward = networks.reference is not None and recipe.kl_in == "reward"
-    if recipe.updates > 1 or recipe.critic or kl_in_reward or recorded:
+    if recorded or needs_old_policy(networks, recipe):
         keep = recipe.minibatches == 1 and not networks.sharded  # where all ranks would have to agree to use it
         policy = partial(networks, temperature=temperature, entropy=recorded or bool(keep and recipe.entropy_coef))
         old, head_start = _score_all(policy, rollout, split, keep)
         entropy = old.entropy if recorded and old.entropy is not None else rollout.entropy
         rollout = replace(rollout, old_logprobs=old.logprobs, values=old.values, entropy=entropy)
     return rollout, head_start
+
+
+def needs_old_policy(networks: Networks, recipe: Recipe) -> bool:
+    """Whether the policy must score sampled episodes before the first update."""
+    return recipe.updates > 1 or bool(recipe.critic) or (networks.reference is not None and recipe.kl_in == "reward")
 
 
 @torch.no_grad()

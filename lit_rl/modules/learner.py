@@ -11,13 +11,13 @@ from lightning import LightningModule
 from torch import Tensor
 
 from lit_rl.errors import require, warn
+from lit_rl.keys import Stream
 from lit_rl.models.networks import Networks
 from lit_rl.models.sharding import whole
 from lit_rl.modules.credit import HeadStart
 from lit_rl.modules.loss import Totals, UpdateLoss
 from lit_rl.modules.recipe import Recipe
 from lit_rl.modules.split import Splitter, minibatches, spread
-from lit_rl.rollout.draw import Stream
 from lit_rl.types import Rollout
 
 MOST_SKIPS_IN_A_ROW = 20  # enough for 16-mixed to find its loss scale

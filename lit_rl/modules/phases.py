@@ -8,7 +8,9 @@ from time import perf_counter
 
 import torch
 
+from lit_rl.backends.protocol import Backend
 from lit_rl.errors import LitRLError
+from lit_rl.ranks import Ranks
 
 CURES = {
     "load": "Set lora with base_dtype bfloat16, or shard with configs/fsdp2.yaml.",
@@ -22,8 +24,8 @@ NO_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
 
 
 class Phases:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._start = perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
 
@@ -32,14 +34,19 @@ class Phases:
         start = perf_counter()
         with explaining_memory(name):
             yield
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
+        self._backend.synchronize()
         self._seconds[name] += perf_counter() - start
 
-    def metrics(self) -> dict[str, float]:
-        return {
-            f"time/{name}": value for name, value in (self._seconds | {"step": perf_counter() - self._start}).items()
-        }
+    def metrics(self, tokens: int, ranks: Ranks) -> dict[str, float]:
+        """For a step that has this many action tokens on all ranks."""
+        seconds = self._seconds | {"step": perf_counter() - self._start}
+        metrics = {f"time/{name}": value for name, value in seconds.items()}
+        metrics["perf/tokens_per_second"] = tokens / seconds["step"]
+        if "sample" in seconds:
+            metrics["perf/sampled_tokens_per_second"] = tokens / seconds["sample"]
+        if peak := max(ranks.gather(self._backend.peak_memory() or 0)):
+            metrics["perf/peak_memory_gb"] = peak / 1e9
+        return metrics
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """The half of a module that plays episodes: its models and rewards, and validation, testing and prediction."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,24 +12,26 @@ import torch
 from lightning import LightningModule
 from torch import nn
 
-from lit_rl.chat import ChatFormat
+from lit_rl import backends
+from lit_rl.backends.protocol import Backend
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import Stage
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import require
+from lit_rl.keys import Stream
 from lit_rl.models import LoRA
-from lit_rl.models.allocator import keep_freed_memory
+from lit_rl.models.memory import USUAL_CACHE_BYTES, footprint
 from lit_rl.models.networks import Networks
+from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.source import ModelSource
 from lit_rl.modules import strategies
 from lit_rl.modules.phases import Phases, explaining_memory
 from lit_rl.modules.statistics import Summary
 from lit_rl.observation import Observation
+from lit_rl.ranks import Ranks
 from lit_rl.rewards import Rewards, RewardSet, TrainerState
 from lit_rl.rollout.collector import Collection, Collector
-from lit_rl.rollout.draw import Stream
-from lit_rl.rollout.ranks import Ranks
-from lit_rl.rollout.sampler import LocalSampler, Sampler
+from lit_rl.samplers import LocalSampler, Sampler
 from lit_rl.types import Episode, Rollout, Sampling, StepReport
 
 SPLITS_OF_A_RUN: dict[str, list[Stage]] = {
@@ -64,8 +67,11 @@ class Player(LightningModule):
         lora: Train low-rank adapters instead of all the weights.
         activation_checkpointing: Recompute activations in backward, for less memory and more time.
         micro_batch_tokens: The most tokens in one forward pass on a device. It changes speed and memory only.
-            By default, 1,536 on a CPU and 4,096 elsewhere.
-        cache_gb: Sample in waves whose key-value cache stays under this many GB on each device.
+            By default, what fits a GPU's memory, up to 16,384. It is 1,536 on a CPU, and 4,096 on other devices.
+        cache_gb: The memory for keys, values and logits while sampling, on each device. By default, what the models
+            leave of a GPU's memory, and 4 elsewhere.
+        sampler: What draws the turns. By default, a `LocalSampler`.
+        compile: Use the device's fast paths, which are compiled at start-up. Without them, steps run in plain torch.
         plain: Use padded batches and the model's own forward, which is slower and gives the same results.
         trust_remote_code: Let a model on the hub run its own code.
         seed: Keys every random draw. By default, the seed given to `seed_everything`, or 0.
@@ -90,7 +96,9 @@ class Player(LightningModule):
         lora: LoRA | None = None,
         activation_checkpointing: bool = False,
         micro_batch_tokens: int | None = None,
-        cache_gb: float = 4.0,
+        cache_gb: float | None = None,
+        sampler: Sampler | None = None,
+        compile: bool = True,
         plain: bool = False,
         trust_remote_code: bool = False,
         seed: int | None = None,
@@ -111,6 +119,8 @@ class Player(LightningModule):
         self.val_samples, self.pass_reward = val_samples, pass_reward
         self.lora, self.activation_checkpointing, self.plain = lora, activation_checkpointing, plain
         self._micro_batch_tokens, self.cache_gb = micro_batch_tokens, cache_gb
+        self.sampler, self._compile = sampler or LocalSampler(), compile
+        self._backend: Backend | None = None  # the present Trainer's
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.poll: list[Callable[[], None]] = []  # called often while sampling; one may raise RolloutAbandoned
         self.on_progress: list[Callable[[int, int, int], None]] = []  # told tokens, finished episodes, all episodes
@@ -118,7 +128,7 @@ class Player(LightningModule):
         self._tokenizer = tokenizer
         require(self.seed >= 0, f"seed must be 0 or more, not {self.seed}.")
         require(micro_batch_tokens is None or micro_batch_tokens >= 1, "micro_batch_tokens must be at least 1.")
-        require(cache_gb > 0, "cache_gb must be above 0.")
+        require(cache_gb is None or cache_gb > 0, "cache_gb must be above 0.")
         require(val_samples >= 1, f"val_samples must be at least 1, not {val_samples}.")
         require(
             val_samples == 1 or self.val_sampling.temperature > 0,
@@ -132,7 +142,7 @@ class Player(LightningModule):
 
     @property
     def micro_batch_tokens(self) -> int:
-        return self._micro_batch_tokens or (1536 if self.device.type == "cpu" else 4096)
+        return self._micro_batch_tokens or (self._backend or backends.choose(self.device)).micro_batch_tokens
 
     @property
     def has_environment(self) -> bool:
@@ -172,8 +182,6 @@ class Player(LightningModule):
     def setup(self, stage: str) -> None:
         strategies.check_trainer(self.trainer)
         strategies.hide_false_alarms()
-        if self.trainer.strategy.root_device.type == "cpu":
-            keep_freed_memory()
         seeds = self._ranks.gather(self.seed)
         require(len(set(seeds)) == 1, f"The ranks' seeds are {seeds}, but they share each batch. Give all one seed.")
         require(
@@ -194,18 +202,22 @@ class Player(LightningModule):
                     functions.check_columns(data.columns(split), self.has_environment)
         for functions in self._judges:
             functions.setup(self.trainer.strategy.root_device, offload=strategies.shards(self.trainer))
+        self._backend = backends.choose(self.trainer.strategy.root_device, self._compile)
+        self._memory = min(self._ranks.gather(self._backend.memory() or 0))  # after reward models, before ours
+        self._policy_copy: PolicyCopy | None = None
 
     def configure_model(self) -> None:
         if not hasattr(self, "networks"):
             with explaining_memory("load"):
                 self.networks = self._build_networks()
-        if self._trainer is not None:  # perhaps not the one that the networks were built for
-            self.networks.autocast = strategies.autocast_dtype(self.trainer)
+        if self._trainer is not None and self._backend is not None:
             require(
                 self.networks.sharded == strategies.shards(self.trainer),
                 "The module's weights were loaded for another strategy, and FSDP2 shards them as they load. "
                 "Make a new module for this Trainer.",
             )
+            self.networks.run_on(self._backend, self._autocast)
+            self._plan_memory()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         with explaining_memory("load"):
@@ -214,6 +226,8 @@ class Player(LightningModule):
     def teardown(self, stage: str) -> None:
         for functions in self._judges:
             functions.close()
+        self._policy_copy = None
+        self.networks.close()
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # the sampler moves only this rank's share
@@ -251,20 +265,60 @@ class Player(LightningModule):
     def _ranks(self) -> Ranks:
         return Ranks(self.trainer.global_rank, self.trainer.world_size)
 
+    @property
+    def _autocast(self) -> torch.dtype | None:
+        return None if self._trainer is None else strategies.autocast_dtype(self.trainer)
+
+    def _load(self, source: ModelSource) -> Any:
+        if self._trainer is not None and strategies.shards(self.trainer):
+            return source.load_on_first_rank(self.lora, self._autocast, self._ranks)
+        return source.load(self.lora, self._autocast)
+
     def _build_networks(self, **more: Any) -> Networks:
-        if self._trainer is not None:
-            more |= {
-                "autocast": strategies.autocast_dtype(self.trainer),
-                "mesh": strategies.sharding_mesh(self.trainer),
-            }
-        return Networks(self.source.load(self.lora), plain=self.plain, recompute=self.activation_checkpointing, **more)
+        policy = self._load(self.source)
+        return Networks(
+            policy,
+            backend=self._backend or backends.choose(policy.device, self._compile),
+            plain=self.plain,
+            recompute=self.activation_checkpointing,
+            autocast=self._autocast,
+            mesh=None if self._trainer is None else strategies.sharding_mesh(self.trainer),
+            **more,
+        )
+
+    def _plan_memory(self) -> None:
+        """Fill in the two settings that the user left to the device's memory, alike on every rank."""
+        networks, data, tokens = self.networks, self._data, self.micro_batch_tokens
+        self._cache_bytes = USUAL_CACHE_BYTES
+        if self._memory:
+            needs = footprint(
+                networks.policy.model,
+                networks.critic and networks.critic.model,
+                autocast=networks.autocast,
+                reference=networks.reference is not None,
+                recompute=self.activation_checkpointing,
+                tuned=networks.packed,
+                training=self.trainer.state.fn == "fit",
+                ranks=self.trainer.world_size,
+                sharded=networks.sharded,
+            )
+            tokens = self._micro_batch_tokens or needs.micro_batch_tokens(self._memory)
+            longest = self.limits.max_tokens or self._positions
+            wanted = self._most_episodes(data) * longest if data and longest else None
+            self._cache_bytes = needs.cache_bytes(self._memory, wanted)
+        networks.backend.micro_batch_tokens = tokens
+
+    def _most_episodes(self, data: RLDataModule) -> int:
+        """That this rank plays at once."""
+        return -(-data.val_batch_size // self.trainer.world_size) * self.val_samples
 
     def _evaluate(self, batch: Observation) -> Collection:
         # Keyed by a prompt's place in the whole set, so every evaluation draws alike whatever its batch size.
         first = self._summary.prompts
         collector = self._collector(self.val_sampling, self.val_samples, (Stream.EVALUATION, 0), first)
         rewards, measures = self._judges
-        collection = replace(collector, rewards=rewards, measures=measures).collect(batch, range(len(batch)))
+        with self.networks.backend.running():
+            collection = replace(collector, rewards=rewards, measures=measures).collect(batch, range(len(batch)))
         self._summary.add(collection)
         return collection
 
@@ -278,7 +332,7 @@ class Player(LightningModule):
                 listener(tokens, finished, total)
 
         return Collector(
-            make_sampler=self._make_sampler,
+            open_sampler=self._open_sampler,
             sampling=sampling,
             group_size=group_size,
             key=lambda place: (self.seed, *stream, first + place),
@@ -288,15 +342,23 @@ class Player(LightningModule):
             limits=self.limits,
             positions=None if self.source.config.is_encoder_decoder else self._positions,
             ranks=self._ranks,
-            phase=Phases(self.device),
+            phase=Phases(self.networks.backend),
             poll=poll,
             on_progress=on_progress,
         )
 
-    def _make_sampler(self, chat: ChatFormat, sampling: Sampling, on_tokens: Callable[[int], None]) -> Sampler:
-        tuned, cache_bytes = self.networks.policy.tuned, self.cache_gb * 1e9
-        model = self.networks.blueprint.for_decoding(self.networks.autocast, tuned)
-        return LocalSampler(model, tuned, chat, sampling, cache_bytes, self.micro_batch_tokens, on_tokens)
+    @contextmanager
+    def _open_sampler(self) -> Iterator[Sampler]:
+        networks, cache_bytes = self.networks, self._cache_bytes if self.cache_gb is None else self.cache_gb * 1e9
+        self._policy_copy = self._policy_copy or PolicyCopy(
+            networks.blueprint, networks.backend, networks.autocast, networks.policy.tuned, cache_bytes
+        )
+        self._policy_copy.cache_bytes = cache_bytes  # a callback may have changed it
+        try:
+            self.sampler.update_weights(self._policy_copy, self.global_step)
+            yield self.sampler
+        finally:
+            self.sampler.release()
 
     def _log(self, metrics: dict[str, float]) -> None:
         fitting = self.trainer.state.fn == "fit"

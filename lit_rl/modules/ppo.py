@@ -80,7 +80,7 @@ class PPO(RLModule):
         return min((source.positions for source in sources if source.positions), default=None)
 
     def _build_networks(self, **more: Any) -> Networks:
-        critic = self.critic_source.load(self.lora) if self.critic_source else None
+        critic = self._load(self.critic_source) if self.critic_source else None
         return super()._build_networks(critic=critic, values=True, **more)
 
     def _parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:

@@ -7,9 +7,9 @@ from itertools import groupby
 import numpy as np
 from torch import Tensor
 
+from lit_rl.keys import Key, generator
 from lit_rl.models.packing import fill_micro_batches
-from lit_rl.rollout.draw import Key, generator
-from lit_rl.rollout.ranks import Ranks
+from lit_rl.ranks import Ranks
 from lit_rl.types import Episode, Rollout, Sample, Step
 
 # What a rank runs when it has nothing left: DDP and FSDP wait for every rank in every pass.
@@ -30,6 +30,7 @@ class Splitter:
     ranks: Ranks
     budget: int
     packed: bool
+    unit: int = 1  # a packed micro-batch is padded to a multiple of this
 
     def __call__(self, rollout: Rollout, chosen: Tensor) -> list[tuple[list[int], list[Episode]]]:
         """This rank's micro-batches of the chosen episodes, as their rows and the episodes to run.
@@ -38,7 +39,7 @@ class Splitter:
         """
         episodes = rollout.episodes
         shares = _deal(episodes, chosen.nonzero()[:, 0].tolist(), self.ranks.size)
-        plans = [fill_micro_batches(episodes, share, self.budget, self.packed) for share in shares]
+        plans = [fill_micro_batches(episodes, share, self.budget, self.packed, self.unit) for share in shares]
         own = plans[self.ranks.rank]
         own += [[]] * (max(1, *map(len, plans)) - len(own))
         return [(rows, [episodes[row] for row in rows] or [IDLE]) for rows in own]

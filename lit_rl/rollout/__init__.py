@@ -1,1 +1,1 @@
-"""From a batch of prompts to a rollout: sampling, the episode loop, and rewards."""
+"""From a batch of prompts to a rollout: the episode loop and rewards."""

@@ -6,21 +6,18 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
-from lit_rl.chat import ChatFormat
 from lit_rl.data import RecordedBatch
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError, RolloutAbandoned, require, warn
+from lit_rl.keys import Key
 from lit_rl.observation import Observation
+from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet, TrainerState
-from lit_rl.rollout.draw import Key
 from lit_rl.rollout.episodes import EpisodeLoop
-from lit_rl.rollout.ranks import Ranks
-from lit_rl.rollout.sampler import Sampler
+from lit_rl.samplers import Sampler
 from lit_rl.types import Episode, Sampling
-
-SamplerFactory = Callable[[ChatFormat, Sampling, Callable[[int], None]], Sampler]
 
 
 @dataclass
@@ -51,7 +48,7 @@ class Collector:
     """Collects episodes under one set of settings.
 
     Attributes:
-        make_sampler: Gives a sampler on the current weights. Every rank calls it, as it may gather shards.
+        open_sampler: Gives the sampler the current weights, and releases it afterwards. Every rank calls it.
         key: Names the random numbers of the prompt at a place in the batch.
         positions: The model's limit on an episode's tokens.
         measures: Functions that are only logged.
@@ -60,7 +57,7 @@ class Collector:
         on_progress: Told the tokens sampled, the episodes finished and the episodes in all, on this rank.
     """
 
-    make_sampler: SamplerFactory
+    open_sampler: Callable[[], AbstractContextManager[Sampler]]
     sampling: Sampling
     group_size: int
     key: Callable[[int], Key]
@@ -120,26 +117,18 @@ class Collector:
                 return self._reward(episodes, None if pool is None else pool.environments)
 
     def _play(self, batch: Observation, groups: Sequence[int], pool: EnvironmentPool | None) -> list[Episode]:
-        progress = {"tokens": 0, "finished": 0}
+        tokens = finished = 0
 
-        def counter(what: str) -> Callable[[int], None]:
-            def count(more: int) -> None:
-                progress[what] += more
-                self.poll()
-                self.on_progress(progress["tokens"], progress["finished"], len(groups) * self.group_size)
+        def count(more_tokens: int, more_finished: int) -> None:
+            nonlocal tokens, finished
+            tokens, finished = tokens + more_tokens, finished + more_finished
+            self.poll()
+            self.on_progress(tokens, finished, len(groups) * self.group_size)
 
-            return count
-
-        loop = EpisodeLoop(
-            self.make_sampler(batch.chat, self.sampling, counter("tokens")),
-            batch.chat,
-            self.sampling.max_new_tokens,
-            min(self.limits.max_tokens or inf, self.positions or inf),
-            self.limits,
-            pool,
-            counter("finished"),
-        )
-        return loop.play(batch, groups, self.group_size, self.key)
+        max_tokens = min(self.limits.max_tokens or inf, self.positions or inf)
+        with self.open_sampler() as sampler:
+            loop = EpisodeLoop(sampler, batch.chat, self.sampling, max_tokens, self.limits, pool, count)
+            return loop.play(batch, groups, self.group_size, self.key)
 
     def _reward(self, episodes: list[Episode], environments: Sequence[Any] | None) -> Collection:
         rows = [row for row, episode in enumerate(episodes) if episode.error is None]

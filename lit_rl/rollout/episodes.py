@@ -9,10 +9,10 @@ from lit_rl.data.alignment import add_reward
 from lit_rl.envs import EpisodeLimits, StepResult
 from lit_rl.envs.pool import EnvironmentPool, Failure
 from lit_rl.errors import require
+from lit_rl.keys import Key, generator
 from lit_rl.observation import Observation
-from lit_rl.rollout.draw import Key, generator
-from lit_rl.rollout.sampler import Completion, Request, Sampler
-from lit_rl.types import Episode, EvaluateResult, Prompt, Step, StepOutput, StopReason
+from lit_rl.samplers import Completion, Request, Sampler
+from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
 
 
 @dataclass
@@ -44,16 +44,16 @@ class EpisodeLoop:
 
     Attributes:
         max_tokens: The most tokens in an episode, with its prompt.
-        on_finished: Told how many more episodes have ended.
+        on_progress: Told often how many more tokens were drawn, and how many more episodes have ended. It may raise.
     """
 
     sampler: Sampler
     chat: ChatFormat
-    max_new_tokens: int
+    sampling: Sampling
     max_tokens: float = inf
     limits: EpisodeLimits = field(default_factory=EpisodeLimits)
     pool: EnvironmentPool | None = None
-    on_finished: Callable[[int], None] = lambda count: None
+    on_progress: Callable[[int, int], None] = lambda tokens, finished: None
 
     def play(self, batch: Observation, groups: Sequence[int], size: int, key: Callable[[int], Key]) -> list[Episode]:
         """`size` episodes of each of these prompts of the batch. `key` names a group's random numbers."""
@@ -65,18 +65,35 @@ class EpisodeLoop:
                 plays.append(_Play(len(plays), (*key(group), member), episode, sample.prompt, sample.prompt))
         if self.pool is not None:
             self._open(self.pool, plays)
-        playing = [play for play in plays if not play.over]
-        while playing:
-            completions = self.sampler.sample([self._request(play) for play in playing])
-            wave = playing[: len(completions)]
-            for play, completion in zip(wave, completions, strict=True):
-                self._act(play, completion)
-            if self.pool is not None:
-                for place, reply in self.pool.step({play.place: play.episode.steps[-1] for play in wave}).items():
-                    self._observe(plays[place], reply)
-            self.on_finished(sum(play.over for play in wave))
-            playing = [play for play in playing if not play.over]
+        sampling = self._submit(plays)
+        acted: list[_Play] = []
+        while sampling:
+            progress = self.sampler.poll()
+            self.on_progress(progress.tokens, 0)
+            for completion in progress.completions:
+                acted.append(sampling.pop(completion.episode))
+                self._act(acted[-1], completion)
+            # Environments answer together once the sampler has run dry, so that no clock decides what shares a batch.
+            if acted and (self.pool is None or not (progress.running and sampling)):
+                sampling |= self._answer(sorted(acted, key=lambda play: play.place), plays)
+                acted = []
         return [self._with_environment_rewards(play) for play in plays]
+
+    def _submit(self, plays: list[_Play]) -> dict[Key, _Play]:
+        going = {play.key: play for play in plays if not play.over}
+        for play in going.values():
+            self.sampler.submit(self._request(play))
+        return going
+
+    def _answer(self, acted: list[_Play], plays: list[_Play]) -> dict[Key, _Play]:
+        if self.pool is not None:
+            for place, reply in self.pool.step({play.place: play.episode.steps[-1] for play in acted}).items():
+                self._observe(plays[place], reply)
+        over = [play for play in acted if play.over]
+        for play in over:
+            self.sampler.forget(play.key)
+        self.on_progress(0, len(over))
+        return self._submit(acted)
 
     def _open(self, pool: EnvironmentPool, plays: list[_Play]) -> None:
         requests = []
@@ -102,9 +119,9 @@ class EpisodeLoop:
 
     def _request(self, play: _Play) -> Request:
         prompt, context = play.episode.prompt_ids, play.context
-        room = min(self.max_new_tokens, self.max_tokens - len(prompt) - len(context))
+        room = min(self.sampling.max_new_tokens, self.max_tokens - len(prompt) - len(context))
         require(room >= 1, f"Sample {play.episode.sample.id!r} leaves no room for a turn. Raise limits.max_tokens.")
-        return Request(play.key, prompt, context, int(room))
+        return Request(play.key, prompt, context, replace(self.sampling, max_new_tokens=int(room)), self.chat)
 
     def _act(self, play: _Play, completion: Completion) -> None:
         index = len(play.episode.steps)

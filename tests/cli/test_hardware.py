@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lit_rl.cli.hardware import default_precision
+from lit_rl.backends.hardware import default_precision
 from lit_rl.cli.training import CLI
 
 

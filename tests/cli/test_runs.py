@@ -17,7 +17,8 @@ def rows(folder):
     """The table without its timings."""
     with (Path(folder) / "metrics.csv").open() as file:
         return [
-            {k: float(v) for k, v in row.items() if v and not k.startswith("time/")} for row in csv.DictReader(file)
+            {k: float(v) for k, v in row.items() if v and not k.startswith(("time/", "perf/"))}
+            for row in csv.DictReader(file)
         ]
 
 

@@ -4,7 +4,19 @@ import random
 
 import torch
 
-from lit_rl import Episode, Sample, Step
+from lit_rl import Episode, Sample, Step, backends
+from lit_rl.models.network import Network
+from lit_rl.models.networks import Networks
+
+CPU = torch.device("cpu")
+
+
+def make_network(model, tuned, **options):
+    return Network(model, backends.choose(CPU), tuned, **options)
+
+
+def make_networks(*models, **options):
+    return Networks(*models, backend=backends.choose(CPU), **options)
 
 
 def naive_outputs(model, prompt, context):

@@ -6,10 +6,20 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lit_rl.models import arena, blocks, head, packing
-from lit_rl.models.kernels import can_build
-from lit_rl.models.network import Network
-from tests.models.naive import assert_same_gradient, gradients, naive_scores, naive_values, random_episodes
+from lit_rl.backends.cpu import Cpu, arena, blocks
+from lit_rl.backends.cpu.kernels import can_build
+from lit_rl.backends.cpu.softmax import SmallHead
+from lit_rl.backends.portable import attention
+from lit_rl.backends.portable.head import Head
+from tests.models.naive import (
+    CPU,
+    assert_same_gradient,
+    gradients,
+    make_network,
+    naive_scores,
+    naive_values,
+    random_episodes,
+)
 from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
 
 TOKENIZER = make_tokenizer(FEW_CHARACTERS)
@@ -40,7 +50,7 @@ def assert_matches_naive(model, episodes, paths, temperature=1.0, **options):
     """Compare the three scores, and the gradient of a random mix of them."""
     rng = torch.Generator().manual_seed(0)
     mix = torch.randn(3, sum(len(episode.action_ids) for episode in episodes), generator=rng)
-    networks = [Network(model, tuned, value_head=True, **options) for tuned in paths]
+    networks = [make_network(model, tuned, value_head=True, **options) for tuned in paths]
     value_head = networks[0].value_head
     for weight in value_head.parameters():
         nn.init.normal_(weight, std=0.1, generator=rng)
@@ -67,10 +77,11 @@ def test_scores_and_gradients(family, turns, temperature):
     assert_matches_naive(build(family), random_episodes(VOCABULARY, turns), paths, temperature)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
-@pytest.mark.usefixtures("without_kernels")
-def test_scores_and_gradients_by_the_operators_that_a_gpu_runs(monkeypatch, family):
-    monkeypatch.setattr(packing, "BLOCK_TOKENS", 9)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "gemma2", "phi"])
+def test_scores_and_gradients_on_the_portable_back_end(monkeypatch, on_backend, family):
+    on_backend("portable")
+    monkeypatch.setattr(Head, "chunk_logits", 400)
+    monkeypatch.setattr(attention, "BLOCK_TOKENS", 9)
     assert_matches_naive(build(family), random_episodes(VOCABULARY, 3), [True], 0.7)
 
 
@@ -90,8 +101,8 @@ def test_the_pad_token_may_be_the_eos_token(family):
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "phi"])
 @pytest.mark.parametrize(("chunk", "block"), [(1, 1), (400, 9)])
 def test_small_head_chunks_and_attention_blocks(monkeypatch, family, chunk, block):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", chunk)
-    monkeypatch.setattr(packing, "BLOCK_TOKENS", block)
+    monkeypatch.setattr(SmallHead, "chunk_logits", chunk)
+    monkeypatch.setattr(attention, "BLOCK_TOKENS", block)
     assert_matches_naive(build(family), random_episodes(VOCABULARY, turns=2), [True], temperature=1.3)
 
 
@@ -104,7 +115,7 @@ def test_fused_blocks_whatever_they_keep_and_wherever(monkeypatch, family, allow
     episodes = random_episodes(VOCABULARY, turns=2)
     assert any(model.model.embed_tokens.padding_idx in episode.prompt_ids for episode in episodes)
     assert_matches_naive(model, episodes, [True])
-    assert all(map(blocks.fused_block, model.model.layers)) == can_build()  # even after the naive pass
+    assert all(blocks.fused_block(block, Cpu(CPU)) for block in model.model.layers) == can_build()  # even by now
 
 
 def test_a_layer_may_have_fewer_heads_than_the_config_says():
@@ -123,7 +134,7 @@ def test_frozen_weights_get_no_gradient_and_the_rest_add_up(frozen):
     for tuned in (True, False):
         model.zero_grad()
         for seed in (0, 1):
-            Network(model, tuned)(random_episodes(VOCABULARY, seed=seed)).logprobs.sum().backward()
+            make_network(model, tuned)(random_episodes(VOCABULARY, seed=seed)).logprobs.sum().backward()
         assert all((weight.grad is not None) == weight.requires_grad for weight in model.parameters())
         found.append(gradients(model))
     assert_same_gradient(*found)
@@ -144,12 +155,12 @@ def test_a_pruned_embedding_still_learns():
 
 def test_a_hook_on_a_weight_gets_its_gradient():
     model, episodes = build("llama", tie_word_embeddings=True), random_episodes(VOCABULARY)
-    Network(model, True)(episodes).logprobs.sum().backward()
+    make_network(model, True)(episodes).logprobs.sum().backward()
     expected = gradients(model)
     model.zero_grad()
     for weight in model.parameters():
         weight.register_hook(torch.neg)
-    (-Network(model, True)(episodes).logprobs.sum()).backward()
+    (-make_network(model, True)(episodes).logprobs.sum()).backward()
     assert_same_gradient(gradients(model), expected)
 
 
@@ -159,7 +170,7 @@ def test_mixed_precision_gives_nearly_the_same_gradient(family, dtype):
     model, found = build(family), []
     for tuned, autocast in [(True, dtype), (False, None)]:
         model.zero_grad()
-        Network(model, tuned)(random_episodes(VOCABULARY), autocast=autocast).logprobs.sum().backward()
+        make_network(model, tuned)(random_episodes(VOCABULARY), autocast=autocast).logprobs.sum().backward()
         found.append([weight.grad for weight in model.parameters()])
     for mixed, exact in zip(*found, strict=True):
         assert (mixed - exact).norm() < 0.1 * exact.norm()
@@ -179,13 +190,13 @@ def test_either_score_has_its_gradient_without_the_other(score):
     model, episodes, found = build("gemma2"), random_episodes(VOCABULARY), []
     for tuned in (True, False):
         model.zero_grad()
-        getattr(Network(model, tuned)(episodes, 0.7, entropy=score == "entropy"), score).sum().backward()
+        getattr(make_network(model, tuned)(episodes, 0.7, entropy=score == "entropy"), score).sum().backward()
         found.append(gradients(model))
     assert_same_gradient(*found)
 
 
 def test_the_value_head_starts_at_zero():
-    scores = Network(build("llama"), True, value_head=True)(random_episodes(VOCABULARY), logprobs=False)
+    scores = make_network(build("llama"), True, value_head=True)(random_episodes(VOCABULARY), logprobs=False)
     assert scores.logprobs is None
     assert not scores.values.any()
 
@@ -193,7 +204,7 @@ def test_the_value_head_starts_at_zero():
 def test_the_model_works_as_usual_afterwards():
     model, ids = build("llama"), torch.tensor([[5, 6, 7]])
     before = model(ids).logits
-    Network(model, True)(random_episodes(VOCABULARY))
+    make_network(model, True)(random_episodes(VOCABULARY))
     assert torch.equal(model(ids).logits, before)
 
 
@@ -202,7 +213,7 @@ def test_a_prompt_runs_once_for_its_group(family):
     model, episodes, fed = build(family), random_episodes(VOCABULARY, prompts=(30, 30), group_size=4), []
     reader = model.get_encoder() if family == "t5" else model
     reader.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    Network(model, tuned=family == "llama")(episodes)
+    make_network(model, tuned=family == "llama")(episodes)
     continuations = sum(len(episode.context_ids) for episode in episodes)
     assert 60 <= (fed[0] if family == "t5" else sum(fed)) <= 60 + (0 if family == "t5" else continuations)
 
@@ -216,10 +227,10 @@ def test_tokens_by_vocabulary_never_exists(monkeypatch):
             self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 8 * 4000)
+    monkeypatch.setattr(SmallHead, "chunk_logits", 8 * 4000)
     model, episodes = build("llama", vocab_size=4000), random_episodes(4000, group_size=12)
     assert sum(len(episode.action_ids) for episode in episodes) > 4 * model.config.hidden_size
     with Largest() as largest:
-        scores = Network(model, True)(episodes, entropy=True)
+        scores = make_network(model, True)(episodes, entropy=True)
         (scores.logprobs + scores.entropy).sum().backward()
     assert largest.size == model.get_output_embeddings().weight.numel()

@@ -8,8 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rl import LitRLWarning
-from lit_rl.models.networks import Networks
-from tests.models.naive import naive_scores, naive_values, random_episodes
+from tests.models.naive import make_networks, naive_scores, naive_values, random_episodes
 from tests.models.test_network import TUNED, VOCABULARY, build
 
 EPISODES = random_episodes(VOCABULARY, turns=2)
@@ -23,7 +22,7 @@ def naive_logprobs(model):
 def test_known_families_get_their_path_without_a_word(family):
     with warnings.catch_warnings():
         warnings.simplefilter("error", LitRLWarning)
-        assert Networks(build(family)).policy.tuned == (family in TUNED)
+        assert make_networks(build(family)).policy.tuned == (family in TUNED)
 
 
 class RoundedProducts(TorchDispatchMode):
@@ -43,13 +42,13 @@ def test_tf32s_rounding_is_no_mismatch_where_it_was_asked_for(precision, tuned):
     torch.set_float32_matmul_precision(precision)
     try:
         with RoundedProducts():
-            assert Networks(model).policy.tuned == tuned
+            assert make_networks(model).policy.tuned == tuned
     finally:
         torch.set_float32_matmul_precision("highest")
 
 
 def test_plain_can_be_asked_for():
-    assert not Networks(build("llama"), plain=True).policy.tuned
+    assert not make_networks(build("llama"), plain=True).policy.tuned
 
 
 def scales_its_logits(model):
@@ -88,7 +87,7 @@ def test_a_model_that_breaks_a_shortcut_falls_back(oddity):
     model = build("llama")
     oddity(model)
     with pytest.warns(LitRLWarning, match="LlamaForCausalLM runs on the slower plain path"):
-        networks = Networks(model)
+        networks = make_networks(model)
     torch.testing.assert_close(networks(EPISODES, 1.0).logprobs, naive_logprobs(model), atol=1e-4, rtol=0)
 
 
@@ -104,12 +103,12 @@ def test_a_model_that_breaks_a_shortcut_falls_back(oddity):
 )
 def test_other_families_score_rightly_on_whichever_path_they_get(family, settings):
     model = build(family, **settings)
-    torch.testing.assert_close(Networks(model)(EPISODES, 1.0).logprobs, naive_logprobs(model), atol=1e-4, rtol=0)
+    torch.testing.assert_close(make_networks(model)(EPISODES, 1.0).logprobs, naive_logprobs(model), atol=1e-4, rtol=0)
 
 
 def test_a_separate_critic_gives_the_values():
     policy, critic = build("llama"), build("gpt2", seed=1)
-    networks = Networks(policy, critic, values=True)
+    networks = make_networks(policy, critic, values=True)
     nn.init.normal_(networks.value_head.weight, generator=torch.Generator().manual_seed(0))
     scores = networks(EPISODES, 1.0)
     hidden = torch.cat([naive_scores(critic, episode)[2] for episode in EPISODES])
@@ -124,7 +123,7 @@ def test_the_reference_stays_put_until_it_is_refreshed():
             return scorer(EPISODES, 1.0).logprobs
 
     model = build("llama")
-    networks, start = Networks(model, reference=True), naive_logprobs(model)
+    networks, start = make_networks(model, reference=True), naive_logprobs(model)
     assert len(list(networks.parameters())) == len(list(model.parameters()))
     model.load_state_dict(build("llama", seed=1).state_dict())
     torch.testing.assert_close(referred(), start)

@@ -7,10 +7,10 @@ import torch
 
 from lit_rl import GRPO, PPO, EvaluateResult, RLDataModule, Sampling, StepOutput
 from lit_rl.advantages import GAE
+from lit_rl.keys import Stream
 from lit_rl.modules.split import minibatches
 from lit_rl.objectives import Clipped
-from lit_rl.rollout.draw import Stream
-from lit_rl.rollout.sampler import LocalSampler
+from lit_rl.samplers import LocalSampler
 from tests.models.naive import assert_same_gradient
 from tests.modules.naive import NaiveLearner
 from tests.modules.runs import fit, letters, make_module
@@ -106,17 +106,18 @@ def test_truncated_episodes_can_be_masked(algorithm):
     assert 0 < check(algorithm, mask_truncated=True).logged("truncated")[0] < 1
 
 
-def test_the_importance_weight_is_capped(monkeypatch):
-    def astray(self, requests):
-        return [
-            replace(turn, logprobs=tuple(x + (-0.6, 0.6, -0.2)[place % 3] for place, x in enumerate(turn.logprobs)))
-            for turn in sample(self, requests)
-        ]
+def test_the_importance_weight_is_capped():
+    class Astray(LocalSampler):
+        def poll(self):
+            progress = super().poll()
+            turns = [
+                replace(turn, logprobs=tuple(x + (-0.6, 0.6, -0.2)[place % 3] for place, x in enumerate(turn.logprobs)))
+                for turn in progress.completions
+            ]
+            return replace(progress, completions=turns)
 
-    sample = LocalSampler.sample
-    monkeypatch.setattr(LocalSampler, "sample", astray)
-    assert check(GRPO, importance_cap=1.5).logged("logprob_gap")[0] > 0.4
-    check(GRPO)
+    assert check(GRPO, module={"sampler": Astray()}, importance_cap=1.5).logged("logprob_gap")[0] > 0.4
+    check(GRPO, module={"sampler": Astray()})
 
 
 @BOTH
@@ -144,7 +145,7 @@ def test_recorded_episodes_train_without_sampling(monkeypatch, algorithm, logpro
         outputs = [{"step_index": place, "base_reward": text.count("a")} for place, text in enumerate(turns)]
         return {"messages": messages, "evaluation_result": {"score": len(turns[-1]) / 4, "step_outputs": outputs}}
 
-    monkeypatch.setattr(LocalSampler, "sample", None)
+    monkeypatch.setattr(LocalSampler, "submit", None)
     rows = [row("c", "ab", "dd"), row("c", "bbb"), row("de", "a", "f", "aa"), row("de", "gg", "a"), row("c", "aa", "e")]
     data = RLDataModule(train=rows, batch_size=2)
     # A group's first tokens have one entropy. The threshold must not fall there, or rounding would decide.

@@ -1,10 +1,11 @@
 """A sampler on a tiny model, and a small game for it to play."""
 
+from lit_rl import backends
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import StepResult
 from lit_rl.models.blueprint import Blueprint
-from lit_rl.rollout.sampler import LocalSampler
-from lit_rl.types import Sampling
+from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.samplers import LocalSampler
 from tests.tiny import FEW_CHARACTERS, make_tokenizer
 
 TOKENIZER = make_tokenizer(FEW_CHARACTERS)
@@ -12,9 +13,13 @@ CHAT = ChatFormat(TOKENIZER)
 STOP_TOKENS = set(TOKENIZER.convert_tokens_to_ids(["<eos>", "<|im_end|>"]))
 
 
-def make_sampler(model, tuned=True, sampling=Sampling(), chat=CHAT, dtype=None, **options):
+def make_sampler(model, tuned=True, dtype=None, cache_bytes=2e6, token_budget=None, steps=None):
     """As a module makes it."""
-    return LocalSampler(Blueprint(model).for_decoding(dtype, tuned), tuned, chat, sampling, **options)
+    backend, sampler = backends.choose(model.device), LocalSampler()
+    backend.micro_batch_tokens = token_budget or backend.micro_batch_tokens
+    backend.steps_between_reads = steps or backend.steps_between_reads
+    sampler.update_weights(PolicyCopy(Blueprint(model), backend, dtype, tuned, cache_bytes), 7)
+    return sampler
 
 
 def count_fed(layer):

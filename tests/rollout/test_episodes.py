@@ -1,18 +1,18 @@
 import pytest
 import torch
 
-from lit_rl import LitRLError, Observation, Sample, StopReason
+from lit_rl import LitRLError, Observation, Sample, Sampling, StopReason
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import EpisodeLimits, StepResult, Tools
 from lit_rl.envs.pool import EnvironmentPool
-from lit_rl.models.network import Network
-from lit_rl.rollout import sampler as sampler_module
 from lit_rl.rollout.episodes import EpisodeLoop
-from lit_rl.rollout.sampler import Completion
-from tests.models.naive import naive_scores
+from lit_rl.samplers import Completion, Progress
+from tests.models.naive import make_network, naive_scores
 from tests.models.test_network import build
 from tests.rollout.parts import CHAT, TOKENIZER, Echo, count_fed, make_sampler
 from tests.tiny import make_tokenizer
+
+pytestmark = pytest.mark.usefixtures("unchecked")
 
 TEXT = ["abc def gh", "c", "dd ee"]
 MESSAGES = [[{"role": "user", "content": text}] for text in TEXT]
@@ -21,7 +21,9 @@ MESSAGES = [[{"role": "user", "content": text}] for text in TEXT]
 def play(environment=Echo, model=None, prompts=TEXT, size=4, limits=EpisodeLimits(), max_tokens=500, **options):
     batch = Observation.from_samples([Sample(row, prompt) for row, prompt in enumerate(prompts)], CHAT)
     with EnvironmentPool(environment, limits, CHAT) as pool:
-        loop = EpisodeLoop(make_sampler(model or build("llama"), **options), CHAT, 5, max_tokens, limits, pool)
+        loop = EpisodeLoop(
+            make_sampler(model or build("llama"), **options), CHAT, Sampling(5), max_tokens, limits, pool
+        )
         return loop.play(batch, range(len(prompts)), size, lambda group: (0, group))
 
 
@@ -45,26 +47,28 @@ def test_what_is_sampled_is_what_is_scored(family, tuned, prompts):
     assert {len(episode.steps) for episode in episodes} >= {1, 3}
     sampled = torch.tensor([logprob for e in episodes for step in e.steps for logprob in step.logprobs])
     torch.testing.assert_close(sampled, torch.cat([naive_scores(model, e)[0] for e in episodes]), atol=1e-4, rtol=0)
-    torch.testing.assert_close(sampled, Network(model, tuned)(episodes).logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(sampled, make_network(model, tuned)(episodes).logprobs, atol=1e-4, rtol=0)
     # Special tokens vanish from the text, so tokenising that again would give other ids.
     assert any(TOKENIZER.encode(step.action) != list(step.action_ids[:-1]) for e in episodes for step in e.steps)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
-def test_the_split_changes_no_episode(monkeypatch, family):
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_the_split_changes_no_episode(on_backend, backend, family):
     def tokens(**options):
         return [episode.context_ids for episode in play(model=model, prompts=MESSAGES, **options)]
 
     model = build(family)
-    expected = tokens()
-    for options in [{"tuned": False}, {"token_budget": 25}, {"cache_bytes": 1}, {"cache_bytes": 1e5}]:
+    expected = tokens(tuned=False)
+    on_backend(backend)
+    for options in [{}, {"token_budget": 25}, {"cache_bytes": 1}, {"cache_bytes": 6e4}, {"cache_bytes": 1.5e5}]:
         assert tokens(**options) == expected, options
     assert tokens(limits=EpisodeLimits(concurrency=1)) == expected
-    monkeypatch.setitem(sampler_module.TOKENS_BETWEEN_SYNCS, "cpu", 3)
-    assert tokens() == expected
 
 
-def test_earlier_turns_are_not_prefilled_again():
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_earlier_turns_are_not_prefilled_again(on_backend, backend):
+    on_backend(backend)
     model = build("llama")
     fed = count_fed(model.get_input_embeddings())
     episodes = play(replying(*[StepResult("c" * 20)] * 8), model, ["d" * 50])
@@ -145,7 +149,7 @@ def test_an_opening_that_leaves_no_room_fails_its_episode_alone():
 def test_a_prompt_that_leaves_no_room_is_refused():
     batch = Observation.from_samples([Sample("long", "c" * 20)], CHAT)
     with pytest.raises(LitRLError, match="'long' leaves no room"):
-        EpisodeLoop(make_sampler(build("llama")), CHAT, 5, 20).play(batch, [0], 1, lambda group: (0,))
+        EpisodeLoop(make_sampler(build("llama")), CHAT, Sampling(5), 20).play(batch, [0], 1, lambda group: (0,))
 
 
 def test_a_tools_reward_lands_on_the_turn_that_called_it_whatever_it_echoes():
@@ -154,16 +158,24 @@ def test_a_tools_reward_lands_on_the_turn_that_called_it_whatever_it_echoes():
         return StepResult(word.upper(), reward=2.0)
 
     class Script:
-        def sample(self, requests):
+        def submit(self, request):
+            self.episode = request.episode
+
+        def poll(self):
             ids = (*tokenizer.encode(next(turns)), tokenizer.convert_tokens_to_ids("<|im_end|>"))
-            return [Completion(ids, (0.0,) * len(ids), (0.0,) * len(ids), StopReason.STOP_TOKEN)]
+            return Progress([Completion(self.episode, ids, (0.0,) * len(ids), None, StopReason.STOP_TOKEN, 0)], 0, 0)
+
+        def forget(self, episode):
+            pass
 
     tokenizer, limits = make_tokenizer(), EpisodeLimits()
     turns = iter([r'<tool_call>{"name": "shout", "arguments": {"word": "hey\ud83d"}}</tool_call>', "done"])
     chat = ChatFormat(tokenizer)
     with EnvironmentPool(Tools([shout]), limits, chat) as pool:
         batch = Observation.from_samples([Sample(0, MESSAGES[0])], chat)
-        (episode,) = EpisodeLoop(Script(), chat, 99, 5000, limits, pool).play(batch, [0], 1, lambda group: (0,))
+        (episode,) = EpisodeLoop(Script(), chat, Sampling(99), 5000, limits, pool).play(
+            batch, [0], 1, lambda group: (0,)
+        )
     call, answer = episode.steps
     assert list(episode.action_rewards) == [0.0] * (len(call.action_ids) - 1) + [2.0] + [0.0] * len(answer.action_ids)
     assert "HEY?" in chat.decode(answer.observation_ids)

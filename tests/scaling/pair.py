@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from lit_rl import PPO, LitRLError, LoRA
+from lit_rl.models.policy_copy import PolicyCopy
 from tests.scaling.runs import fit, logits, make_data, make_module, make_trainer, samples, tiny
 from tests.scaling.scenarios import SCENARIOS
 
@@ -64,10 +65,8 @@ def evaluated(folder, **settings):
     module, data, trainer = make_module(), make_data(validate=True, val_batch_size=2), make_trainer(**settings)
     trainer.fit(module, data)
     with torch.inference_mode():
-        (
-            module.networks.blueprint.for_decoding(None, False),
-            module.networks.blueprint.for_decoding(torch.bfloat16, True),
-        )
+        for dtype in (None, torch.bfloat16):
+            PolicyCopy(module.networks.blueprint, module.networks.backend, dtype, True, 1e6).refresh()
     (metrics,) = trainer.validate(module, data, verbose=False)
     return metrics, [samples(batch) for batch in trainer.predict(module, data)]
 

@@ -77,7 +77,9 @@ class Recorder(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
         self.record.samples.append(samples(outputs["rollout"].episodes))
-        self.record.metrics.append({k: v for k, v in outputs["metrics"].items() if not k.startswith("time/")})
+        self.record.metrics.append(
+            {k: v for k, v in outputs["metrics"].items() if not k.startswith(("time/", "perf/"))}
+        )
         self.record.kl_coefs.append(module.kl_coef)
 
     def on_validation_batch_end(self, trainer, module, outputs, *_):

@@ -94,7 +94,10 @@ def launch(jobs):
 def history(run):
     with Path(run, "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
-    return [{name: float(cell) for name, cell in row.items() if cell and not name.startswith("time/")} for row in rows]
+    return [
+        {name: float(cell) for name, cell in row.items() if cell and not name.startswith(("time/", "perf/"))}
+        for row in rows
+    ]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from lit_rl import LitRLError, LoRA
 from lit_rl.models.network import Network
+from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.types import Episode, Sample, Step
 from tests.scaling.runs import TOKENIZER, fit, logits, make_module, tiny
 from tests.tiny import save_model
@@ -70,7 +71,9 @@ def test_neither_the_reference_nor_decoding_copies_the_base():
     assert [item for item in held if isinstance(item, Network)] == [networks.policy]
     assert [set(item) for item in held if isinstance(item, dict)] == [{name for name in weights if "lora_" in name}]
     for dtype in (None, torch.bfloat16):
-        assert base <= {weight.data_ptr() for weight in networks.blueprint.for_decoding(dtype, True).parameters()}
+        policy = PolicyCopy(networks.blueprint, networks.backend, dtype, True, 1e6)
+        policy.refresh()
+        assert base <= {weight.data_ptr() for weight in policy.model.parameters()}
 
 
 @pytest.mark.parametrize(("given_as", "precision"), [("folder", "32-true"), ("object", "bf16-mixed")])

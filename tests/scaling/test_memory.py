@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lit_rl import PPO, LitRLError, LoRA
-from lit_rl.models.blueprint import Blueprint
-from lit_rl.models.networks import Networks
+from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.types import Episode, Sample, Step
+from tests.models.naive import make_networks
 from tests.scaling.runs import assert_same, fit, make_module, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -31,7 +31,7 @@ def test_activation_checkpointing_gives_the_same_gradients(case, device):
 @pytest.mark.parametrize(("family", "plain", "factor"), [("llama", True, 5), ("gpt2", False, 5), ("llama", False, 2)])
 def test_activation_checkpointing_keeps_fewer_activations(family, plain, factor):
     def kept_bytes(recompute):
-        networks = Networks(tiny(family, num_hidden_layers=4), plain=plain, recompute=recompute)
+        networks = make_networks(tiny(family, num_hidden_layers=4), plain=plain, recompute=recompute)
         storages = {}
 
         def keep(tensor):
@@ -49,27 +49,27 @@ def test_activation_checkpointing_keeps_fewer_activations(family, plain, factor)
 def test_a_model_without_marked_blocks_is_told_that_nothing_is_saved(monkeypatch):
     monkeypatch.setattr("lit_rl.models.network.GradientCheckpointingLayer", type("Unused", (), {}))
     with pytest.warns(match="activation_checkpointing saves nothing"):
-        Networks(tiny(), recompute=True)
+        make_networks(tiny(), recompute=True)
 
 
 @pytest.mark.parametrize("lora", [None, LoRA(rank=2)])
-def test_the_decoding_copy_is_freed_before_the_update(lora, monkeypatch):
-    copies, alive, for_decoding = [], [], Blueprint.for_decoding
+def test_the_cache_and_the_decoding_copy_are_freed_before_the_update(lora, monkeypatch):
+    made, alive, prefill = [], [], TunedDecoder._prefill
 
-    def watched(*args):
-        model = for_decoding(*args)
-        copies.extend(map(weakref.ref, model.parameters()))
-        return model
+    def watched(decoder):
+        storages = [weight.untyped_storage() for weight in decoder._model.parameters()]
+        made.extend(map(weakref.ref, [decoder._cache, *storages]))
+        prefill(decoder)
 
-    monkeypatch.setattr(Blueprint, "for_decoding", watched)
+    monkeypatch.setattr(TunedDecoder, "_prefill", watched)
     module = make_module(lora=lora)
-    module.on_before_backward = lambda loss: alive.append(sum(copy() is not None for copy in copies))
+    module.on_before_backward = lambda loss: alive.append(sum(each() is not None for each in made))
     gc.disable()  # a cycle would hold gigabytes until Python happened to collect it
     try:
         fit(module, max_steps=1, precision="bf16-mixed")
     finally:
         gc.enable()
-    assert copies
+    assert made
     assert alive == [0]
 
 
@@ -85,8 +85,8 @@ def fail_as_cuda_does(*_, **__):
     ("where", "failure", "message"),
     [
         ("torch.nn.Module.to", fail_as_cuda_does, "load phase.*lora.*fsdp2.yaml"),
-        ("lit_rl.rollout.sampler.draw", allocate_too_much, "sample phase.*cache_gb"),
-        ("lit_rl.models.reference.Reference.scorer", fail_as_cuda_does, "score phase.*micro_batch_tokens"),
+        ("lit_rl.samplers.batching.Batcher.advance", allocate_too_much, "sample phase.*cache_gb"),
+        ("lit_rl.modules.base.score", fail_as_cuda_does, "score phase.*micro_batch_tokens"),
         ("torch.Tensor.backward", allocate_too_much, "update phase.*micro_batch_tokens.*activation_checkpointing"),
     ],
 )
@@ -102,6 +102,6 @@ def test_a_reward_that_runs_out_of_memory_names_its_settings():
 
 
 def test_other_errors_pass_unchanged(monkeypatch):
-    monkeypatch.setattr("lit_rl.rollout.sampler.draw", lambda *_: torch.ones(2) @ torch.ones(3))
+    monkeypatch.setattr("lit_rl.samplers.local.Progress", lambda *_: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="inconsistent tensor size"):
         fit(make_module())

@@ -1,0 +1,53 @@
+"""Attention over a prefix tree in one call of flex_attention."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from lit_rl.backends.cuda.compiler import Compiler
+from lit_rl.backends.portable.attention import TreeLayout
+from lit_rl.backends.protocol import Layer
+from lit_rl.backends.tree import PrefixTree
+
+BLOCK = 128  # flex skips squares of this many queries and keys
+
+
+class FlexTree(TreeLayout):
+    def __init__(self, tree: PrefixTree, device: torch.device, compiler: Compiler) -> None:
+        tree.pad(BLOCK)
+        super().__init__(tree, device)
+        self._compiler = compiler
+        self.mask = _block_mask(self.ends)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._compiler(_attend, self, layer, query, key, value, fallback=TreeLayout.attend)
+
+
+def _attend(layout: FlexTree, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    positions = layout.positions
+
+    # The window is no part of the mask, so that all layers share one.
+    def adjust(score: Tensor, row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        score = layer.cap(score)
+        if layer.window is None:
+            return score
+        return torch.where(positions[row, q] - positions[row, k] < layer.window, score, -torch.inf)
+
+    outputs: Tensor = flex_attention(query, key, value, adjust, layout.mask, layer.scale, enable_gqa=True)
+    return outputs.transpose(1, 2)
+
+
+def _block_mask(ends: Tensor) -> BlockMask:
+    """From each block's least and greatest end, so that tokens × tokens never exists."""
+
+    def listed(squares: Tensor) -> tuple[Tensor, Tensor]:
+        order = squares.int().argsort(dim=1, descending=True, stable=True)
+        return squares.sum(dim=1).int()[None, None], order.int()[None, None]
+
+    least, greatest = ends.view(-1, BLOCK).aminmax(dim=1)
+    starts = torch.arange(0, len(ends), BLOCK, device=ends.device)
+    some = (starts <= starts[:, None]) & (starts[:, None] < greatest)
+    whole = (starts < starts[:, None]) & (starts[:, None] + BLOCK <= least)
+    return BlockMask.from_kv_blocks(
+        *listed(some & ~whole), *listed(whole), BLOCK, lambda row, head, q, k: (k <= q) & (q < ends[k])
+    )

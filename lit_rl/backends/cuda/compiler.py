@@ -1,0 +1,55 @@
+"""torch.compile, as a fast path that gives itself up when it fails."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+from lit_rl.backends.protocol import Backend
+from lit_rl.errors import summarise
+
+SETTINGS = {
+    # One function serves every length, batch size, kind of layer and model.
+    "recompile_limit": 256,
+    "accumulated_recompile_limit": 1024,
+    "optimize_ddp": False,  # it would split a block at DDP's buckets
+    "skip_fsdp_guards": False,  # blocks that differ must not pass for each other
+}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """Runs functions compiled, for one of a back end's fast paths."""
+
+    backend: Backend
+    path: str
+
+    def __call__(
+        self, function: Callable[..., Any], *args: Any, fallback: Callable[..., Any] | None = None, **kwargs: Any
+    ) -> Any:
+        """If the path is off or the function doesn't compile, run `fallback`, or the function as it is."""
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if self.path not in self.backend.off:
+            try:
+                return _compiled(function, self.backend.device.type)(*args, **kwargs)
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                self.backend.turn_off(self.path, f"compiling raised {summarise(error)}")
+        return (fallback or function)(*args, **kwargs)
+
+
+@cache
+def _compiled(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    # On a CPU, Inductor has neither flex's backward nor its log-sum-exp.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Backward compiles now too, while a failure can still fall back.
+        with torch._dynamo.config.patch(SETTINGS), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            return compiled(*args, **kwargs)
+
+    return call

@@ -1,0 +1,53 @@
+"""A decoding step as a CUDA graph, which launches its hundreds of kernels in one call."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rl.backends.protocol import Backend, Draws
+from lit_rl.errors import summarise
+from lit_rl.types import Sampling
+
+
+class Graphs:
+    """Captures a step for each batch size and way of drawing. Drop it with the cache, whose addresses it holds."""
+
+    def __init__(self, step: Callable[..., Draws], backend: Backend, path: str) -> None:
+        self._step, self._backend, self._path = step, backend, path
+        self._graphs: dict[tuple[Any, ...], tuple[Sequence[Tensor], Callable[[], Draws]]] = {}
+        self._pool: Any = None  # one for all the graphs, as they never run at once
+
+    def __call__(self, sampling: Sampling, *tensors: Tensor) -> Draws:
+        if self._path in self._backend.off:
+            return self._step(sampling, *tensors)
+        key = len(tensors[0]), sampling.temperature, sampling.top_p, sampling.top_k
+        if key in self._graphs:
+            inputs, replay = self._graphs[key]
+            for fixed, tensor in zip(inputs, tensors, strict=True):
+                fixed.copy_(tensor)
+            tokens, logprobs, entropies = replay()
+            return tokens.clone(), logprobs.clone(), entropies.clone()
+        inputs = [tensor.clone() for tensor in tensors]
+        draws = self._step(sampling, *inputs)  # first for real, since nothing may compile or load in a capture
+        try:
+            self._graphs[key] = inputs, self._capture(partial(self._step, sampling, *inputs))
+        except RuntimeError as error:
+            self._backend.turn_off(self._path, f"capturing raised {summarise(error)}")
+        return draws
+
+    def _capture(self, run: Callable[[], Draws]) -> Callable[[], Draws]:
+        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # restores it, which a failed capture would not
+            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),  # NCCL has threads of its own
+        ):
+            outputs = run()
+
+        def replay() -> Draws:
+            graph.replay()
+            return outputs
+
+        return replay

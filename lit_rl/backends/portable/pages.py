@@ -1,0 +1,156 @@
+"""The pool of a paged cache, and attention over it.
+
+A token attends to two parts, its own branch and its prompt, and their results are merged by their log-sum-exps. In each
+part, neighbouring tokens form a tile, which reads once every page that any of them needs and no other.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lit_rl.backends.protocol import AttentionCall, Layer
+
+NOBODY, FREE = -1, -2  # the branch of an idle row, and the owner of a page that has none
+
+
+class Pool:
+    """Every layer's keys and values, each `[1, heads, pages · page_tokens, dim]`, and what each page holds.
+
+    Attributes:
+        owners: The number of each page's branch.
+        firsts: The position of each page's first token.
+    """
+
+    def __init__(self, calls: Sequence[AttentionCall], page_tokens: int) -> None:
+        self.page_tokens, self.pages = page_tokens, 0
+        self.stores = {call.layer.index: (call.key[:, :, :0], call.value[:, :, :0]) for call in calls}
+        self.owners, self.firsts = (calls[0].key.new_empty(0, dtype=torch.long) for _ in range(2))
+
+    def grow(self, pages: int) -> None:
+        more, self.pages = pages - self.pages, pages
+        spare = (0, 0, 0, more * self.page_tokens)  # zeros, since a weight of 0 would not hide a NaN
+        for index, (keys, values) in self.stores.items():
+            self.stores[index] = pad(keys, spare).contiguous(), pad(values, spare).contiguous()
+        self.owners, self.firsts = pad(self.owners, (0, more), value=FREE), pad(self.firsts, (0, more))
+
+    def assign(self, dealt: list[tuple[int, int, int]], free: list[int]) -> None:
+        """Record each newly dealt page's owner and first position."""
+        self.owners.index_fill_(0, self.owners.new_tensor(free), FREE)
+        if dealt:
+            pages, owners, firsts = self.columns(dealt)
+            self.owners[pages], self.firsts[pages] = owners, firsts
+
+    def columns(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        return self.owners.new_tensor(list(zip(*rows, strict=True)))
+
+
+class Part(NamedTuple):
+    """What tokens read of one branch each. The first three are `[tiles, tokens a tile]`.
+
+    Attributes:
+        branches: The number of that branch.
+        lasts: The last position there that the token sees.
+        positions: The token's own.
+        counts: `[tiles]`, how many pages each tile reads.
+        pages: `[tiles, the pool's pages]`, those pages first.
+    """
+
+    branches: Tensor
+    lasts: Tensor
+    positions: Tensor
+    counts: Tensor
+    pages: Tensor
+
+    def trimmed(self) -> "Part":
+        """Without the columns of `pages` that no tile reads, for which the host waits."""
+        return self._replace(pages=self.pages[:, : max(1, int(self.counts.max()))])
+
+
+def plan(
+    owners: Tensor, firsts: Tensor, page_tokens: int, positions: Tensor, index: Tensor, tiles: tuple[int, int]
+) -> tuple[Tensor, Part, Part]:
+    """Each token's place in the pool, and its two parts. Shapes depend on no value, and the host reads none."""
+
+    def part(branches: Tensor, lasts: Tensor, tile: int) -> Part:
+        branches, lasts, own = (
+            pad(column, (0, -len(column) % tile), value=NOBODY).view(-1, tile)
+            for column in (branches, lasts, positions)
+        )
+        totals = ((owners == branches[..., None]) & (firsts <= lasts[..., None])).any(dim=1).cumsum(dim=1)
+        ranks = torch.arange(1, len(owners) + 1, device=owners.device).expand_as(totals).contiguous()
+        pages = torch.searchsorted(totals, ranks).clamp(max=len(owners) - 1)
+        return Part(branches, lasts, own, totals[:, -1].int(), pages.int())
+
+    branches, prompts, starts = index
+    offsets = (positions - starts) % page_tokens
+    holds = (owners == branches[:, None]) & (firsts == (positions - offsets)[:, None])
+    pages = (holds * torch.arange(len(owners), device=owners.device)).sum(dim=1)  # 0 for a token that has none
+    return pages * page_tokens + offsets, part(branches, positions, tiles[0]), part(prompts, starts - 1, tiles[1])
+
+
+class PagedLayout:
+    """A `Layout` for any tokens of any branches, in one row. All are written before any is read.
+
+    Args:
+        index: `[3, tokens]`: the number of each token's branch, that of its prompt, and the prompt's length.
+        tiles: The tokens in a tile, for their own branches and for their prompts.
+    """
+
+    def __init__(self, pool: Pool, ids: Tensor, positions: Tensor, index: Tensor, tiles: tuple[int, int]) -> None:
+        self.ids, self.positions = ids[None], positions[None]
+        self.stores, self.owners, self.firsts, self.page_tokens = (
+            pool.stores,
+            pool.owners,
+            pool.firsts,
+            pool.page_tokens,
+        )
+        self.places, *self.parts = self._plan(pool.owners, pool.firsts, pool.page_tokens, positions, index, tiles)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self.stores[layer.index]
+        keys[:, :, self.places], values[:, :, self.places] = key, value
+        tokens, heads, found = query.shape[2], key.shape[1], []
+        for part in self.parts:
+            # Heads that share a key become extra queries of it: `[tiles, key heads, tokens a tile · group, dim]`.
+            tiled = pad(query[0], (0, 0, 0, part.branches.numel() - tokens)).unflatten(1, part.branches.shape)
+            tiled = tiled.unflatten(0, (heads, -1)).permute(2, 0, 3, 1, 4)
+            outputs, masses = self._read(layer, tiled.flatten(2, 3).contiguous(), keys, values, part)
+            for result in (outputs, masses[..., None]):
+                found.append(result.unflatten(2, tiled.shape[2:4]).transpose(1, 2).flatten(2, 3).flatten(0, 1)[:tokens])
+        own, own_mass, prompt, prompt_mass = found
+        share = (prompt_mass - own_mass).sigmoid().nan_to_num(0.0)  # an idle row reads nothing at all
+        return torch.lerp(own.float(), prompt.float(), share).to(value.dtype)[None]
+
+    def visible(self, layer: Layer, part: Part, tile: Tensor, token: Tensor, place: Tensor) -> Tensor:
+        """Whether a token of a tile sees a place in the pool."""
+        page = place // self.page_tokens
+        position = self.firsts[page] + place % self.page_tokens
+        seen = (self.owners[page] == part.branches[tile, token]) & (position <= part.lasts[tile, token])
+        return seen if layer.window is None else seen & (part.positions[tile, token] - position < layer.window)
+
+    def _plan(self, *arguments: Any) -> tuple[Tensor, Part, Part]:
+        places, own, prompt = plan(*arguments)
+        return places, own.trimmed(), prompt.trimmed()
+
+    def _read(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Part) -> tuple[Tensor, Tensor]:
+        """The tiles' outputs, and the log-sum-exps of their scores, which are in fp32."""
+
+        def steps(count: int) -> Tensor:
+            return torch.arange(count, device=query.device)
+
+        def gathered(store: Tensor) -> Tensor:
+            return store[0].unflatten(1, (-1, self.page_tokens))[:, pages].flatten(2, 3)
+
+        listed = steps(part.pages.shape[1]) < part.counts[:, None]
+        pages, (tiles, tile) = part.pages.long().where(listed, 0), part.branches.shape
+        places = (pages[..., None] * self.page_tokens + steps(self.page_tokens)).flatten(1)
+        token = steps(query.shape[2]) // (query.shape[2] // tile)
+        visible = self.visible(layer, part, steps(tiles)[:, None, None], token[:, None], places[:, None])
+        scores = layer.cap(query.transpose(0, 1).float() @ gathered(keys).float().mT * layer.scale)
+        scores = scores.masked_fill_(~visible, -torch.inf)
+        masses = scores.logsumexp(dim=-1, keepdim=True)
+        weights = scores.sub_(masses.nan_to_num(torch.nan, neginf=0.0)).exp_().to(values.dtype)
+        return (weights @ gathered(values)).transpose(0, 1), masses[..., 0].transpose(0, 1)

@@ -1,0 +1,184 @@
+"""What a back end provides, and the types that it shares with the models and the samplers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lit_rl.backends.tree import PrefixTree
+from lit_rl.types import Sampling
+
+Tokens = tuple[int, ...]
+Forwards = dict[nn.Module, Callable[..., Any]]  # what stands in for some modules' `forward`
+Draws = tuple[Tensor, Tensor, Tensor]  # each row's token, its log-probability, and the entropy
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One attention layer's settings. Compiled blocks share their code, so there its `index` is `None`."""
+
+    index: int | None
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    def cap(self, scores: Tensor) -> Tensor:
+        return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
+
+
+class AttentionCall(NamedTuple):
+    """What a layer hands to attention for one token, which shows the shapes and types that it needs."""
+
+    layer: Layer
+    query: Tensor
+    key: Tensor
+    value: Tensor
+
+
+@dataclass(frozen=True)
+class LogitShape:
+    """What a model does to its head's output: `softcap · tanh(scale · x / softcap)`, or just the scaling."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "LogitShape":
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def apply(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        factor = self.scale
+        if self.softcap is not None:
+            logits, factor = torch.tanh(logits * (self.scale / self.softcap)), self.softcap
+        return logits if factor == temperature else logits * (factor / temperature)
+
+
+class Layout(Protocol):
+    """The tokens of one forward pass, `[rows, tokens]`, and who may see whom."""
+
+    ids: Tensor
+    positions: Tensor
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Take `[rows, heads, tokens, dim]` each, and give `[rows, tokens, heads, dim]`."""
+
+
+@dataclass(eq=False)
+class Branch:
+    """Tokens in a key-value cache: a prompt, which episodes share, or what follows it in one of them.
+
+    Attributes:
+        room: The most tokens that it will hold.
+        prompt: The branch that it continues, unless it is a prompt.
+        tokens: What it holds, or will after a prefill.
+        known: How many of those have their keys and values in the cache.
+    """
+
+    room: int
+    prompt: "Branch | None" = None
+    tokens: Tokens = ()
+    known: int = 0
+
+    @property
+    def start(self) -> int:
+        """The position of its first token."""
+        return 0 if self.prompt is None else self.prompt.room
+
+
+class Cache(Protocol):
+    """Keys and values for decoding. Each prompt is stored once, however many rows continue it."""
+
+    def size(self, branches: Sequence[Branch]) -> int:
+        """How many tokens' worth of memory these take together."""
+
+    def hold(self, branches: Sequence[Branch]) -> None:
+        """Make room for these, and forget all others."""
+
+    def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
+        """The passes that store the tokens that these don't know yet. Prompts come first."""
+
+    def arrange(self, branches: Sequence[Branch], rows: int) -> tuple[list[Branch], Tensor]:
+        """Put the branches in rows, with idle ones at the end. Give their order, and the `index` for `step`."""
+
+    def step(self, ids: Tensor, positions: Tensor, index: Tensor) -> Layout:
+        """The pass that feeds each row one token."""
+
+
+class Backend(Protocol):
+    """The operations that differ by hardware. `Portable` does each in plain torch, and the others build on it.
+
+    A fast path is a named part that departs from `Portable`. It is compared with it at start-up, and can be turned off.
+
+    Attributes:
+        scoring_paths: The fast paths of scoring and training. One may need those before it.
+        decoding_paths: Those of sampling.
+        off: The reason for each that is off.
+        micro_batch_tokens: The most tokens in a forward pass. It starts as the default where `memory` is unknown.
+        steps_between_reads: How far decoding runs before the host looks for finished rows.
+        row_counts: The only batch sizes of a decoding step, if shapes are fixed.
+    """
+
+    name: str
+    device: torch.device
+    scoring_paths: tuple[str, ...]
+    decoding_paths: tuple[str, ...]
+    off: dict[str, str]
+    micro_batch_tokens: int
+    steps_between_reads: int
+    row_counts: tuple[int, ...]
+
+    def turn_off(self, path: str, reason: str) -> None:
+        """Give a fast path up, with a warning."""
+
+    def running(self) -> AbstractContextManager:
+        """The process-wide settings that a step needs, for as long as it lasts."""
+
+    def synchronize(self) -> None:
+        """Wait for the device."""
+
+    def memory(self) -> int | None:
+        """The bytes that this process can still take, if the device has memory of its own."""
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that this process has held, if known."""
+
+    def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Memory for a large tensor that lasts one phase of a step."""
+
+    def end_phase(self) -> None:
+        """Let the next phase of the step use the memory that this one has freed."""
+
+    def close(self) -> None:
+        """Give all spare memory back to the system."""
+
+    @property
+    def length_unit(self) -> int:
+        """A packed row should be padded to a multiple of this."""
+
+    def tree(self, tree: PrefixTree) -> Layout:
+        """Attention over a packed row."""
+
+    def stand_ins(self, model: Any, blocks: Sequence[nn.Module], autocast: torch.dtype | None) -> Forwards:
+        """Faster forwards for a pass over a `tree`."""
+
+    def score(
+        self, head: nn.Linear, shape: LogitShape, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The log-probability of each of `targets` after its row of `hidden`, and on request the entropy there."""
+
+    def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
+        """A cache for these layers, whose branches will have at most this `size`."""
+
+    def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
+        """Faster forwards for a frozen model, until its weights change. Only `blocks` are given a `Cache`'s layouts."""
+
+    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling) -> Draws:
+        """A token for each row by inverse CDF. The other two numbers are taken before top-p and top-k."""
+
+    def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
+        """A decoding step, which reads nothing that changes but its arguments and the cache, at less cost a call."""

@@ -1,0 +1,51 @@
+"""Which weights are in 16 bits under mixed precision."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from lit_rl.backends.protocol import Forwards
+from lit_rl.models.lora import unwrap
+
+
+def weight_types(model: Any, dtype: torch.dtype | None) -> Callable[[str], torch.dtype | None]:
+    """Each weight's type, by its name, in a copy of that `dtype`. Models name those that would overflow or drift."""
+    patterns = [name.replace("*", ".*") for name in unwrap(model)._get_dtype_plan(dtype)]
+    return lambda name: torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
+
+
+def fp32_layers(model: Any, autocast: torch.dtype | None) -> Forwards:
+    """Forwards that keep autocast out of the linear layers with such weights."""
+    if not model._get_dtype_plan(autocast):
+        return {}
+    type_of = weight_types(model, autocast)
+    layers = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear}
+    return {layer: partial(_in_fp32, layer) for name, layer in layers.items() if type_of(f"{name}.weight") != autocast}
+
+
+def _in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    with torch.autocast(inputs.device.type, enabled=False):
+        bias = None if layer.bias is None else layer.bias.float()
+        return nn.functional.linear(inputs.float(), layer.weight.float(), bias)
+
+
+def narrow_base(model: Any, autocast: torch.dtype) -> None:
+    """Of a base that was published and loaded in autocast's type, leave in it only what autocast would round anyway."""
+    embedding = unwrap(model).get_input_embeddings().weight  # whose type is that of the residual stream
+    products = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D)} - {embedding}
+    for weight in model.parameters():
+        if weight not in products and weight.ndim < 3:  # a mixture's experts have three dimensions
+            weight.data = weight.data.float()
+    model.narrowed_for = autocast
+
+
+def widen_base(model: Any, autocast: torch.dtype | None) -> None:
+    """Undo `narrow_base` if the precision has changed since."""
+    if vars(model).get("narrowed_for", autocast) != autocast:
+        model.float()
+        del model.narrowed_for

@@ -1,0 +1,42 @@
+"""The processes of a run."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# A rank that has played its share waits for the others' sampling, environments and rewards. NCCL would abort the run
+# after 30 minutes, so that wait is on the host. A rank that dies still ends it at once, by closing its connections.
+PATIENCE = timedelta(days=7)
+_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among all. The methods are collectives: every rank must call them, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of_process(cls) -> Self:
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item, however long the last one takes to arrive."""
+        items = [item] * self.size
+        if self.size > 1:
+            if dist.group.WORLD not in _host_groups:
+                _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=PATIENCE)
+            dist.all_gather_object(items, item, _host_groups[dist.group.WORLD])
+        return items
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor

@@ -1,0 +1,70 @@
+"""The start-up check of decoding. It runs every batch size that sampling will, so nothing compiles later."""
+
+from dataclasses import replace
+
+import torch
+
+from lit_rl.backends.portable import Portable
+from lit_rl.backends.protocol import LogitShape
+from lit_rl.errors import warn
+from lit_rl.models.check import keep_sound_paths, logprob_gap, probe_episodes, tolerance
+from lit_rl.models.network import Network
+from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.ranks import Ranks
+from lit_rl.samplers.batching import Batcher
+from lit_rl.samplers.protocol import Request
+from lit_rl.samplers.tuned import TunedDecoder
+from lit_rl.samplers.turn import Turn
+from lit_rl.types import Step
+
+
+def check_decoding(policy: PolicyCopy, like: Request) -> None:
+    """Turn off the fast paths that depart from the model's own forward, and the tuned path if that is not enough."""
+    backend = policy.backend
+    # Each rank decides for itself, since sampling has no collectives.
+    if problem := keep_sound_paths(backend, backend.decoding_paths, lambda: _fault(policy, like), Ranks()):
+        policy.tuned = False
+        warn(f"{type(policy.model).__name__} samples on the slower plain path, with the same results: {problem}.")
+
+
+def _fault(policy: PolicyCopy, like: Request) -> str | None:
+    decoder, counts = TunedDecoder(policy), policy.backend.row_counts
+    for fewer, rows in zip((0, *counts), counts or (0,), strict=False):
+        if fewer < decoder.most_rows:
+            decoder.least_rows = rows
+            if problem := _decoding_fault(policy, decoder, like):
+                return problem
+    return _draw_fault(policy, like)
+
+
+def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request) -> str | None:
+    episodes, batcher = probe_episodes(policy.model), Batcher(decoder, policy.backend.steps_between_reads)
+    sampling = replace(like.sampling, max_new_tokens=3, stop=None)
+    turns = [
+        Turn(Request((e.group,), e.prompt_ids, e.action_ids[: e.group], sampling, like.chat), set()) for e in episodes
+    ]
+    for turn in turns:
+        batcher.submit(turn)
+    while not all(turn.stop_reason for turn in turns):
+        for turn in batcher.advance()[0]:
+            batcher.forget(turn.request.episode)
+    steps = [Step(0, observation_ids=turn.request.context, action_ids=tuple(turn.tokens)) for turn in turns]
+    sampled = [replace(episode, steps=(step,)) for episode, step in zip(episodes, steps, strict=True)]
+    temperature = sampling.temperature or 1.0
+    expected = Network(policy.model, policy.backend, tuned=False)(sampled, temperature).logprobs
+    found = expected.new_tensor([logprob for turn in turns for logprob in turn.completion(0).logprobs])
+    return logprob_gap(found, expected, tolerance(policy.model, None) / min(1, temperature))
+
+
+def _draw_fault(policy: PolicyCopy, like: Request) -> str | None:
+    """A wrong token would come with its right log-probability, so the draw has a check of its own."""
+    backend, head = policy.backend, policy.model.get_output_embeddings().weight
+    rows, words = min(backend.row_counts, default=32), torch.arange(len(head), device=head.device)
+    # A few likely words, so that rounding moves no uniform from one to the next.
+    logits = torch.where(words % (1 + len(head) // 8) == 0, words / len(head), -1e3).to(head.dtype).repeat(rows, 1)
+    uniforms = (torch.arange(rows, device=head.device, dtype=torch.float32) + 0.5) / rows
+    found, expected = (
+        each.draw(logits.clone(), LogitShape.of(policy.model), uniforms, like.sampling)[0]
+        for each in (backend, Portable(backend.device))
+    )
+    return None if (found != expected).sum() <= 1 else "it drew other tokens"

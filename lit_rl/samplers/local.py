@@ -1,0 +1,80 @@
+"""Sampling in the trainer's own process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from lit_rl.keys import Key
+from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.samplers.batching import Batcher
+from lit_rl.samplers.check import check_decoding
+from lit_rl.samplers.plain import PlainDecoder
+from lit_rl.samplers.protocol import Progress, Request
+from lit_rl.samplers.tuned import TunedDecoder
+from lit_rl.samplers.turn import Turn
+
+_checked: WeakSet[PolicyCopy] = WeakSet()
+
+
+class LocalSampler:
+    """The default `Sampler`. It decodes on the trainer's device, within the module's `cache_gb`."""
+
+    def __init__(self) -> None:
+        self._policy: PolicyCopy | None = None
+        self._batcher: Batcher | None = None
+
+    def update_weights(self, policy: PolicyCopy, version: int) -> None:
+        self._policy, self._version, self._batcher = policy, version, None  # the old weights made its keys and values
+        policy.backend.end_phase()
+        policy.refresh()
+        self._end_tokens = _end_tokens(policy.model)
+
+    def submit(self, request: Request) -> None:
+        if self._batcher is None:
+            with self._decoding() as policy:
+                if policy.tuned and policy not in _checked:
+                    check_decoding(policy, request)
+                    _checked.add(policy)
+                decoder = TunedDecoder(policy) if policy.tuned else PlainDecoder(policy)
+                self._batcher = Batcher(decoder, policy.backend.steps_between_reads)
+        self._batcher.submit(Turn(request, request.chat.turn_end_ids | self._end_tokens))
+
+    def poll(self) -> Progress:
+        if self._batcher is None:
+            return Progress([], 0, 0)
+        with self._decoding():
+            finished, tokens = self._batcher.advance()
+        return Progress([turn.completion(self._version) for turn in finished], tokens, len(self._batcher.running))
+
+    def forget(self, episode: Key) -> None:
+        if self._batcher is not None:
+            self._batcher.forget(episode)
+
+    def release(self) -> None:
+        policy, self._policy, self._batcher = self._policy, None, None
+        if policy is not None:
+            policy.release()
+            policy.backend.end_phase()
+
+    @contextmanager
+    def _decoding(self) -> Iterator[PolicyCopy]:
+        assert self._policy is not None, "a sampler needs weights first"
+        # The weights already have their type, and autocast would convert them again for every token. Inference mode,
+        # which Lightning validates in, would need compiled code of its own.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self._policy.backend.device.type, enabled=False),
+        ):
+            yield self._policy
+
+
+def _end_tokens(model: Any) -> set[int]:
+    ends: set[int] = set()
+    for config in (model.config.get_text_config(), model.generation_config):
+        ids = getattr(config, "eos_token_id", None)
+        ends.update([ids] if isinstance(ids, int) else ids or ())
+    return ends

@@ -1,0 +1,98 @@
+"""Decoding on the plain path, over the model's own cache."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
+
+from lit_rl.backends.protocol import Draws, LogitShape
+from lit_rl.keys import Key
+from lit_rl.models.attention import standing_in
+from lit_rl.models.memory import cached_bytes
+from lit_rl.models.padded import distinct, encode, keeping, pad
+from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
+from lit_rl.samplers.protocol import Request
+from lit_rl.samplers.turn import Turn
+
+
+class PlainDecoder:
+    """Uses the model's own cache, a wave at a time. A recurrent state can't step over padding, so none joins late."""
+
+    episodes: Collection[Key] = ()
+
+    def __init__(self, policy: PolicyCopy) -> None:
+        self._model, self._backend, self._device = policy.model, policy.backend, policy.backend.device
+        self.most_rows, memory = divide_memory(policy)
+        self._budget = memory / cached_bytes(self._model.config, self._model.dtype.itemsize)
+        self._forwards = self._backend.decoding_stand_ins(self._model, (), policy.may_copy)
+        self._last_position = last_position(self._model)
+        self._lengths: list[tuple[int, int]] = []  # of the next wave's given tokens, and of its turns
+        self._wave: list[Turn] = []
+        self._cache: Any = None
+
+    def admit(self, request: Request) -> bool:
+        lengths = [*self._lengths, (len(request.prompt) + len(request.context), request.sampling.max_new_tokens)]
+        if self._wave or (self._lengths and len(lengths) * sum(map(max, zip(*lengths, strict=True))) > self._budget):
+            return False
+        self._lengths = lengths
+        return True
+
+    def decode(self, turns: Sequence[Turn], steps: int) -> int:
+        draws: list[Draws] = []
+        with standing_in(self._forwards):
+            for uniforms in uniforms_for(turns, steps, len(turns), self._device):
+                logits = (
+                    self._feed(draws[-1][0]) if draws else self._resume(turns) if self._wave else self._begin(turns)
+                )
+                draws.append(self._backend.draw(logits, LogitShape(), uniforms, turns[0].request.sampling))
+        count, self._wave, self._lengths = sum(read_draws(turns, draws)), list(turns), []
+        if all(turn.stop_reason for turn in turns):
+            self._wave, self._cache = [], None
+        return count
+
+    def forget(self, episode: Key) -> None:
+        pass
+
+    def _begin(self, turns: Sequence[Turn]) -> Tensor:
+        unique, index = distinct([turn.request.prompt + turn.request.context for turn in turns], self._device)
+        self._encoded: Tensor | None = None
+        if self._model.config.is_encoder_decoder:
+            self._encoded, self._mask = encode(self._model, unique, self._device)
+            ids = torch.full((len(unique), 1), self._model.config.decoder_start_token_id, device=self._device)
+        else:
+            ids, self._mask = pad(unique, self._device, side="left")
+        logits = self._forward(ids)
+        self._select(index)
+        return logits[index]
+
+    def _resume(self, turns: Sequence[Turn]) -> Tensor:
+        if len(turns) < len(self._wave):
+            places = {turn: place for place, turn in enumerate(self._wave)}
+            self._select(torch.tensor([places[turn] for turn in turns], device=self._device))
+        return self._feed(torch.tensor([turn.tokens[-1] for turn in turns], device=self._device))
+
+    def _feed(self, tokens: Tensor) -> Tensor:
+        if self._encoded is None:
+            self._mask = torch.cat([self._mask, self._mask.new_ones(len(tokens), 1)], dim=1)
+        return self._forward(tokens[:, None])
+
+    def _select(self, index: Tensor) -> None:
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+        self._encoded = None if self._encoded is None else self._encoded[index]
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        inputs: dict[str, Any]
+        if self._encoded is None:
+            positions = (self._mask.cumsum(dim=1) - 1).clamp(0, self._last_position)[:, -ids.shape[1] :]
+            # An index, since the slice for `logits_to_keep=1` makes a CPU copy the head's weights for every row.
+            last = torch.full((1,), ids.shape[1] - 1, device=self._device)
+            inputs = {"input_ids": ids, "position_ids": positions, **keeping(self._model, last)}
+        else:
+            inputs = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(self._encoded)}
+        output = self._model(**inputs, attention_mask=self._mask, cache=self._cache, use_cache=True)
+        self._cache = output.cache
+        return output.logits[:, -1]

@@ -1,0 +1,71 @@
+"""A completion in the making."""
+
+from collections.abc import Sequence, Set
+from functools import cached_property
+from math import isnan
+
+import numpy as np
+
+from lit_rl.errors import require
+from lit_rl.keys import generator
+from lit_rl.samplers.protocol import Completion, Request
+from lit_rl.types import StopReason
+
+
+class Turn:
+    def __init__(self, request: Request, stop_tokens: Set[int]) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.stop_reason: StopReason | None = None
+        self._stop_tokens = stop_tokens
+        self._logprobs: list[float] = []
+        self._entropies: list[float] = []
+
+    @property
+    def room(self) -> int:
+        return self.request.sampling.max_new_tokens - len(self.tokens)
+
+    def uniforms(self, steps: int) -> np.ndarray:
+        """For its next tokens, or as many as it has room for."""
+        return self._uniforms[len(self.tokens) :][:steps]
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> int:
+        """Take draws until one ends the turn, and say how many that were."""
+        count = min(len(tokens), self.room)
+        for place in range(count):
+            self.tokens.append(tokens[place])
+            if reason := self._stop():
+                self.stop_reason, count = reason, place + 1
+                break
+        require(
+            not isnan(sum(logprobs[:count])),
+            "The policy's logits are not finite, so it can't be sampled. If training caused this, lower lr; "
+            "under 16-mixed precision, use bf16-mixed.",
+        )
+        self._logprobs += logprobs[:count]
+        self._entropies += entropies[:count]
+        if self.stop_reason is None and not self.room:
+            self.stop_reason = StopReason.LENGTH
+        return count
+
+    def completion(self, version: int) -> Completion:
+        assert self.stop_reason is not None
+        numbers = tuple(self._logprobs), tuple(self._entropies)
+        return Completion(self.request.episode, tuple(self.tokens), *numbers, self.stop_reason, version)
+
+    @cached_property
+    def _uniforms(self) -> np.ndarray:
+        key = (*self.request.episode, len(self.request.context))
+        return generator(key).random(self.request.sampling.max_new_tokens, np.float32)
+
+    def _stop(self) -> StopReason | None:
+        if self.tokens[-1] in self._stop_tokens:
+            return StopReason.STOP_TOKEN
+        if self.request.sampling.stop:
+            stops = self.request.sampling.stop_strings
+            # A token is at least a byte. The spare one takes the leading space that some tokenizers strip.
+            reach = max(len(stop.encode()) for stop in stops) + 1
+            tail = self.request.chat.decode(self.tokens[-reach:], keep_special=True)
+            if any(stop in tail for stop in stops):
+                return StopReason.STOP_STRING
+        return None
