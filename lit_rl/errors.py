@@ -24,8 +24,9 @@ def require(condition: object, message: str) -> None:
 
 
 def summarise(error: BaseException) -> str:
-    """Another library's error in one line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    """The start of another library's error, in one line."""
+    opening = str(error).strip().partition("\n\n")[0]
+    return f"{type(error).__name__}: {' '.join(opening.split())[:300]}"
 
 
 _said: dict[str, str] = {}

@@ -37,7 +37,7 @@ class Echo:
 def make_module(algorithm=GRPO, policy=None, **settings):
     defaults = {"rewards": early_letters, "sampling": Sampling(max_new_tokens=5, temperature=0.9), "lr": 1e-3}
     defaults |= {"tokenizer": TOKENIZER, "group_size": 4, "kl_coef": 0.1, "seed": 0}
-    return algorithm(policy or tiny(), **defaults | settings)
+    return algorithm(tiny() if policy is None else policy, **defaults | settings)
 
 
 def make_data(prompts=PROMPTS, validate=False, **settings):

@@ -31,7 +31,7 @@ class Cpu(Portable):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with allocator.keeping_freed_memory():
+        with super().running(), allocator.keeping_freed_memory():
             try:
                 yield
             except BaseException:  # after which Lightning tears nothing down

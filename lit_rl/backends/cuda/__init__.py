@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers.utils import output_capturing
 
 from lit_rl.backends.cuda.attention import BLOCK, FlexTree
 from lit_rl.backends.cuda.cache import FlexCache, FlexPages
@@ -112,4 +113,8 @@ class Cuda(Portable):
 
 
 def _block_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(block).forward(block, *args, **kwargs)
+    # Once asked for hidden states, transformers leaves hooks behind, which compile only after this is set.
+    token = output_capturing._active_collector.set(None)
+    outputs = type(block).forward(block, *args, **kwargs)
+    output_capturing._active_collector.reset(token)
+    return outputs
