@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo setup test test-slow lint bench
+.PHONY: demo setup test test-slow lint bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/lit-rl fit -c configs/grpo.yaml $(ARGS)
@@ -23,6 +23,9 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: .venv/.core
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # An empty file in .venv records each set of extras, so a target installs only when the requirements have changed.
 .venv/.dev: EXTRAS := [dev]

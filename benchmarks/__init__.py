@@ -1,1 +1,1 @@
-"""Measurements behind the figures in docs/: speed against TRL, how cost grows, and learning comparisons."""
+"""Measurements behind the figures in docs/: speed, how cost grows, and learning comparisons."""

@@ -2,14 +2,13 @@
 
 import argparse
 import json
-from statistics import median
-
-import torch
+import sys
+from dataclasses import asdict
 
 from benchmarks.flops import matmul_rate
-from benchmarks.processes import OUTPUT, old_trl_environment, run_job
+from benchmarks.measure import hardware, hardware_name, medians
+from benchmarks.processes import OUTPUT, JobFailed, old_trl_environment, run_job
 from benchmarks.workloads import WORKLOADS, make_rows
-from lit_rl.backends.hardware import default_precision
 
 # Sampling time depends on the mode alone and the rest on the micro-batch alone, so one trial tries one of each.
 TRIALS = [(8, "generate"), (2, "continuous_batching"), (4, "static_cache")]
@@ -19,10 +18,7 @@ SMALL_TRIALS = [(32, "generate"), (16, "continuous_batching"), (8, "static_cache
 def run_trl(name, label, settings):
     if name == "ppo":
         return run_job("run_trl_ppo", label, settings, old_trl_environment())
-    result = run_job("run_trl", label, settings)
-    for step in result["steps"] if result else ():
-        step["score"] = step.pop("sample_and_score") - step["sample"]
-    return result
+    return run_job("run_trl", label, settings)
 
 
 def best_trl_settings(name, settings):
@@ -35,9 +31,11 @@ def best_trl_settings(name, settings):
             for mode in dict.fromkeys(["generate" if name == "ppo" else generation, "generate"]):
                 choice = {"micro_batch": micro_batch, "generation": mode}
                 label = f"{name}-trl-{micro_batch}-{mode}"
-                if result := run_trl(name, label, settings | choice | {"steps": 2} | fewer):
-                    trials.append(choice | result["steps"][-1])
+                try:
+                    trials.append(choice | run_trl(name, label, settings | choice | {"steps": 2} | fewer)["steps"][-1])
                     break
+                except JobFailed as failure:
+                    print(f"  {failure}", file=sys.stderr, flush=True)
         path.write_text(json.dumps(trials, indent=1), encoding="utf-8")
     trials = json.loads(path.read_text(encoding="utf-8"))
     return {
@@ -47,19 +45,12 @@ def best_trl_settings(name, settings):
 
 
 def table_row(name, trainer, result, flops, rate):
-    steps = result["steps"][1:]
-    seconds = [step["seconds"] for step in steps]
-    sample, score, tokens = (median(step[key] for step in steps) for key in ("sample", "score", "tokens"))
-    update = median(step["seconds"] - step["sample"] - step["score"] for step in steps)
-    share = flops / median(seconds) / rate
+    step, seconds = medians(result), [step["seconds"] for step in result["steps"][1:]]
     return (
-        f"| {name} | {trainer} | {median(seconds):.1f} ({min(seconds):.1f}–{max(seconds):.1f}) | {tokens:,.0f} "
-        f"| {sample:.1f} | {score:.1f} | {update:.1f} | {result['peak_gb']:.2f} | {share:.0%} |"
+        f"| {name} | {trainer} | {step['seconds']:.1f} ({min(seconds):.1f}–{max(seconds):.1f}) | {step['tokens']:,.0f} "
+        f"| {step['sample']:.1f} | {step['score']:.1f} | {step['update']:.1f} | {result['peak_gb']:.2f} "
+        f"| {flops / step['seconds'] / rate:.0%} |"
     )
-
-
-def step_median(result, key):
-    return median(step[key] for step in result["steps"][1:])
 
 
 def main():
@@ -67,27 +58,22 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--data", help="GSM8K as JSON Lines; by default it comes from the hub")
     arguments = parser.parse_args()
-    precision, cuda = default_precision(), torch.cuda.is_available()
-    rate = matmul_rate(precision)
-    processor = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
-    print(
-        f"{torch.cuda.get_device_name() if cuda else processor}, {precision}, products at {rate / 1e9:,.0f} GFLOP/s\n"
-    )
+    machine = hardware()
+    rate = matmul_rate(machine["precision"])
+    print(f"{hardware_name()}, {machine['precision']}, products at {rate / 1e9:,.0f} GFLOP/s\n")
     print("| Workload | Trainer | Seconds a step | Tokens sampled | Sample | Score | Update | Peak GB | Of peak rate |")
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     ratios = [""]
     for name in arguments.workloads:
-        settings = {"workload": name, "precision": precision, "cuda": cuda, "steps": 1 + WORKLOADS[name].steps}
+        settings = asdict(WORKLOADS[name]) | machine | {"workload": name, "steps": 1 + WORKLOADS[name].steps}
         settings["rows"] = make_rows(name, arguments.data)
         best = best_trl_settings(name, settings)
         ours, theirs = run_job("run_lit_rl", f"{name}-lit_rl", settings), run_trl(name, f"{name}-trl", settings | best)
-        if not (ours and theirs):
-            raise SystemExit(f"The {name} workload failed.")
-        flops = step_median(ours, "flops")
+        flops = medians(ours)["flops"]
         for trainer, result in (("lit_rl", ours), ("TRL", theirs)):
             print(table_row(name, trainer, result, flops, rate), flush=True)
         ratios.append(
-            f"{name}: {step_median(theirs, 'seconds') / step_median(ours, 'seconds'):.1f}× as fast, in "
+            f"{name}: {medians(theirs)['seconds'] / medians(ours)['seconds']:.1f}× as fast, in "
             f"{ours['peak_gb'] / theirs['peak_gb']:.0%} of the memory; {flops / 1e12:.2f} necessary TFLOP; "
             f"TRL had {best}"
         )

@@ -1,43 +1,49 @@
 """The arithmetic that a step can't avoid, and the rate at which this machine can do it."""
 
+from functools import partial
+
 import torch
 
-from benchmarks.measure import now
-from lit_rl.backends.cpu.matmul import product
+from benchmarks.measure import best_seconds
+from lit_rl.models.network import blocks_of
+
+
+def forward_flops(model, completions, with_head=True):
+    """One pass over `(prompt_ids, number of action tokens)` pairs.
+
+    Each distinct prompt runs once, attention is causal, and the head runs for action tokens only.
+    """
+    config = model.config
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    body = sum(weight.numel() for block in blocks_of(model) for weight in block.parameters() if weight.ndim > 1)
+    prompts = [len(prompt) for prompt in {prompt for prompt, _ in completions}]
+    tokens = sum(prompts) + sum(n - 1 for _, n in completions)  # the last action is never fed back
+    pairs = sum(p * (p + 1) / 2 for p in prompts) + sum((n - 1) * (len(prompt) + n / 2) for prompt, n in completions)
+    attention = 4 * pairs * config.num_attention_heads * head_dim * config.num_hidden_layers
+    head = 2 * model.get_output_embeddings().weight.numel() * sum(n for _, n in completions)
+    return 2 * body * tokens + attention + with_head * head
 
 
 def necessary_flops(module, rollout):
-    """Each distinct prompt and each action token once a pass, the head on action tokens only, and causal attention.
+    """Sampling, the reference if there is one, and training (three forwards' worth) on the episodes with an advantage.
 
-    The passes are sampling, the reference if there is one, and training (three forwards' worth) on the episodes with
-    an advantage. A critic adds its own training, and one pass for the old values. Reward models are left out.
+    A critic adds its own training, and one pass for the old values. Reward models are left out.
     """
-    model = module.networks.policy.model
-    config, head = model.config, model.get_output_embeddings().weight.numel()
-    body = sum(weight.numel() for block in module.networks.policy.blocks() for weight in block.parameters())
-
-    def forward(episodes, with_head=True):
-        prompts = [len(prompt) for prompt in {episode.prompt_ids for episode in episodes}]
-        shapes = [(len(episode.prompt_ids), len(episode.action_ids)) for episode in episodes]
-        actions = sum(length for _, length in shapes)
-        pairs = sum(p * p / 2 for p in prompts) + sum(n * (p + n / 2) for p, n in shapes)
-        attention = 4 * pairs * config.hidden_size * config.num_hidden_layers
-        return 2 * body * (sum(prompts) + actions - len(episodes)) + attention + with_head * 2 * head * actions
-
-    episodes, has_reference = rollout.episodes, module.networks.reference is not None
+    forward, has_reference = partial(forward_flops, module.networks.policy.model), module.networks.reference is not None
+    sampled = [(episode.prompt_ids, len(episode.action_ids)) for episode in rollout.episodes]
     useful = (rollout.advantages != 0).any(dim=1).tolist()
-    trained = [episode for episode, moves in zip(episodes, useful, strict=True) if moves or has_reference]
-    critic = 4 * forward(episodes, with_head=False) if module.networks.critic else 0
-    return (1 + has_reference) * forward(episodes) + 3 * forward(trained) + critic
+    trained = [each for each, moves in zip(sampled, useful, strict=True) if moves or has_reference]
+    critic = 4 * forward(sampled, with_head=False) if module.networks.critic else 0
+    return (1 + has_reference) * forward(sampled) + 3 * forward(trained) + critic
 
 
 def matmul_rate(precision):
-    """FLOPs a second in the best of 20 large matrix products by torch and 20 by lit_rl, which can be faster."""
+    """FLOPs a second in a large matrix product, at best."""
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if "bf16" in precision else torch.float32)
-    seconds = []
-    for multiply in (torch.mm, product) * 20:
-        start = now()
-        multiply(matrix, matrix.T)
-        seconds.append(now() - start)
-    return 2 * size**3 / min(seconds)
+    ways = [torch.mm]
+    if device == "cpu" and "bf16" in precision:  # where lit_rl's kernel can be faster than torch
+        from lit_rl.backends.cpu.matmul import product
+
+        ways.append(product)
+    return 2 * size**3 / min(best_seconds(partial(multiply, matrix, matrix.T)) for multiply in ways)

@@ -1,17 +1,22 @@
 """How a step's cost grows, on a small random Llama: `python -m benchmarks.growth`."""
 
 import argparse
+import tempfile
 from collections import defaultdict
 from statistics import median
 
+from transformers import LlamaConfig
+
+from benchmarks.measure import hardware
 from benchmarks.processes import run_job
+from benchmarks.synthetic import random_rows, save_policy
 
 BASE = {"prompts": 4, "group_size": 8, "prompt_tokens": 64, "new_tokens": 64, "vocabulary": 8192, "width": 256}
-BASE |= {"layers": 4, "cache_gb": 4.0}
+BASE |= {"layers": 4, "workload": "random", "kl_coef": 0.04, "lr": 1e-5, "options": {"cache_gb": 4.0}}
 CASES = {
     "base": {},
     "10× prompts": {"prompts": 40},
-    "10× prompts, cache_gb=0.05": {"prompts": 40, "cache_gb": 0.05},
+    "10× prompts, cache_gb=0.05": {"prompts": 40, "options": {"cache_gb": 0.05}},
     "10× group size": {"group_size": 80},
     "10× prompt length": {"prompt_tokens": 640},
     "10× completion length": {"new_tokens": 640},
@@ -21,11 +26,22 @@ TURNS = 3  # the cases take turns, so that a machine's slow minutes fall on all 
 LONG_RUN = BASE | {"prompt_tokens": 8, "new_tokens": 16, "vocabulary": 64, "width": 64, "layers": 2, "steps": 1000}
 
 
-def measure(label, settings):
-    result = run_job("run_synthetic", label, settings)
-    if result is None:
-        raise SystemExit(f"{label} failed.")
-    return result
+def measure(label, settings, stops=False):
+    config = LlamaConfig(
+        vocab_size=settings["vocabulary"],
+        hidden_size=settings["width"],
+        intermediate_size=4 * settings["width"],
+        num_hidden_layers=settings["layers"],
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=4096,
+        tie_word_embeddings=True,
+        eos_token_id=None,
+    )
+    rows = random_rows(config, 10 * settings["prompts"], settings["prompt_tokens"])
+    with tempfile.TemporaryDirectory() as folder:
+        save_policy(folder, config, stops)
+        return run_job("run_lit_rl", label, settings | hardware() | {"policy": folder, "rows": rows})
 
 
 def growth():
@@ -47,7 +63,7 @@ def growth():
 
 
 def long_run():
-    steps = measure("long-run", LONG_RUN | {"stops": True})["steps"]
+    steps = measure("long-run", LONG_RUN, stops=True)["steps"]
     print(
         "\nPeak GB by step:", ", ".join(f"{n}: {steps[n - 1]['peak_gb']:.3f}" for n in (10, 100, 250, 500, 750, 1000))
     )

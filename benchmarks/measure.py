@@ -1,15 +1,31 @@
 """What each trainer's process shares: its job, a clock, and its report."""
 
 import json
+import re
 import resource
 import sys
 import time
 from collections import defaultdict
 from functools import wraps
 from pathlib import Path
+from statistics import median
 
 import torch
 from transformers import TrainerCallback
+
+
+def hardware():
+    """The settings that every job takes from the machine."""
+    from lit_rl.backends.hardware import default_precision  # here, to keep lit_rl out of a peer's process
+
+    cuda = torch.cuda.is_available()
+    return {"cuda": cuda, "precision": default_precision("cuda" if cuda else "cpu")}
+
+
+def hardware_name():
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
 
 
 def now():
@@ -18,11 +34,28 @@ def now():
     return time.perf_counter()
 
 
+def best_seconds(function):
+    seconds = []
+    for _ in range(20):
+        start = now()
+        function()
+        seconds.append(now() - start)
+    return min(seconds)
+
+
+def medians(result):
+    """Of a job's steps after the first. The update is all of a step that is neither sampling nor scoring."""
+    steps = [step | {"update": step["seconds"] - step["sample"] - step.get("score", 0)} for step in result["steps"][1:]]
+    return {key: median(step[key] for step in steps) for key in steps[0]}
+
+
 def peak_gb():
     """The most memory this process has held: on the GPU if there is one, else resident."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    if sys.platform == "linux":  # where getrusage starts from the parent's peak
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
 class Job:
@@ -32,6 +65,7 @@ class Job:
         self._path = Path(sys.argv[1])
         self.settings = json.loads(self._path.read_text(encoding="utf-8"))
         self._steps, self._current, self._start = [], defaultdict(float), None
+        self._opened = time.perf_counter()
 
     def start(self):
         self._start = now()
@@ -40,11 +74,13 @@ class Job:
         self._current[name] += amount
 
     def timed(self, name, function):
+        """The function, with its time added to `name`, less that of any sampling that it calls."""
+
         @wraps(function)
         def wrapper(*args, **kwargs):
-            start = now()
+            start, sampled = now(), self._current["sample"]
             result = function(*args, **kwargs)
-            self.add(name, now() - start)
+            self.add(name, now() - start - (self._current["sample"] - sampled))
             return result
 
         return wrapper
@@ -54,9 +90,13 @@ class Job:
         end = now()
         self._steps.append({**self._current, "seconds": end - self._start, "peak_gb": peak_gb()})
         self._current, self._start = defaultdict(float), end
+        if len(self._steps) == 1:
+            self._start_up = end - self._opened
+            print(f"Start-up and the step of warm-up took {self._start_up:.0f} s.", flush=True)
 
-    def finish(self):
-        result = {"steps": self._steps, "peak_gb": peak_gb()}
+    def finish(self, *notes):
+        """The notes say how the trainer was set up, where that bears on the figures."""
+        result = {"steps": self._steps, "peak_gb": peak_gb(), "start_up": self._start_up, "notes": notes}
         self._path.with_suffix(".result.json").write_text(json.dumps(result), encoding="utf-8")
 
 

@@ -10,19 +10,28 @@ OUTPUT = Path("runs/bench")
 OLD_TRL = "trl==1.9.2"
 
 
-def run_job(script, label, settings, environment=None):
-    """The job's steps and peak memory, or `None` if it failed. What it printed is kept in a log."""
+class JobFailed(Exception):
+    pass
+
+
+def run_job(script, label, settings, environment=None, seconds=None):
+    """The job's steps and peak memory. It is stopped after so many `seconds`. What it printed is kept in a log."""
     OUTPUT.mkdir(parents=True, exist_ok=True)
     job, log = OUTPUT / f"{label}.json", OUTPUT / f"{label}.log"
     job.write_text(json.dumps(settings), encoding="utf-8")
     print(f"running {label}", file=sys.stderr, flush=True)
-    with log.open("w") as output:
-        command = [sys.executable, "-m", f"benchmarks.{script}", str(job)]
-        status = subprocess.run(command, stdout=output, stderr=output, env=os.environ | (environment or {})).returncode
-    if status:
-        print(f"  failed with status {status}: see {log}", file=sys.stderr, flush=True)
-        return None
-    return json.loads(job.with_suffix(".result.json").read_text(encoding="utf-8"))
+    command, environment = [sys.executable, "-m", f"benchmarks.{script}", str(job)], os.environ | (environment or {})
+    try:
+        with log.open("w") as output:
+            subprocess.run(command, stdout=output, stderr=output, env=environment, timeout=seconds, check=True)
+    except subprocess.TimeoutExpired:
+        reason = f"stopped at its limit of {max(0, seconds):.0f} s"
+    except subprocess.CalledProcessError as error:
+        reason = f"failed with status {error.returncode}"
+    else:
+        return json.loads(job.with_suffix(".result.json").read_text(encoding="utf-8"))
+    last = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+    raise JobFailed(f"{reason}; {log} " + (f"ends: {last[:300]}" if last else "is empty"))
 
 
 def old_trl_environment():

@@ -1,10 +1,12 @@
-"""One workload on lit_rl, with its default settings."""
+"""One workload on lit_rl, with its default settings but for the job's `options`."""
+
+from dataclasses import replace
 
 import lightning as L
 
 from benchmarks.flops import necessary_flops
 from benchmarks.measure import Job
-from benchmarks.workloads import SST2, WORKLOADS, reward
+from benchmarks.workloads import SST2, reward
 from lit_rl import GRPO, PPO, RLDataModule, Sampling
 from lit_rl.rewards import Classifier
 
@@ -16,6 +18,11 @@ class Recorder(L.Callback):
     def on_train_start(self, trainer, module):
         self.job.start()
 
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if tokens := self.job.settings.get("warm_up_tokens"):
+            tokens = self.job.settings["new_tokens"] if trainer.global_step else tokens
+            module.sampling = replace(module.sampling, max_new_tokens=tokens)
+
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         rollout, metrics = outputs["rollout"], outputs["metrics"]
         self.job.add("sample", metrics["time/sample"])
@@ -24,33 +31,41 @@ class Recorder(L.Callback):
         self.job.add("flops", necessary_flops(module, rollout))
         self.job.end_step()
 
+    def on_train_end(self, trainer, module):
+        backend, sampled = module.networks.backend, module._policy_copy
+        off = backend.off | ({} if sampled.tuned else {"the tuned path": "see the log"})
+        notes = [
+            f"OFF: {', '.join(path for path in off if off[path] == reason)} ({reason})"
+            for reason in dict.fromkeys(off.values())
+        ]
+        sizes = (
+            f"micro-batches of {backend.micro_batch_tokens:,} tokens, {sampled.cache_bytes / 1e9:g} GB for the cache"
+        )
+        self.job.finish(*notes or [f"all {backend.name} fast paths on"], sizes)
 
-def run(job, module, rows, prompts):
+
+def main():
+    job = Job()
+    settings = job.settings
+    name, policy = settings["workload"], settings["policy"]
+    shared = {key: settings[key] for key in ("group_size", "kl_coef", "lr")} | settings.get("options", {})
+    shared["sampling"] = Sampling(max_new_tokens=settings["new_tokens"])
+    if name == "ppo":
+        module = PPO(policy, critic=policy, rewards=Classifier(SST2, label="POSITIVE", batch_size=32), **shared)
+    else:
+        module = GRPO(policy, rewards=reward(name), **shared)
     trainer = L.Trainer(
-        max_steps=job.settings["steps"],
+        max_steps=settings["steps"],
+        accelerator="cuda" if settings["cuda"] else "cpu",
         devices=1,
-        precision=job.settings["precision"],
+        precision=settings["precision"],
         callbacks=[Recorder(job)],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(module, RLDataModule(train=rows, batch_size=prompts, shuffle=False))
-    job.finish()
-
-
-def main():
-    job = Job()
-    name = job.settings["workload"]
-    work = WORKLOADS[name]
-    shared = {"sampling": Sampling(max_new_tokens=work.new_tokens), "kl_coef": work.kl_coef, "lr": work.lr}
-    if name == "ppo":
-        sentiment = Classifier(SST2, label="POSITIVE", batch_size=32)
-        module = PPO(work.policy, critic=work.policy, rewards=sentiment, group_size=work.group_size, **shared)
-    else:
-        module = GRPO(work.policy, rewards=reward(name), group_size=work.group_size, **shared)
-    run(job, module, job.settings["rows"], work.prompts)
+    trainer.fit(module, RLDataModule(train=settings["rows"], batch_size=settings["prompts"], shuffle=False))
 
 
 if __name__ == "__main__":

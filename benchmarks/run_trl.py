@@ -3,10 +3,10 @@
 import tempfile
 
 from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, __version__
 
 from benchmarks.measure import Job, TRLRecorder
-from benchmarks.workloads import WORKLOADS, reward
+from benchmarks.workloads import reward
 
 GENERATION_MODES = {
     "generate": {},
@@ -21,7 +21,7 @@ GENERATION_MODES = {
 def main(folder):
     job = Job()
     settings = job.settings
-    work, function = WORKLOADS[settings["workload"]], reward(settings["workload"])
+    function = reward(settings["workload"])
 
     def counted_reward(completion_ids, **columns):
         job.add("tokens", sum(map(len, completion_ids)))
@@ -30,12 +30,12 @@ def main(folder):
     config = GRPOConfig(
         output_dir=folder,
         max_steps=settings["steps"],
-        num_generations=work.group_size,
+        num_generations=settings["group_size"],
         per_device_train_batch_size=settings["micro_batch"],
-        gradient_accumulation_steps=settings.get("prompts", work.prompts) * work.group_size // settings["micro_batch"],
-        max_completion_length=work.new_tokens,
-        beta=work.kl_coef,
-        learning_rate=work.lr,
+        gradient_accumulation_steps=settings["prompts"] * settings["group_size"] // settings["micro_batch"],
+        max_completion_length=settings["new_tokens"],
+        beta=settings["kl_coef"],
+        learning_rate=settings["lr"],
         lr_scheduler_type="constant",
         bf16=settings["precision"] == "bf16-mixed",
         use_cpu=not settings["cuda"],
@@ -50,12 +50,13 @@ def main(folder):
         **GENERATION_MODES[settings["generation"]],
     )
     rows = Dataset.from_list(settings["rows"])
-    trainer = GRPOTrainer(work.policy, counted_reward, config, rows, callbacks=[TRLRecorder(job)])
-    # Scoring is the whole of the second method, less the sampling that it calls.
+    trainer = GRPOTrainer(settings["policy"], counted_reward, config, rows, callbacks=[TRLRecorder(job)])
     trainer._generate = job.timed("sample", trainer._generate)
-    trainer._generate_and_score_completions = job.timed("sample_and_score", trainer._generate_and_score_completions)
+    trainer._generate_and_score_completions = job.timed("score", trainer._generate_and_score_completions)
     trainer.train()
-    job.finish()
+    job.finish(
+        f"TRL {__version__}", f"micro-batches of {settings['micro_batch']} rows", f"samples by {settings['generation']}"
+    )
 
 
 if __name__ == "__main__":

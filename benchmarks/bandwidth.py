@@ -1,0 +1,26 @@
+"""The bytes that decoding must read, and the rate at which this machine can move them."""
+
+import torch
+
+from benchmarks.measure import best_seconds
+from lit_rl.models.memory import cached_bytes
+from lit_rl.models.network import blocks_of
+
+
+def decoding_bytes(model, completions):
+    """For `(prompt_ids, number of action tokens)` pairs, decoded in one batch and in the model's type.
+
+    Each token position reads the weights once, each distinct prompt's keys and values once, and each row's own.
+    """
+    parts = [*blocks_of(model), model.get_output_embeddings()]
+    weights = sum(weight.nbytes for part in parts for weight in part.parameters())
+    longest = dict(sorted(completions))  # of each prompt's completions
+    cached = sum(len(prompt) * n for prompt, n in longest.items()) + sum(n * (n - 1) // 2 for _, n in completions)
+    return weights * max(longest.values()) + cached * cached_bytes(model.config, model.dtype.itemsize)
+
+
+def memory_rate():
+    """Bytes a second in a read or in a copy, whichever is faster, of far more than the processor's caches hold."""
+    device, size = ("cuda", 2**29) if torch.cuda.is_available() else ("cpu", 2**27)
+    source, target = torch.ones(2, size, device=device)
+    return source.nbytes / min(best_seconds(source.sum), best_seconds(lambda: target.copy_(source)) / 2)
