@@ -55,6 +55,12 @@ FAMILIES = {
     "lfm2": {**DECODER, "layer_types": ["conv", "full_attention"]},  # hybrid: a convolution, then attention
     "t5": {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
 }
+_QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960}
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
+QWEN3 = {  # published shapes, for models without weights
+    name: _QWEN3 | dict(zip(_SIZES, sizes, strict=True)) | {"dtype": "bfloat16"}
+    for name, sizes in {"0.6B": (1024, 3072, 28, 16, True), "8B": (4096, 12_288, 36, 32, False)}.items()
+}
 
 
 def make_model(family="llama", tokenizer=None, seed=0, **overrides):

@@ -1,17 +1,60 @@
-"""The precision that suits the hardware."""
+"""What the hardware is, the precision that suits it, and how fast it can be."""
+
+from collections.abc import Callable
+from shutil import which
+from time import perf_counter
+from typing import Literal
 
 import torch
 
 NATIVE_BF16 = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
 
 
-def default_precision(accelerator: str = "auto") -> str:
+def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "32-true"]:
     """`bf16-mixed` where bf16 has instructions of its own, else `32-true`: emulated, it is slower than fp32."""
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     elif accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available()):
-        capabilities = torch.cpu.get_capabilities()
-        native = any(capabilities.get(name) for name in NATIVE_BF16)
+        native = any(map(torch.cpu.get_capabilities().get, NATIVE_BF16))
     else:
         native = False
     return "bf16-mixed" if native else "32-true"
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        card, free = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)[0]
+        memory = f"{free / 1e9:.1f} of {card.total_memory / 1e9:.1f} GB free"
+        return f"{card.name}, compute capability {card.major}.{card.minor}, {memory}, CUDA {torch.version.cuda}"
+    if device.type != "cpu":
+        return "an accelerator"
+    name, vectors = torch.cpu.get_capabilities().get("cpu_name"), torch.backends.cpu.get_cpu_capability()
+    unseen = which("nvidia-smi") and not torch.cuda.is_available()
+    return f"{name}, {vectors}, {torch.get_num_threads()} threads" + (
+        ". NVIDIA's driver is installed, but this torch sees no GPU" if unseen else ""
+    )
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOPs a second in a large matrix product."""
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    return 2 * size**3 / fastest(lambda: matrix @ matrix.T, device)
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second in reading a tensor that no cache holds."""
+    numbers = torch.ones(2**28, device=device)
+    return numbers.nbytes / fastest(numbers.sum, device)
+
+
+def fastest(work: Callable[[], object], device: torch.device, tries: int = 8) -> float:
+    """Its least time in seconds."""
+    times = []
+    for _ in range(tries):
+        start = perf_counter()
+        work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(perf_counter() - start)
+    return min(times)

@@ -18,10 +18,11 @@ TRAINER_COMMANDS = {
     "test": "Score a checkpoint or a plain model on the test data.",
     "predict": "Write a checkpoint's or a plain model's episodes as JSON Lines.",
 }
-FILE_COMMANDS = {
+OTHER_COMMANDS = {
     "init": "Start a project: configs, sample data and a reward function to edit.",
     "export": "Write a checkpoint as a Hugging Face folder.",
     "report": "Write one HTML page about one or more runs.",
+    "doctor": "Check that this machine trains correctly, and whether a config fits its memory.",
 }
 
 
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: list[str]) -> None:
     command, *arguments = argv or ["--help"]
-    commands = [*TRAINER_COMMANDS, *FILE_COMMANDS]
+    commands = [*TRAINER_COMMANDS, *OTHER_COMMANDS]
     if command not in commands and not command.startswith("-"):
         raise LitRLError(f"There is no command '{command}'.{did_you_mean(command, commands)} See `lit-rl --help`.")
 
@@ -47,6 +48,11 @@ def _dispatch(argv: list[str]) -> None:
         from lit_rl.cli.training import run
 
         run(command, TRAINER_COMMANDS[command], arguments)
+    elif command == "doctor":
+        options, settings = build_parser().parse_known_args(argv)
+        from lit_rl.cli.doctor import examine
+
+        examine(settings, options.memory_gb)
     else:
         options = build_parser().parse_args([command, *arguments])
         options.action(options)
@@ -62,7 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     commands = {
         name: subparsers.add_parser(name, help=text, description=text)
-        for name, text in (TRAINER_COMMANDS | FILE_COMMANDS).items()
+        for name, text in (TRAINER_COMMANDS | OTHER_COMMANDS).items()
     }
 
     init = commands["init"]
@@ -81,6 +87,11 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="A run's folder. Several are overlaid.")
     report.add_argument("-o", "--output", metavar="FILE", type=Path, help="Default: report.html in the first run.")
     report.set_defaults(action=_report)
+
+    doctor = commands["doctor"]
+    doctor.usage = "%(prog)s [-c CONFIG ...] [--SETTING VALUE ...] [--memory_gb GB]"
+    doctor.epilog = "Configs and settings are those of `fit`. Their devices and precision are the ones checked."
+    doctor.add_argument("--memory_gb", metavar="GB", type=float, help="Size for a card with this much memory.")
     return parser
 
 

@@ -33,13 +33,8 @@ TRAINER_DEFAULTS = {
 
 
 def run(command: str, description: str, arguments: list[str]) -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))  # the user's rewards and environments, as under `python -m`
     with quiet_libraries():
-        try:
-            cli = CLI(command, description, arguments)
-        except Exception as error:  # nothing has run yet, so the config is at fault
-            raise LitRLError(_explain(error)) from error
+        cli = parse(command, description, arguments)
         try:
             cli.run()
         except MisconfigurationException as error:
@@ -48,6 +43,15 @@ def run(command: str, description: str, arguments: list[str]) -> None:
             if "`val_check_interval`" not in str(error):  # the one setting that Lightning checks this late
                 raise
             raise LitRLError(str(error).strip()) from error
+
+
+def parse(command: str, description: str, arguments: list[str]) -> "CLI":
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))  # the user's rewards and environments, as under `python -m`
+    try:
+        return CLI(command, description, arguments)
+    except Exception as error:  # nothing has run yet, so the config is at fault
+        raise LitRLError(_explain(error)) from error
 
 
 def _explain(error: Exception) -> str:

@@ -74,12 +74,14 @@ def keep_sound_paths(backend: Backend, paths: Sequence[str], fault: Fault, ranks
 
 
 def tolerance(model: Any, autocast: torch.dtype | None) -> float:
+    return rounding(autocast or next((weight.dtype for weight in model.parameters() if weight.itemsize == 2), None))
+
+
+def rounding(half: torch.dtype | None) -> float:
     """How many nats rounding may explain. `set_float32_matmul_precision` lets products in fp32 round their operands."""
     libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
     products = {library.matmul.fp32_precision for library in libraries}
-    if autocast or "bf16" in products or any(weight.dtype.itemsize == 2 for weight in model.parameters()):
-        return 0.5
-    return 0.05 if "tf32" in products else 2e-3
+    return 0.5 if half or "bf16" in products else 0.05 if "tf32" in products else 2e-3
 
 
 def logprob_gap(found: Tensor, expected: Tensor, most: float) -> str | None:

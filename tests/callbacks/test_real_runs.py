@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lit_rl import GRPO, PPO, RLDataModule, Sampling, journal
 from lit_rl.callbacks import EpisodeLog, Health
 from lit_rl.report.runs import read_runs
+from lit_rl.samplers import LocalSampler
 from tests.callbacks.replay import make_trainer
 from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
 
@@ -80,11 +81,11 @@ def test_kl():
 
 
 def test_logprob_gap():
-    class HotterSampler(GRPO):
-        def _make_sampler(self, chat, sampling, on_tokens):
-            return super()._make_sampler(chat, replace(sampling, temperature=3.0), on_tokens)
+    class Hotter(LocalSampler):
+        def submit(self, request):
+            super().submit(replace(request, sampling=replace(request.sampling, temperature=3.0)))
 
-    assert found(3, algorithm=HotterSampler, rewards=share_of_a) == ["logprob_gap"]
+    assert found(3, sampler=Hotter(), rewards=share_of_a) == ["logprob_gap"]
     assert found(3, rewards=share_of_a, trainer={"precision": "bf16-mixed"}) == []
 
 
@@ -116,7 +117,7 @@ def test_the_glossary_names_every_logged_metric(tmp_path):
     fit(1, algorithm=PPO, rewards=share_of_a, val_metrics=by_place, val_samples=2, group_size=2, trainer=trainer)
 
     glossary = (REPOSITORY / "docs" / "metrics.md").read_text(encoding="utf-8")
-    patterns = [re.sub(r"<\w+>", ".+", name) for name in re.findall(r"`((?:train|val|time)/[^`]+)`", glossary)]
+    patterns = [re.sub(r"<\w+>", ".+", name) for name in re.findall(r"`((?:train|val|time|perf)/[^`]+)`", glossary)]
     logged = read_runs([tmp_path])[0].metrics
     assert {"train/value_loss", "val/pass_at_2_se", "time/step"} <= set(logged)
     assert [name for name in logged if not any(re.fullmatch(pattern, name) for pattern in patterns)] == []

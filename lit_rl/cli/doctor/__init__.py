@@ -1,0 +1,80 @@
+"""`lit-rl doctor`: whether this machine trains correctly, and how fast. Its output is plain text, for a bug report."""
+
+import os
+import platform
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.metadata import distributions
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from lightning import Trainer
+
+from lit_rl import backends
+from lit_rl.backends import hardware
+from lit_rl.cli.doctor.checks import Checks, Finding
+from lit_rl.cli.doctor.sizing import Sizing
+from lit_rl.cli.doctor.trial import QUIET, Machine
+from lit_rl.cli.noise import quiet_libraries
+from lit_rl.cli.training import parse
+from lit_rl.errors import LitRLError, require, summarise
+
+PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetrics", "peft", "numpy"
+VARIABLES = "CUDA_", "NCCL_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # by how their names begin
+
+
+def examine(arguments: list[str], memory_gb: float | None) -> None:
+    """`arguments` are those of `fit`, if any. Their Trainer says which devices and precision to try."""
+    require(memory_gb is None or (arguments and memory_gb > 0), "--memory_gb must be above 0, and needs -c CONFIG.")
+    with quiet_libraries(), TemporaryDirectory() as folder:
+        cli = parse("doctor", "", arguments) if arguments else None
+        trainer = cli.trainer if cli else Trainer(precision=hardware.default_precision(), **QUIET)
+        machine = Machine.of(trainer, compile=cli is None or cli.model._compile)
+        sections: dict[str, Callable[[], Iterator[Finding]]] = {
+            "Versions": _versions,
+            "Devices": lambda: _devices(machine),
+        }
+        if cli:
+            memory = memory_gb * 1e9 if memory_gb else backends.choose(machine.devices[0]).memory()
+            sections["Memory, estimated"] = Sizing(cli.model, cli.datamodule, trainer, memory or 0).findings
+        warnings.filterwarnings("ignore", "The fast path")  # a section lists them
+        sections |= Checks(machine, Path(folder)).sections()
+        faulty = [title for title, section in sections.items() if not _show(title, section)]
+    require(not faulty, f"There are faults under: {'; '.join(faulty)}. In a bug report, include all of this output.")
+    print("No faults.")
+
+
+def _show(title: str, section: Callable[[], Iterator[Finding]]) -> bool:
+    """Print a section as it goes, since a hang or a crash must show where it was. Say whether all is well."""
+    print(title, flush=True)
+    sound = True
+    for finding in _guarded(section):
+        mark = {None: "", True: "ok", False: "FAULT"}[finding.sound]
+        print(f"  {mark:<6}{finding.text}".replace("\n", "\n" + " " * 8), flush=True)
+        sound &= finding.sound is not False
+    print()
+    return sound
+
+
+def _guarded(section: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from section()
+    except LitRLError as error:
+        yield Finding(str(error), sound=False)
+    except Exception as error:
+        yield Finding(f"{summarise(error)}\n{traceback.format_exc().strip()}", sound=False)
+
+
+def _versions() -> Iterator[Finding]:
+    installed = {package.name: package.version for package in distributions()}
+    yield Finding(f"Python {platform.python_version()} on {platform.platform()}")
+    yield Finding(", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed))
+    if variables := [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(VARIABLES)]:
+        yield Finding(" ".join(variables))
+
+
+def _devices(machine: Machine) -> Iterator[Finding]:
+    for device in dict.fromkeys(machine.devices):
+        yield Finding(f"{device}: {hardware.describe(device)}")
+    yield Finding(f"Checking {len(machine.devices)} of them in {machine.precision}")

@@ -1,0 +1,127 @@
+"""A short run of a tiny random model, which needs no download."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any, Self
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import Strategy
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+
+from lit_rl.data import RLDataModule
+from lit_rl.envs import StepResult
+from lit_rl.models.sharding import whole
+from lit_rl.modules import GRPO, PPO
+from lit_rl.types import Sampling
+
+QUIET: dict[str, Any] = dict.fromkeys(
+    ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+)
+STEPS, WORDS = 2, 4096
+PROMPT_TOKENS = 5, 40, 135, 150  # some span two pages of a cache, and two blocks of attention's mask
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: Sequence[torch.device]
+    precision: Any
+    compile: bool
+
+    @classmethod
+    def of(cls, trainer: Trainer, compile: bool) -> Self:
+        devices = getattr(trainer.strategy, "parallel_devices", None) or [trainer.strategy.root_device]
+        return cls(devices, trainer.precision, compile)
+
+    def trainer(self, trial: "Trial", strategy: Strategy | None) -> Trainer:
+        """On the first device, or with a strategy on all."""
+        indices = [device.index for device in (self.devices if strategy else self.devices[:1])]
+        return Trainer(
+            accelerator=self.devices[0].type,
+            devices=len(indices) if None in indices else indices,
+            strategy=strategy or "auto",
+            precision=self.precision,
+            plugins=[LightningEnvironment()],  # whatever SLURM says
+            callbacks=[trial],
+            max_steps=STEPS,
+            **QUIET,
+        )
+
+
+@dataclass
+class Trial(Callback):
+    """What a run did. `moved` is the change of all weights since it began or resumed, after each step."""
+
+    checkpoint: Path | None = None  # to save after the first step
+    tokens: list[list[tuple[int, ...]]] = field(default_factory=list)
+    metrics: list[dict[str, float]] = field(default_factory=list)
+    moved: list[Tensor] = field(default_factory=list)
+    paths: dict[str, str | None] = field(default_factory=dict)  # why each fast path is off, if it is
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._start = _weights(module)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.tokens.append([episode.context_ids for episode in outputs["rollout"].episodes])
+        self.metrics.append(outputs["metrics"])
+        self.moved.append(_weights(module) - self._start)
+        backend = module.networks.backend
+        self.paths = {path: backend.off.get(path) for path in (*backend.scoring_paths, *backend.decoding_paths)}
+        if self.checkpoint and trainer.global_step == 1:
+            trainer.save_checkpoint(self.checkpoint)
+
+
+def train(
+    algorithm: type[GRPO | PPO],
+    machine: Machine,
+    *,
+    save: Path | None = None,
+    resume: Path | None = None,
+    strategy: Strategy | None = None,
+    **settings: Any,
+) -> Trial:
+    core = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, unk_token="0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": WORDS}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    config = Qwen3Config.from_dict(sizes | heads | {"initializer_range": 0.08, "eos_token_id": [*range(WORDS // 16)]})
+    torch.manual_seed(0)
+    module = algorithm(
+        Qwen3ForCausalLM(config),
+        tokenizer=PreTrainedTokenizerFast(tokenizer_object=core),
+        environment=TwoTurns,
+        kl_coef=0.1,
+        # Adam would blow the rounding of small gradients up to whole steps.
+        optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9),
+        lr=0.05,
+        group_size=4,
+        sampling=Sampling(max_new_tokens=16, temperature=0.9),
+        # So small that few shapes compile, and that episodes wait for their place.
+        micro_batch_tokens=256,
+        cache_gb=0.008,
+        compile=machine.compile,
+        seed=0,
+        **settings,
+    )
+    prompts = [" ".join(map(str, Random(length).choices(range(WORDS), k=length))) for length in PROMPT_TOKENS]
+    trial, data = Trial(save), RLDataModule(train=prompts, batch_size=len(prompts))
+    machine.trainer(trial, strategy).fit(module, data, ckpt_path=resume)
+    return trial
+
+
+class TwoTurns:
+    def reset(self, row: dict[str, Any], seed: int) -> None:
+        self._turns = 0
+
+    def step(self, text: str) -> StepResult:
+        self._turns += 1
+        return StepResult(" 300 301 ", reward=text.count("1") / 4, done=self._turns == 2)
+
+
+def _weights(module: LightningModule) -> Tensor:
+    return torch.cat([whole(weight.detach()).flatten().float().cpu() for weight in module.parameters()])
