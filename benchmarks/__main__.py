@@ -5,10 +5,11 @@ import json
 import sys
 from dataclasses import asdict
 
-from benchmarks.flops import matmul_rate
-from benchmarks.measure import hardware, hardware_name, medians
+from benchmarks.flops import best_matmul_rate
+from benchmarks.measure import DEVICE, hardware, medians
 from benchmarks.processes import OUTPUT, JobFailed, old_trl_environment, run_job
 from benchmarks.workloads import WORKLOADS, make_rows
+from lit_rl.backends.hardware import describe
 
 # Sampling time depends on the mode alone and the rest on the micro-batch alone, so one trial tries one of each.
 TRIALS = [(8, "generate"), (2, "continuous_batching"), (4, "static_cache")]
@@ -59,8 +60,8 @@ def main():
     parser.add_argument("--data", help="GSM8K as JSON Lines; by default it comes from the hub")
     arguments = parser.parse_args()
     machine = hardware()
-    rate = matmul_rate(machine["precision"])
-    print(f"{hardware_name()}, {machine['precision']}, products at {rate / 1e9:,.0f} GFLOP/s\n")
+    rate = best_matmul_rate(DEVICE, machine["precision"])
+    print(f"{describe(DEVICE)}, {machine['precision']}, products at {rate / 1e9:,.0f} GFLOP/s\n")
     print("| Workload | Trainer | Seconds a step | Tokens sampled | Sample | Score | Update | Peak GB | Of peak rate |")
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     ratios = [""]

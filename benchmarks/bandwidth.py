@@ -1,8 +1,5 @@
-"""The bytes that decoding must read, and the rate at which this machine can move them."""
+"""The bytes that decoding must read."""
 
-import torch
-
-from benchmarks.measure import best_seconds
 from lit_rl.models.memory import cached_bytes
 from lit_rl.models.network import blocks_of
 
@@ -17,10 +14,3 @@ def decoding_bytes(model, completions):
     longest = dict(sorted(completions))  # of each prompt's completions
     cached = sum(len(prompt) * n for prompt, n in longest.items()) + sum(n * (n - 1) // 2 for _, n in completions)
     return weights * max(longest.values()) + cached * cached_bytes(model.config, model.dtype.itemsize)
-
-
-def memory_rate():
-    """Bytes a second in a read or in a copy, whichever is faster, of far more than the processor's caches hold."""
-    device, size = ("cuda", 2**29) if torch.cuda.is_available() else ("cpu", 2**27)
-    source, target = torch.ones(2, size, device=device)
-    return source.nbytes / min(best_seconds(source.sum), best_seconds(lambda: target.copy_(source)) / 2)

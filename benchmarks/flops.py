@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.measure import best_seconds
+from lit_rl.backends.hardware import matmul_rate
 from lit_rl.models.network import blocks_of
 
 
@@ -37,13 +37,10 @@ def necessary_flops(module, rollout):
     return (1 + has_reference) * forward(sampled) + 3 * forward(trained) + critic
 
 
-def matmul_rate(precision):
-    """FLOPs a second in a large matrix product, at best."""
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if "bf16" in precision else torch.float32)
-    ways = [torch.mm]
-    if device == "cpu" and "bf16" in precision:  # where lit_rl's kernel can be faster than torch
-        from lit_rl.backends.cpu.matmul import product
+def best_matmul_rate(device, precision):
+    dtype = torch.bfloat16 if "bf16" in precision else torch.float32
+    if device.type != "cpu" or dtype != torch.bfloat16:
+        return matmul_rate(device, dtype)
+    from lit_rl.backends.cpu.matmul import product  # which can be faster than torch's
 
-        ways.append(product)
-    return 2 * size**3 / min(best_seconds(partial(multiply, matrix, matrix.T)) for multiply in ways)
+    return max(matmul_rate(device, dtype), matmul_rate(device, dtype, product))

@@ -8,11 +8,12 @@ from importlib.util import find_spec
 import torch
 import transformers
 
-from benchmarks.bandwidth import decoding_bytes, memory_rate
-from benchmarks.flops import forward_flops, matmul_rate
-from benchmarks.measure import hardware, hardware_name, medians
+from benchmarks.bandwidth import decoding_bytes
+from benchmarks.flops import best_matmul_rate, forward_flops
+from benchmarks.measure import DEVICE, hardware, medians
 from benchmarks.processes import JobFailed, run_job
 from benchmarks.synthetic import random_rows, save_policy
+from lit_rl.backends.hardware import bandwidth, describe
 
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "vocab_size": 151_936}
 QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
@@ -114,9 +115,9 @@ def main():
     deadline = time.monotonic() + 60 * arguments.minutes - SPARE_SECONDS
     shapes, sizes = (TOY_QWEN3, TOY_CASES) if arguments.toy else (QWEN3, CASES)
     config, shared = transformers.Qwen3Config(**shapes), GRPO | hardware() | {"steps": 1 + arguments.steps}
-    rates = {"bytes": memory_rate(), "flops": matmul_rate(shared["precision"])}
+    rates = {"bytes": bandwidth(DEVICE), "flops": best_matmul_rate(DEVICE, shared["precision"])}
     print(
-        f"{hardware_name()}, {shared['precision']}, torch {torch.__version__}, transformers {transformers.__version__}"
+        f"{describe(DEVICE)}, {shared['precision']}, torch {torch.__version__}, transformers {transformers.__version__}"
     )
     print(
         f"Measured limits: memory at {rates['bytes'] / 1e9:,.0f} GB/s, products at {rates['flops'] / 1e9:,.0f} GFLOP/s"

@@ -13,34 +13,20 @@ from statistics import median
 import torch
 from transformers import TrainerCallback
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
 
 def hardware():
     """The settings that every job takes from the machine."""
     from lit_rl.backends.hardware import default_precision  # here, to keep lit_rl out of a peer's process
 
-    cuda = torch.cuda.is_available()
-    return {"cuda": cuda, "precision": default_precision("cuda" if cuda else "cpu")}
-
-
-def hardware_name():
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_name()
-    return f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
+    return {"cuda": DEVICE.type == "cuda", "precision": default_precision(DEVICE.type)}
 
 
 def now():
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def best_seconds(function):
-    seconds = []
-    for _ in range(20):
-        start = now()
-        function()
-        seconds.append(now() - start)
-    return min(seconds)
 
 
 def medians(result):

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,27 +18,28 @@ def _in_an_empty_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
-@pytest.fixture
-def on_backend(monkeypatch):
-    """A function that makes everything from then on choose the named back end, on whatever device."""
+def use_backend(monkeypatch, name):
+    """Make everything from now on choose the named back end, on whatever device."""
     from lit_rl import backends
     from lit_rl.backends.cpu import Cpu
     from lit_rl.backends.cuda import Cuda
     from lit_rl.backends.portable import Portable
 
-    def choose(name):
-        kind = {"cpu": Cpu, "portable": Portable, "cuda": Cuda}[name]
-        monkeypatch.setattr(backends, "choose", lambda device, compile=True: kind(device))
-        if name == "cuda":
-            # torch refuses flex's backward on a CPU, though it is right there without Inductor.
-            monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
-            # Flex there also multiplies by the whole cache and by every padded token, so they had best be few.
-            monkeypatch.setattr(Cuda, "micro_batch_tokens", 128)
-            monkeypatch.setattr(Cuda, "row_counts", (32,))
-            monkeypatch.setattr("lit_rl.samplers.decoders.MOST_ROWS", 32)
-            monkeypatch.setattr("lit_rl.modules.player.USUAL_CACHE_BYTES", 1e6)
+    kind = {"cpu": Cpu, "portable": Portable, "cuda": Cuda}[name]
+    monkeypatch.setattr(backends, "choose", lambda device, compile=True: kind(device))
+    if name == "cuda":
+        # torch refuses flex's backward on a CPU, though it is right there without Inductor.
+        monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+        # Flex there also multiplies by the whole cache and by every padded token, so they had best be few.
+        monkeypatch.setattr(Cuda, "micro_batch_tokens", 128)
+        monkeypatch.setattr(Cuda, "row_counts", (32,))
+        monkeypatch.setattr("lit_rl.samplers.decoders.MOST_ROWS", 32)
+        monkeypatch.setattr("lit_rl.modules.player.USUAL_CACHE_BYTES", 1e6)
 
-    return choose
+
+@pytest.fixture
+def on_backend(monkeypatch):
+    return partial(use_backend, monkeypatch)
 
 
 @pytest.fixture

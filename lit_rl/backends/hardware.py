@@ -35,11 +35,11 @@ def describe(device: torch.device) -> str:
     )
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype, multiply: Callable[..., object] = torch.mm) -> float:
     """FLOPs a second in a large matrix product."""
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / fastest(lambda: matrix @ matrix.T, device)
+    return 2 * size**3 / fastest(lambda: multiply(matrix, matrix.T), device)
 
 
 def bandwidth(device: torch.device) -> float:
@@ -48,10 +48,10 @@ def bandwidth(device: torch.device) -> float:
     return numbers.nbytes / fastest(numbers.sum, device)
 
 
-def fastest(work: Callable[[], object], device: torch.device, tries: int = 8) -> float:
+def fastest(work: Callable[[], object], device: torch.device) -> float:
     """Its least time in seconds."""
     times = []
-    for _ in range(tries):
+    for _ in range(10):
         start = perf_counter()
         work()
         if device.type != "cpu":

@@ -12,7 +12,7 @@ from lit_rl.ranks import Ranks
 VALUES_COMPARED = 1024  # of each gradient, since two sets of whole ones might not fit
 
 
-def warm_up(networks: Networks, ranks: Ranks, temperature: float, old_policy: bool) -> None:
+def warm_up(networks: Networks, ranks: Ranks, temperature: float, entropy: bool, old_policy: bool) -> None:
     """Compare scores and gradients with the portable back end's. `old_policy` adds its pass without gradients."""
     backend, policy = networks.backend, networks.policy.model
     if not networks.policy.tuned or all(path in backend.off for path in backend.scoring_paths):
@@ -23,7 +23,7 @@ def warm_up(networks: Networks, ranks: Ranks, temperature: float, old_policy: bo
 
     def results(length: int) -> tuple[Tensor, Tensor]:
         networks.zero_grad()
-        scores = networks(episodes, temperature, pad_to=length)
+        scores = networks(episodes, temperature, entropy, length)
         torch.cat([score for score in scores if score is not None]).mean().backward()
         gradients = [local(weight.grad).flatten() for weight in networks.parameters() if weight.grad is not None]
         sample = torch.cat([gradient[:: 1 + len(gradient) // VALUES_COMPARED].float() for gradient in gradients])
@@ -31,7 +31,7 @@ def warm_up(networks: Networks, ranks: Ranks, temperature: float, old_policy: bo
         logprobs = [scores.logprobs.detach()]
         with torch.no_grad():
             if old_policy:
-                logprobs.append(networks(episodes, temperature, pad_to=length).logprobs)
+                logprobs.append(networks(episodes, temperature, entropy, length).logprobs)
             if networks.reference is not None:
                 with networks.reference.scorer(backend.device, networks.autocast) as scorer:
                     logprobs.append(scorer(episodes, temperature, pad_to=length).logprobs)

@@ -166,7 +166,8 @@ class RLModule(Player):
     def on_fit_start(self) -> None:
         networks = self.networks
         with networks.backend.running(), explaining_memory("update"):
-            warm_up(networks, self._ranks, self.sampling.temperature, needs_old_policy(networks, self.recipe))
+            passes = bool(self.recipe.entropy_coef), needs_old_policy(networks, self.recipe)
+            warm_up(networks, self._ranks, self.sampling.temperature, *passes)
         self._split = Splitter(self._ranks, self.micro_batch_tokens, networks.packed, networks.backend.length_unit)
         self._learner = Learner(
             self,

@@ -35,7 +35,7 @@ def score(
     recorded = bool(rollout.entropy[rollout.mask].isnan().any())
     if recorded or needs_old_policy(networks, recipe):
         keep = recipe.minibatches == 1 and not networks.sharded  # where all ranks would have to agree to use it
-        policy = partial(networks, temperature=temperature, entropy=recorded or bool(keep and recipe.entropy_coef))
+        policy = partial(networks, temperature=temperature, entropy=recorded or bool(recipe.entropy_coef))
         old, head_start = _score_all(policy, rollout, split, keep)
         entropy = old.entropy if recorded and old.entropy is not None else rollout.entropy
         rollout = replace(rollout, old_logprobs=old.logprobs, values=old.values, entropy=entropy)

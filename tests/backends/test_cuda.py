@@ -172,7 +172,9 @@ def test_rollouts_of_random_lengths_compile_nothing_after_the_warm_up_and_equal_
     def run(**settings):
         rng, watcher = random.Random(0), Compilations()
         prompts = ["".join(rng.choices("abcdefgh", k=round(150 ** rng.random()))) for _ in range(9)]
-        module = make_module(environment=Echo, micro_batch_tokens=256, sampling=Sampling(9, 0.9), **settings)
+        module = make_module(
+            environment=Echo, micro_batch_tokens=256, sampling=Sampling(9, 0.9), entropy_coef=0.01, **settings
+        )
         fit(module, make_data(prompts), watcher)
         return module.networks.backend, watcher
 
@@ -284,3 +286,29 @@ def test_mixed_precision(lora):
     found, expected = (fit(settings(plain=plain), max_steps=1, precision="bf16-mixed") for plain in (False, True))
     assert found.metrics[0]["train/logprob_gap"] < 0.03
     assert found.metrics[0]["train/grad_norm"] == pytest.approx(expected.metrics[0]["train/grad_norm"], rel=0.3)
+
+
+def test_a_tiny_model_learns():
+    def share_of_a(completions):
+        return [text.count("a") / 4 for text in completions]
+
+    module = make_module(rewards=share_of_a, sampling=Sampling(4), kl_coef=0, lr=1e-2, group_size=8)
+    rewards = [metrics["train/reward"] for metrics in fit(module, max_steps=14).metrics]
+    assert module.networks.backend.off == NO_GPU
+    assert rewards[0] < 0.2
+    assert rewards[-1] > 0.8
+
+
+@slow
+@pytest.mark.timeout(1200)
+def test_smollm2_takes_the_steps_that_it_takes_on_the_portable_back_end(on_backend):
+    def run(backend):
+        on_backend(backend)
+        settings = {"sampling": Sampling(8, top_k=5), "cache_gb": 0.07, "optimizer": torch.optim.SGD}
+        module = make_module(policy="HuggingFaceTB/SmolLM2-135M-Instruct", tokenizer=None, **settings)
+        record = fit(module, make_data(["The capital of France is", "Two and two make"], batch_size=2))
+        assert (module.networks.backend.name, module.networks.policy.tuned) == (backend, True)
+        assert set(module.networks.backend.off) <= set(NO_GPU)
+        return record
+
+    assert_same(run("cuda"), run("portable"), tolerance=2e-3)

@@ -3,6 +3,7 @@ from itertools import groupby
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lit_rl import Episode, Sample, Step
 from lit_rl.models.packing import fill_micro_batches
 from tests.models.naive import random_episodes
 
@@ -26,3 +27,10 @@ def test_micro_batches_hold_each_episode_once_and_keep_the_budget(seed, budget, 
 def test_what_fits_runs_at_once():
     episodes = random_episodes(50)
     assert len(fill_micro_batches(episodes, range(len(episodes)), 1000, packed=True)) == 1
+
+
+def test_a_group_is_split_where_the_padding_would_cost_more_than_its_prompt():
+    step = Step(0, action_ids=(1,) * 45)
+    episodes = [Episode(Sample(0, ""), group, "", (group,) * 10, (step,)) for group in (0, 0, 0, 1, 1, 1)]
+    assert fill_micro_batches(episodes, range(6), 256, packed=True) == [[0, 1, 2], [3, 4, 5]]
+    assert fill_micro_batches(episodes, range(6), 256, packed=True, unit=128) == [[0, 1, 2, 3, 4], [5]]

@@ -61,6 +61,16 @@ def test_ppos_whole_update(environment):
     assert run.trainer.global_step == 2
 
 
+@BOTH
+@pytest.mark.parametrize("backend", ["portable", "cuda"])
+def test_whole_updates_on_the_other_back_ends(on_backend, algorithm, backend):
+    on_backend(backend)
+    run = check(algorithm, epochs=2, module={"environment": Echo, "group_size": 2}, entropy_coef=0.1)
+    assert (run.module.networks.backend.name, run.module.networks.policy.tuned) == (backend, True)
+    assert set(run.module.networks.backend.off) <= {"CUDA graphs"}
+    assert run.logged("logprob_gap")[0] < 1e-5
+
+
 def test_ppo_with_a_separate_critic():
     module = {"critic": make_model("gpt2", TOKENIZER, seed=1), "rewards": some_unscored}
     check(PPO, epochs=2, module=module, critic_lr=0.02, value_clip=None, max_grad_norm=None)

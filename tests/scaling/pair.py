@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
@@ -17,13 +18,30 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
 
 from lit_rl import PPO, LitRLError, LoRA
+from lit_rl.backends.portable import Portable
+from lit_rl.checkpoints import tensors
 from lit_rl.models.policy_copy import PolicyCopy
-from tests.scaling.runs import fit, logits, make_data, make_module, make_trainer, samples, tiny
+from lit_rl.ranks import Ranks
+from tests.conftest import use_backend
+from tests.scaling.runs import (
+    TOKENIZER,
+    early_letters,
+    fit,
+    logits,
+    make_data,
+    make_module,
+    make_trainer,
+    samples,
+    tiny,
+)
 from tests.scaling.scenarios import SCENARIOS
+from tests.tiny import save_model
 
 STRATEGIES = ["ddp", "fsdp2"]
+TIMEOUT = timedelta(seconds=60)
 
 
 def play(name, folder=None, **trainer):
@@ -93,7 +111,64 @@ def refusals(folder, **trainer):
     return messages
 
 
-JOBS = {job.__name__: job for job in (shares_held, saved, evaluated, mixed, refusals)}
+def by_name(folder, **trainer):
+    """Runs that load by name and resume, how often this rank read weights, and the share it read of a checkpoint."""
+    ranks, reads, shares = Ranks.of_process(), [], []
+    name = ranks.gather(save_model(folder / f"base{ranks.rank}", "llama", TOKENIZER, tie_word_embeddings=True))[0]
+
+    def read_rows(saved, rows, usual=tensors.read_rows):
+        shares.append(len(own := usual(saved, rows)) / saved.shape[0])
+        return own
+
+    def from_pretrained(*args, usual=AutoModelForCausalLM.from_pretrained, **kwargs):
+        reads.append(args)
+        return usual(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensors, "read_rows", read_rows)
+        patch.setattr(AutoModelForCausalLM, "from_pretrained", from_pretrained)
+        records = []
+        for lora in (None, LoRA(rank=4)):
+            module = make_module(policy=name, lora=lora)
+            records.append(fit(module, max_steps=1, **trainer))
+            module.trainer.save_checkpoint(folder / "run.ckpt")
+            records.append(
+                fit(make_module(policy=name, lora=lora), max_steps=2, ckpt_path=folder / "run.ckpt", **trainer)
+            )
+    return records, len(reads), max(shares, default=1)
+
+
+def late_rank(folder, **trainer):
+    """One rank's reward takes longer than a collective on the devices may."""
+
+    def slowly(completions):
+        time.sleep(3 * dist.get_rank())
+        return early_letters(completions)
+
+    module = make_module(rewards=slowly)
+    module.on_train_start = lambda: dist.barrier() or dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    try:
+        return fit(module, max_steps=1, **trainer)
+    finally:
+        dist.distributed_c10d._set_pg_timeout(TIMEOUT)
+
+
+def unequal_cards(folder, **trainer):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Portable, "memory", lambda _: [80e9, 1e9][dist.get_rank()])
+        fit(module := make_module(), max_steps=1, **trainer)
+    return module.micro_batch_tokens, module._cache_bytes
+
+
+def on_cuda_code(folder, **trainer):
+    with pytest.MonkeyPatch.context() as patch:
+        use_backend(patch, "cuda")
+        module = make_module(PPO, tiny(tie_word_embeddings=True), activation_checkpointing=True, micro_batch_tokens=32)
+        return fit(module, max_steps=2, **trainer), set(module.networks.backend.off)
+
+
+JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code]
+JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 
 
@@ -129,7 +204,7 @@ class Pair:
 def work(rank, root, jobs):
     os.environ["LOCAL_RANK"] = str(rank)  # so that Lightning starts no processes of its own
     store = dist.FileStore(str(root / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=TIMEOUT)
     for job in jobs:
         for strategy in STRATEGIES:
             folder = root / job / strategy

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from safetensors.torch import load_file
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
+from tests.samplers.test_local import requests, sample
 from tests.scaling.runs import Echo, Record, Recorder, assert_same, fit, make_data, make_module, make_trainer, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -73,6 +75,41 @@ def test_logits_far_from_0_lose_little_in_bf16(device):
     assert metrics["train/logprob_gap"] < 0.02
 
 
+def test_layers_that_a_model_keeps_in_fp32_stay_so_under_16_mixed(device):
+    policy, passes = tiny("t5"), set()
+    for name in ("wi", "wo"):  # T5's second overflows in fp16
+        getattr(policy.decoder.block[0].layer[-1].DenseReluDense, name).register_forward_hook(
+            lambda layer, _, output, name=name: passes.add((name, layer.weight.requires_grad, output.dtype))
+        )
+    module = make_module(policy=policy)
+    fit(module, max_steps=1, **on(device, "16-mixed"))
+    kinds = {"wi": torch.float16, "wo": torch.float32}
+    assert passes == {(name, trains, dtype) for name, dtype in kinds.items() for trains in (True, False)}
+
+    module.save_pretrained("out")
+    saved = load_file("out/model.safetensors")
+    assert {name: saved[f"decoder.block.0.layer.2.DenseReluDense.{name}.weight"].dtype for name in kinds} == kinds
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_decoding_keeps_attentions_scores_in_fp32(on_backend, device):
+    on_backend("portable")
+    policy = tiny(attention_bias=True)
+    for layer in policy.model.layers:  # in the pair that rotates least, so that all scores are 90,000 and overflow fp16
+        layer.self_attn.q_proj.bias.data[3::8] = layer.self_attn.k_proj.bias.data[3::8] = 500
+    completions = sample(policy.to(device), requests(), dtype=torch.float16)
+    assert all(-20 < logprob <= 0 for completion in completions for logprob in completion.logprobs)
+
+
+def test_a_step_logs_its_speed_and_memory(device):
+    module = make_module()
+    record = fit(module, max_steps=1, accelerator=device)
+    logged, tokens = module.trainer.callback_metrics, sum(len(context) for _, context in record.samples[0])
+    assert logged["perf/tokens_per_second"] * logged["time/step"] == pytest.approx(tokens, rel=1e-4)
+    assert logged["perf/sampled_tokens_per_second"] * logged["time/sample"] == pytest.approx(tokens, rel=1e-4)
+    assert 0 < logged["perf/peak_memory_gb"] <= 1.001 * module.networks.backend.peak_memory() / 1e9
+
+
 @pytest.mark.filterwarnings("error:.*not finite")
 def test_the_loss_scaler_skips_overflows_quietly_and_every_rollout_counts(device):
     module = make_module(epochs=4)
@@ -120,10 +157,14 @@ def test_a_resumed_run_goes_on_as_the_unbroken_one(algorithm, precision, lora, d
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(900)
 @either_module
-def test_cuda_makes_the_run_of_the_cpu(algorithm):
-    runs = [fit(make_module(algorithm, environment=Echo), accelerator=device) for device in ("cuda", "cpu")]
-    assert_same(*runs, tolerance=1e-3)
+@pytest.mark.parametrize("compile", [True, False])
+def test_cuda_makes_the_run_of_the_cpu(algorithm, compile):
+    settings = {"environment": Echo, "micro_batch_tokens": 256, "cache_gb": 0.01, "compile": compile}
+    ours, theirs = (make_module(algorithm, tiny(head_dim=64), **settings) for _ in range(2))
+    assert_same(fit(ours, accelerator="cuda"), fit(theirs), tolerance=1e-3)
+    assert bool(ours.networks.backend.off) != compile, ours.networks.backend.off
 
 
 class OnMeta(Recorder):

@@ -11,7 +11,7 @@ from lit_rl import LitRLError, LoRA
 from lit_rl.models.network import Network
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.types import Episode, Sample, Step
-from tests.scaling.runs import TOKENIZER, fit, logits, make_module, tiny
+from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -89,6 +89,32 @@ def test_a_bf16_base_trains_fp32_adapters_and_merges_in_fp32(given_as, precision
     module.save_pretrained("merged")
     expected = logits(deepcopy(module.networks.policy.model).float())
     torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained("merged")), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_base_that_was_published_in_bf16_stays_so_under_mixed_precision_and_no_result_changes(tied):
+    tiny(tie_word_embeddings=tied).bfloat16().save_pretrained("base")
+    trained_adapter(AutoModelForCausalLM.from_pretrained("base")).save_pretrained("adapter")
+    narrow, wide = (make_module(policy="adapter", lora=LoRA(base_dtype=dtype)) for dtype in (None, "float32"))
+    assert_same(*(fit(module, max_steps=2, precision="bf16-mixed") for module in (narrow, wide)), tolerance=0)
+
+    def in_bf16(module):
+        return {name.split(".")[-2] for name, weight in module.named_parameters() if weight.dtype == torch.bfloat16}
+
+    assert in_bf16(narrow) == {"base_layer", *(f"{name}_proj" for name in ("k", "o", "gate", "up", "down"))} | (
+        set() if tied else {"lm_head"}
+    )
+    assert not in_bf16(wide)
+    assert_same(*(fit(module, max_steps=1) for module in (narrow, wide)), tolerance=0)  # a later Trainer, in fp32
+    assert not in_bf16(narrow)
+
+
+@pytest.mark.parametrize(("published", "precision"), [(torch.float32, "bf16-mixed"), (torch.bfloat16, "32-true")])
+def test_any_other_base_is_in_fp32(published, precision):
+    tiny().to(published).save_pretrained("base")
+    module = make_module(policy="base", lora=LoRA(rank=2))
+    fit(module, max_steps=1, precision=precision)
+    assert {weight.dtype for weight in module.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize(

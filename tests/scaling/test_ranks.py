@@ -7,13 +7,14 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.scaling.pair import JOBS, STRATEGIES, Pair, evaluated, mixed, play, saved
-from tests.scaling.runs import PROMPTS, TOKENIZER, assert_same, logits, tiny
+from lit_rl import PPO
+from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, mixed, play, saved
+from tests.scaling.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.scaling.scenarios import FAST, SCENARIOS
 
 pytestmark = [pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning"), pytest.mark.timeout(900)]
 
-FAST_JOBS = [*(scenario.__name__ for scenario in FAST), "shares_held", "saved"]
+FAST_JOBS = [*(scenario.__name__ for scenario in FAST), "shares_held", "saved", "by_name", "unequal_cards"]
 alone = cache(play)
 either_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
@@ -77,6 +78,36 @@ def test_save_pretrained_writes_the_whole_trained_policy(pair, strategy, tmp_pat
     torch.testing.assert_close(logits(PeftModel.from_pretrained(tiny(), folder / "adapter")), expected, **close)
     torch.testing.assert_close(logits(load(folder / "whole")), logits(load(tmp_path / "whole")), **close)
     assert AutoTokenizer.from_pretrained(folder / "whole").chat_template == TOKENIZER.chat_template
+
+
+def test_under_fsdp2_one_rank_reads_the_model_and_each_its_own_rows_of_a_checkpoint(pair, tmp_path):
+    expected = by_name(tmp_path)[0]
+    for rank, (records, reads, share) in enumerate(pair("by_name").results("by_name", "fsdp2")):
+        assert reads == (0 if rank else 4)
+        assert share == pytest.approx(0.5, abs=0.04)
+        for found, wanted in zip(records, expected, strict=True):
+            assert_same(found, wanted)
+
+
+@either_strategy
+def test_all_ranks_take_the_defaults_of_the_smallest_card(pair, strategy):
+    assert pair("unequal_cards").results("unequal_cards", strategy) == [(512, 5e8)] * 2
+
+
+@pytest.mark.slow
+@either_strategy
+def test_a_rank_that_finishes_early_outwaits_the_devices_time_out(pair, strategy):
+    for found in pair("late_rank").results("late_rank", strategy):
+        assert_same(found, fit(make_module(), max_steps=1))
+
+
+@pytest.mark.slow
+@either_strategy
+def test_the_cuda_back_ends_code_runs_on_several_ranks(pair, strategy):
+    expected = fit(make_module(PPO, tiny(tie_word_embeddings=True)), max_steps=2)
+    for found, off in pair("on_cuda_code").results("on_cuda_code", strategy):
+        assert off == {"CUDA graphs"}
+        assert_same(found, expected)
 
 
 @pytest.mark.slow

@@ -1,0 +1,165 @@
+"""The defaults that follow a card's memory, against a count of the CUDA back end's tensors at real shapes.
+
+The tensors are fake and the blocks uncompiled, so this sees neither Inductor's savings nor the allocator's waste.
+"""
+
+import random
+import weakref
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import Qwen3Config
+
+from lit_rl import Episode, LoRA, Sample, Sampling, Step
+from lit_rl.backends import cuda
+from lit_rl.backends.cuda import Cuda, compiler
+from lit_rl.models.memory import USABLE, footprint
+from lit_rl.models.networks import Networks
+from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.source import ModelSource
+from lit_rl.samplers import Request, tuned
+from lit_rl.samplers.turn import Turn
+from tests.models.naive import CPU
+from tests.scaling.runs import fit, make_module
+from tests.tiny import QWEN3
+
+BF16, PROMPT_TOKENS, NEW_TOKENS = torch.bfloat16, 200, 1024
+
+
+class Tracker(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.held, self.peak = {}, 0, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        results = function(*args, **kwargs or {})
+        for result in tree_leaves(results):
+            if isinstance(result, torch.Tensor) and not result.is_meta:
+                self.note(result.untyped_storage())
+        return results
+
+    def note(self, storage):
+        if id(storage) not in self.sizes:
+            self.sizes[id(storage)] = storage.nbytes()
+            self.held += storage.nbytes()
+            self.peak = max(self.peak, self.held)
+            weakref.finalize(storage, self.free, id(storage))
+
+    def free(self, key):
+        self.held -= self.sizes.pop(key)
+
+    def peak_of(self, work, *args):
+        self.peak = self.held
+        work(*args)
+        return self.peak
+
+
+@pytest.fixture
+def without_values(monkeypatch):
+    """Nothing reads a number, and attention takes the memory of a fused kernel."""
+
+    def fused(query, key, value, *_, **__):
+        return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+    monkeypatch.setattr(compiler, "_compiled", lambda function, device: function)
+    monkeypatch.setattr(cuda.attention, "flex_attention", fused)
+    monkeypatch.setattr(cuda.cache, "_read", lambda _, __, query, *___: (query.clone(), query[..., 0].float()))
+    monkeypatch.setattr("lit_rl.models.networks._can_tune", lambda *_: True)
+    monkeypatch.setattr(torch.nn.Module, "to", lambda self, *_, **__: self)
+    monkeypatch.setattr(tuned, "read_draws", lambda turns, draws: [1] * len(turns))
+    # One pass of the prefill takes as much as the next.
+    monkeypatch.setattr(cuda.FlexCache, "prefill", lambda *args, usual=cuda.FlexCache.prefill: [next(usual(*args))])
+
+
+def materialise(model):
+    made = {}
+    for part in model.modules():
+        for store in (part._parameters, part._buffers):
+            for name, old in store.items():
+                if old is not None and old not in made:
+                    made[old] = torch.empty(old.shape, dtype=old.dtype)
+                    if store is part._parameters:
+                        made[old] = torch.nn.Parameter(made[old], old.requires_grad)
+                store[name] = made.get(old)
+    return model
+
+
+def tokens(seed, count):
+    return tuple(random.Random(seed).choices(range(10**5), k=count))
+
+
+@torch.no_grad()
+def sample(networks, cache_bytes):
+    policy = PolicyCopy(networks.blueprint, networks.backend, BF16, True, cache_bytes)
+    policy.refresh()
+    decoder, prompts = tuned.TunedDecoder(policy), [tokens(group, PROMPT_TOKENS) for group in range(64)]
+    requests = (Request((row,), prompts[row // 8], (), Sampling(NEW_TOKENS), None) for row in range(decoder.most_rows))
+    turns = [Turn(request, set()) for request in requests if decoder.admit(request)]
+    decoder.decode(turns, 1)
+    policy.release()
+    networks.rows = len(turns)
+
+
+def update(networks, optimizer):
+    """Two full micro-batches, since the second meets the gradients of the first."""
+    count, rest = divmod(networks.backend.micro_batch_tokens - PROMPT_TOKENS, NEW_TOKENS)
+    steps = [Step(0, action_ids=tokens(row, size)) for row, size in enumerate([NEW_TOKENS] * count + [rest])]
+    episodes = [Episode(Sample(0, ""), 0, "", tokens(-1, PROMPT_TOKENS), (step,)) for step in steps]
+    with torch.no_grad(), networks.reference.scorer(CPU, BF16) as scorer:
+        scorer(episodes, 1.0)
+    for _ in range(2):
+        networks(episodes, 1.0).logprobs.sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.usefixtures("without_values")
+@pytest.mark.parametrize(
+    ("size", "layers", "lora", "recompute", "card"),
+    [
+        ("0.6B", 3, None, False, 8e9),
+        pytest.param("0.6B", 28, None, False, 24e9, marks=pytest.mark.slow),
+        pytest.param("8B", 36, LoRA(), False, 40e9, marks=pytest.mark.slow),
+        pytest.param("8B", 36, LoRA(), True, 40e9, marks=pytest.mark.slow),
+    ],
+)
+def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, recompute, card):
+    Qwen3Config(**QWEN3[size] | {"num_hidden_layers": layers}).save_pretrained("model")
+    model, backend, free = ModelSource("model").outline(lora, BF16), Cuda(CPU), card - 1e9  # less CUDA's own
+    needs = footprint(model, autocast=BF16, reference=True, recompute=recompute)
+    backend.micro_batch_tokens, cache_bytes = needs.micro_batch_tokens(free), needs.cache_bytes(free)
+    assert backend.micro_batch_tokens >= PROMPT_TOKENS + NEW_TOKENS
+
+    with FakeTensorMode(allow_non_fake_inputs=True), Tracker() as tracker:
+        networks = Networks(materialise(model), backend=backend, reference=True, recompute=recompute, autocast=BF16)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        optimizer = torch.optim.AdamW(weights, fused=True)
+        for weight in weights:  # as after a first step
+            state = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[weight] = state | {"step": torch.zeros(())}
+        peaks = tracker.peak_of(sample, networks, cache_bytes), tracker.peak_of(update, networks, optimizer)
+
+    estimates = needs.peaks(backend.micro_batch_tokens, cache_bytes)
+    print(backend.micro_batch_tokens, cache_bytes, networks.rows, peaks, estimates)
+    assert max(peaks) < (USABLE + 0.05) * free
+    assert peaks == pytest.approx(estimates, rel=0.2)
+
+
+@pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+def test_a_module_takes_its_defaults_from_the_card_unless_they_are_set(monkeypatch):
+    def planned(memory, **settings):
+        monkeypatch.setattr("lit_rl.backends.portable.Portable.memory", lambda _: memory)
+        module, caches = make_module(**settings), []
+        module.poll.append(lambda: caches.append(module._policy_copy.cache_bytes))
+        fit(module, max_steps=1)
+        return module.micro_batch_tokens, caches[0]
+
+    assert planned(None) == (1536, 4e9)
+    assert planned(1e9) == (512, 5e8)
+    assert planned(3e9) == (16_384, 2e9)
+    assert planned(80e9) == (16_384, 4e9)  # its episodes could fill no more
+    assert planned(80e9, micro_batch_tokens=99, cache_gb=0.1) == (99, 1e8)
