@@ -1,7 +1,8 @@
 """An estimate of the memory that a run needs on each device, and the defaults that follow from it."""
 
 from dataclasses import dataclass
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,11 +12,23 @@ from lit_rl.models.network import blocks_of
 USABLE = 0.85  # of a device's free memory. The rest is for fragments, workspaces and what the estimate misses
 TOKEN_STEP, MOST_TOKENS = 512, 16_384  # larger micro-batches are no faster
 LEAST_CACHE_BYTES, USUAL_CACHE_BYTES = 5e8, 4e9
+USUAL_PROMPT_TOKENS = 512
 HEAD_BYTES = 1e9  # a chunk of logits, and its copies
 # Autograd keeps about this many bytes for each feature that goes in or out of a block's matrices, in 16 bits or 32.
-# It was fitted to uncompiled Qwen3 blocks, and compiled ones keep less.
+# The figure for 16 bits is checked against uncompiled Qwen3 blocks, and compiled ones should keep less.
 BYTES_A_FEATURE = {2: 4.0, 4: 5.0}
 LORA_FACTOR = 1.2  # each adapter keeps its own copy of its input
+
+
+class Plan(NamedTuple):
+    """The settings that change only memory and speed."""
+
+    recompute: bool
+    micro_batch_tokens: int
+    cache_bytes: float
+
+
+Asked = tuple[bool | None, int | None, float | None]  # a plan in which `None` is left to the device's memory
 
 
 @dataclass(frozen=True)
@@ -26,32 +39,34 @@ class Footprint:
         resident: The weights, the reference and the optimizer's state.
         sampling: What sampling adds, but for its cache.
         update: What an update adds, but for its activations.
-        activations: Those of one token of a micro-batch.
+        activations: Those of one token of a micro-batch, by whether blocks are recomputed.
         cached: One token's keys and values.
     """
 
     resident: float
     sampling: float
     update: float
-    activations: float
+    activations: dict[bool, float]
     cached: float
 
-    def micro_batch_tokens(self, memory: float) -> int:
-        """The most that fit in this much free memory."""
-        tokens = (USABLE * memory - self.resident - self.update) // (self.activations * TOKEN_STEP) * TOKEN_STEP
-        return int(min(MOST_TOKENS, max(TOKEN_STEP, tokens)))
+    def fill(self, asked: Asked, memory: float, longest: int, most_cached: float = inf) -> Plan:
+        """Settle a plan for this much free memory, an episode of `longest` tokens, and `most_cached` in all."""
+        for_update, for_cache = (USABLE * memory - self.resident - phase for phase in (self.update, self.sampling))
+        recompute, tokens, cache_bytes = asked
+        if recompute is None:
+            recompute = max(longest, tokens or 0) * self.activations[False] > for_update
+        most = int(for_update // (self.activations[recompute] * TOKEN_STEP) * TOKEN_STEP)
+        # In whole GB, so that shapes repeat from run to run and compiled code is found again. Logits need room too.
+        room = min(for_cache, most_cached * self.cached + USUAL_CACHE_BYTES) // 1e9 * 1e9
+        return Plan(
+            recompute, tokens or min(MOST_TOKENS, max(TOKEN_STEP, most)), cache_bytes or max(LEAST_CACHE_BYTES, room)
+        )
 
-    def cache_bytes(self, memory: float, most_tokens: int | None = None) -> float:
-        """Likewise. It is in whole GB, so that shapes repeat from run to run and compiled code is found again."""
-        room = USABLE * memory - self.resident - self.sampling
-        if most_tokens is not None:
-            room = min(room, most_tokens * self.cached + USUAL_CACHE_BYTES)  # with room for the logits
-        return max(LEAST_CACHE_BYTES, room // 1e9 * 1e9)
-
-    def peaks(self, micro_batch_tokens: int, cache_bytes: float) -> tuple[float, float]:
-        """While sampling, and in the update."""
-        update = self.update + micro_batch_tokens * self.activations
-        return self.resident + self.sampling + cache_bytes, self.resident + update
+    def peaks(self, plan: Plan, longest: int) -> tuple[float, float]:
+        """While sampling, and in the update. The longest episode runs whole, whatever the plan."""
+        sampling = self.sampling + max(plan.cache_bytes, longest * self.cached)
+        update = self.update + max(plan.micro_batch_tokens, longest) * self.activations[plan.recompute]
+        return self.resident + sampling, self.resident + update
 
 
 def footprint(
@@ -60,7 +75,6 @@ def footprint(
     *,
     autocast: torch.dtype | None,
     reference: bool,
-    recompute: bool,
     tuned: bool = True,
     training: bool = True,
     ranks: int = 1,
@@ -85,7 +99,9 @@ def footprint(
         resident=(sum(weight.nbytes for weight in weights) + 2 * trained + frozen_copy) / shards + buckets,
         sampling=copied(policy, sharded) + head.numel() * width * (not is_adapted(policy)),  # the centred head
         update=trained / shards + casts + HEAD_BYTES,
-        activations=sum(_activations(model, width, recompute) for model in models) + logits,
+        activations={
+            again: sum(_activations(model, width, again) for model in models) + logits for again in (False, True)
+        },
         cached=cached_bytes(policy.config, width),
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import require
 from lit_rl.keys import Stream
 from lit_rl.models import LoRA
-from lit_rl.models.memory import USUAL_CACHE_BYTES, footprint
+from lit_rl.models.memory import USUAL_CACHE_BYTES, USUAL_PROMPT_TOKENS, Asked, Plan, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.source import ModelSource
@@ -65,7 +66,8 @@ class Player(LightningModule):
         val_metrics: Functions like `rewards`, which validation and test log but nothing trains on.
         pass_reward: The total reward at which an episode counts as correct for pass@k.
         lora: Train low-rank adapters instead of all the weights.
-        activation_checkpointing: Recompute activations in backward, for less memory and more time.
+        activation_checkpointing: Recompute activations in backward, for less memory and more time. By default, only
+            where a GPU would not hold a long episode otherwise.
         micro_batch_tokens: The most tokens in one forward pass on a device. It changes speed and memory only.
             By default, what fits a GPU's memory, up to 16,384. It is 1,536 on a CPU, and 4,096 on other devices.
         cache_gb: The memory for keys, values and logits while sampling, on each device. By default, what the models
@@ -94,7 +96,7 @@ class Player(LightningModule):
         val_metrics: Rewards | None = None,
         pass_reward: float = 1.0,
         lora: LoRA | None = None,
-        activation_checkpointing: bool = False,
+        activation_checkpointing: bool | None = None,
         micro_batch_tokens: int | None = None,
         cache_gb: float | None = None,
         sampler: Sampler | None = None,
@@ -280,33 +282,43 @@ class Player(LightningModule):
             policy,
             backend=self._backend or backends.choose(policy.device, self._compile),
             plain=self.plain,
-            recompute=self.activation_checkpointing,
+            recompute=bool(self.activation_checkpointing),
             autocast=self._autocast,
             mesh=None if self._trainer is None else strategies.sharding_mesh(self.trainer),
             **more,
         )
 
+    @property
+    def _asked(self) -> Asked:
+        return self.activation_checkpointing, self._micro_batch_tokens, self.cache_gb and self.cache_gb * 1e9
+
     def _plan_memory(self) -> None:
-        """Fill in the two settings that the user left to the device's memory, alike on every rank."""
-        networks, data, tokens = self.networks, self._data, self.micro_batch_tokens
-        self._cache_bytes = USUAL_CACHE_BYTES
+        """Fill in the settings that the user left to the device's memory, alike on every rank."""
+        networks, data = self.networks, self._data
+        plan = Plan(bool(self.activation_checkpointing), self.micro_batch_tokens, USUAL_CACHE_BYTES)
         if self._memory:
             needs = footprint(
                 networks.policy.model,
                 networks.critic and networks.critic.model,
                 autocast=networks.autocast,
                 reference=networks.reference is not None,
-                recompute=self.activation_checkpointing,
                 tuned=networks.packed,
                 training=self.trainer.state.fn == "fit",
                 ranks=self.trainer.world_size,
                 sharded=networks.sharded,
             )
-            tokens = self._micro_batch_tokens or needs.micro_batch_tokens(self._memory)
-            longest = self.limits.max_tokens or self._positions
-            wanted = self._most_episodes(data) * longest if data and longest else None
-            self._cache_bytes = needs.cache_bytes(self._memory, wanted)
-        networks.backend.micro_batch_tokens = tokens
+            limit = self.limits.max_tokens or self._positions
+            most_cached = self._most_episodes(data) * limit if data and limit else inf
+            plan = needs.fill(self._asked, self._memory, self._long_episode(data), most_cached)
+        networks.backend.micro_batch_tokens, self._cache_bytes = plan.micro_batch_tokens, plan.cache_bytes
+        for network in filter(None, (networks.policy, networks.critic)):
+            network.recompute = plan.recompute
+
+    def _long_episode(self, data: RLDataModule | None) -> int:
+        """The tokens that memory should allow for."""
+        turns, limit = self.limits.max_turns if self.has_environment else 1, self.limits.max_tokens
+        usual = ((data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS) + turns * self.sampling.max_new_tokens
+        return min(filter(None, [limit if limit and turns > 1 else usual, limit, self._positions]))
 
     def _most_episodes(self, data: RLDataModule) -> int:
         """That this rank plays at once."""

@@ -52,6 +52,7 @@ def test_the_blocks_that_flex_skips_or_takes_whole_are_those_of_the_dense_mask(b
     for word, (shared, own) in enumerate(branches, start=1):
         sequences.append(sequences[-1][:shared] + (word,) * own)
     tree = PrefixTree(sequences)
+    tree.pad(128)
     mask = attention.FlexTree(tree, CPU, None).mask
     dense = torch.eye(len(tree.ids), dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):
@@ -183,6 +184,12 @@ def test_rollouts_of_random_lengths_compile_nothing_after_the_warm_up_and_equal_
     assert found.lengths == {128, 256}
     assert found.counts == found.counts[:1] * 4
     assert_same(found.record, run(plain=True)[1].record)
+
+
+def test_episodes_beyond_a_micro_batch_take_few_lengths_and_little_padding():
+    padded = {length: Cuda(CPU).tree(PrefixTree([(0,) * length])).ids.numel() for length in range(1000, 8193, 111)}
+    assert set(padded.values()) == {1024, *(unit * count for unit in (256, 512, 1024) for count in range(5, 9))}
+    assert all(length <= longer < 1.25 * length for length, longer in padded.items())
 
 
 def test_blocks_share_their_code_and_attend_in_one_call(monkeypatch):

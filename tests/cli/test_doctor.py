@@ -132,13 +132,13 @@ def test_several_devices_are_compared_with_one_and_a_hang_is_ended(examine, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_the_cuda_back_ends_code_passes(examine, monkeypatch, on_backend, precision):
-    on_backend("cuda")
+@pytest.mark.parametrize(("backend", "precision"), [("cuda", "32-true"), ("portable", "bf16-mixed")])
+def test_what_a_gpu_would_run_passes(examine, monkeypatch, on_backend, backend, precision):
+    on_backend(backend)
     monkeypatch.setattr(doctor.hardware, "default_precision", lambda: precision)
     status, output = examine(only=("GRPO", "PPO", "Resuming", "Fast"))
     assert status == 0, output
-    assert re.findall("(.*): off", output) == [" " * 8 + "CUDA graphs"]
+    assert re.findall(" +(.*): off", output) == (["CUDA graphs"] if backend == "cuda" else [])
 
 
 @pytest.mark.gpu

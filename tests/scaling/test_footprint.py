@@ -17,7 +17,7 @@ from transformers import Qwen3Config
 from lit_rl import Episode, LoRA, Sample, Sampling, Step
 from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda, compiler
-from lit_rl.models.memory import USABLE, footprint
+from lit_rl.models.memory import USABLE, USUAL_PROMPT_TOKENS, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.source import ModelSource
@@ -119,20 +119,21 @@ def update(networks, optimizer):
 
 @pytest.mark.usefixtures("without_values")
 @pytest.mark.parametrize(
-    ("size", "layers", "lora", "recompute", "card"),
+    ("size", "layers", "lora", "card", "recompute"),
     [
-        ("0.6B", 3, None, False, 8e9),
-        pytest.param("0.6B", 28, None, False, 24e9, marks=pytest.mark.slow),
-        pytest.param("8B", 36, LoRA(), False, 40e9, marks=pytest.mark.slow),
-        pytest.param("8B", 36, LoRA(), True, 40e9, marks=pytest.mark.slow),
+        ("0.6B", 3, None, 9e9, False),
+        pytest.param("0.6B", 28, None, 24e9, False, marks=pytest.mark.slow),
+        pytest.param("8B", 36, LoRA(), 40e9, True, marks=pytest.mark.slow),
+        pytest.param("8B", 36, LoRA(), 80e9, False, marks=pytest.mark.slow),
     ],
 )
-def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, recompute, card):
+def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, card, recompute):
     Qwen3Config(**QWEN3[size] | {"num_hidden_layers": layers}).save_pretrained("model")
     model, backend, free = ModelSource("model").outline(lora, BF16), Cuda(CPU), card - 1e9  # less CUDA's own
-    needs = footprint(model, autocast=BF16, reference=True, recompute=recompute)
-    backend.micro_batch_tokens, cache_bytes = needs.micro_batch_tokens(free), needs.cache_bytes(free)
-    assert backend.micro_batch_tokens >= PROMPT_TOKENS + NEW_TOKENS
+    needs, longest = footprint(model, autocast=BF16, reference=True), USUAL_PROMPT_TOKENS + NEW_TOKENS
+    plan = needs.fill((None, None, None), free, longest)
+    backend.micro_batch_tokens, cache_bytes = plan.micro_batch_tokens, plan.cache_bytes
+    assert (plan.recompute, plan.micro_batch_tokens >= longest) == (recompute, True)
 
     with FakeTensorMode(allow_non_fake_inputs=True), Tracker() as tracker:
         networks = Networks(materialise(model), backend=backend, reference=True, recompute=recompute, autocast=BF16)
@@ -143,10 +144,9 @@ def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, 
             optimizer.state[weight] = state | {"step": torch.zeros(())}
         peaks = tracker.peak_of(sample, networks, cache_bytes), tracker.peak_of(update, networks, optimizer)
 
-    estimates = needs.peaks(backend.micro_batch_tokens, cache_bytes)
-    print(backend.micro_batch_tokens, cache_bytes, networks.rows, peaks, estimates)
+    print(f"{plan}, {networks.rows} rows: counted {peaks}, estimated {needs.peaks(plan, longest)}")
     assert max(peaks) < (USABLE + 0.05) * free
-    assert peaks == pytest.approx(estimates, rel=0.2)
+    assert peaks == pytest.approx(needs.peaks(plan, longest), rel=0.2)
 
 
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -156,10 +156,10 @@ def test_a_module_takes_its_defaults_from_the_card_unless_they_are_set(monkeypat
         module, caches = make_module(**settings), []
         module.poll.append(lambda: caches.append(module._policy_copy.cache_bytes))
         fit(module, max_steps=1)
-        return module.micro_batch_tokens, caches[0]
+        return module.micro_batch_tokens, caches[0], module.networks.policy.recompute
 
-    assert planned(None) == (1536, 4e9)
-    assert planned(1e9) == (512, 5e8)
-    assert planned(3e9) == (16_384, 2e9)
-    assert planned(80e9) == (16_384, 4e9)  # its episodes could fill no more
-    assert planned(80e9, micro_batch_tokens=99, cache_gb=0.1) == (99, 1e8)
+    assert planned(None) == (1536, 4e9, False)
+    assert planned(1e9) == (512, 5e8, True)
+    assert planned(3e9) == (16_384, 2e9, False)
+    assert planned(80e9) == (16_384, 4e9, False)  # its episodes could fill no more
+    assert planned(1e9, micro_batch_tokens=99, cache_gb=0.1, activation_checkpointing=False) == (99, 1e8, False)

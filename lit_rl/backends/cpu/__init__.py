@@ -1,4 +1,4 @@
-"""The back end for CPUs: C++ kernels, and memory that is kept from phase to phase. README.md gives the reasons."""
+"""The back end for CPUs: C++ kernels, and memory that is kept from phase to phase."""
 
 import sys
 from collections.abc import Iterator, Sequence

@@ -63,7 +63,11 @@ class Cuda(Portable):
         return 1 if TREE in self.off else self._unit
 
     def tree(self, tree: PrefixTree) -> Layout:
-        return super().tree(tree) if TREE in self.off else FlexTree(tree, self.device, Compiler(self, TREE))
+        if TREE in self.off:
+            return super().tree(tree)
+        # An episode beyond micro_batch_tokens compiles as it comes, so each doubling adds only a few lengths.
+        tree.pad(self._unit << ((len(tree.ids) - 1) // (2 * LENGTHS * self._unit)).bit_length())
+        return FlexTree(tree, self.device, Compiler(self, TREE))
 
     def stand_ins(self, model: Any, blocks: Sequence[nn.Module], autocast: torch.dtype | None) -> Forwards:
         return super().stand_ins(model, blocks, autocast) | self._compiled_blocks(blocks, BLOCKS)

@@ -14,7 +14,6 @@ BLOCK = 128  # flex skips squares of this many queries and keys
 
 class FlexTree(TreeLayout):
     def __init__(self, tree: PrefixTree, device: torch.device, compiler: Compiler) -> None:
-        tree.pad(BLOCK)
         super().__init__(tree, device)
         self._compiler = compiler
         self.mask = _block_mask(self.ends)

@@ -94,5 +94,5 @@ class Checks:
         return self._runs[algorithm]
 
     def _same_updates(self, what: str, found: Tensor, expected: Tensor) -> Finding:
-        error, most = ((found - expected).norm() / expected.norm()).item(), rounding(self._dtype) / 2
+        error, most = ((found - expected).norm() / expected.norm()).item(), rounding(self._dtype) / 5
         return Finding(f"{what} differ by {error:.1e} of their size (at most {most:.2g})", error <= most)

@@ -38,7 +38,7 @@ class Machine:
         devices = getattr(trainer.strategy, "parallel_devices", None) or [trainer.strategy.root_device]
         return cls(devices, trainer.precision, compile)
 
-    def trainer(self, trial: "Trial", strategy: Strategy | None) -> Trainer:
+    def trainer(self, callback: Callback, strategy: Strategy | None) -> Trainer:
         """On the first device, or with a strategy on all."""
         indices = [device.index for device in (self.devices if strategy else self.devices[:1])]
         return Trainer(
@@ -47,33 +47,39 @@ class Machine:
             strategy=strategy or "auto",
             precision=self.precision,
             plugins=[LightningEnvironment()],  # whatever SLURM says
-            callbacks=[trial],
+            callbacks=[callback],
             max_steps=STEPS,
             **QUIET,
         )
 
 
 @dataclass
-class Trial(Callback):
+class Trial:
     """What a run did. `moved` is the change of all weights since it began or resumed, after each step."""
 
-    checkpoint: Path | None = None  # to save after the first step
     tokens: list[list[tuple[int, ...]]] = field(default_factory=list)
     metrics: list[dict[str, float]] = field(default_factory=list)
     moved: list[Tensor] = field(default_factory=list)
     paths: dict[str, str | None] = field(default_factory=dict)  # why each fast path is off, if it is
 
+
+class Watcher(Callback):
+    """Fills a `Trial` in, and may save after the first step."""
+
+    def __init__(self, save: Path | None) -> None:
+        self.trial, self._save = Trial(), save
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._start = _weights(module)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.tokens.append([episode.context_ids for episode in outputs["rollout"].episodes])
-        self.metrics.append(outputs["metrics"])
-        self.moved.append(_weights(module) - self._start)
-        backend = module.networks.backend
-        self.paths = {path: backend.off.get(path) for path in (*backend.scoring_paths, *backend.decoding_paths)}
-        if self.checkpoint and trainer.global_step == 1:
-            trainer.save_checkpoint(self.checkpoint)
+        trial, backend = self.trial, module.networks.backend
+        trial.tokens.append([episode.context_ids for episode in outputs["rollout"].episodes])
+        trial.metrics.append(outputs["metrics"])
+        trial.moved.append(_weights(module) - self._start)
+        trial.paths = {path: backend.off.get(path) for path in (*backend.scoring_paths, *backend.decoding_paths)}
+        if self._save and trainer.global_step == 1:
+            trainer.save_checkpoint(self._save)
 
 
 def train(
@@ -109,9 +115,9 @@ def train(
         **settings,
     )
     prompts = [" ".join(map(str, Random(length).choices(range(WORDS), k=length))) for length in PROMPT_TOKENS]
-    trial, data = Trial(save), RLDataModule(train=prompts, batch_size=len(prompts))
-    machine.trainer(trial, strategy).fit(module, data, ckpt_path=resume)
-    return trial
+    watcher, data = Watcher(save), RLDataModule(train=prompts, batch_size=len(prompts))
+    machine.trainer(watcher, strategy).fit(module, data, ckpt_path=resume)
+    return watcher.trial
 
 
 class TwoTurns:
