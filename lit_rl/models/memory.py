@@ -17,7 +17,7 @@ HEAD_BYTES = 1e9  # a chunk of logits, and its copies
 # Autograd keeps about this many bytes for each feature that goes in or out of a block's matrices, in 16 bits or 32.
 # The figure for 16 bits is checked against uncompiled Qwen3 blocks, and compiled ones should keep less.
 BYTES_A_FEATURE = {2: 4.0, 4: 5.0}
-LORA_FACTOR = 1.2  # each adapter keeps its own copy of its input
+LORA_FACTOR = 0.75  # frozen norms and matrices need less kept
 
 
 class Plan(NamedTuple):
