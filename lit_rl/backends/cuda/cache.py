@@ -14,6 +14,8 @@ from lit_rl.backends.portable.pages import NOBODY, PagedLayout, Part, Pool, plan
 from lit_rl.backends.protocol import AttentionCall, Layer, Layout
 
 ROWS_A_TILE = 16  # that read their prompts together while decoding
+# The decoding kernel's defaults, 2 warps for all of a tile's queries, spill registers and prefetch nothing.
+DECODING_KERNEL = {"num_warps": 4, "num_stages": 2}
 
 
 class FlexCache(PagedCache):
@@ -64,7 +66,14 @@ def _read(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: 
         compute_q_blocks=False,
     )
     outputs, more = flex_attention(
-        query, keys, values, lambda score, *_: layer.cap(score), mask, layer.scale, return_aux=AuxRequest(lse=True)
+        query,
+        keys,
+        values,
+        lambda score, *_: layer.cap(score),
+        mask,
+        layer.scale,
+        kernel_options=DECODING_KERNEL if queries < BLOCK else None,
+        return_aux=AuxRequest(lse=True),
     )
     return outputs, more.lse
 

@@ -2,9 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lit_rl.backends.protocol import Draws, LogitShape
 from lit_rl.types import Sampling
+
+SPAN = 512  # a span is drawn, then a token in it: torch 2.11 can't compile a cumulative sum of a whole vocabulary
 
 
 def draw(logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling) -> Draws:
@@ -14,16 +17,26 @@ def draw(logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling
     if sampling.temperature == 0:
         tokens = log_p.argmax(dim=-1, keepdim=True)
     else:
-        cdf = (_truncate(p, sampling) if truncates(sampling) else p).cumsum(dim=-1)
-        total = cdf[:, -1:]
-        # The CDF can end short of 1, and a target that rounds up to its end would pick a token beyond the last.
-        targets = torch.minimum(uniforms[:, None] * total, total.nextafter(torch.zeros_like(total)))
-        tokens = torch.searchsorted(cdf, targets, right=True).clamp(max=cdf.shape[1] - 1)
+        kept = _truncate(p, sampling) if truncates(sampling) else p
+        spans = pad(kept, (0, -p.shape[1] % SPAN)).unflatten(1, (-1, SPAN))
+        span, rest = _invert(spans.sum(dim=-1), uniforms[:, None])
+        place, _ = _invert(spans.gather(1, span[..., None].expand(-1, 1, SPAN))[:, 0], rest)
+        tokens = (span * SPAN + place).clamp(max=p.shape[1] - 1)
     return tokens[:, 0], log_p.gather(1, tokens)[:, 0], entropy
 
 
 def truncates(sampling: Sampling) -> bool:
     return sampling.top_k > 0 or sampling.top_p < 1
+
+
+def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which each row's CDF passes its uniform number, and how far into it."""
+    cdf = masses.cumsum(dim=-1)
+    total = cdf[:, -1:]
+    # The CDF can end short of 1, and a target that rounds up to its end would pick an entry beyond the last.
+    targets = torch.minimum(uniforms * total, total.nextafter(torch.zeros_like(total)))
+    places = torch.searchsorted(cdf, targets, right=True).clamp(max=cdf.shape[1] - 1)
+    return places, (1 + (targets - cdf.gather(1, places)) / masses.gather(1, places)).clamp(min=0)
 
 
 def _truncate(p: Tensor, sampling: Sampling) -> Tensor:
