@@ -32,7 +32,7 @@ class Recorder(L.Callback):
         self.job.end_step()
 
     def on_train_end(self, trainer, module):
-        backend, sampled = module.networks.backend, module._policy_copy
+        backend, sampled = module.networks.backend, module._run.source.policy
         off = backend.off | ({} if sampled.tuned else {"the tuned path": "see the log"})
         notes = [
             f"OFF: {', '.join(path for path in off if off[path] == reason)} ({reason})"

@@ -35,3 +35,17 @@ _said: dict[str, str] = {}
 def warn(message: str, topic: str | None = None) -> None:
     """Warn. Python shows each distinct message once, so a `topic` repeats its first message."""
     warnings.warn(_said.setdefault(topic, message) if topic else message, LitRLWarning, stacklevel=2)
+
+
+class Ignoring:
+    """Hides warnings that begin with these patterns, until it is closed. It leaves other filters alone."""
+
+    def __init__(self, *patterns: str) -> None:
+        before = list(warnings.filters)
+        for pattern in patterns:
+            warnings.filterwarnings("ignore", pattern)
+        self._added = [entry for entry in warnings.filters if entry not in before]
+
+    def close(self) -> None:
+        warnings.filters[:] = [entry for entry in warnings.filters if entry not in self._added]  # type: ignore[index]
+        self._added = []

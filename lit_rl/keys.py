@@ -13,6 +13,7 @@ class Stream(IntEnum):
     TRAINING = 0
     EVALUATION = 1
     MINIBATCHES = 2
+    GENERATION = 3
 
 
 def generator(key: Key) -> np.random.Generator:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 Prompt = str | list[Message]
 TurnIndex = int | str
+REFERENCE = "reference"  # the starting policy's name among the frozen models
 
 
 @dataclass(frozen=True)
@@ -236,6 +237,7 @@ class Rollout:
         returns: The critic's targets.
         advantages: What the objective pushes each token by.
         entropy_threshold: Tokens at or above it keep their policy term.
+        frozen_logprobs: Each frozen model's log-probabilities by name, the reference's among them.
     """
 
     episodes: tuple[Episode, ...]
@@ -252,6 +254,7 @@ class Rollout:
     returns: Tensor | None = None
     advantages: Tensor | None = None
     entropy_threshold: float | None = None
+    frozen_logprobs: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def from_episodes(

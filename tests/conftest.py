@@ -34,7 +34,7 @@ def use_backend(monkeypatch, name):
         monkeypatch.setattr(Cuda, "micro_batch_tokens", 128)
         monkeypatch.setattr(Cuda, "row_counts", (32,))
         monkeypatch.setattr("lit_rl.samplers.decoders.MOST_ROWS", 32)
-        monkeypatch.setattr("lit_rl.modules.player.USUAL_CACHE_BYTES", 1e6)
+        monkeypatch.setattr("lit_rl.modules.sizing.USUAL_CACHE_BYTES", 1e6)
 
 
 @pytest.fixture

@@ -8,16 +8,16 @@ from typing import Any, Literal
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rl._lightning import LastFinder
 from lit_rl.chat.format import PromptTooLong
 from lit_rl.checkpoints import files, folders
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import LitRLError, RolloutAbandoned, require, warn
 
 
-class Checkpoints(ModelCheckpoint):
+class Checkpoints(LastFinder):
     """Saves between rollouts: at regular steps, at a best validation, at the end, and when a run is cut short.
 
     It is a ModelCheckpoint only so that the Trainer's `ckpt_path="last"` and `"best"` ask it.
@@ -84,7 +84,7 @@ class Checkpoints(ModelCheckpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        if restarted and trainer.global_step == 0 and self._find_last_checkpoints(trainer):
+        if restarted and trainer.global_step == 0 and self.find_last(trainer):
             warn("SLURM restarted this job, but it begins at step 0. To resume, pass ckpt_path='last' to fit.")
 
     def on_train_batch_end(
@@ -101,7 +101,10 @@ class Checkpoints(ModelCheckpoint):
                 self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Epochs are no occasion to save."""
+        """Only at the run's end, before `on_train_end`, in which WeightAveraging overwrites the trained weights."""
+        limits = {trainer.max_steps - trainer.global_step, (trainer.max_epochs or -1) - trainer.current_epoch - 1}
+        if trainer.strategy.broadcast(trainer.should_stop or 0 in limits):
+            self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
@@ -119,9 +122,8 @@ class Checkpoints(ModelCheckpoint):
                 if self._saved:
                     rank_zero_info(f"Step {self._saved.step} is saved. To go on, resume with ckpt_path 'last'.")
 
-    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
-        last = folders.newest([self._folder] if self._folder else folders.versions(self._first_folder(trainer)))
-        return {str(last)} if last else set()
+    def find_last(self, trainer: Trainer) -> Path | None:
+        return folders.newest([self._folder] if self._folder else folders.versions(self._first_folder(trainer)))
 
     def _first_folder(self, trainer: Trainer) -> Path:
         return Path(self._given_folder or Path(trainer.default_root_dir, "checkpoints")).resolve()
@@ -177,17 +179,3 @@ class Checkpoints(ModelCheckpoint):
         if folder and self._best:
             self.best_model_path = str(folders.step_path(folder, self._best["step"]))
             self.best_model_score = torch.tensor(self._best["score"], device="cpu")
-
-
-def replace_stock_checkpointing(trainer: Any) -> None:
-    """Give a Trainer that saves at all `Checkpoints`, in place of the ModelCheckpoint that it adds by itself."""
-    given = trainer.checkpoint_callbacks
-    if given and not any(isinstance(callback, Checkpoints) for callback in given):
-        trainer.callbacks = [*(callback for callback in trainer.callbacks if not _is_stock(callback)), Checkpoints()]
-        trainer._callback_connector._pending_litmodels_tip = False  # an advertisement that comes with the stock one
-
-
-def _is_stock(callback: Any) -> bool:
-    stock = vars(ModelCheckpoint())
-    del stock["kth_value"]  # a tensor, which follows from the mode
-    return type(callback) is ModelCheckpoint and stock.items() <= vars(callback).items()

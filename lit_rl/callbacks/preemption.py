@@ -12,6 +12,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rl import _lightning
 from lit_rl.callbacks.signals import Listener
 from lit_rl.errors import RolloutAbandoned, warn
 from lit_rl.ranks import Ranks
@@ -41,7 +42,7 @@ class Preemption(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._handlers = Handlers(trainer, pl_module, self.requeue)
         # Lightning's own handlers save in mid-update, can hang DDP, and exit with 0.
-        trainer._signal_connector = self._handlers  # type: ignore[assignment]
+        _lightning.set_signal_connector(trainer, self._handlers)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Between rollouts, no `Collector` makes the ranks agree."""
@@ -98,7 +99,7 @@ class Handlers:
             raise Preempted(self.heard)
 
     def _slurm_signals(self) -> list[int]:
-        cluster = self._trainer._accelerator_connector.cluster_environment
+        cluster = _lightning.cluster_of(self._trainer)
         if not (isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal):
             return []
         handled_already = callable(signal.getsignal(cluster.requeue_signal))  # by submitit, say
@@ -108,16 +109,12 @@ class Handlers:
         """A launcher kills all ranks once one has exited with a status, so none may exit before rank 0 is done."""
         if self._requeue and self._trainer.is_global_zero and self.stopped_by not in (signal.SIGTERM, signal.SIGINT):
             _requeue_job()
-        self._children().clear()  # from the watch of Lightning's launcher, which would kill this process
+        _lightning.launched_processes(self._trainer).clear()  # or the launcher's watch would kill this process
         self._trainer.strategy.barrier()
 
     def _kill_children(self) -> None:
-        for child in self._children():
+        for child in _lightning.launched_processes(self._trainer):
             child.kill()
-
-    def _children(self) -> list[Any]:
-        """The other ranks, if this one started them."""
-        return getattr(self._trainer.strategy.launcher, "procs", [])
 
 
 def _requeue_job() -> None:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from math import inf
 from typing import Any, Protocol, cast
 
 from lightning.pytorch import LightningModule, Trainer
@@ -83,17 +84,17 @@ class Progress(ProgressBar):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._begin_batch("validation", batch_idx, batches)
+        self._begin_batch("validation", batch_idx, batches, dataloader_idx)
 
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._begin_batch("test", batch_idx, trainer.num_test_batches)
+        self._begin_batch("test", batch_idx, trainer.num_test_batches, dataloader_idx)
 
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._begin_batch("prediction", batch_idx, trainer.num_predict_batches)
+        self._begin_batch("prediction", batch_idx, trainer.num_predict_batches, dataloader_idx)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._in_training:
@@ -115,14 +116,16 @@ class Progress(ProgressBar):
     def _in_training(self) -> bool:
         return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
 
-    def _begin_batch(self, stage: str, index: int, batches: Any) -> None:
-        total = batches[0] if isinstance(batches, list) else batches
+    def _begin_batch(self, stage: str, index: int, batches: Any, loader: int) -> None:
+        counts = batches if isinstance(batches, list) else [batches]
+        total = sum(counts) if inf not in counts else None
+        index += sum(count for count in counts[:loader] if count != inf)
         if not self._in_training:  # else the bar goes on counting steps
             if index == 0:
                 self._open_bar(0, total)
             else:
                 self._advance()
-        self._begin(f"{stage} batch {index + 1}/{total}")
+        self._begin(f"{stage} batch {index + 1}" + (f"/{total}" if total else ""))
 
     def _begin(self, activity: str) -> None:
         self._activity = activity
@@ -163,4 +166,4 @@ def _describe(metrics: Mapping[str, float]) -> str:
 def _last_step(trainer: Trainer) -> int | None:
     """The step at which training will end, if anything ends it."""
     limits = [trainer.max_steps, (trainer.max_epochs or -1) * trainer.num_training_batches]
-    return min((int(limit) for limit in limits if 0 < limit < float("inf")), default=None)
+    return min((int(limit) for limit in limits if 0 < limit < inf), default=None)

@@ -1,14 +1,15 @@
 """What the modules put into Lightning's checkpoint, and take out of it. docs/checkpoints.md describes the format.
 
-Stored checkpoints must open in every later release. A change to what is written raises `FORMAT`, and `header` then
+Stored checkpoints must open in every later release. A change to what a key means raises `FORMAT`, and `header` then
 learns to bring the older formats up to date.
 """
 
 from dataclasses import asdict
 from typing import Any
 
-from lit_rl.checkpoints import origin, tensors
-from lit_rl.checkpoints.position import Position, validate_first
+from lit_rl import _lightning
+from lit_rl.checkpoints import hparams, origin, tensors
+from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
 from lit_rl.models.networks import Networks
 
@@ -40,6 +41,9 @@ class Contents:
     def add_to(self, checkpoint: dict[str, Any]) -> None:
         reference = self._networks.reference and self._networks.reference.state()
         names = self._reference_names()
+        checkpoint["state_dict"] = tensors.compact(self._module, checkpoint["state_dict"])
+        if "hyper_parameters" in checkpoint:  # a subclass's own may hold objects
+            checkpoint["hyper_parameters"] = hparams.describe(checkpoint["hyper_parameters"])
         checkpoint["lit_rl"] = {
             "format": FORMAT,
             "position": asdict(Position.of(self._module.trainer)),
@@ -50,15 +54,16 @@ class Contents:
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        own, trainer = header(checkpoint), self._module._trainer
+        own, trainer = header(checkpoint), _lightning.trainer_of(self._module)
         fitting = trainer is not None and trainer.state.fn == "fit"
-        saved, weights = checkpoint["state_dict"], tensors.module_tensors(self._module)
+        saved, weights = tensors.compact(self._module, checkpoint["state_dict"]), tensors.module_tensors(self._module)
+        if fitting:  # under WeightAveraging, `state_dict` is the average
+            saved = checkpoint.get("current_model_state", saved)
         if not fitting and tensors.mismatch(saved, weights):  # the policy alone can play, whatever trained it
             saved, weights = tensors.of_role(saved, "policy"), tensors.of_role(weights, "policy")
         self._check_models(own["models"], tensors.mismatch(saved, weights), fitting)
         for name, weight in weights.items():
             weight.detach().copy_(tensors.laid_out_like(weight, saved[name]))
-        checkpoint["state_dict"] = self._module.state_dict()  # what Lightning goes on to load, to no effect
 
         if self._networks.reference and own["reference"]:
             for name, saved_name in self._reference_names().items():
@@ -85,10 +90,7 @@ class Contents:
             warn(f"{message} The checkpoint's weights replace the policy's.")
         if not trainer.strategy.lightning_restore_optimizer:  # ModelParallelStrategy leaves that to its own loader
             trainer.strategy.load_optimizer_state_dict(checkpoint)
-        position = Position(**own["position"])
-        checkpoint["loops"]["fit_loop"] |= position.loop_state()
-        if position.validation_due and trainer.enable_validation:
-            validate_first(trainer, position)
+        Position(**own["position"]).resume(trainer, checkpoint)
 
     def _check_models(self, saved: dict[str, Any], mismatch: str | None, fitting: bool) -> None:
         roles = [role for role in self._models if role in saved] if fitting else ["policy"]

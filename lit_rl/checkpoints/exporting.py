@@ -1,13 +1,17 @@
 """From a checkpoint to a Hugging Face folder."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+from transformers.initialization import no_init_weights
 
 from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
@@ -17,6 +21,7 @@ from lit_rl.models.precision import weight_types
 from lit_rl.models.source import ModelSource
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
+NAMES_CODE = re.compile("(attn|experts)_implementation|^megatron_")
 
 
 def export(
@@ -43,17 +48,9 @@ def export(
     )
     contents = files.read(Path(checkpoint).expanduser())
     own = header(contents, checkpoint)
-    policy, saved = own["models"]["policy"], tensors.of_role(contents["state_dict"], "policy")
+    policy = own["models"]["policy"]
     require(policy["lora"] or not adapter, f"{checkpoint} has no LoRA adapter. Export it whole instead.")
-    base = str(base or policy["name"])
-
-    if policy["frozen_weights"] and not adapter:
-        model = _load_base(base, policy["frozen_dtype"], trust_remote_code)
-    else:
-        model = _empty_model(own["files"], base, trust_remote_code)
-    if policy["lora"]:
-        model = _add_adapter(model, own["files"][ADAPTER_CONFIG])
-    _fill(model, saved, policy, base, check_frozen=not adapter)
+    model = rebuild(contents, base, trust_remote_code, with_base=not adapter)
     type_of = weight_types(model, getattr(torch, own["policy_dtype"]))
     for name, weight in model.named_parameters():
         weight.data = weight.data.to(type_of(name))
@@ -65,6 +62,28 @@ def export(
     else:
         (model.merge_and_unload() if policy["lora"] else model).save_pretrained(folder)
     _unpack({name: data for name, data in own["files"].items() if name not in left_out}, folder)
+
+
+def rebuild(
+    checkpoint: dict[str, Any], base: str | Path | None, trust_remote_code: bool, with_base: bool = True
+) -> Any:
+    """The trained policy, from the checkpoint alone but for any frozen weights."""
+    own, saved = checkpoint["lit_rl"], tensors.of_role(checkpoint["state_dict"], "policy")
+    policy = own["models"]["policy"]
+    base = str(base or policy["name"])
+    if policy["frozen_weights"] and with_base:
+        model = _load_base(base, policy["frozen_dtype"], trust_remote_code)
+    else:
+        model = _empty_model(own["files"], base, trust_remote_code, "cpu" if with_base else "meta")
+    if policy["lora"]:
+        model = _add_adapter(model, own["files"][ADAPTER_CONFIG])
+    _fill(model, saved, policy, base, check_frozen=with_base)
+    return model
+
+
+def stored_tokenizer(hub_files: dict[str, bytes], trust_remote_code: bool) -> Any:
+    with _as_source(hub_files, trust_remote_code) as source:
+        return source.load_tokenizer()
 
 
 def _load_base(name: str, dtype: str, trust_remote_code: bool) -> Any:
@@ -79,21 +98,36 @@ def _load_base(name: str, dtype: str, trust_remote_code: bool) -> Any:
     return model
 
 
-def _empty_model(hub_files: dict[str, bytes], name: str, trust_remote_code: bool) -> Any:
+@contextmanager
+def _as_source(hub_files: dict[str, bytes], trust_remote_code: bool) -> Iterator[ModelSource]:
     with TemporaryDirectory() as folder:
-        _unpack({file: data for file, data in hub_files.items() if file != ADAPTER_CONFIG}, Path(folder))
-        config = ModelSource(folder, trust_remote_code).config
-        auto: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        with torch.device("meta"):
-            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-    model.name_or_path = name  # which an adapter records as its base
+        contents = {name: data for name, data in hub_files.items() if name != ADAPTER_CONFIG}
+        _unpack(contents | {CONFIG: json.dumps(_without_code(contents[CONFIG])).encode()}, Path(folder))
+        yield ModelSource(folder, trust_remote_code)
+
+
+def _empty_model(hub_files: dict[str, bytes], name: str, trust_remote_code: bool, device: str) -> Any:
+    """On the CPU its buffers are right, and its weights untouched memory."""
+    with _as_source(hub_files, trust_remote_code) as source, torch.device(device), no_init_weights():
+        auto: Any = AutoModelForSeq2SeqLM if source.config.is_encoder_decoder else AutoModelForCausalLM
+        model = auto.from_config(source.config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    model.tie_weights()
+    model.generation_config = GenerationConfig.from_dict(json.loads(hub_files[GENERATION_CONFIG]))
+    model.name_or_path = model.config.name_or_path = name  # which an adapter records as its base
     return model
 
 
 def _add_adapter(model: Any, config: bytes) -> Any:
     peft = import_peft()
-    settings = json.loads(config) | {"inference_mode": False, "base_model_name_or_path": None}
+    settings = _without_code(config) | {"inference_mode": False, "base_model_name_or_path": None}
     return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings))
+
+
+def _without_code(config: bytes) -> dict[str, Any]:
+    """A config without the keys by which transformers or peft would fetch kernels or import a module."""
+    return json.loads(
+        config, object_hook=lambda keys: {key: x for key, x in keys.items() if not NAMES_CODE.search(key)}
+    )
 
 
 def _fill(model: Any, saved: tensors.Saved, policy: dict[str, Any], base: str, check_frozen: bool) -> None:

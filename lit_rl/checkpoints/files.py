@@ -16,6 +16,7 @@ from uuid import uuid4
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map, tree_map_only
@@ -128,6 +129,15 @@ def read(path: Path, weights_only: bool = True) -> dict[str, Any]:
         index,
         is_leaf=is_place,
     )
+
+
+def read_any(source: Any, weights_only: bool) -> dict[str, Any]:
+    """As `read`, or through Lightning from a URL or an open file."""
+    if isinstance(source, str | Path) and "://" not in str(source):
+        return read(Path(source).expanduser(), weights_only)
+    if isinstance(source, str):
+        return TorchCheckpointIO().load_checkpoint(source, weights_only=weights_only)
+    return torch.load(source, "cpu", weights_only=weights_only)
 
 
 @contextmanager

@@ -10,16 +10,17 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from lit_rl import _lightning
 from lit_rl.checkpoints import files, tensors
 from lit_rl.checkpoints.contents import header
 from lit_rl.errors import require
 
 
 class Storage:
-    """Stands in for a strategy's methods of the same names.
+    """Stands in for the public methods of these names, on whichever strategy the user chose.
 
     A `CheckpointIO` plugin wouldn't do: `ModelParallelStrategy` bypasses it, and has a layout of its own that holds
-    frozen weights and that no other strategy reads.
+    frozen weights and that no other strategy reads. Nor would a callback, which a save of weights alone passes over.
     """
 
     def __init__(self, strategy: Any) -> None:
@@ -32,6 +33,7 @@ class Storage:
             self.load_optimizer_state_dict,
             self.save_checkpoint,
             self.load_checkpoint,
+            self.load_model_state_dict,
         ):
             setattr(self._strategy, method.__name__, method)
 
@@ -49,7 +51,8 @@ class Storage:
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         strategy, path = self._strategy, Path(filepath).expanduser()
-        if getattr(strategy, "_save_distributed_checkpoint", False):
+        strategy.lightning_module._contents.add_to(checkpoint)
+        if _lightning.saves_shards(strategy):
             require(_is_local(filepath), f"A sharded checkpoint needs a local or mounted folder, not {filepath}.")
             files.write_sharded(checkpoint, path)
             return
@@ -67,6 +70,9 @@ class Storage:
             checkpoint = files.read(path, weights_only=weights_only is not False)
         header(checkpoint, checkpoint_path)
         return checkpoint
+
+    def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
+        self._strategy.lightning_module._contents.restore(checkpoint)
 
     def _gather(self, tensor: DTensor) -> Tensor | None:
         whole = tensor.full_tensor()

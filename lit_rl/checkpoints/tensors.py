@@ -13,6 +13,7 @@ from lit_rl.models.networks import Networks
 from lit_rl.models.sharding import own_rows
 
 Saved = dict[str, Tensor | Pieces]
+NOT_SAVED = "networks.", "episode_metrics."
 
 
 def model_tensors(model: Any, role: str) -> dict[str, Tensor]:
@@ -34,7 +35,27 @@ def module_tensors(module: Any) -> dict[str, Tensor]:
     if networks.value_head is not None:
         tensors |= dict(networks.value_head.named_parameters("value_head"))
     everything = module.state_dict(keep_vars=True)
-    return tensors | {name: tensor for name, tensor in everything.items() if not name.startswith("networks.")}
+    return tensors | {name: tensor for name, tensor in everything.items() if not name.startswith(NOT_SAVED)}
+
+
+def compact(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A callback may have put a module's whole `state_dict` in a checkpoint. Give it `module_tensors`' form."""
+    if not any(name.startswith("networks.") for name in state):
+        return state
+    names = {tensor: name for name, tensor in module.state_dict(keep_vars=True).items()}
+    return {name: state[names[tensor]] for name, tensor in module_tensors(module).items()}
+
+
+def expand(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Undo `compact`, in place, so that `load_state_dict` takes a checkpoint's weights. The frozen ones stay."""
+    if not any(name.startswith(f"{prefix}policy.") for name in state):
+        return
+    weights = {prefix + name: tensor for name, tensor in module_tensors(module).items()}
+    saved = {name: state.pop(name) for name in list(state) if name.startswith(prefix)}
+    problem = mismatch(saved, weights)
+    require(problem is None, f"The weights are from another model: {problem}.")
+    values = {tensor: laid_out_like(tensor, saved[name]) for name, tensor in weights.items()}
+    state |= {prefix + name: values.get(own, own) for name, own in module.state_dict(keep_vars=True).items()}
 
 
 def of_role(tensors: dict[str, Any], role: str) -> dict[str, Any]:
@@ -105,4 +126,4 @@ def _weights(optimizer: Optimizer) -> list[Tensor]:
 
 def _names_in(optimizer: Optimizer, module: nn.Module) -> list[str]:
     names = {tensor: name for name, tensor in module_tensors(module).items()}
-    return [names[weight] for weight in _weights(optimizer)]
+    return [names.get(weight, "") for weight in _weights(optimizer)]  # a frozen weight has no name, and no state

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from lit_rl._lightning import LazyTensorBoard
 from lit_rl.report.dashboard import LAYOUT
 
 METRICS = "metrics.csv"
@@ -80,7 +81,7 @@ class MetricsCSV(CSVLogger):
         return text.getvalue()
 
 
-class Dashboard(TensorBoardLogger):
+class Dashboard(LazyTensorBoard):
     """TensorBoard events in the run's folder, with the charts grouped. Writes nothing until something is logged."""
 
     def __init__(self, folder: Path) -> None:
@@ -89,16 +90,16 @@ class Dashboard(TensorBoardLogger):
 
     def continue_after(self, step: int) -> None:
         """Make TensorBoard forget what an earlier process logged beyond this step."""
-        self._kwargs["purge_step"] = step + 1
+        self.writer_options["purge_step"] = step + 1
 
     @property
     def experiment(self) -> Any:
-        first_use = self._experiment is None
+        first_use = not self.opened
         writer = super().experiment
-        if first_use and self._kwargs["purge_step"] == 0:
+        if first_use and self.writer_options["purge_step"] == 0:
             writer.add_custom_scalars(LAYOUT)
         return writer
 
     def save(self) -> None:
-        if self._experiment is not None:
-            self._experiment.flush()
+        if self.opened:
+            self.experiment.flush()

@@ -13,7 +13,6 @@ import transformers
 from tqdm import tqdm
 
 NEEDLESS_WARNINGS = (
-    r"Found \d+ module\(s\) in eval mode",  # on purpose: dropout would score other tokens than were sampled
     r".*does not have many workers",  # loading prompts costs nothing beside sampling
     r".*LeafSpec",  # torch, to Lightning
     r"\s*``instantiate_classes`` was deprecated",  # jsonargparse, to Lightning
@@ -21,7 +20,6 @@ NEEDLESS_WARNINGS = (
     r"\s*By default only one JsonargparseDeprecationWarning",
     r"Checkpoint directory .* exists and is not empty",  # a resumed run's
     r"You defined a `validation_step` but have no `val_dataloader`",
-    r"You have overridden `transfer_batch_to_device` in `LightningModule`",
     r"The `srun` command is available on your system",
 )
 

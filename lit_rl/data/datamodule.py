@@ -1,7 +1,6 @@
 """The LightningDataModule."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, cast, get_args
 
@@ -17,7 +16,7 @@ from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Recordings
 from lit_rl.data.samples import PromptOptions, Samples
 from lit_rl.data.sources import Source, read_source
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import Ignoring, LitRLError, require
 
 Stage = Literal["train", "val", "test", "predict"]
 Overlong = Literal["error", "drop", "cut_left", "cut_right"]
@@ -125,6 +124,7 @@ class RLDataModule(LightningDataModule):
         self._prompts: dict[str, Prompts] = {}
         self._splits: dict[Stage, _Split] = {}
         self._loader: TrainingLoader | None = None
+        self._filters: list[Ignoring] = []
         self._restored = {"step": 0, "position": 0}
 
     def setup(self, stage: str | None = None) -> None:
@@ -140,6 +140,13 @@ class RLDataModule(LightningDataModule):
             self._split("val")
         elif stage == "fit":
             rank_zero_info("Training on every row, with no validation. To validate, set the data's val or val_split.")
+
+    def teardown(self, stage: str) -> None:
+        while self._filters:
+            self._filters.pop().close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        RLDataModule.teardown(self, "")
 
     def has_data(self, stage: Stage) -> bool:
         return self._sources[self._origin(stage)] is not None
@@ -167,6 +174,7 @@ class RLDataModule(LightningDataModule):
             batch_size=self.batch_size,
             seed=policy.seed if policy else int(os.environ.get("PL_GLOBAL_SEED", 0)),
             shuffle=self.shuffle,
+            overfit=getattr(self.trainer, "overfit_batches", 0),
             trainer=self.trainer if policy else None,  # another kind of module may not take one step a batch
         )
         self._loader.load_state_dict(self._restored)
@@ -176,7 +184,7 @@ class RLDataModule(LightningDataModule):
         if self.has_data("val"):
             return self._evaluation_loader("val")
         # Lightning skips validation for an empty loader or a missing one, and warns about either.
-        warnings.filterwarnings("ignore", "Total length of `EvaluationLoader` across ranks is zero")
+        self._filters.append(Ignoring("Total length of `EvaluationLoader` across ranks is zero"))
         return EvaluationLoader(np.arange(0), list, self.val_batch_size)
 
     def test_dataloader(self) -> EvaluationLoader:

@@ -49,6 +49,7 @@ class TrainingLoader:
         seed: Decides each pass's order.
         shuffle: Whether passes are shuffled at all.
         trainer: A trainer that takes one step for each batch.
+        overfit: If above 0, only this many of the first batches come, unshuffled, or this share of them.
     """
 
     def __init__(
@@ -60,14 +61,17 @@ class TrainingLoader:
         seed: int,
         shuffle: bool,
         trainer: Trainer | None = None,
+        overfit: float = 0,
     ) -> None:
         self.rows = rows
         self.collate = collate
         self.fits = fits
         self.batch_size = batch_size
         self.seed = seed
-        self.shuffle = shuffle
+        self.shuffle = shuffle and not overfit
         self.trainer = trainer
+        batches = overfit if isinstance(overfit, int) else int(overfit * len(self))
+        self._period = min(batches, len(self)) * batch_size  # of the stream, if it repeats
         self._origin = {"step": 0, "position": 0}
         self._yielded = 0
         self._resumed_at = 0
@@ -95,7 +99,7 @@ class TrainingLoader:
             self._resumed_at = state["step"] % len(self)
 
     def _row_at(self, position: int) -> int:
-        pass_number, place = divmod(position, len(self.rows))
+        pass_number, place = divmod(position % self._period if self._period else position, len(self.rows))
         if self.shuffle and self._shuffled[0] != pass_number:
             self._shuffled = (pass_number, np.random.default_rng([self.seed, pass_number]).permutation(self.rows))
         row = int(self._shuffled[1][place])

@@ -28,6 +28,7 @@ class Tools:
     """
 
     def __init__(self, tools: list[Callable] | type, init_args: dict[str, Any] | None = None) -> None:
+        self._tools, self._init_args = tools, init_args
         self._make_owner: Callable[[], Any] | None = None
         if isinstance(tools, type):
             self._make_owner = partial(tools, **init_args or {})

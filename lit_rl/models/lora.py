@@ -1,6 +1,7 @@
 """Low-rank adapters, through peft."""
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, require, warn
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,26 @@ class LoRA:
         require(self.base_dtype in (None, "float32", "bfloat16"), "LoRA's base_dtype must be float32 or bfloat16.")
 
 
+@dataclass(frozen=True)
+class _PeftLoRA(LoRA):
+    config: Any = None
+
+
+def from_peft(given: Any) -> Any:
+    """A `LoRA` that keeps all of a `peft.LoraConfig`. Anything else is left as it is."""
+    if not hasattr(given, "peft_type"):
+        return given
+    require(given.peft_type == "LORA", f"lora takes peft's LoraConfig, not its {type(given).__name__}.")
+    require(
+        given.init_lora_weights in (True, False, "gaussian"),
+        f"init_lora_weights={given.init_lora_weights!r} needs data or rewrites the base, which no checkpoint holds. "
+        "Leave it at its default.",
+    )
+    if given.lora_dropout:
+        warn("lora_dropout has no effect: dropout is always off, so that what is sampled is what is scored.")
+    return _PeftLoRA(given.r, given.lora_alpha, config=given)
+
+
 def is_adapted(model: Any) -> bool:
     return hasattr(model, "get_base_model")
 
@@ -52,6 +73,9 @@ def add_adapter(model: Any, lora: LoRA) -> Any:
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
+    if isinstance(lora, _PeftLoRA):
+        task, config = config.task_type, deepcopy(lora.config)  # peft writes into it
+        config.task_type, config.inference_mode = task, False
     # Every rank must start from the same adapter, whether or not the user seeded torch. peft draws it on the default
     # device, and then moves it to its layer's.
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -59,7 +83,9 @@ def add_adapter(model: Any, lora: LoRA) -> Any:
         try:
             return peft.get_peft_model(model, config)
         except ValueError as error:
-            raise LitRLError(f"LoRA can't adapt {lora.target_modules}. Change lora.target_modules. ({error})") from None
+            raise LitRLError(
+                f"LoRA can't adapt {config.target_modules}. Change lora.target_modules. ({error})"
+            ) from None
 
 
 def load_adapter(base: Any, name: str) -> Any:

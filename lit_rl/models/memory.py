@@ -1,5 +1,6 @@
 """An estimate of the memory that a run needs on each device, and the defaults that follow from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ from lit_rl.models.network import blocks_of
 USABLE = 0.85  # of a device's free memory. The rest is for fragments, workspaces and what the estimate misses
 TOKEN_STEP, MOST_TOKENS = 512, 16_384  # larger micro-batches are no faster
 LEAST_CACHE_BYTES, USUAL_CACHE_BYTES = 5e8, 4e9
-USUAL_PROMPT_TOKENS = 512
 HEAD_BYTES = 1e9  # a chunk of logits, and its copies
 # Autograd keeps about this many bytes for each feature that goes in or out of a block's matrices, in 16 bits or 32.
 # The figure for 16 bits is checked against uncompiled Qwen3 blocks, and compiled ones should keep less.
@@ -73,6 +73,7 @@ def footprint(
     policy: Any,
     critic: Any = None,
     *,
+    frozen: Sequence[Any] = (),
     autocast: torch.dtype | None,
     reference: bool,
     tuned: bool = True,
@@ -90,13 +91,14 @@ def footprint(
         return sum(weight.numel() * width for weight in model.parameters() if all_of_it or weight.itemsize != width)
 
     buckets = trained if ranks > 1 and not sharded else 0  # DDP's
-    frozen_copy = copied(policy, True) if reference and not is_adapted(policy) else 0
+    copies = [*frozen, *[policy] * (reference and not is_adapted(policy))]
+    frozen_bytes = sum(copied(model, True) for model in copies)
     head = unwrap(policy).get_output_embeddings().weight
     # Autocast's casts stay until backward. FSDP2 instead gathers the embedding and the head, with their gradients.
     casts = 4 * head.nbytes * len(models) if sharded else sum(copied(model, False) for model in models)
     logits = 0 if tuned else 16 * len(head)
     return Footprint(
-        resident=(sum(weight.nbytes for weight in weights) + 2 * trained + frozen_copy) / shards + buckets,
+        resident=(sum(weight.nbytes for weight in weights) + 2 * trained + frozen_bytes) / shards + buckets,
         sampling=copied(policy, sharded) + head.numel() * width * (not is_adapted(policy)),  # the centred head
         update=trained / shards + casts + HEAD_BYTES,
         activations={

@@ -1,8 +1,8 @@
-"""The policy, the critic and the reference of one run."""
+"""The policy, the critic and the frozen models of one run."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,16 +13,17 @@ from lit_rl.errors import require, warn
 from lit_rl.models.blueprint import Blueprint
 from lit_rl.models.check import plain_by_design, tuned_path_mismatch
 from lit_rl.models.lora import is_adapted, unwrap
+from lit_rl.models.memory import Plan
 from lit_rl.models.network import Network, Scores
 from lit_rl.models.precision import widen_base
-from lit_rl.models.reference import Reference
+from lit_rl.models.reference import Frozen, Reference
 from lit_rl.models.sharding import from_first_rank, shard, whole
 from lit_rl.ranks import Ranks
-from lit_rl.types import Episode
+from lit_rl.types import REFERENCE, Episode
 
 
 class Networks(nn.Module):
-    """Holds what trains as submodules, and the reference aside.
+    """Holds what trains as submodules, and the `frozen` models aside, by name.
 
     Args:
         policy: The language model to train.
@@ -55,9 +56,7 @@ class Networks(nn.Module):
         def network(model: Any, value_head: bool) -> Network:
             if mesh is None:
                 model.to(backend.device)
-            ranks = Ranks.of_process() if mesh else Ranks()
-            tuned = ranks.gather(not (plain or ranks.rank) and _can_tune(model, autocast))[0]
-            return Network(model, backend, tuned, value_head, recompute)
+            return Network(model, backend, _agree_to_tune(model, autocast, plain, mesh), value_head, recompute)
 
         self.policy, self.critic = network(policy, values and critic is None), None
         if critic is not None:
@@ -72,18 +71,29 @@ class Networks(nn.Module):
         for each in (self.policy, self.critic):
             if each is not None and mesh is not None:
                 shard(each, each.blocks(), mesh, autocast, lambda _, weight: from_first_rank(weight, backend.device))
-        self.reference = Reference(self.policy, self._frozen_copy(mesh)) if reference else None
+        self.frozen: dict[str, Frozen] = (
+            {REFERENCE: Reference(self.policy, self._frozen_copy(mesh))} if reference else {}
+        )
 
     def run_on(self, backend: Backend, autocast: torch.dtype | None) -> None:
         """For another Trainer than the one that the networks were built for."""
         self.backend, self.autocast = backend, autocast
-        for network in filter(None, (self.policy, self.critic, self.reference.copy if self.reference else None)):
+        for network in filter(None, (self.policy, self.critic, *self._copies)):
             network.backend = backend
             widen_base(network.model, autocast)
 
+    def follow(self, plan: Plan) -> None:
+        self.backend.micro_batch_tokens = plan.micro_batch_tokens
+        for network in filter(None, (self.policy, self.critic)):
+            network.recompute = plan.recompute
+
+    @property
+    def reference(self) -> Reference | None:
+        return cast(Reference | None, self.frozen.get(REFERENCE))
+
     @property
     def packed(self) -> bool:
-        return self.policy.tuned and (self.critic is None or self.critic.tuned)
+        return all(network.tuned for network in filter(None, (self.policy, self.critic, *self._copies)))
 
     @property
     def value_head(self) -> nn.Module | None:
@@ -110,14 +120,24 @@ class Networks(nn.Module):
 
     def close(self) -> None:
         """Leave the device and spare memory to others. Lightning moves the submodules off it."""
-        if self.reference and self.reference.copy and not self.sharded:
-            self.reference.copy.cpu()
+        for network in () if self.sharded else self._copies:
+            network.cpu()
         self.backend.close()
 
     def add_reference(self) -> None:
         """Take the policy as it is now for the reference."""
         require(not self.sharded, "A sharded policy can't gain a reference. Set kl_coef before the first run.")
-        self.reference = Reference(self.policy, self._frozen_copy(None))
+        self.frozen[REFERENCE] = Reference(self.policy, self._frozen_copy(None))
+
+    def add_frozen(self, name: str, model: Any, plain: bool, mesh: DeviceMesh | None) -> None:
+        """Take a copy of the model, which may be one that goes on training."""
+        model = Blueprint(model).snapshot(self.autocast or torch.float32, clone=True)
+        copy = Network(model, self.backend, _agree_to_tune(model, None, plain, mesh))
+        if mesh is not None:
+            shard(
+                copy, copy.blocks(), mesh, self.autocast, lambda _, weight: from_first_rank(weight, self.backend.device)
+            )
+        self.frozen[name] = Frozen(copy)
 
     def save_pretrained(self, folder: str | Path, adapter: bool, write: bool) -> None:
         """Gather the policy, which every rank must help with, and write it where `write` is set."""
@@ -130,6 +150,10 @@ class Networks(nn.Module):
         )
         if write:
             (model.merge_and_unload() if merge else model).save_pretrained(folder)
+
+    @property
+    def _copies(self) -> list[Network]:
+        return [each.copy for each in self.frozen.values() if each.copy]
 
     def _frozen_copy(self, mesh: DeviceMesh | None) -> Network | None:
         if is_adapted(self.policy.model):
@@ -146,6 +170,12 @@ class Networks(nn.Module):
                 lambda name, like: whole(weights[name].detach().to(like.dtype)),
             )
         return copy
+
+
+def _agree_to_tune(model: Any, autocast: torch.dtype | None, plain: bool, mesh: DeviceMesh | None) -> bool:
+    """When sharding, only rank 0 has weights to try."""
+    ranks = Ranks.of_process() if mesh else Ranks()
+    return ranks.gather(not (plain or ranks.rank) and _can_tune(model, autocast))[0]
 
 
 def _can_tune(model: Any, autocast: torch.dtype | None) -> bool:

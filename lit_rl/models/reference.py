@@ -1,4 +1,4 @@
-"""The frozen policy that KL is measured against. It lives outside the module tree, and so outside checkpoints."""
+"""Frozen models that score the policy's tokens. They live outside the module tree, and so outside checkpoints."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,16 +15,28 @@ class Scorer(Protocol):
     def __call__(self, episodes: Any, temperature: float, *, pad_to: int | None = None) -> Scores: ...
 
 
-class Reference:
-    """Frozen values for the policy's trainable weights.
+class Frozen:
+    """A model of its own, which is in the type of mixed precision already."""
+
+    def __init__(self, copy: Network | None) -> None:
+        self.copy = copy
+
+    @contextmanager
+    def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
+        assert self.copy is not None
+        yield self.copy.to(device)
+
+
+class Reference(Frozen):
+    """What KL is measured against: frozen values for the policy's trainable weights.
 
     They sit in a `copy` of the policy if one is given. Without one (LoRA), they are swapped into the policy itself
     while it scores, so the frozen base is never held twice.
     """
 
     def __init__(self, policy: Network, copy: Network | None) -> None:
+        super().__init__(copy)
         self._policy = policy
-        self.copy = copy
         self._refreshed = False
         trainable = self._trainable()
         if copy is None:
@@ -35,7 +47,7 @@ class Reference:
     @contextmanager
     def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
         if self.copy is not None:
-            yield self.copy.to(device)  # already in the autocast type
+            yield self.copy.to(device)
             return
         self._swap()
         try:

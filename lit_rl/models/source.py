@@ -67,7 +67,7 @@ class ModelSource:
 
     def load_on_first_rank(self, lora: LoRA | None, autocast: torch.dtype | None, ranks: Ranks) -> Any:
         """As `load`, but by name only rank 0 reads the weights. On the others they are on the meta device."""
-        if not isinstance(self.given, str):
+        if ranks.size == 1 or not isinstance(self.given, str):
             return self.load(lora, autocast)
         model = shared = None
         if ranks.rank == 0:

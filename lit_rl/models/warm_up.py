@@ -32,8 +32,8 @@ def warm_up(networks: Networks, ranks: Ranks, temperature: float, entropy: bool,
         with torch.no_grad():
             if old_policy:
                 logprobs.append(networks(episodes, temperature, entropy, length).logprobs)
-            if networks.reference is not None:
-                with networks.reference.scorer(backend.device, networks.autocast) as scorer:
+            for frozen in networks.frozen.values():
+                with frozen.scorer(backend.device, networks.autocast) as scorer:
                     logprobs.append(scorer(episodes, temperature, pad_to=length).logprobs)
         return torch.cat(logprobs), sample
 

@@ -1,245 +1,264 @@
-"""What GRPO and PPO share: the training step, and the arguments that shape it."""
+"""The module that GRPO and PPO share. It composes a rollout source, a learner, an evaluator and their metrics."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Self
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
+from lit_rl import _lightning, backends
 from lit_rl.advantages import Advantage
-from lit_rl.aggregations import Aggregation, TokenMean
 from lit_rl.callbacks import Health, Preemption
-from lit_rl.callbacks.checkpoints import replace_stock_checkpointing
+from lit_rl.checkpoints import hparams, tensors
 from lit_rl.checkpoints.contents import Contents
-from lit_rl.checkpoints.storage import Storage
-from lit_rl.data import RecordedBatch, RLDataModule
+from lit_rl.data import RecordedBatch
+from lit_rl.data.rows import observation_of
 from lit_rl.errors import require
-from lit_rl.functional import KLKind
 from lit_rl.keys import Stream
+from lit_rl.losses import KL, Entropy, LossTerm, Policy
+from lit_rl.models.memory import USUAL_CACHE_BYTES
 from lit_rl.models.networks import Networks
-from lit_rl.models.warm_up import warm_up
-from lit_rl.modules.credit import assign_credit, needs_old_policy, score
+from lit_rl.modules import loading, strategies
+from lit_rl.modules.checks import check_joining
+from lit_rl.modules.credit import assign_credit, score
 from lit_rl.modules.learner import Learner
-from lit_rl.modules.optimization import Optimization, OptimizerFactory, Schedule
+from lit_rl.modules.lifecycle import join
+from lit_rl.modules.models import Models
 from lit_rl.modules.phases import Phases, explaining_memory
-from lit_rl.modules.player import Player
-from lit_rl.modules.recipe import Recipe
-from lit_rl.modules.split import Splitter
-from lit_rl.modules.statistics import training_metrics
-from lit_rl.modules.strategies import check_optimization
-from lit_rl.objectives import Clipped, Objective
-from lit_rl.observation import Observation
-from lit_rl.rollout.collector import Collection
-from lit_rl.rollout.dynamic import collect_with_spares
-from lit_rl.types import Rollout, StepReport
+from lit_rl.modules.rates import Rates, build_optimizer
+from lit_rl.modules.run import Run
+from lit_rl.modules.settings import Arguments, Settings
+from lit_rl.modules.signature import constructor, forwarded
+from lit_rl.modules.source import RolloutSource
+from lit_rl.modules.statistics import EvaluationStatistics, TrainingStatistics
+from lit_rl.ranks import Ranks
+from lit_rl.rewards import RewardSet
+from lit_rl.types import Episode, Prompt, Rollout, Sampling, StepReport
+
+RECORDED_IMPORTANCE_CAP = 2.0
 
 
-class RLModule(Player):
-    """A player that learns. One training step is one rollout with all its updates.
+class Predictions(list[Episode]):
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Without this, Lightning looks for tensors to move in each episode, and refuses a frozen dataclass."""
+        return self
 
-    Args:
-        policy: The language model: a hub id, a folder, a trained LoRA adapter's folder, or a model object.
-        group_size: Episodes for each prompt.
-        kl_coef: The weight of the KL term. At 0 there is no reference model.
-        kl_in: Whether the KL term is added to the loss or subtracted from each token's reward.
-        advantage: Turns rewards into advantages. By default, GroupNormalized in GRPO and GAE in PPO.
-        objective: Turns advantages into token losses. By default, Clipped.
-        aggregation: Turns token losses into one. By default, TokenMean.
-        kl_estimator: How KL is estimated. By default, "kl" in the reward and "low_var_kl" in the loss.
-        entropy_coef: The weight of the entropy bonus.
-        top_entropy_fraction: Only this share of tokens, those of highest entropy, keep their policy term. 1 is off.
-        mask_truncated: Leave episodes that a token limit cut off out of the loss. They still count in baselines.
-        spare_prompts: How many of a batch's prompts only replace groups of equal rewards (dynamic sampling).
-        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. None is off.
-        epochs: Passes over each rollout.
-        minibatches: Updates in each pass.
-        lr: The policy's learning rate. It overrides the optimizer's own.
-        lr_schedule: How learning rates decay towards max_steps, or their factor as a function of the step.
-        warmup_steps: Rollouts over which learning rates rise from near 0.
-        optimizer: Makes an optimizer from parameter groups. By default, fused AdamW without weight decay.
-        max_grad_norm: Gradients are clipped to this norm. None is off.
-    """
 
-    def __init__(
-        self,
-        policy: str | Path | nn.Module,
-        *,
-        group_size: int,
-        kl_coef: float,
-        kl_in: Literal["loss", "reward"],
-        advantage: Advantage,
-        objective: Objective | None = None,
-        aggregation: Aggregation | None = None,
-        kl_estimator: KLKind | None = None,
-        entropy_coef: float = 0.0,
-        top_entropy_fraction: float = 1.0,
-        mask_truncated: bool = False,
-        spare_prompts: int = 0,
-        importance_cap: float | None = None,
-        epochs: int = 1,
-        minibatches: int = 1,
-        lr: float = 1e-5,
-        lr_schedule: Schedule = "constant",
-        warmup_steps: int = 0,
-        optimizer: OptimizerFactory | None = None,
-        max_grad_norm: float | None = 1.0,
-        **kwargs: Any,
+class RLModule(LightningModule):
+    """Plays episodes and learns from them. One training step is one rollout with all its updates."""
+
+    __init__ = constructor(Arguments)
+    networks: Networks
+
+    # The settings that are also attributes.
+    kl_coef, lr, max_grad_norm, seed = map(forwarded, ("kl_coef", "lr", "max_grad_norm", "seed"))
+    sampling, group_size, spare_prompts = map(forwarded, ("sampling", "group_size", "spare_prompts"))
+    val_sampling, val_samples, pass_reward = map(forwarded, ("val_sampling", "val_samples", "pass_reward"))
+    environment, limits, lora, plain = map(forwarded, ("environment", "limits", "lora", "plain"))
+    activation_checkpointing, cache_gb = map(forwarded, ("activation_checkpointing", "cache_gb"))
+
+    def _compose(
+        self, given: Arguments, advantage: Advantage | None = None, values: bool = False, critic: Any = None
     ) -> None:
-        super().__init__(policy, **kwargs)
+        super().__init__()
         self.automatic_optimization = False
-        self.group_size, self.spare_prompts = group_size, spare_prompts
-        self.kl_coef, self.lr, self.max_grad_norm = kl_coef, lr, max_grad_norm
-        self.optimization = Optimization(optimizer, lr_schedule, warmup_steps)
-        self.recipe = Recipe(
-            objective=objective or Clipped(),
-            advantage=advantage,
-            aggregation=aggregation or TokenMean(),
-            epochs=epochs,
-            minibatches=minibatches,
-            kl_estimator=kl_estimator or ("kl" if kl_in == "reward" else "low_var_kl"),
-            kl_in=kl_in,
-            entropy_coef=entropy_coef,
-            top_entropy_fraction=top_entropy_fraction,
-            mask_truncated=mask_truncated,
-            importance_cap=importance_cap,
-        )
+        settings = self._settings = Settings(given, advantage)
+        hparams.record(self, vars(given) | {"seed": settings.seed})
+        self._models = Models(settings, critic, settings.losses, values)
+        self.source = self._models.policy
+        self.rewards, self.val_metrics = RewardSet(given.rewards, given.reward_weights), RewardSet(given.val_metrics)
+        evaluations = {stage: EvaluationStatistics(settings) for stage in ("val", "test")}
+        self.episode_metrics = nn.ModuleDict({"fit": TrainingStatistics(settings), **evaluations})
+        self.poll: list[Callable[[], None]] = []  # called often while sampling; one may raise RolloutAbandoned
+        self.on_progress: list[Callable[[int, int, int], None]] = []  # told tokens, finished episodes, all episodes
+        self.last_evaluation: dict[str, float] = {}
         self.collecting = False  # while true, the step has changed nothing, so a failure can still be saved
-        self._check_arguments()
+        self._lacking: dict[str, str] = {}  # what a checkpoint could not give back, and why
+        self._saved_autocast: torch.dtype | None = None  # that checkpoint's precision
+        self._running: Run | None = None
+        self._generations = 0
 
-    def training_step(self, batch: Observation | RecordedBatch, batch_idx: int) -> StepReport:
-        phase, recorded = Phases(self.networks.backend), isinstance(batch, RecordedBatch)
+    def training_step(self, batch: Any, batch_idx: int) -> StepReport:
+        run, settings, networks = self._run, self._settings, self.networks
+        batch, phase = run.batch(batch), Phases(networks.backend, self.trainer)
+        terms = [term for term in self._terms(recorded=isinstance(batch, RecordedBatch)) if term.weight]
+        statistics: Any = self.episode_metrics["fit"]
+        statistics.reset()
         # Only the forward passes run in mixed precision, and they see to that themselves.
-        with self.networks.backend.running(), torch.autocast(self.device.type, enabled=False):
-            collection = self._collect(batch, phase)
+        with networks.backend.running(), torch.autocast(self.device.type, enabled=False):
+            self.collecting = True
+            collection = run.source.rollout(self.global_step, batch, self.rewards, self.trainer, phase)
+            self.collecting = False
             weights = {name: term.weight for name, term in self.rewards.terms.items()}
             rollout = Rollout.from_episodes(collection.episodes, self.device, weights)
             with phase("score"):
-                rollout, head_start = score(rollout, self.networks, self.recipe, self._split, self.sampling.temperature)
-                rollout = assign_credit(rollout, self.recipe, self.kl_coef)
+                rollout, head_start = score(rollout, networks, settings, terms, run.learner.split)
+                rollout = assign_credit(rollout, settings, statistics.entropy_threshold)
             with phase("update"):
-                lr = self._set_learning_rates()
-                rollout, learned = self._learner.learn(rollout, head_start, self.kl_coef, recorded)
-            metrics = training_metrics(rollout, collection, self.recipe.advantage.credit) | learned
-        metrics |= {"kl_coef": self.kl_coef, "lr": lr}
+                rollout, learned = run.learner.learn(rollout, head_start, terms, batch_idx)
+            statistics.update(rollout, collection)
+        metrics = statistics.compute() | learned | {"kl_coef": self.kl_coef}
         metrics = {f"train/{name}": float(value) for name, value in metrics.items()}
-        metrics |= phase.metrics(sum(len(episode.action_ids) for episode in rollout.episodes), self._ranks)
-        self._log(metrics)
+        metrics |= phase.metrics(sum(len(episode.action_ids) for episode in rollout.episodes), run.ranks)
+        run.log(metrics)
         return {"rollout": rollout, "metrics": metrics}
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> StepReport:
+        return {"rollout": self._run.evaluator.play(self._run.batch(batch), dataloader_idx), "metrics": {}}
+
+    test_step = validation_step
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Episode]:
+        return Predictions(self._run.evaluator.play(self._run.batch(batch), dataloader_idx).episodes)
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling | None = None, **template: Any) -> list[str]:
+        """The policy's reply to each prompt, which is text or a list of messages. It needs no Trainer.
+
+        Args:
+            prompts: Text is continued as it is, and messages go through the chat template.
+            sampling: By default, `val_sampling`. Each call draws afresh.
+            template: Arguments for the chat template, such as `enable_thinking`.
+        """
+        listed = not isinstance(prompts, str) and all(isinstance(prompt, str | list) for prompt in prompts)
+        require(listed, "generate takes a list of prompts, each text or a list of messages. Put one in a list.")
+        batch = observation_of([{"prompt": prompt} for prompt in prompts], self, False, **template)
+        if (source := getattr(self._running, "source", None)) is None:
+            self._load()
+            require(not self.networks.sharded, "A sharded policy generates only during a run. Export it first.")
+            backend = backends.choose(self.networks.policy.model.device, self._settings.compile)
+            self.networks.run_on(backend, self.networks.autocast)
+            source = RolloutSource(self._settings, self.networks, self._models.episode_tokens, USUAL_CACHE_BYTES)
+        self._generations += 1
+        key = self.seed, Stream.GENERATION, self._generations
+        episodes = source.complete(batch, sampling or self.val_sampling, self.global_step, key)
+        return [episode.steps[0].action for episode in episodes]
+
+    def save_pretrained(self, folder: str | Path, adapter: bool = False) -> None:
+        """Write the policy, its tokenizer and chat template as a Hugging Face folder. Call it on every rank.
+
+        Args:
+            folder: Where to write.
+            adapter: Write a LoRA adapter alone, instead of merging it into the weights.
+        """
+        self._load()
+        write = self.global_rank == 0
+        self.networks.save_pretrained(folder, adapter, write)
+        if write:
+            self.tokenizer.save_pretrained(folder)
+
+    load_from_checkpoint = classmethod(loading.load_from_checkpoint)
 
     def refresh_reference(self) -> None:
         """Make the policy as it is now the reference."""
         require(self.networks.reference, "There is no reference to refresh. Set kl_coef above 0.")
         self.networks.reference.refresh()  # type: ignore[union-attr]
 
-    def configure_callbacks(self) -> list[Callback]:
-        check_optimization(self.trainer)  # by `setup`, Lightning has refused in words that don't name our arguments
-        given = self.trainer.callbacks
-        return [kind() for kind in (Health, Preemption) if not any(isinstance(callback, kind) for callback in given)]
+    @cached_property
+    def tokenizer(self) -> Any:
+        given = self._settings.tokenizer
+        return self.source.load_tokenizer(given) if isinstance(given, str | Path | None) else given
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        backend = self.networks.backend if hasattr(self, "networks") else backends.choose(self.device)
+        return self._settings.micro_batch_tokens or backend.micro_batch_tokens
+
+    @property
+    def has_environment(self) -> bool:
+        return self.environment is not None
+
+    @property
+    def decoder_start_token_id(self) -> int | None:
+        config = self.source.config
+        return config.decoder_start_token_id if config.is_encoder_decoder else None
+
+    @property
+    def max_prompt_tokens(self) -> int | None:
+        """The longest prompt that leaves room for a whole turn."""
+        return self._models.max_prompt_tokens
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
-        self._trainer = trainer
-        if trainer is not None:  # `configure_callbacks` is too late: by then ckpt_path="last" has been looked up
-            replace_stock_checkpointing(trainer)
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        self._running = None
+        if trainer is not None:
+            check_joining(self, self._settings, trainer)
+            join(trainer)
 
-    def setup(self, stage: str) -> None:
-        Storage(self.trainer.strategy).install()
-        if stage == "fit":
-            self._check_run()
-        super().setup(stage)
+    def configure_callbacks(self) -> list[Callback]:
+        given = self.trainer.callbacks
+        return [kind() for kind in (Health, Preemption) if not any(isinstance(callback, kind) for callback in given)]
 
     def configure_model(self) -> None:
-        super().configure_model()
-        if self.kl_coef > 0 and self.networks.reference is None:
-            self.networks.add_reference()
-        if not hasattr(self, "_contents"):
+        trainer = _lightning.trainer_of(self)
+        run = self._run if trainer and trainer.state.status == "running" else None
+        if not hasattr(self, "networks"):
+            autocast = strategies.autocast_dtype(trainer) if trainer else self._saved_autocast
+            mesh = strategies.sharding_mesh(trainer) if trainer else None
+            with explaining_memory("load"):
+                self.networks = self._models.build(run.backend if run else None, autocast, mesh)
             self._contents = Contents(self)
+        if run:
+            run.place()
 
     def configure_optimizers(self) -> Optimizer:
         groups = [{"params": weights, "lr": lr} for weights, lr in self._parameter_groups()]
-        return self.optimization.build(groups, scaled=self.trainer.precision == "16-mixed")
+        return build_optimizer(self._settings, groups, scaled=self.trainer.precision == "16-mixed")
 
-    def on_fit_start(self) -> None:
-        networks = self.networks
-        with networks.backend.running(), explaining_memory("update"):
-            passes = bool(self.recipe.entropy_coef), needs_old_policy(networks, self.recipe)
-            warm_up(networks, self._ranks, self.sampling.temperature, *passes)
-        self._split = Splitter(self._ranks, self.micro_batch_tokens, networks.packed, networks.backend.length_unit)
-        self._learner = Learner(
-            self,
-            self.networks,
-            self.recipe,
-            self._split,
-            temperature=self.sampling.temperature,
-            max_grad_norm=self.max_grad_norm,
-            seed=self.seed,
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        require(
+            hasattr(self, "networks") or self._running is None,
+            "configure_model loads the weights. Call super().configure_model() in yours.",
         )
+        with explaining_memory("load"):
+            return super().to(*args, **kwargs)
 
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        self._learner.before_optimizer_step()
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        tensors.expand(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._contents.add_to(checkpoint)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_running": None, "poll": [], "on_progress": []}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._contents.restore(checkpoint)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Rewards, the environment and the sampler are shared, since a client or a lock in them can't be copied."""
+        functions = (term.function for each in (self.rewards, self.val_metrics) for term in each.terms.values())
+        memo |= {id(part): part for part in (*functions, self.environment, self._settings.sampler)}
+        copy = memo[id(self)] = object.__new__(type(self))
+        copy.__setstate__(deepcopy(self.__getstate__(), memo))
+        return copy
 
-    def _build_networks(self, **more: Any) -> Networks:
-        return super()._build_networks(reference=self.kl_coef > 0, **more)
-
-    def _most_episodes(self, data: RLDataModule) -> int:
-        return max(super()._most_episodes(data), -(-data.batch_size // self.trainer.world_size) * self.group_size)
+    def _terms(self, recorded: bool = False) -> list[LossTerm]:
+        """The loss, by the settings as they are now."""
+        settings = self._settings
+        return [
+            Policy(settings.objective, settings.importance_cap or (RECORDED_IMPORTANCE_CAP if recorded else None)),
+            KL(settings.kl_coef * (settings.kl_in == "loss"), settings.kl_estimator),
+            Entropy(settings.entropy_coef),
+            *settings.losses,
+        ]
 
     def _parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
         return [(trainable(self.networks.policy.model), self.lr)]
 
-    def _set_learning_rates(self) -> float:
-        factor = self.optimization.factor(self.global_step, self.trainer.max_steps)
-        for group, (_, lr) in zip(self.trainer.optimizers[0].param_groups, self._parameter_groups(), strict=True):
-            group["lr"] = lr * factor
-        return self.lr * factor
+    def _build_learner(self, ranks: Ranks, **rules: Any) -> Learner:
+        rates = Rates(self.trainer, self._settings, lambda: [lr for _, lr in self._parameter_groups()])
+        return Learner(self, self.networks, self._settings, rates, ranks, **rules)
 
-    def _collect(self, batch: Observation | RecordedBatch, phase: Phases) -> Collection:
-        collector = self._collector(self.sampling, self.group_size, (Stream.TRAINING, self.global_step))
-        collect = partial(replace(collector, phase=phase).collect, batch)
-        self.collecting = True
-        collection = collect_with_spares(collect, len(batch), self.spare_prompts, self.recipe.advantage.credit)
-        self.collecting = False
-        return collection
+    def _load(self) -> None:
+        if not hasattr(self, "networks"):
+            self.configure_model()
 
-    def _check_arguments(self) -> None:
-        advantage = type(self.recipe.advantage).__name__
-        require(self.group_size >= 1, f"group_size must be at least 1, not {self.group_size}.")
-        require(
-            self.group_size > 1 or not self.recipe.advantage.needs_groups,
-            f"{advantage} compares a prompt's episodes, so a group of 1 learns nothing. Set group_size to 2 or more.",
-        )
-        require(self.spare_prompts >= 0, f"spare_prompts must be 0 or more, not {self.spare_prompts}.")
-        require(
-            self.group_size > 1 or not self.spare_prompts,
-            "spare_prompts replace groups of equal rewards, and a group of 1 always is one. Raise group_size.",
-        )
-        require(
-            self.sampling.temperature > 0,
-            "Training can't explore at temperature 0. Raise sampling.temperature; val_sampling may be greedy.",
-        )
-        require(self.lr >= 0 and self.kl_coef >= 0, "lr and kl_coef must be 0 or more.")
-        require(self.max_grad_norm is None or self.max_grad_norm > 0, "max_grad_norm must be above 0, or None (off).")
-
-    def _check_run(self) -> None:
-        self.optimization.check(self.trainer.max_steps)
-        data = self._data
-        self.recipe.check_credit(several_turns=self.has_environment or bool(data and data.recorded))
-        if data is not None:
-            require(
-                data.batch_size - self.spare_prompts >= self.recipe.minibatches,
-                f"A batch of {data.batch_size} prompts, {self.spare_prompts} of them spare, can't fill "
-                f"{self.recipe.minibatches} minibatches. Raise batch_size, or lower spare_prompts or minibatches.",
-            )
+    @property
+    def _run(self) -> Run:
+        """Made for whichever asks first: our callback's `setup`, or another's that wants the weights."""
+        self._running = self._running or Run(self, self.trainer)
+        return self._running
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:

@@ -1,37 +1,31 @@
 """Group relative policy optimisation."""
 
-from pathlib import Path
-from typing import Any, Literal
-
-from torch import nn
+from dataclasses import dataclass
+from typing import Literal
 
 from lit_rl.advantages import Advantage, GroupNormalized
 from lit_rl.errors import require
 from lit_rl.modules.base import RLModule
+from lit_rl.modules.settings import Arguments
+from lit_rl.modules.signature import constructor
+
+
+@dataclass(eq=False, kw_only=True)
+class GRPOArguments(Arguments):
+    """GRPO's defaults."""
+
+    group_size: int = 8
+    advantage: Advantage | None = None
+    kl_coef: float = 0.0
+    kl_in: Literal["loss", "reward"] = "loss"
 
 
 class GRPO(RLModule):
-    """Learns by comparing several episodes of each prompt, with no critic.
+    """Learns by comparing several episodes of each prompt, with no critic."""
 
-    Args:
-        policy: The language model: a hub id, a folder, a trained LoRA adapter's folder, or a model object.
-        group_size: Episodes for each prompt.
-        kl_coef: The weight of the KL term. At 0 there is no reference model.
-        kl_in: Whether the KL term is added to the loss or subtracted from each token's reward.
-        advantage: Turns rewards into advantages. By default, GroupNormalized.
-        kwargs: The arguments of `RLModule` and `Player`.
-    """
+    __init__ = constructor(GRPOArguments)
 
-    def __init__(
-        self,
-        policy: str | Path | nn.Module,
-        *,
-        group_size: int = 8,
-        kl_coef: float = 0.0,
-        kl_in: Literal["loss", "reward"] = "loss",
-        advantage: Advantage | None = None,
-        **kwargs: Any,
-    ) -> None:
-        advantage = advantage or GroupNormalized()
-        super().__init__(policy, group_size=group_size, kl_coef=kl_coef, kl_in=kl_in, advantage=advantage, **kwargs)
+    def _compose(self, given: Arguments) -> None:  # type: ignore[override]
+        super()._compose(given, GroupNormalized())
+        advantage = self._settings.advantage
         require(not advantage.needs_values, f"{type(advantage).__name__} needs a critic, and GRPO has none. Use PPO.")

@@ -1,5 +1,7 @@
 """The updates of one rollout, on any of Lightning's strategies."""
 
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from math import isfinite, nan
@@ -9,113 +11,144 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lit_rl.errors import require, warn
 from lit_rl.keys import Stream
+from lit_rl.losses import LossTerm
 from lit_rl.models.networks import Networks
 from lit_rl.models.sharding import whole
-from lit_rl.modules.credit import HeadStart
-from lit_rl.modules.loss import Totals, UpdateLoss
-from lit_rl.modules.recipe import Recipe
+from lit_rl.models.warm_up import warm_up
+from lit_rl.modules.credit import HeadStart, needs_entropy, needs_old_policy
+from lit_rl.modules.loss import UpdateLoss
+from lit_rl.modules.phases import explaining_memory
+from lit_rl.modules.rates import Rates
+from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import Splitter, minibatches, spread
+from lit_rl.ranks import Ranks
 from lit_rl.types import Rollout
 
 MOST_SKIPS_IN_A_ROW = 20  # enough for 16-mixed to find its loss scale
 
 
 class Learner:
-    """Runs a module's backward passes and optimizer steps."""
+    """Runs a module's backward passes and optimizer steps.
+
+    Args:
+        policy_from: The policy stays put before this step.
+        stop_kl: A rollout's updates end once the policy is this far from where it began.
+    """
+
+    split: Splitter
 
     def __init__(
         self,
         module: LightningModule,
         networks: Networks,
-        recipe: Recipe,
-        split: Splitter,
-        *,
-        temperature: float,
-        max_grad_norm: float | None,
-        seed: int,
+        settings: Settings,
+        rates: Rates,
+        ranks: Ranks,
+        policy_from: int = 0,
+        stop_kl: float | None = None,
     ) -> None:
-        self._module, self._networks, self._recipe, self._split = module, networks, recipe, split
-        self._temperature, self._max_grad_norm, self._seed = temperature, max_grad_norm, seed
+        self._module, self._networks, self._settings, self.rates, self._ranks = module, networks, settings, rates, ranks
+        self._policy_from, self._stop_kl = policy_from, stop_kl
         self._skips_in_a_row = 0
 
+    def warm_up(self, terms: Sequence[LossTerm]) -> None:
+        """Check the fast paths. Those that remain decide how micro-batches are padded."""
+        networks, backend = self._networks, self._networks.backend
+        with backend.running(), explaining_memory("update"):
+            passes = needs_entropy(terms), needs_old_policy(networks, self._settings)
+            warm_up(networks, self._ranks, self._settings.sampling.temperature, *passes)
+        self.split = Splitter(self._ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit)
+
     def learn(
-        self, rollout: Rollout, head_start: HeadStart, kl_coef: float, recorded: bool
+        self, rollout: Rollout, head_start: HeadStart, terms: Sequence[LossTerm], batch_idx: int
     ) -> tuple[Rollout, dict[str, float]]:
         """Make the rollout's updates. Give it back with its old log-probabilities, and the updates' mean metrics."""
-        recipe, step = self._recipe, self._module.global_step
-        self._warming_up = recipe.critic is not None and step < recipe.critic.warmup
-        keys = [(self._seed, Stream.MINIBATCHES, step, epoch) for epoch in range(recipe.epochs)]
+        settings, trainer = self._settings, self._module.trainer
+        step, lr = trainer.global_step, self.rates.set()
+        keys = [(settings.seed, Stream.MINIBATCHES, step, epoch) for epoch in range(settings.epochs)]
         updates: list[dict[str, float]] = []
-        for minibatch in (part for key in keys for part in minibatches(rollout, recipe.minibatches, key)):
-            loss = UpdateLoss(rollout, minibatch, recipe, kl_coef, recorded)
+        for minibatch in (part for key in keys for part in minibatches(rollout, settings.minibatches, key)):
+            loss = UpdateLoss(rollout, minibatch, terms, settings)
             metrics, logprobs = self._backward(loss, head_start)
             if rollout.old_logprobs is None:  # the only update, so its pass saw the rollout's starting policy
                 seen = loss.mask & loss.useful[:, None]
-                rollout = replace(rollout, old_logprobs=self._split.ranks.sum_(logprobs).where(seen, nan))
-            if updates and recipe.stop_kl is not None and metrics["policy_kl"] > recipe.stop_kl:
-                self._networks.zero_grad()
+                rollout = replace(rollout, old_logprobs=self._ranks.sum_(logprobs).where(seen, nan))
+            if updates and self._stop_kl is not None and metrics["policy_kl"] > self._stop_kl:
+                self._module.zero_grad()
                 break
+            if step < self._policy_from:
+                self._networks.policy.model.zero_grad()  # before a loss scaler looks for overflows in them
             updates.append(metrics | self._step(metrics["loss"], bool(loss.useful.any()), counted=not updates))
-        return rollout, _mean_metrics(updates)
-
-    def before_optimizer_step(self) -> None:
-        """Clip the gradients, which Lightning has unscaled by now, or drop them so that the weights stay put."""
-        weights = [weight for weight in self._networks.parameters() if weight.grad is not None]
-        norm = whole(torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None]))
-        self._grad_norm = norm.item()
-        if not (self._sound and isfinite(self._grad_norm)):
-            self._networks.zero_grad()  # to None: with zeros, Adam's momentum would still move the weights
-        elif self._max_grad_norm is not None and self._grad_norm > self._max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, self._max_grad_norm, norm)
+        self.rates.advance(ends_epoch=trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
+        return rollout, _mean_metrics(updates) | {"lr": lr}
 
     def _backward(self, loss: UpdateLoss, head_start: HeadStart) -> tuple[dict[str, float], Tensor]:
-        rollout, ranks = loss.rollout, self._split.ranks
-        sums = rollout.rewards.new_zeros(len(Totals._fields))
+        rollout, temperature, entropy = loss.rollout, self._settings.sampling.temperature, needs_entropy(loss.terms)
+        sums: Any = Counter()
         logprobs = torch.zeros_like(rollout.rewards)
-        micro_batches = self._split(rollout, loss.useful)
+        micro_batches = self.split(rollout, loss.useful)
         for count, (rows, episodes) in enumerate(micro_batches, start=1):
             scores: Any = head_start.get(tuple(rows))
             head_start.clear()  # if it is of no use now, it only holds memory
             with self._gradient_sync(count == len(micro_batches)):
-                scores = scores or self._networks(episodes, self._temperature, entropy=bool(self._recipe.entropy_coef))
-                totals = loss(rows, scores)
-                self._module.manual_backward(totals.loss * ranks.size)  # the strategy averages over ranks
-            sums += torch.stack(totals).detach()
+                scores = scores or self._networks(episodes, temperature, entropy=entropy)
+                part, numbers = loss(rows, scores)
+                self._module.manual_backward(part * self._ranks.size)  # the strategy averages over ranks
+            sums.update(numbers)
             logprobs[rows] = spread(scores.logprobs.detach(), rollout.mask[rows])
-        total, value_loss, clipped, policy_kl = ranks.sum_(sums).tolist()
-        tokens = max(1, int(loss.mask[loss.useful].sum()))
-        metrics = {"loss": total, "clip_fraction": clipped / tokens, "policy_kl": policy_kl / tokens}
-        return metrics | ({"value_loss": value_loss} if self._recipe.critic else {}), logprobs
+        totals: Any = Counter(dict.fromkeys(loss.names, 0.0))
+        for share in self._ranks.gather({name: total.item() for name, total in sums.items()}):
+            totals.update(share)
+        return dict(totals), logprobs
 
     def _gradient_sync(self, wanted: bool) -> AbstractContextManager:
         return nullcontext() if wanted else getattr(self._module.trainer.strategy, "block_backward_sync", nullcontext)()
 
     def _step(self, loss: float, useful: bool, counted: bool) -> dict[str, float]:
         optimizer: Any = self._module.optimizers()
-        self._sound = useful and isfinite(loss)
-        if self._warming_up:
-            self._networks.policy.model.zero_grad()  # before a loss scaler looks for overflows in them
-        if counted:
-            optimizer.step()  # advances global_step, which counts rollouts
-        else:
-            self._module.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
-        self._networks.zero_grad()
+        self._sound, self._grad_norm = useful and isfinite(loss), nan  # a loss scaler may skip the step
+        with optimizer.optimizer.register_step_pre_hook(self._before_step):
+            if counted:
+                optimizer.step()  # advances global_step, which counts rollouts
+            else:
+                self._module.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
+        self._module.zero_grad()
         finite = isfinite(loss) and isfinite(self._grad_norm)
         self._skips_in_a_row = 0 if finite else self._skips_in_a_row + 1
         require(
             self._skips_in_a_row < MOST_SKIPS_IN_A_ROW,
             f"The last {MOST_SKIPS_IN_A_ROW} updates had a loss or gradient that was not finite, and none reached the "
-            "weights. Check the size of the rewards and any objective of your own, or lower lr.",
+            "weights. Check the size of the rewards and any objective or loss term of your own, or lower lr.",
         )
         if not finite and getattr(self._module.trainer.precision_plugin, "scaler", None) is None:
             warn("An update's loss or gradient was not finite, so it was skipped. train/skipped_updates counts these.")
         return {"grad_norm": self._grad_norm, "finite": finite}
 
+    def _before_step(
+        self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]] | None:
+        """Clip where Lightning would: after unscaling and `on_before_optimizer_step`, which its closure calls."""
+        if isfinite(self._grad_norm):  # an optimizer's step may call its parent's
+            return None
+        if closure := kwargs.get("closure"):
+            closure()
+            kwargs = kwargs | {"closure": lambda: None}
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        norm = whole(torch.nn.utils.get_total_norm([weight.grad for weight in weights]))
+        self._grad_norm, most = norm.item(), self._settings.max_grad_norm
+        if not (self._sound and isfinite(self._grad_norm)):
+            self._module.zero_grad()  # to None: with zeros, Adam's momentum would still move the weights
+        elif most is not None and self._grad_norm > most:
+            torch.nn.utils.clip_grads_with_norm_(weights, most, norm)
+        return args, kwargs
+
 
 def _mean_metrics(updates: list[dict[str, float]]) -> dict[str, float]:
     made = [update for update in updates if update.pop("finite")]
-    means = {name: fmean(update[name] for update in made) for name in (made[0] if made else ())}
+    names = dict.fromkeys(name for update in made for name in update)
+    means = {name: fmean(update[name] for update in made if name in update) for name in names}
     return means | {"updates": len(made), "skipped_updates": len(updates) - len(made)}

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -24,17 +25,17 @@ NO_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
 
 
 class Phases:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, trainer: Any) -> None:
+        self._backend, self._profiler = backend, trainer.profiler
         self._start = perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         start = perf_counter()
-        with explaining_memory(name):
+        with self._profiler.profile(f"[lit_rl]{name}"), explaining_memory(name):
             yield
-        self._backend.synchronize()
+            self._backend.synchronize()
         self._seconds[name] += perf_counter() - start
 
     def metrics(self, tokens: int, ranks: Ranks) -> dict[str, float]:

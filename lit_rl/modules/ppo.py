@@ -1,6 +1,6 @@
 """Proximal policy optimisation."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,17 +8,19 @@ from torch import nn
 
 from lit_rl.advantages import GAE, Advantage
 from lit_rl.errors import require
-from lit_rl.models.networks import Networks
-from lit_rl.models.source import ModelSource
+from lit_rl.losses import LossTerm, Value
 from lit_rl.modules.base import RLModule, trainable
-from lit_rl.modules.recipe import CriticRecipe
+from lit_rl.modules.learner import Learner
+from lit_rl.modules.settings import Arguments
+from lit_rl.modules.signature import constructor
+from lit_rl.ranks import Ranks
 
 
-class PPO(RLModule):
-    """Learns by comparing what happened with what a critic expected, token by token.
+@dataclass(eq=False, kw_only=True)
+class PPOArguments(Arguments):
+    """PPO's defaults, and its critic.
 
     Args:
-        policy: The language model: a hub id, a folder, a trained LoRA adapter's folder, or a model object.
         critic: A separate language model with the policy's tokenizer. By default, the value head sits on the policy.
         critic_lr: The separate critic's learning rate. By default, `lr`.
         value_head_lr: The value head's learning rate. It starts from zero, so it needs far more than the policy's.
@@ -26,62 +28,56 @@ class PPO(RLModule):
         value_clip: How far a value may move in one rollout before its gradient stops. None is off.
         critic_warmup: For this many rollouts, only the value head and any separate critic train.
         stop_kl: End a rollout's updates once the policy is this far, in nats a token, from where it began.
-        group_size: Episodes for each prompt.
-        kl_coef: The weight of the KL term. At 0 there is no reference model.
-        kl_in: Whether the KL term is added to the loss or subtracted from each token's reward.
-        advantage: Turns rewards into advantages. By default, GAE.
-        kwargs: The arguments of `RLModule` and `Player`.
     """
 
-    def __init__(
-        self,
-        policy: str | Path | nn.Module,
-        *,
-        critic: str | Path | nn.Module | None = None,
-        critic_lr: float | None = None,
-        value_head_lr: float = 1e-3,
-        value_coef: float = 0.5,
-        value_clip: float | None = 0.2,
-        critic_warmup: int = 0,
-        stop_kl: float | None = None,
-        group_size: int = 1,
-        kl_coef: float = 0.05,
-        kl_in: Literal["loss", "reward"] = "reward",
-        advantage: Advantage | None = None,
-        **kwargs: Any,
-    ) -> None:
-        advantage = advantage or GAE()
-        super().__init__(policy, group_size=group_size, kl_coef=kl_coef, kl_in=kl_in, advantage=advantage, **kwargs)
-        self.recipe = replace(self.recipe, stop_kl=stop_kl, critic=CriticRecipe(value_coef, value_clip, critic_warmup))
-        self.critic_source = None if critic is None else ModelSource(critic, self.source.trust_remote_code, "critic")
-        self.critic_lr = self.lr if critic_lr is None else critic_lr
-        self.value_head_lr = value_head_lr
-        require(self.critic_lr >= 0 and value_head_lr >= 0, "critic_lr and value_head_lr must be 0 or more.")
+    group_size: int = 1
+    advantage: Advantage | None = None
+    kl_coef: float = 0.05
+    kl_in: Literal["loss", "reward"] = "reward"
+    critic: str | Path | nn.Module | None = None
+    critic_lr: float | None = None
+    value_head_lr: float = 1e-3
+    value_coef: float = 0.5
+    value_clip: float | None = 0.2
+    critic_warmup: int = 0
+    stop_kl: float | None = None
+
+    def __post_init__(self) -> None:
+        require(self.value_coef > 0, f"value_coef must be above 0, not {self.value_coef}.")
+        for name, value in (("value_clip", self.value_clip), ("stop_kl", self.stop_kl)):
+            require(value is None or value > 0, f"{name} must be above 0, or None (off).")
+        require(self.critic_warmup >= 0, f"critic_warmup must be 0 or more, not {self.critic_warmup}.")
+        require(min(self.critic_lr or 0, self.value_head_lr) >= 0, "critic_lr and value_head_lr must be 0 or more.")
         require(
-            critic is not None or critic_lr is None, "critic_lr is for a separate critic. Set value_head_lr instead."
+            self.critic is not None or self.critic_lr is None,
+            "critic_lr is for a separate critic. Set value_head_lr instead.",
         )
         require(
-            critic is not policy or isinstance(policy, str | Path),
+            self.critic is not self.policy or isinstance(self.policy, str | Path),
             "The critic is the policy object itself. Pass a copy, or no critic to put the value head on the policy.",
         )
 
-    def setup(self, stage: str) -> None:
-        if self.critic_source is not None:
-            policy, critic = (source.config.get_text_config() for source in (self.source, self.critic_source))
-            require(
-                critic.vocab_size >= len(self.tokenizer) and critic.is_encoder_decoder == policy.is_encoder_decoder,
-                f"The critic '{self.critic_source.name}' can't read the policy's tokens. Use one of the same family.",
-            )
-        super().setup(stage)
 
-    @property
-    def _positions(self) -> int | None:
-        sources = [self.source, self.critic_source or self.source]
-        return min((source.positions for source in sources if source.positions), default=None)
+class PPO(RLModule):
+    """Learns by comparing what happened with what a critic expected, token by token."""
 
-    def _build_networks(self, **more: Any) -> Networks:
-        critic = self._load(self.critic_source) if self.critic_source else None
-        return super()._build_networks(critic=critic, values=True, **more)
+    __init__ = constructor(PPOArguments)
+
+    def _compose(self, given: PPOArguments) -> None:  # type: ignore[override]
+        super()._compose(given, GAE(), values=True, critic=given.critic)
+        self.critic_source = self._models.critic
+        self.critic_lr, self.value_head_lr = (
+            self.lr if given.critic_lr is None else given.critic_lr,
+            given.value_head_lr,
+        )
+        self._value = Value(given.value_coef, given.value_clip)
+        self._rules = {"policy_from": given.critic_warmup, "stop_kl": given.stop_kl}
+
+    def _terms(self, recorded: bool = False) -> list[LossTerm]:
+        return [*super()._terms(recorded), self._value]
+
+    def _build_learner(self, ranks: Ranks, **rules: Any) -> Learner:
+        return super()._build_learner(ranks, **self._rules)
 
     def _parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
         head, critic = self.networks.value_head, self.networks.critic

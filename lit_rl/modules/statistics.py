@@ -1,105 +1,181 @@
-"""The numbers that are logged. Every rank holds every episode, so nothing here needs to be synchronised."""
+"""The torchmetrics of one stage, from which every logged statistic of episodes comes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import partial
-from math import sqrt
-from statistics import fmean, pstdev, stdev
+import inspect
+from collections.abc import Iterator, Mapping
+from math import isnan, nan
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lit_rl.advantages import Credit, equal_groups
-from lit_rl.functional import explained_variance, pass_at_k
-from lit_rl.metrics import MaskedEntropy, MaskedKL
+from lit_rl.advantages import equal_groups
+from lit_rl.errors import require
+from lit_rl.functional import explained_variance
+from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
+from lit_rl.metrics.named import NamedMeans, NamedSums
+from lit_rl.modules.settings import Settings
 from lit_rl.rollout.collector import Collection
-from lit_rl.types import Episode, Rollout
+from lit_rl.types import Rollout
+
+# What a user's metric can name. `logits_or_entropy` is MaskedEntropy's word for the entropy.
+INPUTS = "rollout", "mask", "entropy", "logits_or_entropy", "rewards", "scores", "group_ids"
+TRAINING_INPUTS = "logprobs", "ref_logprobs", "advantages"
 
 
-def training_metrics(rollout: Rollout, collection: Collection, credit: Credit) -> dict[str, float]:
-    """What one rollout says, without the `train/` prefix. A mean of nothing is left out."""
-    summary = Summary()
-    summary.add(collection)
-    metrics = summary.means() | {"unmatched_steps": sum(episode.unmatched for episode in rollout.episodes)}
-    mask = rollout.mask
-    if not mask.any():
-        return metrics
-    metrics["reward_std"] = pstdev(summary.values["reward"])
-    metrics["entropy"] = _measure(MaskedEntropy, rollout.entropy, mask)
-    if rollout.entropy_threshold is not None:
-        metrics["entropy_threshold"] = rollout.entropy_threshold
-    if len(rollout.group_ids.unique()) < len(rollout.episodes):
-        metrics["equal_groups"] = equal_groups(rollout, credit).float().mean().item()
-    if rollout.values is not None and rollout.returns is not None:
-        metrics["explained_variance"] = explained_variance(rollout.values, rollout.returns, mask).item()
-    if (old := rollout.old_logprobs) is not None:
-        if (compared := mask & ~old.isnan() & ~rollout.sampler_logprobs.isnan()).any():
-            metrics["logprob_gap"] = _measure(partial(MaskedKL, "abs"), old, rollout.sampler_logprobs, compared)
+class Statistics(nn.Module):
+    """What training and evaluation share. `update` takes a batch's episodes, and `compute` leaves out means of nothing.
+
+    Every rank holds every episode, so nothing is synchronised.
+    """
+
+    inputs: tuple[str, ...] = INPUTS
+    custom: Any  # the user's, in a ModuleList
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self.reward, self.entropy = MeanReward(), MaskedEntropy()
+        self.means, self.counts = NamedMeans(), NamedSums()
+        given = {name: metric for name, metric in settings.metrics.items() if self._can_feed(name, metric)}
+        self._names, self.custom = list(given), nn.ModuleList(metric.clone() for metric in given.values())
+
+    def reset(self) -> None:
+        for metric in self.modules():
+            if isinstance(metric, Metric):
+                metric.distributed_available_fn = bool  # which says no
+                metric.reset()
+
+    def update(self, rollout: Rollout, collection: Collection) -> None:
+        inputs, scored = _inputs(rollout), [each for each in rollout.episodes if each.total_reward is not None]
+        self.reward.update(inputs["scores"], rollout.group_ids)
+        self.entropy.update(rollout.entropy, rollout.mask & ~rollout.entropy.isnan())
+        self.means.update("unscored", [episode.total_reward is None for episode in rollout.episodes])
+        for name in dict.fromkeys(name for episode in scored for name in episode.rewards):
+            self.means.update(f"rewards/{name}", [x for each in scored if (x := each.rewards.get(name)) is not None])
+        self.means.update("completion_length", [len(episode.action_ids) for episode in scored])
+        self.means.update("truncated", [episode.truncated for episode in scored])
+        self.means.update("turns", [len(episode.steps) for episode in scored])
+        for name, values in collection.metrics.items():
+            require(name not in self._settings.metrics, f"One of `metrics` and a reward both log {name!r}. Rename one.")
+            self.means.update(f"metrics/{name}", values)
+        self.counts.update("environment_failures", [len(collection.errors)])
+        for name, count in collection.failures.items():
+            self.counts.update(f"reward_failures/{name}", [count])
+        self.counts.update("episodes", [len(scored)])
+        for metric in self.custom:
+            metric.update(**{name: inputs[name] for name in arguments_of(metric) if name in self.inputs})
+
+    def compute(self) -> dict[str, float]:
+        return {name: float(x) for name, x in self._results() if name.startswith("metrics/") or not isnan(x)}
+
+    def _results(self) -> Iterator[tuple[str, Any]]:
+        yield "reward", self.reward.compute()
+        yield from self.means.compute().items()
+        yield "entropy", self.entropy.compute() if self.entropy.count else nan
+        yield from self.counts.compute().items()
+        for name, metric in zip(self._names, self.custom, strict=True):
+            result = metric.compute()
+            parts = {f"{name}/{key}": x for key, x in result.items()} if isinstance(result, Mapping) else {name: result}
+            for key, value in parts.items():
+                require(
+                    isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1),
+                    f"The metric {key!r} must compute one number, or a dict of them. It gave {value!r:.80}.",
+                )
+                yield f"metrics/{key}", value
+
+    def _can_feed(self, name: str, metric: Metric) -> bool:
+        required = [argument for argument, needed in arguments_of(metric).items() if needed]
+        for argument in required:
+            require(
+                argument in INPUTS + TRAINING_INPUTS,
+                f"The metric {name!r} takes {argument!r} in its update, which nothing supplies. It can name "
+                f"{', '.join(INPUTS)}, and in training {', '.join(TRAINING_INPUTS)}.",
+            )
+        return set(required) <= set(self.inputs)
+
+
+class TrainingStatistics(Statistics):
+    """Of one rollout. The entropy threshold also steers its update, so `assign_credit` feeds that."""
+
+    inputs = INPUTS + TRAINING_INPUTS
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.entropy_threshold = QuantileThreshold(1 - settings.top_entropy_fraction)
+        self.kl, self.logprob_gap = MaskedKL("kl", per="sequence"), MaskedKL("abs")
+
+    def update(self, rollout: Rollout, collection: Collection) -> None:
+        super().update(rollout, collection)
+        mask, old, sampled = rollout.mask, rollout.old_logprobs, rollout.sampler_logprobs
+        self.counts.update("unmatched_steps", [episode.unmatched for episode in rollout.episodes])
+        if old is not None:
+            self.logprob_gap.update(old, sampled, mask & ~old.isnan() & ~sampled.isnan())
         if rollout.ref_logprobs is not None:
-            # The sampler stands in for the trainer on episodes that no pass needed.
-            logprobs = old.where(~old.isnan(), rollout.sampler_logprobs)
-            metrics["kl"] = _measure(partial(MaskedKL, "kl", per="sequence"), logprobs, rollout.ref_logprobs, mask)
-    return metrics
+            self.kl.update(_logprobs(rollout), rollout.ref_logprobs, mask)
+        if mask.any() and len(rollout.group_ids.unique()) < len(rollout.episodes):
+            self.means.update("equal_groups", equal_groups(rollout, self._settings.advantage.credit).tolist())
+        if mask.any() and rollout.values is not None and rollout.returns is not None:
+            self.means.update("explained_variance", [explained_variance(rollout.values, rollout.returns, mask).item()])
+
+    def compute(self) -> dict[str, float]:
+        gaps = {"kl": self.kl, "logprob_gap": self.logprob_gap}  # in which a NaN is news
+        return super().compute() | {name: float(metric.compute()) for name, metric in gaps.items() if metric.count}
+
+    def _results(self) -> Iterator[tuple[str, Any]]:
+        yield from super()._results()
+        yield "reward_std", self.reward.deviation()
+        yield "entropy_threshold", self.entropy_threshold.compute()
 
 
-def _measure(make: Callable[..., Metric], *tensors: Tensor) -> float:
-    with tensors[0].device:
-        metric = make(sync_on_compute=False)  # every rank holds the whole rollout
-    metric.update(*tensors)
-    return metric.compute().item()
+class EvaluationStatistics(Statistics):
+    """Of a whole set."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.pass_at_k: Any = nn.ModuleList()
+        self.reset()
+
+    def reset(self) -> None:
+        samples, passing = self._settings.val_samples, self._settings.pass_reward
+        tries = sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else []
+        if [(metric.k, metric.pass_reward) for metric in self.pass_at_k] != [(k, passing) for k in tries]:
+            self.pass_at_k = nn.ModuleList(PassAtK(k, passing).to(self.reward.device) for k in tries)
+        super().reset()
+
+    def update(self, rollout: Rollout, collection: Collection) -> None:
+        super().update(rollout, collection)
+        for metric in self.pass_at_k:
+            metric.update(_scores(rollout), rollout.group_ids)
+
+    def compute(self) -> dict[str, float]:
+        return dict(sorted(super().compute().items(), key=lambda item: not item[0].startswith(("reward", "pass"))))
+
+    def _results(self) -> Iterator[tuple[str, Any]]:
+        yield from super()._results()
+        yield "reward_se", self.reward.standard_error()
+        for metric in self.pass_at_k:
+            yield f"pass_at_{metric.k}", metric.compute()
+            yield f"pass_at_{metric.k}_se", metric.standard_error()
 
 
-class Summary:
-    """Episodes boiled down to a few numbers each, over one batch or a whole evaluation."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, list[float]] = defaultdict(list)
-        self.prompts = 0
-        self._counts = Collection()
-        self._rewards_by_prompt: dict[int, list[float]] = defaultdict(list)
-
-    def add(self, collection: Collection) -> None:
-        for episode in collection.episodes:
-            for name, value in _numbers(episode):
-                self.values[name].append(value)
-            if episode.total_reward is not None:
-                self._rewards_by_prompt[self.prompts + episode.group].append(episode.total_reward)
-        self._counts.add(replace(collection, episodes=[]))
-        self.prompts += len({episode.group for episode in collection.episodes})
-
-    def means(self) -> dict[str, float]:
-        values = self.values | {f"metrics/{name}": values for name, values in self._counts.metrics.items()}
-        means = {name: fmean(numbers) for name, numbers in values.items() if numbers}
-        means["environment_failures"] = len(self._counts.errors)
-        failures = {f"reward_failures/{name}": count for name, count in self._counts.failures.items()}
-        return means | failures | {"episodes": len(values.get("reward", ()))}
-
-    def evaluation_metrics(self, samples: int, pass_reward: float) -> dict[str, float]:
-        """The means, with pass@k if there are several samples. Standard errors are over prompts."""
-        self._counts.require_mostly_sound(len(self.values.get("unscored", ())))
-        groups = list(self._rewards_by_prompt.values())
-        metrics = _with_error("reward", [fmean(group) for group in groups]) | self.means()
-        if samples > 1 and groups:
-            counts = [[len(group), sum(reward >= pass_reward for reward in group)] for group in groups]
-            drawn, correct = torch.tensor(counts, device="cpu").T
-            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-                chances = pass_at_k(drawn, correct, k)
-                metrics |= _with_error(f"pass_at_{k}", chances[~chances.isnan()].tolist())
-        return dict(sorted(metrics.items(), key=lambda item: not item[0].startswith(("reward", "pass"))))
+def arguments_of(metric: Any) -> dict[str, bool]:
+    """What its `update` names, each with whether it is required."""
+    parameters = inspect.signature(metric.update).parameters.values()
+    return {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
-def _numbers(episode: Episode) -> Iterable[tuple[str, float]]:
-    yield "unscored", episode.total_reward is None
-    if episode.total_reward is not None:
-        yield "reward", episode.total_reward
-        yield from ((f"rewards/{name}", value) for name, value in episode.rewards.items() if value is not None)
-        yield "completion_length", len(episode.action_ids)
-        yield "truncated", episode.truncated
-        yield "turns", len(episode.steps)
+def _inputs(rollout: Rollout) -> dict[str, Any]:
+    own = {"rollout": rollout, "scores": _scores(rollout), "logprobs": _logprobs(rollout)}
+    return vars(rollout) | own | {"logits_or_entropy": rollout.entropy}
 
 
-def _with_error(name: str, values: Sequence[float]) -> dict[str, float]:
-    mean = {name: fmean(values)} if values else {}
-    return mean | ({f"{name}_se": stdev(values) / sqrt(len(values))} if len(values) > 1 else {})
+def _scores(rollout: Rollout) -> Tensor:
+    totals = [nan if episode.total_reward is None else episode.total_reward for episode in rollout.episodes]
+    return torch.tensor(totals, dtype=torch.float32, device=rollout.mask.device)
+
+
+def _logprobs(rollout: Rollout) -> Tensor:
+    """The sampler stands in for the trainer on episodes that no pass needed."""
+    old = rollout.old_logprobs
+    return rollout.sampler_logprobs if old is None else old.where(~old.isnan(), rollout.sampler_logprobs)

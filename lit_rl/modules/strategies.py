@@ -1,12 +1,11 @@
 """What the modules need from a Trainer's strategy and precision."""
 
-import warnings
-
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from lit_rl import _lightning
 from lit_rl.errors import require, warn
 
 UNSUPPORTED = "The strategy {} is not supported. To shard, use ModelParallelStrategy (FSDP2): -c configs/fsdp2.yaml."
@@ -21,7 +20,7 @@ def check_trainer(trainer: Trainer) -> None:
     strategy = trainer.strategy
     require(not isinstance(strategy, FSDPStrategy | DeepSpeedStrategy), UNSUPPORTED.format(type(strategy).__name__))
     require(
-        not getattr(strategy, "_ddp_kwargs", {}).get("static_graph"),
+        not _lightning.has_static_graph(trainer),
         "DDP can't accumulate micro-batches with static_graph. Remove it from the strategy.",
     )
     if trainer.precision in ("bf16-true", "16-true"):
@@ -35,14 +34,6 @@ def check_optimization(trainer: Trainer) -> None:
         "Gradients accumulate by themselves. Remove accumulate_grad_batches, raise the data's batch_size, and bound "
         "memory with the module's micro_batch_tokens.",
     )
-
-
-def hide_false_alarms() -> None:
-    warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # dropout is off on purpose
-    warnings.filterwarnings("ignore", "The number of training batches .* logging interval")  # each rollout is logged
-    warnings.filterwarnings("ignore", "You called `self.log.* no logger")  # `validate` returns only what is logged
-    warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule`")
-    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")  # torch, to Lightning
 
 
 def autocast_dtype(trainer: Trainer) -> torch.dtype | None:

@@ -53,6 +53,7 @@ class Classifier:
         )
         require(batch_size >= 1, f"The classifier's batch_size must be at least 1, not {batch_size}.")
         require(max_tokens is None or max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
+        self._arguments = {"model": model, "tokenizer": tokenizer, "label": label, "max_tokens": max_tokens}
         self.output = output
         self.include_prompt = include_prompt
         self.chat_template = chat_template

@@ -35,7 +35,7 @@ class ROUGE(_Overlap):
 
     def __init__(self, kind: RougeKind = "rougeL", stem: bool = False) -> None:
         require(kind in get_args(RougeKind), f"ROUGE's kind must be one of {get_args(RougeKind)}, not {kind!r}.")
-        self.kind = kind
+        self.kind, self.stem = kind, stem
         # Left to make its own tokenizer, the scorer logs a line, which configures the root logger.
         tokenizer = import_extra("rouge_score.tokenizers", "text").DefaultTokenizer(use_stemmer=stem)
         self._scorer = import_extra("rouge_score.rouge_scorer", "text").RougeScorer([kind], tokenizer=tokenizer)
@@ -54,6 +54,7 @@ class BLEU(_Overlap):
     def __init__(self, tokenize: str = "13a") -> None:
         metric = import_extra("sacrebleu", "text").BLEU
         require(tokenize in metric.TOKENIZERS, f"tokenize must be one of {list(metric.TOKENIZERS)}, not {tokenize!r}.")
+        self.tokenize = tokenize
         self._metric = metric(tokenize=tokenize, effective_order=True)
 
     def _score(self, text: str, references: list[str]) -> float:
@@ -69,6 +70,7 @@ class ChrF(_Overlap):
 
     def __init__(self, word_order: int = 0) -> None:
         require(word_order >= 0, f"word_order must be 0 or more, not {word_order}.")
+        self.word_order = word_order
         self._metric = import_extra("sacrebleu", "text").CHRF(word_order=word_order)
 
     def _score(self, text: str, references: list[str]) -> float:

@@ -156,7 +156,7 @@ class Compilations(Recorder):
 
     def on_train_batch_start(self, trainer, module, *_):
         if not self.counts:  # the sampler warms up at its first request, which may be of any length
-            with module._open_sampler() as sampler:
+            with module._run.source.open_sampler(0) as sampler:
                 sampler.submit(replace(requests()[0], sampling=module.sampling))
             self.counts.append(counters["stats"]["unique_graphs"])
 
@@ -276,7 +276,7 @@ def test_without_a_working_compiler_a_run_is_the_same(monkeypatch, checked):
         compiler, "_compiled", lambda *_: torch.compile(lambda *args, **kwargs: torch.ones(1) + 1, backend=broken)
     )
     if not checked:
-        monkeypatch.setattr("lit_rl.modules.base.warm_up", lambda *_: None)
+        monkeypatch.setattr("lit_rl.modules.learner.warm_up", lambda *_: None)
         monkeypatch.setattr("lit_rl.samplers.local.check_decoding", lambda *_: None)
     module = make_module(environment=Echo)
     with pytest.warns(LitRLWarning, match="compiling raised BackendCompilerFailed"):

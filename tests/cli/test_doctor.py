@@ -52,7 +52,7 @@ def skewed_logprobs(monkeypatch):
 def skewed_gradients(monkeypatch):
     for kind in (KernelHead, SmallHead):
         monkeypatch.setattr(kind, "gradient", lambda *args, usual=kind.gradient: usual(*args).roll(1, dims=1))
-    monkeypatch.setattr("lit_rl.modules.base.warm_up", lambda *_: None)
+    monkeypatch.setattr("lit_rl.modules.learner.warm_up", lambda *_: None)
 
 
 def lost_momentum(monkeypatch):

@@ -17,10 +17,11 @@ from transformers import Qwen3Config
 from lit_rl import Episode, LoRA, Sample, Sampling, Step
 from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda, compiler
-from lit_rl.models.memory import USABLE, USUAL_PROMPT_TOKENS, footprint
+from lit_rl.models.memory import USABLE, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.source import ModelSource
+from lit_rl.modules.sizing import USUAL_PROMPT_TOKENS
 from lit_rl.samplers import Request, tuned
 from lit_rl.samplers.turn import Turn
 from tests.models.naive import CPU
@@ -154,7 +155,7 @@ def test_a_module_takes_its_defaults_from_the_card_unless_they_are_set(monkeypat
     def planned(memory, **settings):
         monkeypatch.setattr("lit_rl.backends.portable.Portable.memory", lambda _: memory)
         module, caches = make_module(**settings), []
-        module.poll.append(lambda: caches.append(module._policy_copy.cache_bytes))
+        module.poll.append(lambda: caches.append(module._run.source.policy.cache_bytes))
         fit(module, max_steps=1)
         return module.micro_batch_tokens, caches[0], module.networks.policy.recompute
 

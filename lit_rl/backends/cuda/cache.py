@@ -14,8 +14,9 @@ from lit_rl.backends.portable.pages import NOBODY, PagedLayout, Part, Pool, plan
 from lit_rl.backends.protocol import AttentionCall, Layer, Layout
 
 ROWS_A_TILE = 16  # that read their prompts together while decoding
+DECODING_QUERIES = 64  # in a tile, beyond which flex's decoding kernel spills registers, or is not chosen
 # The decoding kernel's defaults, 2 warps for all of a tile's queries, spill registers and prefetch nothing.
-DECODING_KERNEL = {"num_warps": 4, "num_stages": 2}
+DECODING_KERNEL: Any = {"num_warps": 4, "num_stages": 2}
 
 
 class FlexCache(PagedCache):
@@ -25,9 +26,11 @@ class FlexCache(PagedCache):
         super().__init__(calls, tokens, prefill_tokens)
         self._compiler = compiler
         self._grow(self._most_pages)
+        group = max(call.query.shape[1] // call.key.shape[1] for call in calls)
+        self._tile_rows = max(1, min(ROWS_A_TILE, DECODING_QUERIES // group))
 
     def step(self, ids: Tensor, positions: Tensor, index: Tensor) -> Layout:
-        return FlexPages(self._compiler, self._pool, ids, positions, index, (1, ROWS_A_TILE))
+        return FlexPages(self._compiler, self._pool, ids, positions, index, (1, self._tile_rows))
 
     def _prefill_pass(self, tokens: list[tuple[int, ...]]) -> Layout:
         columns = self._pool.columns(tokens + [(0, 0, NOBODY, NOBODY, 0)] * (self._prefill_tokens - len(tokens)))

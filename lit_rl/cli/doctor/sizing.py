@@ -16,6 +16,7 @@ from lit_rl.models.check import plain_by_design
 from lit_rl.models.memory import USABLE, Plan, footprint
 from lit_rl.modules import strategies
 from lit_rl.modules.base import RLModule
+from lit_rl.modules.sizing import asked, long_episode
 
 DEVICE_COUNTS = 2, 4, 8, 16
 
@@ -44,9 +45,12 @@ FLAGS = (  # for each of its fields
 class Sizing:
     def __init__(self, module: RLModule, data: RLDataModule, trainer: Trainer, memory: float) -> None:
         self._module, self._memory = module, memory
-        self._autocast, self._longest = strategies.autocast_dtype(trainer), module._long_episode(data)
+        self._autocast, self._longest = (
+            strategies.autocast_dtype(trainer),
+            long_episode(module._settings, data, module._models.positions),
+        )
         self._outlines = cache(self._outline)
-        self._given = Choice(trainer.world_size, strategies.shards(trainer), False, *module._asked)
+        self._given = Choice(trainer.world_size, strategies.shards(trainer), False, *asked(module._settings))
 
     def findings(self) -> Iterator[Finding]:
         (resident, plan, (sampling, update)), fits = self._estimate(self._given), self._fits(self._given)
@@ -90,7 +94,12 @@ class Sizing:
         needs = footprint(
             *models,
             autocast=self._autocast,
-            reference=self._module.kl_coef > 0,
+            frozen=[
+                source.outline(None, None)
+                for source in self._module._models.frozen.values()
+                if isinstance(source.given, str)
+            ],
+            reference=self._module._models.needs_reference,
             tuned=not (self._module.plain or any(map(plain_by_design, models))),
             ranks=choice.ranks,
             sharded=choice.sharded,
@@ -100,5 +109,5 @@ class Sizing:
 
     def _outline(self, bf16_lora: bool) -> list:
         lora = replace(self._module.lora or LoRA(), base_dtype="bfloat16") if bf16_lora else self._module.lora
-        sources = self._module.source, getattr(self._module, "critic_source", None)
+        sources = self._module.source, self._module._models.critic
         return [source.outline(lora, self._autocast) for source in sources if source]

@@ -1,0 +1,173 @@
+"""Every use of Lightning's private names, where it has no public way. tests/test_lightning.py has a contract for each.
+
+They can change in any minor release, which is why pyproject.toml bounds that.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.compile import to_uncompiled
+from torch import Tensor
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def undo_compile(module: LightningModule) -> bool:
+    """Whether it came through `torch.compile`, from which the Trainer has patched its steps."""
+    return module._compiler_ctx is not None and to_uncompiled(module) is module
+
+
+def has_static_graph(trainer: Trainer) -> bool:
+    return bool(getattr(trainer.strategy, "_ddp_kwargs", {}).get("static_graph"))
+
+
+def saves_shards(strategy: Any) -> bool:
+    return getattr(strategy, "_save_distributed_checkpoint", False)
+
+
+def cluster_of(trainer: Trainer) -> Any:
+    """A strategy for one device doesn't know it."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def launched_processes(trainer: Trainer) -> list[Any]:
+    """The other ranks, if this one started them. The launcher watches the list itself."""
+    return getattr(trainer.strategy.launcher, "procs", [])
+
+
+def set_signal_connector(trainer: Any, connector: Any) -> None:
+    """It needs `register_signal_handlers`, `teardown` and `received_sigterm`."""
+    trainer._signal_connector = connector
+
+
+def set_root_dir(trainer: Any, folder: Path) -> None:
+    trainer._default_root_dir = str(folder)
+
+
+def keep_loaders_whole(trainer: Trainer) -> None:
+    """As `Trainer(use_distributed_sampler=False)`."""
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def take_stock_checkpoint(trainer: Trainer) -> Callback | None:
+    """The ModelCheckpoint that the Trainer added by itself. Only a pending tip tells it from one of the user's."""
+    connector = trainer._callback_connector
+    added, connector._pending_litmodels_tip = getattr(connector, "_pending_litmodels_tip", False), False
+    return next((each for each in trainer.checkpoint_callbacks if added and type(each) is ModelCheckpoint), None)
+
+
+def set_log_step(trainer: Trainer, step: int) -> None:
+    """The x of `self.log`, and of Lightning's monitors. Lightning adds 1 after each batch and its validation."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def set_log_batch_size(trainer: Any, size: int) -> None:
+    """For this batch's `self.log`, which otherwise looks for it in a tensor."""
+    trainer._results.batch_size = size
+
+
+def spare_unchanged_weights(callback: WeightAveraging) -> None:
+    """A weighted mean of a number and itself is rounded, and in 16 bits that would wear a frozen base down."""
+    if average := callback._kwargs.get("avg_fn"):
+        callback._kwargs["avg_fn"] = average if isinstance(average, _Sparing) else _Sparing(average)
+
+
+class _Sparing:
+    def __init__(self, average: Any) -> None:
+        self._average = average
+
+    def __call__(self, old: Tensor, new: Tensor, count: Tensor) -> Tensor:
+        return torch.where(old == new, old, self._average(old, new, count))
+
+
+class LastFinder(ModelCheckpoint):
+    """A callback that `ckpt_path="last"` asks."""
+
+    def find_last(self, trainer: Trainer) -> Path | None:
+        raise NotImplementedError
+
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        return {str(last)} if (last := self.find_last(trainer)) else set()
+
+
+class LazyTensorBoard(TensorBoardLogger):
+    """Shows whether its writer exists yet, and the options that it will get."""
+
+    @property
+    def opened(self) -> bool:
+        return self._experiment is not None
+
+    @property
+    def writer_options(self) -> dict[str, Any]:
+        return self._kwargs
+
+
+def finished(trainer: Trainer) -> tuple[int, int]:
+    """The finished epochs, and the finished batches of the next, whichever hook asks."""
+    loop: Any = trainer.fit_loop
+    epochs, batch = loop.epoch_progress.total, loop.epoch_loop.batch_progress.current.processed
+    epoch = epochs.started - 1 if batch else epochs.processed
+    return (epoch + 1, 0) if batch and batch >= trainer.num_training_batches else (epoch, batch)
+
+
+def validation_due(trainer: Trainer) -> bool:
+    """Whether a validation follows this step and has not finished."""
+    loop: Any = trainer.fit_loop.epoch_loop
+    if trainer.validating and trainer.state.fn == "fit":
+        progress = loop.val_loop.batch_progress
+        return not (progress.is_last_batch and progress.current.ready == progress.current.completed)
+    in_batch_end_hooks = loop.batch_progress.total.processed > loop.batch_progress.total.completed
+    if not (in_batch_end_hooks and loop._should_check_val_fx(trainer.fit_loop._data_fetcher)):
+        return False
+    loop.val_loop.setup_data()  # only then does Lightning know whether there is any validation data
+    return not loop.val_loop.skip
+
+
+def set_position(checkpoint: dict[str, Any], step: int, epoch: int, batch: int) -> None:
+    """Rewrite the fit loop's saved state, so that its next act is the batch after these."""
+
+    def counters(count: int) -> dict[str, int]:
+        return dict.fromkeys(("ready", "started", "processed", "completed"), count)
+
+    epochs = counters(epoch) | {"ready": epoch + 1, "started": epoch + bool(batch)}
+    batches = {"total": counters(step), "current": counters(batch), "is_last_batch": False}
+    checkpoint["loops"]["fit_loop"] |= {
+        "epoch_progress": {"total": epochs, "current": epochs},
+        "epoch_loop.state_dict": {"_batches_that_stepped": step},
+        "epoch_loop.batch_progress": batches,
+        "epoch_loop.val_loop.batch_progress": batches | {"total": counters(0), "current": counters(0)},
+    }
+
+
+def validate_first(trainer: Trainer, ended_epoch: bool) -> None:
+    """Make a resumed fit begin with the validation that it owes, even if it has no step left to take."""
+    loop: Any = trainer.fit_loop
+
+    def run() -> None:
+        del loop.run
+        loop.setup_data()
+        if loop.skip:
+            loop.reset()
+            loop.on_run_start()
+            loop.on_run_end()
+        else:
+            loop.run()
+
+    def on_run_start() -> None:
+        del loop.on_run_start
+        loop.on_run_start()
+        loop.epoch_progress.current.processed -= ended_epoch  # then the validation belongs to the epoch before
+        set_log_step(trainer, trainer.global_step)
+        trainer.validating = True
+        loop.epoch_loop.val_loop.run()
+        trainer.training = True
+        set_log_step(trainer, trainer.global_step + 1)
+        loop.epoch_progress.current.processed += ended_epoch
+
+    loop.run, loop.on_run_start = run, on_run_start

@@ -1,0 +1,150 @@
+"""The loss is a list of terms. Each gives a loss for every token, and the module's `aggregation` weighs them alike."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor
+
+from lit_rl.errors import LitRLError
+from lit_rl.functional import KLKind, kl_penalty, value_loss
+from lit_rl.objectives import Objective
+from lit_rl.types import REFERENCE, Rollout
+
+__all__ = ["LossTerm", "MicroBatch"]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Some whole episodes of an update. Its tensors are `[episodes, action tokens]`, and 0 outside `mask`.
+
+    Attributes:
+        rollout: All the step's episodes.
+        rows: The places of these among them.
+        mask: The tokens that count.
+        scores: The policy's present `logprobs`, and its `entropy` and `values` if a term needs them, with gradients.
+    """
+
+    rollout: Rollout
+    rows: list[int]
+    mask: Tensor
+    scores: Mapping[str, Tensor]
+
+    def take(self, table: Tensor | None) -> Tensor:
+        """These episodes' rows of one of the rollout's tensors."""
+        if table is None:
+            raise LitRLError("A loss term took a tensor that this run's rollouts lack. Name it in the term's `needs`.")
+        return table[self.rows].where(self.mask, 0)
+
+    @property
+    def logprobs(self) -> Tensor:
+        return self.scores["logprobs"]
+
+    @property
+    def entropy(self) -> Tensor:
+        return self._needed(self.scores, "entropy")
+
+    @property
+    def values(self) -> Tensor:
+        return self._needed(self.scores, "values")
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """The policy's at the step's start."""
+        old = self.rollout.old_logprobs
+        return self.logprobs.detach() if old is None else self.take(old)
+
+    @property
+    def advantages(self) -> Tensor:
+        return self.take(self.rollout.advantages)
+
+    def frozen(self, name: str) -> Tensor:
+        """The log-probabilities under the "reference", or under one of a term's `models`."""
+        return self.take(self._needed(self.rollout.frozen_logprobs, name))
+
+    @staticmethod
+    def _needed(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+        if name not in tensors:
+            raise LitRLError(f"A loss term reads {name!r}, which was not computed. Name it in the term's `needs`.")
+        return tensors[name]
+
+
+class LossTerm(ABC):
+    """One of a module's `losses`. Passes that no term needs are skipped.
+
+    Attributes:
+        weight: Multiplies the term. It is read at each step, and at 0 the term is left out.
+        needs: Any of "entropy", "values" (PPO's) and "reference", beside the log-probabilities.
+        models: Frozen models that score the policy's tokens, by name. Each is a hub id, a folder or a model object.
+    """
+
+    weight: float = 1.0
+    needs: Collection[str] = ()
+    models: Mapping[str, Any] = MappingProxyType({})
+
+    @property
+    def name(self) -> str:
+        """The term is logged, before its weight, as `train/losses/<name>`."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @abstractmethod
+    def __call__(self, batch: MicroBatch) -> Tensor | tuple[Tensor, Mapping[str, Tensor]]:
+        """Each token's loss, and perhaps more numbers for each token, whose means are logged under the term's name."""
+
+    def reaches(self, rollout: Rollout) -> Tensor:
+        """The tokens at which it can have a gradient. Episodes that no term reaches are never run."""
+        return rollout.mask
+
+
+@dataclass
+class Policy(LossTerm):
+    """The objective, on the tokens of highest entropy, and weighed by importance up to `cap`."""
+
+    objective: Objective
+    cap: float | None
+
+    def __call__(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        rollout, old, present = batch.rollout, batch.old_logprobs, batch.logprobs.detach()
+        losses = self.objective(batch.logprobs, old, batch.advantages, batch.mask)
+        if self.cap is not None:  # the trainer's probability over that of whatever drew the token, if that is known
+            losses = losses * (old - rollout.sampler_logprobs[batch.rows]).nan_to_num(0.0).exp().clamp(max=self.cap)
+        if rollout.entropy_threshold is not None:
+            losses = losses.where(rollout.entropy[batch.rows] >= rollout.entropy_threshold, 0)
+        clipped = self.objective.clipped(present, old, batch.advantages, batch.mask)
+        return losses, {"clip_fraction": clipped, "policy_kl": kl_penalty(old, present, "low_var_kl")}
+
+    def reaches(self, rollout: Rollout) -> Tensor:
+        assert rollout.advantages is not None
+        return rollout.advantages != 0
+
+
+@dataclass
+class KL(LossTerm):
+    weight: float
+    estimator: KLKind = "low_var_kl"
+    needs = (REFERENCE,)
+
+    def __call__(self, batch: MicroBatch) -> Tensor:
+        return kl_penalty(batch.logprobs, batch.frozen(REFERENCE), self.estimator)
+
+
+@dataclass
+class Entropy(LossTerm):
+    weight: float
+    needs = ("entropy",)
+
+    def __call__(self, batch: MicroBatch) -> Tensor:
+        return -batch.entropy
+
+
+@dataclass
+class Value(LossTerm):
+    weight: float
+    clip: float | None = None
+    needs = ("values",)
+
+    def __call__(self, batch: MicroBatch) -> Tensor:
+        return value_loss(batch.values, batch.take(batch.rollout.values), batch.take(batch.rollout.returns), self.clip)

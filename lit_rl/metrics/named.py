@@ -1,0 +1,37 @@
+"""Sums and means under names that are known only as they come."""
+
+from collections.abc import Collection
+from math import fsum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rl.metrics.base import Float32Metric
+
+
+class NamedMeans(Float32Metric):
+    """A mean for each name that has had a value. It is not synchronised, since processes may meet other names."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(sync_on_compute=False, **kwargs)
+        self._states: dict[str, str] = {}
+
+    def update(self, name: str, values: Collection[float]) -> None:
+        if name not in self._states:
+            self._states[name] = f"total_and_count_{len(self._states)}"
+            self.add_state(self._states[name], torch.zeros(2, dtype=self.dtype, device=self.device))
+        state = getattr(self, self._states[name])
+        setattr(self, self._states[name], state + state.new_tensor([fsum(values), len(values)]))
+
+    def compute(self) -> dict[str, Tensor]:
+        states = {name: getattr(self, state) for name, state in self._states.items()}
+        return {name: self._result(*state) for name, state in states.items() if state[1]}
+
+    def _result(self, total: Tensor, count: Tensor) -> Tensor:
+        return total / count
+
+
+class NamedSums(NamedMeans):
+    def _result(self, total: Tensor, count: Tensor) -> Tensor:
+        return total

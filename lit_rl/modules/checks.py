@@ -1,0 +1,105 @@
+"""What is refused as a run starts, before any weights load."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging
+
+from lit_rl import _lightning
+from lit_rl.data import RLDataModule
+from lit_rl.data.datamodule import Stage
+from lit_rl.errors import LitRLError, require
+from lit_rl.models.source import ModelSource
+from lit_rl.modules import strategies
+from lit_rl.modules.rates import check_end
+from lit_rl.modules.settings import Settings
+from lit_rl.ranks import Ranks
+from lit_rl.rewards import RewardSet
+
+REFUSED_CALLBACKS = {
+    LearningRateFinder: "Tuner.lr_find looks for the rate at which the loss falls fastest, and this loss doesn't show "
+    "progress. Compare train/reward over short runs, at rates from 1e-6 to 1e-4.",
+    BatchSizeFinder: "Tuner.scale_batch_size looks for the batch that fills the memory, which batch_size doesn't "
+    "decide here. Micro-batches follow the card by themselves: see `lit-rl doctor -c CONFIG`.",
+    StochasticWeightAveraging: "StochasticWeightAveraging copies the module before its weights load, so it has "
+    "none to average. Use WeightAveraging, which takes the same equal average by default.",
+}
+SPLITS: dict[str, list[Stage]] = {
+    "fit": ["train", "val"],
+    "validate": ["val"],
+    "test": ["test"],
+    "predict": ["predict"],
+}
+
+
+def check_joining(module: LightningModule, settings: Settings, trainer: Trainer) -> None:
+    """What Lightning would otherwise refuse in words that don't name our arguments, or would change."""
+    require(
+        not _lightning.undo_compile(module),
+        "torch.compile can't trace a step that samples and calls rewards. Pass the module itself: it compiles its "
+        "models where that helps, as its `compile` setting says.",
+    )
+    strategies.check_optimization(trainer)
+    if trainer.state.fn == "fit":
+        check_end(settings, trainer)
+
+
+def check_callbacks(trainer: Any) -> None:
+    for callback in trainer.callbacks:
+        for kind, reason in REFUSED_CALLBACKS.items():
+            if isinstance(callback, kind):
+                if kind is not StochasticWeightAveraging:
+                    trainer.callbacks.remove(callback)  # the Tuner put it there, and won't get to take it out
+                raise LitRLError(reason)
+        if isinstance(callback, WeightAveraging):
+            require(
+                not strategies.shards(trainer),
+                f"{type(callback).__name__} needs a whole copy of the module, and FSDP2 shards it. Use DDP.",
+            )
+            _lightning.spare_unchanged_weights(callback)
+
+
+def check_models(policy: ModelSource, others: Sequence[ModelSource], settings: Settings, tokenizer: Any) -> None:
+    seq2seq = policy.config.is_encoder_decoder
+    require(
+        not (seq2seq and settings.environment),
+        "An encoder-decoder policy plays single turns only. Remove the environment, or use a causal model.",
+    )
+    for other in others:
+        require(
+            other.config.get_text_config().vocab_size >= len(tokenizer) and other.config.is_encoder_decoder == seq2seq,
+            f"The {other.role} '{other.name}' can't read the policy's tokens. Use one of the same family.",
+        )
+
+
+def check_seeds(seed: int, ranks: Ranks) -> None:
+    seeds = ranks.gather(seed)
+    require(len(set(seeds)) == 1, f"The ranks' seeds are {seeds}, but they share each batch. Give all one seed.")
+
+
+def check_data(
+    data: RLDataModule | None, stage: str, settings: Settings, rewards: RewardSet, measures: RewardSet
+) -> None:
+    plays, recorded = settings.environment is not None, stage != "predict" and data is not None and data.recorded
+    require(
+        stage == "predict" or rewards.terms or plays or recorded,
+        "Nothing gives a reward. Pass `rewards`, or an `environment`, or train on recorded episodes.",
+    )
+    if stage == "fit":
+        settings.check_credit(several_turns=plays or recorded)
+    if data is None:
+        return
+    if stage == "fit":
+        check_batch_size(data.batch_size, settings)
+    for split in filter(data.has_data, SPLITS[stage]):
+        for functions in [rewards] if split == "train" else [rewards, measures]:
+            functions.check_columns(data.columns(split), plays)
+
+
+def check_batch_size(prompts: int, settings: Settings) -> None:
+    require(
+        prompts - settings.spare_prompts >= settings.minibatches,
+        f"A batch of {prompts} prompts, {settings.spare_prompts} of them spare, can't fill {settings.minibatches} "
+        "minibatches. Raise batch_size, or lower spare_prompts or minibatches.",
+    )

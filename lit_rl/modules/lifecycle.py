@@ -1,0 +1,79 @@
+"""How a module joins a Trainer. It works through a callback, so that its own hooks are free for subclasses."""
+
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
+
+from lit_rl import _lightning
+from lit_rl.callbacks import Checkpoints
+from lit_rl.errors import Ignoring
+
+FALSE_ALARMS = (
+    r"Found \d+ module\(s\) in eval mode",  # dropout is off on purpose
+    "You called `self.log.* no logger",  # `validate` returns only what is logged
+    "You're using the WeightAveraging callback with a model that overrides",  # sharding is refused with it
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # torch, to Lightning
+)
+
+
+def join(trainer: Any) -> None:
+    """As the Trainer takes the module. `configure_callbacks` comes after ckpt_path="last" is looked up."""
+    for old in (callback for callback in trainer.callbacks if isinstance(callback, Lifecycle)):
+        old.filters.close()
+    saving, stock = trainer.checkpoint_callbacks, _lightning.take_stock_checkpoint(trainer)
+    if saving and not any(isinstance(callback, Checkpoints) for callback in saving):
+        saving = [*(callback for callback in saving if callback is not stock), Checkpoints()]
+    others = [callback for callback in trainer.callbacks if not isinstance(callback, Checkpoint | Lifecycle)]
+    trainer.callbacks = [*others, Lifecycle(), *saving]
+    trainer.log_every_n_steps = min(1, trainer.log_every_n_steps)  # a rollout is rare enough to log each
+    _lightning.keep_loaders_whole(trainer)  # the ranks share each batch themselves
+
+
+class Lifecycle(Callback):
+    """Tells an `RLModule` how its run goes on. It has no state to save."""
+
+    def __init__(self) -> None:
+        self.filters, self._validating = Ignoring(*FALSE_ALARMS), False
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        _ = pl_module._run
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module._run.start_fit()
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module._run.learner.rates.start()
+        _lightning.set_log_step(trainer, trainer.global_step + 1)  # so that `self.log` counts as the module does
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        _lightning.set_log_batch_size(trainer, len(batch))
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        _lightning.set_log_step(trainer, trainer.global_step)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._validating = not (trainer.testing or trainer.predicting)
+        pl_module._run.start_evaluation()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._validating = False
+        pl_module._run.end_evaluation()
+
+    on_validation_batch_start = on_test_batch_start = on_train_batch_start
+    on_test_epoch_start = on_predict_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        for callback in trainer.callbacks if self._validating else ():
+            if isinstance(callback, WeightAveraging):  # it swaps the trained weights back in, before they are saved
+                callback.on_validation_epoch_end(trainer, pl_module)
+        self.teardown(trainer, pl_module, "")
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self.filters.close()
+        if run := getattr(pl_module, "_running", None):
+            pl_module._running = None
+            run.close()

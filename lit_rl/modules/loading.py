@@ -1,0 +1,91 @@
+"""Making a module from a checkpoint."""
+
+import inspect
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.core.saving import load_hparams_from_yaml
+
+from lit_rl.checkpoints import files, hparams
+from lit_rl.checkpoints.contents import header
+from lit_rl.checkpoints.exporting import rebuild, stored_tokenizer
+from lit_rl.errors import LitRLError, require
+from lit_rl.models.source import ModelSource
+
+# What each stage reads, beside the models. `fit` reads all, and the last are those that must suit each other.
+PREDICTING = {"environment", "limits", "sampling", "val_sampling", "val_samples", "sampler", "seed"}
+EVALUATING = PREDICTING | {"rewards", "reward_weights", "val_metrics", "pass_reward", "metrics"}
+TRAINING = {"advantage", "objective", "group_size", "spare_prompts", "kl_coef", "kl_in", "kl_estimator", "critic_lr"}
+
+
+def load_from_checkpoint(
+    cls: Any,
+    checkpoint_path: Any,
+    map_location: Any = None,
+    hparams_file: str | Path | None = None,
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    *,
+    trusted: bool = False,
+    **given: Any,
+) -> Any:
+    """A module with a checkpoint's weights and arguments. What it can't give back is asked for when a run needs it.
+
+    Args:
+        checkpoint_path: A file, or a sharded checkpoint's folder.
+        map_location: The device to move the module to. By default, it stays on the CPU.
+        hparams_file: A YAML file of arguments, in place of the checkpoint's.
+        strict: Has no effect: weights that don't fit are always refused.
+        weights_only: False lets the file hold any object, and so run any code.
+        trusted: Import and run the rewards, environments and other code that it names from outside lit_rl.
+        given: Arguments in place of the stored ones. `trust_remote_code` counts only here.
+    """
+    checkpoint = files.read_any(checkpoint_path, weights_only is not False)
+    own = header(checkpoint, checkpoint_path)
+    stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else checkpoint.get("hyper_parameters", {})
+    parameters = inspect.signature(cls).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    arguments, lacking = {}, {}
+    for name, description in stored.items():
+        if (takes_any or name in parameters) and name not in (*given, "tokenizer", hparams.NEVER_STORED):
+            try:
+                arguments[name] = hparams.revive(description, trusted)
+            except LitRLError as reason:
+                lacking[name] = str(reason)
+    if "rewards" in lacking:
+        arguments.pop("reward_weights", None)
+    if lacking.keys() - EVALUATING - {"policy", "lora"}:  # it can't train, and the rest may not suit the defaults
+        arguments = {name: value for name, value in arguments.items() if name not in TRAINING}
+    trust = given.get(hparams.NEVER_STORED, False)
+    if "policy" not in given and ("lora" in lacking or not _at_hand(arguments.get("policy"), trust)):
+        lacking.pop("lora", None)
+        lacking["policy"] = "the KL reference is the starting policy, which the checkpoint doesn't hold"
+        arguments |= {"policy": rebuild(checkpoint, None, trust), "lora": None}
+    if "tokenizer" not in given:
+        arguments["tokenizer"] = stored_tokenizer(own["files"], trust)
+    module = cls(**{name: x for name, x in arguments.items() if takes_any or name in parameters} | given)
+    module.hparams.update({name: value for name, value in stored.items() if name not in given})
+    module._lacking = lacking
+    module._saved_autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(own["policy_dtype"])
+    module.configure_model()
+    module.on_load_checkpoint(checkpoint)
+    module._contents.restore(checkpoint)
+    return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+
+
+def require_arguments(lacking: dict[str, str], stage: str, needs_reference: bool) -> None:
+    wanted = {"fit": set(lacking) - (set() if needs_reference else {"policy"}), "predict": PREDICTING}
+    names = [name for name in lacking if name in wanted.get(stage, EVALUATING)]
+    require(
+        not names,
+        f"The module came from a checkpoint without {', '.join(f'{name} ({lacking[name]})' for name in names)}. "
+        "Pass that to load_from_checkpoint again. For code from outside lit_rl, you may instead pass trusted=True.",
+    )
+
+
+def _at_hand(policy: Any, trust: bool) -> bool:
+    with suppress(LitRLError):
+        return isinstance(policy, str) and bool(ModelSource(policy, trust).config)
+    return False

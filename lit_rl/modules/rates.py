@@ -1,0 +1,113 @@
+"""Learning rates: a function of the rollout alone, which has no state to resume, or else the user's scheduler's."""
+
+from collections.abc import Callable
+from math import cos, pi
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lit_rl.errors import require, warn
+from lit_rl.modules.settings import Settings
+
+DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + cos(pi * progress)) / 2,
+}
+
+
+def build_optimizer(settings: Settings, groups: list[dict[str, Any]], scaled: bool) -> Optimizer:
+    if settings.optimizer is None:
+        # Lightning leaves a fused optimizer's gradients scaled, and then they couldn't be clipped.
+        return torch.optim.AdamW(groups, weight_decay=0.0, fused=not scaled)
+    return settings.optimizer(groups)
+
+
+def check_end(settings: Settings, trainer: Trainer) -> None:
+    """Before the Trainer has put its 1,000 epochs in the place of no limit."""
+    ends = trainer.max_steps >= 0 or (trainer.max_epochs or -1) > 0
+    require(
+        ends or settings.lr_schedule not in ("linear", "cosine"),
+        f"The {settings.lr_schedule} lr_schedule needs to know where the run ends. Set the Trainer's max_steps or "
+        "max_epochs.",
+    )
+
+
+class Rates:
+    """Moves the rates of the Trainer's optimizer. `wanted` gives the module's own, which a callback may change."""
+
+    def __init__(self, trainer: Trainer, settings: Settings, wanted: Callable[[], list[float]]) -> None:
+        require(len(trainer.optimizers) == 1, "configure_optimizers must give one optimizer. Use parameter groups.")
+        self._trainer, self._settings, self._schedulers = trainer, settings, trainer.lr_scheduler_configs
+        require(
+            not (trainer.precision == "16-mixed" and trainer.optimizers[0].defaults.get("fused")),
+            "16-mixed can't clip for a fused optimizer. Unfuse it.",
+        )
+        scheduled = settings.lr_schedule != "constant" or settings.warmup_steps > 0
+        require(
+            not (scheduled and self._schedulers),
+            "Your scheduler and the module's lr_schedule or warmup_steps would both set the rate. Keep one of them.",
+        )
+        own = [group["lr"] for group in self._groups]
+        # An optimizer that came with rates of its own keeps them.
+        self._base = wanted if own == wanted() else (lambda: own) if scheduled else None
+        self._counts: dict[Any, int] = {}
+        if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in self._schedulers):
+            warn("ReduceLROnPlateau is yours to step: call self.lr_schedulers().step(metric) in on_validation_end.")
+
+    def start(self) -> None:
+        """Once any checkpoint is restored, which holds a scheduler's state but not the optimizer's rates."""
+        for config in self._schedulers:
+            for group, rate in zip(self._groups, config.scheduler.get_last_lr(), strict=True):
+                group["lr"] = rate
+        self.set()
+
+    def set(self) -> float:
+        """Set the rates for the next rollout's updates, and give the first group's."""
+        if self._base and not self._schedulers:
+            for group, rate in zip(self._groups, self._base(), strict=False):
+                group["lr"] = rate * self._factor()
+        return float(self._groups[0]["lr"])
+
+    def advance(self, ends_epoch: bool) -> None:
+        """After a rollout's updates, as Lightning does under automatic optimization."""
+        trainer = self._trainer
+        for config in self._schedulers:
+            scheduler, by_step = config.scheduler, config.interval == "step"
+            count = trainer.global_step if by_step else trainer.current_epoch + 1
+            if (
+                (by_step or ends_epoch)
+                and count % config.frequency == 0
+                and not isinstance(scheduler, ReduceLROnPlateau)
+            ):
+                require(
+                    self._counts.get(scheduler) in (None, getattr(scheduler, "last_epoch", None)),
+                    "The module steps your scheduler at its `interval`, and so does your code. Remove that call.",
+                )
+                trainer.lightning_module.lr_scheduler_step(scheduler, None)
+                self._counts[scheduler] = getattr(scheduler, "last_epoch", None)  # type: ignore[assignment]
+        if trainer.global_step != self._last_step:
+            self.set()  # now, for callbacks that read them as the next batch starts
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._trainer.optimizers[0].param_groups
+
+    @property
+    def _last_step(self) -> float:
+        trainer = self._trainer
+        return trainer.max_steps if trainer.max_steps >= 0 else (trainer.max_epochs or 0) * trainer.num_training_batches
+
+    def _factor(self) -> float:
+        step, schedule, warmup = self._trainer.global_step, self._settings.lr_schedule, self._settings.warmup_steps
+        rise = min(1.0, (step + 1) / (warmup + 1))
+        if callable(schedule):
+            return rise * schedule(step)
+        require(
+            schedule == "constant" or self._last_step < float("inf"),
+            f"The {schedule} lr_schedule needs to know where the run ends, and the data has no length. Set max_steps.",
+        )
+        return rise * DECAYS[schedule](max(0, step - warmup) / max(1, self._last_step - warmup))

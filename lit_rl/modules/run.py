@@ -1,0 +1,111 @@
+"""A module's parts that last as long as one `fit`, `validate`, `test` or `predict`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from lightning import Trainer
+
+from lit_rl import backends
+from lit_rl.checkpoints.storage import Storage
+from lit_rl.data import RecordedBatch, RLDataModule
+from lit_rl.data.rows import keeping_rows, observation_of, rows_of
+from lit_rl.errors import require
+from lit_rl.modules import checks, strategies
+from lit_rl.modules.evaluator import Evaluator
+from lit_rl.modules.learner import Learner
+from lit_rl.modules.loading import require_arguments
+from lit_rl.modules.sizing import plan_memory
+from lit_rl.modules.source import RolloutSource
+from lit_rl.observation import Observation
+from lit_rl.ranks import Ranks
+from lit_rl.rewards import RewardSet
+
+if TYPE_CHECKING:
+    from lit_rl.modules.base import RLModule
+
+ON_THE_BAR = "train/reward", "train/kl", "val/reward", "test/reward"
+
+
+class Run:
+    """Making one checks the run and starts its rewards. The three parts come as the Trainer reaches them."""
+
+    source: RolloutSource
+    learner: Learner
+    evaluator: Evaluator
+
+    def __init__(self, module: RLModule, trainer: Trainer) -> None:
+        settings, models, data = module._settings, module._models, getattr(trainer, "datamodule", None)
+        self._module, self._trainer, self._data = module, trainer, data if isinstance(data, RLDataModule) else None
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        stage: Any = trainer.state.fn
+        require_arguments(module._lacking, stage, models.needs_reference)
+        strategies.check_trainer(trainer)
+        checks.check_callbacks(trainer)
+        checks.check_seeds(settings.seed, self.ranks)
+        checks.check_models(models.policy, models.others, settings, module.tokenizer)
+        Storage(trainer.strategy).install()
+        vars(trainer.strategy)["process_dataloader"] = keeping_rows
+        self._scorers = module.rewards, module.val_metrics
+        if stage == "predict" and self._data is not None:
+            possible = module.rewards.where_possible(self._data.columns("predict"), module.has_environment)
+            self._scorers = possible, RewardSet(None)
+        checks.check_data(self._data, stage, settings, *self._scorers)
+        for functions in self._scorers:
+            functions.setup(trainer.strategy.root_device, offload=strategies.shards(trainer))
+        self.backend = backends.choose(trainer.strategy.root_device, settings.compile)
+        self._memory = min(self.ranks.gather(self.backend.memory() or 0))  # after reward models, before ours
+
+    def place(self) -> None:
+        """Fit the module's networks to this Trainer's device, precision and memory."""
+        module, trainer = self._module, self._trainer
+        networks, settings, models = module.networks, module._settings, module._models
+        require(
+            networks.sharded == strategies.shards(trainer),
+            "The module's weights were loaded for another strategy, and FSDP2 shards them as they load. "
+            "Make a new module for this Trainer.",
+        )
+        networks.run_on(self.backend, strategies.autocast_dtype(trainer))
+        if models.needs_reference and networks.reference is None:
+            networks.add_reference()
+        plan = plan_memory(settings, networks, trainer, self._data, models.positions, self._memory)
+        networks.follow(plan)
+        listeners = module.poll, module.on_progress
+        self.source = RolloutSource(settings, networks, models.episode_tokens, plan.cache_bytes, *listeners)
+
+    def start_fit(self) -> None:
+        self.learner = self._module._build_learner(self.ranks)
+        self.learner.warm_up(self._module._terms())
+
+    def start_evaluation(self) -> None:
+        self.evaluator = Evaluator(self._trainer, self.source, *self._scorers, self._module.episode_metrics)
+
+    def end_evaluation(self) -> None:
+        self._module.last_evaluation = self.evaluator.results()
+        self.log(self._module.last_evaluation)
+
+    def batch(self, given: Any) -> Any:
+        """A batch of rows from the user's own loader, tokenised."""
+        if isinstance(given, Observation | RecordedBatch):
+            return given
+        rows, settings = self.ranks.gather(rows_of(given))[0], self._module._settings  # ranks may shuffle unalike
+        if self._trainer.training:
+            checks.check_batch_size(len(rows), settings)
+        return observation_of(rows, self._module, self._module.has_environment)
+
+    def log(self, metrics: dict[str, float]) -> None:
+        trainer = self._trainer
+        fitting = trainer.state.fn == "fit"
+        # Every rank has the same values, and "max" leaves them so.
+        options: Any = {"logger": not fitting, "sync_dist": not trainer.training, "reduce_fx": "max", "batch_size": 1}
+        for name, value in metrics.items():
+            self._module.log(name, value, prog_bar=name in ON_THE_BAR, **options)
+        for logger in trainer.loggers if fitting and not trainer.sanity_checking else ():
+            logger.log_metrics(metrics, trainer.global_step)  # Lightning would repeat a metric that this step lacks
+            logger.save()
+
+    def close(self) -> None:
+        for functions in self._scorers:
+            functions.close()
+        if hasattr(self, "source"):
+            self._module.networks.close()

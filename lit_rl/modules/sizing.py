@@ -1,0 +1,53 @@
+"""Filling in the settings that the user left to the device's memory."""
+
+from math import inf
+
+from lightning import Trainer
+
+from lit_rl.data import RLDataModule
+from lit_rl.models.memory import USUAL_CACHE_BYTES, Asked, Plan, footprint
+from lit_rl.models.networks import Networks
+from lit_rl.modules.settings import Settings
+
+USUAL_PROMPT_TOKENS = 512
+
+
+def plan_memory(
+    settings: Settings,
+    networks: Networks,
+    trainer: Trainer,
+    data: RLDataModule | None,
+    positions: int | None,
+    memory: int,
+) -> Plan:
+    """`memory` is the least that any rank has free, or 0 if the device has none of its own."""
+    if not memory:
+        tokens = settings.micro_batch_tokens or networks.backend.micro_batch_tokens
+        return Plan(bool(settings.activation_checkpointing), tokens, USUAL_CACHE_BYTES)
+    needs = footprint(
+        networks.policy.model,
+        networks.critic and networks.critic.model,
+        frozen=[each.copy.model for each in networks.frozen.values() if each.copy and each is not networks.reference],
+        autocast=networks.autocast,
+        reference=networks.reference is not None,
+        tuned=networks.packed,
+        training=trainer.state.fn == "fit",
+        ranks=trainer.world_size,
+        sharded=networks.sharded,
+    )
+    most_cached, limit = inf, settings.limits.max_tokens or positions
+    if data and limit:
+        batches = (data.batch_size, settings.group_size), (data.val_batch_size, settings.val_samples)
+        most_cached = limit * max(-(-prompts // trainer.world_size) * size for prompts, size in batches)
+    return needs.fill(asked(settings), memory, long_episode(settings, data, positions), most_cached)
+
+
+def asked(settings: Settings) -> Asked:
+    return settings.activation_checkpointing, settings.micro_batch_tokens, settings.cache_gb and settings.cache_gb * 1e9
+
+
+def long_episode(settings: Settings, data: RLDataModule | None, positions: int | None) -> int:
+    """The tokens that memory should allow for."""
+    turns, limit = settings.limits.max_turns if settings.environment else 1, settings.limits.max_tokens
+    usual = ((data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS) + turns * settings.sampling.max_new_tokens
+    return min(filter(None, [limit if limit and turns > 1 else usual, limit, positions]))
