@@ -26,6 +26,7 @@ from lit_rl.checkpoints import tensors
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
 from tests.conftest import use_backend
+from tests.released import runs as released
 from tests.scaling.runs import (
     TOKENIZER,
     early_letters,
@@ -167,7 +168,15 @@ def on_cuda_code(folder, **trainer):
         return fit(module, max_steps=2, **trainer), set(module.networks.backend.off)
 
 
-JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code]
+def as_released(folder, strategy, devices, **_):
+    """What the first release's runs log, by the name of their record."""
+    trainer = {"strategy": strategy, "devices": devices}
+    runs = [released.grpo, released.ppo] if strategy == "ddp" else []  # the scenarios hold FSDP2 to the same values
+    logs = {f"{run.__name__}-on-two": released.play(run, folder / run.__name__, **trainer) for run in runs}
+    return logs | {"sharded-resumed": released.resume(released.sharded, folder / "sharded", **trainer)}
+
+
+JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code, as_released]
 JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 

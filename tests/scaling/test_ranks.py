@@ -8,13 +8,21 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_rl import PPO
+from tests.released.runs import assert_logs
 from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, mixed, play, saved
 from tests.scaling.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.scaling.scenarios import FAST, SCENARIOS
 
 pytestmark = [pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning"), pytest.mark.timeout(900)]
 
-FAST_JOBS = [*(scenario.__name__ for scenario in FAST), "shares_held", "saved", "by_name", "unequal_cards"]
+FAST_JOBS = [
+    *(scenario.__name__ for scenario in FAST),
+    "shares_held",
+    "saved",
+    "by_name",
+    "unequal_cards",
+    "as_released",
+]
 alone = cache(play)
 either_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
@@ -92,6 +100,12 @@ def test_under_fsdp2_one_rank_reads_the_model_and_each_its_own_rows_of_a_checkpo
 @either_strategy
 def test_all_ranks_take_the_defaults_of_the_smallest_card(pair, strategy):
     assert pair("unequal_cards").results("unequal_cards", strategy) == [(512, 5e8)] * 2
+
+
+@either_strategy
+def test_two_ranks_log_and_resume_as_the_first_release_did(pair, strategy):
+    for record, logged in pair("as_released").results("as_released", strategy)[0].items():
+        assert_logs(logged, record)
 
 
 @pytest.mark.slow
