@@ -3,12 +3,13 @@
 import inspect
 import re
 import sys
-from argparse import ArgumentError
+from argparse import SUPPRESS, ArgumentError
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lit_rl.cli.help import Formatter
 from lit_rl.cli.mistakes import did_you_mean
 from lit_rl.modules import GRPO, PPO
 
@@ -46,7 +47,8 @@ class Parser(LightningArgumentParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False  # a typo must not pass for another setting
-        super().__init__(*args, **kwargs)
+        kwargs.setdefault("usage", SUPPRESS)  # it would list every setting of a class a second time
+        super().__init__(*args, formatter_class=Formatter, **kwargs)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         try:

@@ -1,9 +1,12 @@
 import json
+import re
 from argparse import SUPPRESS
 from pathlib import Path
 
 import pytest
 import yaml
+from torch.nn import Module
+from torchmetrics import Metric
 
 from lit_rl import GRPO, PPO, callbacks
 from lit_rl.cli import build_parser, main
@@ -78,12 +81,37 @@ def test_every_argument_has_help():
         assert without_help(parser) == [], kind
 
 
-@pytest.mark.parametrize(("arguments", "expected"), [(["--help"], "--data.train"), (["--model.help", "PPO"], "critic")])
-def test_a_commands_help_lists_its_settings(cli, capsys, arguments, expected):
+HELP = {
+    "--help": ["--data.batch_size (default: 8) Prompts in", "--trainer.log_every_n_steps (default: 1)", "Health, "],
+    "--model.help GRPO": ["--model.policy (required)", "RLOO, ", "exact_match", "constant, linear", "rank, alpha"],
+    "--model.help PPO": ["--model.critic (default: null) A separate", "In lit_rl.samplers: LocalSampler"],
+    "--model.help GRPO --model.objective.help Clipped": ["--model.objective."],
+    "--trainer.callbacks.help Checkpoints": ["--trainer.callbacks.keep_last (default: 2)", "None keeps all."],
+}
+
+
+@pytest.mark.parametrize("arguments", HELP)
+def test_help_shows_the_settings_and_only_our_own_choices(cli, capsys, monkeypatch, arguments):
+    monkeypatch.setenv("COLUMNS", "80")
     with pytest.raises(SystemExit) as exit:
-        cli("fit", *arguments)
+        cli("fit", *arguments.split())
+    out = capsys.readouterr().out
     assert exit.value.code == 0
-    assert expected in capsys.readouterr().out
+    assert [words for words in HELP[arguments] if words not in " ".join(out.split())] == []
+    assert not re.search(
+        r"torch\.(nn|optim)\.|torchmetrics\.[a-z]+\.|lightning\.pytorch\.|Union\[|\| null|\[--model", out
+    )
+    assert len(out.splitlines()) < 220
+
+
+def test_help_offers_our_metrics_for_a_metric_but_not_for_any_module():
+    parser = Parser()
+    parser.add_argument("--metrics", type=dict[str, Metric] | None)
+    parser.add_argument("--policy", type=Module)
+    metrics, _, policy = parser.format_help().partition("--policy")
+    assert "MaskedEntropy" in metrics
+    assert "Accuracy" not in metrics
+    assert policy.split() == ["(default:", "null)"]
 
 
 MISTAKES = [
