@@ -49,12 +49,17 @@ class Parser(LightningArgumentParser):
         kwargs["allow_abbrev"] = False  # a typo must not pass for another setting
         kwargs.setdefault("usage", SUPPRESS)  # it would list every setting of a class a second time
         super().__init__(*args, formatter_class=Formatter, **kwargs)
+        self.variables: set[str] = set()  # of the environment, which the settings name
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         try:
             return super().parse_path(path, *args, **kwargs)
         except ArgumentError as error:
             self.error(str(error).replace('"<unicode string>"', str(path)), error)
+
+    def _parse_common(self, cfg: Namespace, *args: Any, **kwargs: Any) -> Namespace:
+        self.variables.update(re.findall(r"oc\.env:\s*(\w+)", str(cfg)))  # the last moment before they are resolved
+        return super()._parse_common(cfg, *args, **kwargs)
 
     def _check_value_key(self, action: Any, value: Any, key: str, cfg: Namespace | None, append: bool = False) -> Any:
         # `rewards.name:` in a file adds to the dict, as `--model.rewards.name` does. jsonargparse would refuse it.

@@ -1,7 +1,7 @@
 """The callback that gives a run its folder, and keeps its config and metrics there across resumes."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_rl import journal
 from lit_rl.cli import runs
 from lit_rl.cli.loggers import Dashboard, MetricsCSV, read_history, write_atomically
+from lit_rl.credentials import HIDDEN, hide, refer_to_environment
 
 
 class Recorder(Callback):
@@ -18,14 +19,18 @@ class Recorder(Callback):
 
     Args:
         root: The folder that holds the runs.
-        config: The text of `config.yaml`.
+        config: Every setting, resolved, as YAML.
         checkpoint: What the run resumes from, if anything.
         logger: The `trainer.logger` setting. The user's own logger replaces TensorBoard, and `False` the CSV file too.
+        variables: The environment variables that the settings were read from.
     """
 
-    def __init__(self, root: Path, config: str, checkpoint: Path | None, logger: Any) -> None:
+    def __init__(
+        self, root: Path, config: str, checkpoint: Path | None, logger: Any, variables: Collection[str]
+    ) -> None:
         self.root = root
-        self.config = self.saved_config = config
+        self.config_file = _replace_credentials(config, lambda value: refer_to_environment(value, variables))
+        self.config = self.saved_config = _replace_credentials(config)
         self.checkpoint = checkpoint
         self.wants_csv = logger is not False
         self.wants_dashboard = logger is None or logger is True
@@ -46,7 +51,7 @@ class Recorder(Callback):
         folder = self.checkpoint and runs.run_to_continue(self.root, self.checkpoint)
         if not folder:
             folder = self.claimed = runs.claim_folder(self.root)
-            write_atomically(folder / runs.CONFIG, self.config)
+            write_atomically(folder / runs.CONFIG, self.config_file)
         runs.note_slurm_job(folder)
         return folder
 
@@ -62,7 +67,7 @@ class Recorder(Callback):
             for name in (journal.EPISODES, journal.HEALTH):
                 if self.claimed and (origin / name).exists():
                     shutil.copyfile(origin / name, self.folder / name)  # their callbacks cut them at this step
-        write_atomically(self.folder / runs.CONFIG, self.config)
+        write_atomically(self.folder / runs.CONFIG, self.config_file)
         if self.wants_csv:
             self._rewind(trainer, origin or self.folder)
 
@@ -96,12 +101,21 @@ class Recorder(Callback):
         return {"last_metrics": self.last_metrics, "config": self.config}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_metrics, self.saved_config = state_dict["last_metrics"], state_dict["config"]
+        self.last_metrics = state_dict["last_metrics"]
+        self.saved_config = _replace_credentials(state_dict["config"])  # older checkpoints hold them
 
 
 def changed_settings(old_config: str, new_config: str) -> list[str]:
     old, new = (dict(_settings(yaml.safe_load(config))) for config in (old_config, new_config))
-    return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+    # This one's default was once true, and it has no bearing on training.
+    keys = [key for key in old | new if key != "trainer.enable_autolog_hparams"]
+    return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
+
+
+def _replace_credentials(config: str, stand_in: Callable[[str], str] = lambda value: HIDDEN) -> str:
+    settings = yaml.safe_load(config)
+    replaced = hide(settings, stand_in)
+    return config if replaced == settings else yaml.safe_dump(replaced, sort_keys=False, allow_unicode=True)
 
 
 def _settings(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

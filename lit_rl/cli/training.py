@@ -29,6 +29,7 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": -1,  # all of it: the sanity check is the validation before training
     "check_val_every_n_epoch": None,  # so that an integer val_check_interval counts rollouts across epochs
     "enable_model_summary": False,
+    "enable_autolog_hparams": False,  # the Recorder logs the settings, and not only the module's
 }
 
 
@@ -150,7 +151,8 @@ class CLI(LightningCLI):
             "of Checkpoints' dirpath.",
         )
         if self.command == "fit":
-            return [Recorder(root, self.saved_config(), self.checkpoint, settings["logger"]), *callbacks]
+            variables = self.parser.variables  # type: ignore[attr-defined]
+            return [Recorder(root, self.saved_config(), self.checkpoint, settings["logger"], variables), *callbacks]
         if self.command == "predict":
             return [*callbacks, PredictionWriter(self._output())]
         return callbacks

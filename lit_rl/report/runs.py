@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from lit_rl import journal
+from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require
 
 METRICS = "metrics.csv"
@@ -28,7 +29,7 @@ class Run:
 
     Attributes:
         name: The shortest end of its path that tells it from the other runs.
-        settings: Its configuration, by dotted key.
+        settings: Its configuration, by dotted key, with credentials hidden.
         metrics: Each metric's (step, value) pairs, in order.
         findings: What `Health` found, or `None` if it didn't watch the run.
         episodes: Saved episodes, from steps spread evenly over the run.
@@ -87,7 +88,7 @@ def _settings(path: Path) -> dict[str, str]:
         config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # every value stays the text that was written
     except yaml.YAMLError as error:
         raise LitRLError(f"{path} is not valid YAML. Mend it, or move it away.\n{error}") from error
-    return dict(flatten(config, [])) if config else {}
+    return dict(flatten(hide(config), [])) if config else {}
 
 
 def _metrics(folder: Path) -> dict[str, list[tuple[int, float]]]:
