@@ -3,12 +3,13 @@
 import inspect
 import re
 import sys
-from argparse import ArgumentError
+from argparse import SUPPRESS, ArgumentError
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lit_rl.cli.help import Formatter
 from lit_rl.cli.mistakes import did_you_mean
 from lit_rl.modules import GRPO, PPO
 
@@ -46,13 +47,19 @@ class Parser(LightningArgumentParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False  # a typo must not pass for another setting
-        super().__init__(*args, **kwargs)
+        kwargs.setdefault("usage", SUPPRESS)  # it would list every setting of a class a second time
+        super().__init__(*args, formatter_class=Formatter, **kwargs)
+        self.variables: set[str] = set()  # of the environment, which the settings name
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         try:
             return super().parse_path(path, *args, **kwargs)
         except ArgumentError as error:
             self.error(str(error).replace('"<unicode string>"', str(path)), error)
+
+    def _parse_common(self, cfg: Namespace, *args: Any, **kwargs: Any) -> Namespace:
+        self.variables.update(re.findall(r"oc\.env:\s*(\w+)", str(cfg)))  # the last moment before they are resolved
+        return super()._parse_common(cfg, *args, **kwargs)
 
     def _check_value_key(self, action: Any, value: Any, key: str, cfg: Namespace | None, append: bool = False) -> Any:
         # `rewards.name:` in a file adds to the dict, as `--model.rewards.name` does. jsonargparse would refuse it.
