@@ -145,6 +145,18 @@ def set_position(checkpoint: dict[str, Any], step: int, epoch: int, batch: int) 
     }
 
 
+def recount_log_step(trainer: Trainer) -> None:
+    """A resumed fit may begin with an advance that has no batch, which Lightning counts too."""
+    loop: Any = trainer.fit_loop.epoch_loop
+
+    def on_advance_end(fetcher: Any) -> None:
+        del loop.on_advance_end
+        loop.on_advance_end(fetcher)
+        set_log_step(trainer, trainer.global_step + 1)
+
+    loop.on_advance_end = on_advance_end
+
+
 def validate_first(trainer: Trainer, ended_epoch: bool) -> None:
     """Make a resumed fit begin with the validation that it owes, even if it has no step left to take."""
     loop: Any = trainer.fit_loop
@@ -162,12 +174,12 @@ def validate_first(trainer: Trainer, ended_epoch: bool) -> None:
     def on_run_start() -> None:
         del loop.on_run_start
         loop.on_run_start()
-        loop.epoch_progress.current.processed -= ended_epoch  # then the validation belongs to the epoch before
+        loop.epoch_progress.current.increment_by(-ended_epoch)  # then the validation belongs to the epoch before
         set_log_step(trainer, trainer.global_step)
         trainer.validating = True
         loop.epoch_loop.val_loop.run()
         trainer.training = True
         set_log_step(trainer, trainer.global_step + 1)
-        loop.epoch_progress.current.processed += ended_epoch
+        loop.epoch_progress.current.increment_by(+ended_epoch)
 
     loop.run, loop.on_run_start = run, on_run_start

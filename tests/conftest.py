@@ -26,7 +26,7 @@ def use_backend(monkeypatch, name):
     from lit_rl.backends.portable import Portable
 
     kind = {"cpu": Cpu, "portable": Portable, "cuda": Cuda}[name]
-    monkeypatch.setattr(backends, "choose", lambda device, compile=True: kind(device))
+    monkeypatch.setattr(backends, "choose", lambda device, compile=True: (kind if compile else Portable)(device))
     if name == "cuda":
         # torch refuses flex's backward on a CPU, though it is right there without Inductor.
         monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)

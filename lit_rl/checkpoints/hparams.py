@@ -35,9 +35,11 @@ def describe(value: Any, name: str = "", depth: int = 0) -> Any:
         return {key: describe(item, f"{prefix}.{key}", depth + 1) for key, item in items.items() if key != NEVER_STORED}
 
     value = str(value) if isinstance(value, Path) else value.pattern if isinstance(value, re.Pattern) else value
+    if type(value) is partial and getattr(value.func, "__module__", "").startswith("jsonargparse"):
+        value = partial(value.args[-1], **value.keywords)  # a config's factory, whose class comes last
     if is_credential(name, value):
         return {"unnamed": "a credential"}
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str) or (type(value) is dict and [*value] == ["unnamed"]):
         return value
     if depth < DEEPEST and type(value) in (list, tuple) and len(value) <= LONGEST:
         return type(value)(describe(item, name, depth + 1) for item in value)

@@ -35,5 +35,6 @@ class Position:
     def resume(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Make the Trainer go on from here once it has read the checkpoint."""
         _lightning.set_position(checkpoint, self.step, self.epoch, self.batch)
+        _lightning.recount_log_step(trainer)
         if self.validation_due and trainer.enable_validation:
             _lightning.validate_first(trainer, ended_epoch=not self.batch)

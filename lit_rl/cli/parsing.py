@@ -77,8 +77,7 @@ class Parser(LightningArgumentParser):
     def _suggest(self, key: str) -> str:
         names = [action.dest for action in self._actions]
         if "model" in names:  # a parser of their own reads the model's settings
-            classes = {kind for module in (GRPO, PPO) for kind in module.__mro__ if "lit_rl" in kind.__module__}
-            names += [f"model.{name}" for kind in classes for name in inspect.signature(kind).parameters]
+            names += [f"model.{name}" for kind in (GRPO, PPO) for name in inspect.signature(kind).parameters]
         misplaced = [name for name in names if name.endswith(f".{key}")]
         return f" Did you mean '{misplaced[0]}'?" if misplaced else did_you_mean(key, names)
 

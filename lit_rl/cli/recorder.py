@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_rl import journal
+from lit_rl import _lightning, journal
 from lit_rl.cli import runs
 from lit_rl.cli.loggers import Dashboard, MetricsCSV, read_history, write_atomically
 from lit_rl.credentials import HIDDEN, hide, refer_to_environment
@@ -40,7 +40,7 @@ class Recorder(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # One rank chooses and tells the rest, which works under any launcher.
         self.folder = Path(trainer.strategy.broadcast(str(self._choose_folder()) if trainer.is_global_zero else ""))
-        trainer._default_root_dir = str(self.folder)  # type: ignore[attr-defined]  # it has no setter
+        _lightning.set_root_dir(trainer, self.folder)
         self.csv, self.dashboard = MetricsCSV(self.folder), Dashboard(self.folder)
         if self.claimed:
             for logger in trainer.loggers:

@@ -28,7 +28,7 @@ class Rows:
 def keeping_rows(loader: Any) -> Any:
     """The loader without torch's own collation, which would transpose messages and refuse uneven rows."""
     require(
-        not isinstance(loader, str),
+        not isinstance(loader, str | Mapping),
         "The Trainer takes a list of rows for a list of loaders. Give RLDataModule(train=rows) or DataLoader(rows).",
     )
     require(

@@ -35,11 +35,17 @@ def plan_memory(
         ranks=trainer.world_size,
         sharded=networks.sharded,
     )
-    most_cached, limit = inf, settings.limits.max_tokens or positions
-    if data and limit:
-        batches = (data.batch_size, settings.group_size), (data.val_batch_size, settings.val_samples)
-        most_cached = limit * max(-(-prompts // trainer.world_size) * size for prompts, size in batches)
-    return needs.fill(asked(settings), memory, long_episode(settings, data, positions), most_cached)
+    most = most_cached(settings, data, positions, trainer.world_size)
+    return needs.fill(asked(settings), memory, long_episode(settings, data, positions), most)
+
+
+def most_cached(settings: Settings, data: RLDataModule | None, positions: int | None, ranks: int) -> float:
+    """The tokens of all the episodes that a rank plays at once, if each were as long as it may be."""
+    limit = settings.limits.max_tokens or positions
+    if not (data and limit):
+        return inf
+    batches = (data.batch_size, settings.group_size), (data.val_batch_size, settings.val_samples)
+    return limit * max(-(-prompts // ranks) * size for prompts, size in batches)
 
 
 def asked(settings: Settings) -> Asked:

@@ -11,7 +11,7 @@ CHARTS = {
         "Groups with equal rewards": ["train/equal_groups"],
     },
     "Policy": {
-        "Entropy": ["train/entropy", "train/entropy_threshold"],
+        "Entropy": ["train/entropy", "train/entropy_threshold", "val/entropy"],
         "KL from the reference": ["train/kl"],
         "KL coefficient": ["train/kl_coef"],
         "Completion length": ["train/completion_length", "val/completion_length"],
@@ -20,6 +20,7 @@ CHARTS = {
     },
     "Update": {
         "Loss": ["train/loss"],
+        "Loss by term": ["train/losses/.+"],
         "Gradient norm": ["train/grad_norm"],
         "Learning rate": ["train/lr"],
         "Clipped tokens": ["train/clip_fraction"],

@@ -6,6 +6,7 @@ from itertools import count
 from lit_rl.keys import Key
 from lit_rl.samplers.decoders import Decoder
 from lit_rl.samplers.turn import Turn
+from lit_rl.types import Sampling
 
 
 class Batcher:
@@ -40,7 +41,7 @@ class Batcher:
         self._decoder.forget(episode)
 
     def _admit(self, age: int, turn: Turn) -> bool:
-        if self.running and _draw_settings(turn) != _draw_settings(self.running[0]):
+        if self.running and draw_settings(turn.request.sampling) != draw_settings(self.running[0].request.sampling):
             return False
         while not self._decoder.admit(turn.request):
             busy = {each.request.episode for each in (turn, *self.running)}
@@ -51,6 +52,5 @@ class Batcher:
         return True
 
 
-def _draw_settings(turn: Turn) -> tuple[float, ...]:
-    sampling = turn.request.sampling
+def draw_settings(sampling: Sampling) -> tuple[float, ...]:
     return sampling.temperature, sampling.top_p, sampling.top_k

@@ -1,6 +1,8 @@
 """The start-up check of decoding. It runs every batch size that sampling will, so nothing compiles later."""
 
 from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -11,34 +13,49 @@ from lit_rl.models.check import keep_sound_paths, logprob_gap, probe_episodes, t
 from lit_rl.models.network import Network
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
-from lit_rl.samplers.batching import Batcher
+from lit_rl.samplers.batching import Batcher, draw_settings
+from lit_rl.samplers.decoders import divide_memory
 from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.samplers.turn import Turn
 from lit_rl.types import Step
 
+_checked: WeakKeyDictionary[PolicyCopy, set[tuple[float, ...]]] = WeakKeyDictionary()  # the ways of drawing
+
 
 def check_decoding(policy: PolicyCopy, like: Request) -> None:
-    """Turn off the fast paths that depart from the model's own forward, and the tuned path if that is not enough."""
-    backend = policy.backend
+    """Turn off the fast paths that depart from the model's own forward, and the tuned path if that is not enough.
+
+    The model is checked once, and the draw once for each way of drawing.
+    """
+    backend, ways, way = policy.backend, _checked.setdefault(policy, set()), draw_settings(like.sampling)
     # Each rank decides for itself, since sampling has no collectives.
-    if problem := keep_sound_paths(backend, backend.decoding_paths, lambda: _fault(policy, like), Ranks()):
+    check = partial(keep_sound_paths, backend, backend.decoding_paths, ranks=Ranks())
+    if policy.tuned and not ways and (problem := check(lambda: _fault(policy, like))):
         policy.tuned = False
         warn(f"{type(policy.model).__name__} samples on the slower plain path, with the same results: {problem}.")
+    if way not in ways:
+        check(lambda: _draw_fault(policy, like))
+        ways.add(way)
 
 
 def _fault(policy: PolicyCopy, like: Request) -> str | None:
-    decoder, counts = TunedDecoder(policy), policy.backend.row_counts
-    for fewer, rows in zip((0, *counts), counts or (0,), strict=False):
-        if fewer < decoder.most_rows:
-            decoder.least_rows = rows
-            if problem := _decoding_fault(policy, decoder, like):
-                return problem
-    return _draw_fault(policy, like)
+    decoder = TunedDecoder(policy)
+    for rows in _batch_sizes(policy) or [0]:
+        decoder.least_rows = rows
+        if problem := _decoding_fault(policy, decoder, like):
+            return problem
+    return None
+
+
+def _batch_sizes(policy: PolicyCopy) -> list[int]:
+    counts, most = policy.backend.row_counts, divide_memory(policy)[0]
+    return [rows for fewer, rows in zip((0, *counts), counts, strict=False) if fewer < most]
 
 
 def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request) -> str | None:
-    episodes, batcher = probe_episodes(policy.model), Batcher(decoder, policy.backend.steps_between_reads)
+    episodes = probe_episodes(policy.model, 150 if policy.backend.row_counts else 0)  # over more than a page
+    batcher = Batcher(decoder, policy.backend.steps_between_reads)
     sampling = replace(like.sampling, max_new_tokens=3, stop=None)
     turns = [
         Turn(Request((e.group,), e.prompt_ids, e.action_ids[: e.group], sampling, like.chat), set()) for e in episodes
@@ -59,12 +76,15 @@ def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request) ->
 def _draw_fault(policy: PolicyCopy, like: Request) -> str | None:
     """A wrong token would come with its right log-probability, so the draw has a check of its own."""
     backend, head = policy.backend, policy.model.get_output_embeddings().weight
-    rows, words = min(backend.row_counts, default=32), torch.arange(len(head), device=head.device)
-    # A few likely words, so that rounding moves no uniform from one to the next.
-    logits = torch.where(words % (1 + len(head) // 8) == 0, words / len(head), -1e3).to(head.dtype).repeat(rows, 1)
-    uniforms = (torch.arange(rows, device=head.device, dtype=torch.float32) + 0.5) / rows
-    found, expected = (
-        each.draw(logits.clone(), LogitShape.of(policy.model), uniforms, like.sampling)[0]
-        for each in (backend, Portable(backend.device))
-    )
-    return None if (found != expected).sum() <= 1 else "it drew other tokens"
+    words, shape = torch.arange(len(head), device=head.device), LogitShape.of(policy.model)
+    # A few likely words, so that rounding moves hardly any uniform from one to the next.
+    logits = torch.where(words % (1 + len(head) // 8) == 0, words / len(head), -1e3).to(head.dtype)
+    for rows in _batch_sizes(policy) or [32]:
+        uniforms = (torch.arange(rows, device=head.device, dtype=torch.float32) + 0.5) / rows
+        found, expected = (
+            each.draw(logits.repeat(rows, 1), shape, uniforms, like.sampling)[0]
+            for each in (backend, Portable(backend.device))
+        )
+        if (found != expected).sum() > rows / 32:
+            return "it drew other tokens"
+    return None

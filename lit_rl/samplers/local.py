@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
@@ -15,8 +14,6 @@ from lit_rl.samplers.plain import PlainDecoder
 from lit_rl.samplers.protocol import Progress, Request
 from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.samplers.turn import Turn
-
-_checked: WeakSet[PolicyCopy] = WeakSet()
 
 
 class LocalSampler:
@@ -33,11 +30,9 @@ class LocalSampler:
         self._end_tokens = _end_tokens(policy.model)
 
     def submit(self, request: Request) -> None:
-        if self._batcher is None:
-            with self._decoding() as policy:
-                if policy.tuned and policy not in _checked:
-                    check_decoding(policy, request)
-                    _checked.add(policy)
+        with self._decoding() as policy:
+            check_decoding(policy, request)
+            if self._batcher is None:
                 decoder = TunedDecoder(policy) if policy.tuned else PlainDecoder(policy)
                 self._batcher = Batcher(decoder, policy.backend.steps_between_reads)
         self._batcher.submit(Turn(request, request.chat.turn_end_ids | self._end_tokens))

@@ -87,6 +87,7 @@ class TunedDecoder:
     def _open_cache(self, tokens: int) -> None:
         self._step: Callable[..., Draws] = _step  # so that the old cache goes before the new one comes
         self._cache: Cache = None  # type: ignore[assignment]
+        self._backend.end_phase()
         self._cache, self._capacity = self._backend.cache(self._policy.attention_calls, tokens), tokens
         step = partial(_step, self._model, self._backend, self._cache, self._last_position)
         self._step = step if hooked(self._model) else self._backend.replayed(step)  # a replay would skip the hooks

@@ -4,6 +4,7 @@ import random
 import re
 from dataclasses import replace
 from functools import partial
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -169,6 +170,14 @@ class Compilations(Recorder):
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 def test_rollouts_of_random_lengths_compile_nothing_after_the_warm_up_and_equal_the_plain_paths(monkeypatch):
     monkeypatch.setattr(Cuda, "row_counts", (8, 32))
+    caches, make = WeakSet(), cuda.FlexCache.__init__
+
+    def one_at_a_time(self, *args):  # compiling leaves cycles behind, and two caches would not fit a card
+        assert not caches
+        make(self, *args)
+        caches.add(next(iter(self._pool.stores.values()))[0].untyped_storage())
+
+    monkeypatch.setattr(cuda.FlexCache, "__init__", one_at_a_time)
 
     def run(**settings):
         rng, watcher = random.Random(0), Compilations()
@@ -260,11 +269,11 @@ def raising(function):
 )
 def test_a_fast_path_that_differs_or_raises_is_turned_off_alone(monkeypatch, function, fault, off, reason):
     monkeypatch.setattr(compiler, "_compiled", lambda given, device: fault(given) if given is function else given)
-    module = make_module()
+    module, greedy_first = make_module(), {"data": make_data(validate=True), "num_sanity_val_steps": 1}
     with pytest.warns(LitRLWarning, match=f"'{off[0]}' is off.*{reason}"):
-        found = fit(module, max_steps=1)
+        found = fit(module, max_steps=1, **greedy_first)
     assert set(module.networks.backend.off) == {*off, *NO_GPU}
-    assert_same(found, fit(make_module(plain=True), max_steps=1))
+    assert_same(found, fit(make_module(plain=True, compile=False), max_steps=1, **greedy_first))
 
 
 @pytest.mark.parametrize("checked", [True, False], ids=["at start-up", "later"])

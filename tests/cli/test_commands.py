@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lit_rl import GRPO
 from lit_rl.cli import main
 from lit_rl.cli.loggers import read_history
 
@@ -86,3 +87,22 @@ def test_a_csv_logger_of_the_users_leaves_the_episodes_with_the_run(cli):
 
 def test_validate_prints_no_warnings(cli):
     assert cli("validate").err == ""
+
+
+def test_losses_metrics_and_an_environment_come_from_yaml_and_back_from_the_checkpoint(cli, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    parts = {
+        "losses": [
+            {"class_path": "examples.custom_loss.SelfImitation", "init_args": {"weight": 0.5, "pass_reward": 0}}
+        ],
+        "metrics": {"h": {"class_path": "lit_rl.metrics.MaskedEntropy"}},
+        "environment": {"class_path": "lit_rl.envs.RunningTotal", "init_args": {"turns": 1}},
+    }
+    Path("parts.yaml").write_text(json.dumps({"model": {"init_args": parts}}))
+    cli("fit", "-c", "parts.yaml")
+    last = read_history(Path("out"))[2]
+    assert {"train/losses/self_imitation", "train/losses/self_imitation/share", "train/metrics/h"} < set(last)
+    assert last["val/metrics/h"] == last["val/entropy"]
+    loaded = GRPO.load_from_checkpoint("out/checkpoints/last.ckpt", trusted=True)
+    assert (loaded._lacking, loaded.environment().turns) == ({}, 1)
+    assert loaded.hparams.losses[0]["init_args"]["weight"] == 0.5

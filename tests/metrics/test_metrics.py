@@ -1,4 +1,6 @@
+from itertools import combinations
 from math import nan
+from statistics import fmean, pstdev, stdev
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torchmetrics import MetricCollection
 
 from lit_rl.errors import LitRLError
 from lit_rl.functional import top_entropy_mask
-from lit_rl.metrics import MaskedEntropy, MaskedKL, QuantileThreshold
+from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
 from tests.padding import batches
 
 
@@ -137,3 +139,23 @@ def check_on_rank(rank, store):
 @pytest.mark.slow
 def test_two_processes_give_the_value_of_one(tmp_path):
     torch.multiprocessing.spawn(check_on_rank, args=((tmp_path / "store").as_uri(),), nprocs=2)
+
+
+@given(st.lists(st.lists(st.none() | st.sampled_from([-1.0, 0.0, 0.5, 1.0, 3.0]), min_size=1, max_size=5), min_size=1))
+def test_reward_and_pass_at_k_over_batches_are_those_of_plain_counting(groups):
+    reward, passing = MeanReward(), PassAtK(2, pass_reward=1.0)
+    for batch in filter(None, (groups[:2], groups[2:])):  # whose ids both start at 0
+        scores = torch.tensor([torch.nan if x is None else x for group in batch for x in group])
+        for metric in (reward, passing):
+            metric.update(scores, torch.tensor([number for number, group in enumerate(batch) for _ in group]))
+    scored = list(filter(None, ([x for x in group if x is not None] for group in groups)))
+    every = [x for group in scored for x in group]
+    chances = [fmean(max(pair) >= 1 for pair in combinations(group, 2)) for group in scored if len(group) > 1]
+
+    def error(values):
+        return stdev(values) / len(values) ** 0.5 if len(values) > 1 else torch.nan
+
+    found = reward.compute(), reward.deviation(), reward.standard_error(), passing.compute(), passing.standard_error()
+    expected = [*((fmean(every), pstdev(every)) if every else [torch.nan] * 2), error(list(map(fmean, scored)))]
+    expected += [fmean(chances or [torch.nan]), error(chances)]
+    assert list(map(float, found)) == pytest.approx(expected, abs=1e-5, nan_ok=True)

@@ -36,7 +36,7 @@ CALLBACKS = {
 
 
 def train(callback, steps, folder, ckpt_path=None, **settings):
-    module = make_module(**{"lr": 1e-2} | settings)
+    module = make_module(**{"lr": 1e-2, "warmup_steps": 2} | settings)
     options = {"logger": CSVLogger(folder, name="", version=""), "default_root_dir": folder, "val_check_interval": 1}
     options |= {"enable_checkpointing": True, "enable_progress_bar": isinstance(callback, stock.ProgressBar)}
     record = fit(module, make_data(validate=True), callback, max_steps=steps, ckpt_path=ckpt_path, **options)
@@ -49,7 +49,8 @@ def exported(checkpoint):
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
-def test_it_works_through_a_resume_and_an_export(name, capsys):
+def test_it_works_through_a_resume_and_an_export(name, capsys, caplog):
+    caplog.set_level("INFO", "lightning.pytorch")
     unbroken, expected = train(callback := CALLBACKS[name](), 3, "unbroken")
     printed, logged = capsys.readouterr().out, read_runs([Path("unbroken")])[0].metrics
     train(CALLBACKS[name](), 2, "broken")
@@ -63,7 +64,8 @@ def test_it_works_through_a_resume_and_an_export(name, capsys):
         case "ModelCheckpoint" | "EarlyStopping":
             assert getattr(callback, "best_score", getattr(callback, "best_model_score", None)) == max(rewards)
         case "LearningRateMonitor":
-            assert logged["lr-AdamW"] == logged["train/lr"]
+            resumed = read_runs([Path("broken")])[0].metrics
+            assert (logged["lr-AdamW"], resumed["lr-AdamW"][-1][0]) == (logged["train/lr"], 3)
         case "DeviceStatsMonitor":
             assert any("cpu_percent" in key for key in logged)
         case "Timer":
@@ -72,7 +74,7 @@ def test_it_works_through_a_resume_and_an_export(name, capsys):
             assert "train/reward" in printed
             assert "val/reward" in printed
         case "ModelSummary":
-            assert "networks.policy" in printed
+            assert "networks.policy" in caplog.text
 
 
 def test_the_average_is_validated_and_exported_and_the_trained_weights_go_on():
@@ -126,7 +128,7 @@ def test_a_failure_while_the_average_is_validated_saves_each_in_its_place():
 
 
 def test_stochastic_weight_averaging_is_refused_before_weights_load():
-    with pytest.raises(LitRLError, match="StochasticWeightAveraging.*Use WeightAveraging"):
+    with pytest.raises(LitRLError, match=r"StochasticWeightAveraging.*Use WeightAveraging"):
         fit(module := make_module(), None, stock.StochasticWeightAveraging(1e-3), max_epochs=2)
     assert not hasattr(module, "networks")
 

@@ -178,7 +178,8 @@ def test_a_dataloader_of_rows_trains_as_the_datamodule_does(collate):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (PROMPTS, "list of rows for a list of loaders"),
+        (PROMPTS, "with a batch_size"),
+        ([{"prompt": "ab"}, {"prompt": "c"}], "list of rows for a list of loaders"),
         (DataLoader(ROWS, None), "with a batch_size"),
         ([DataLoader(ROWS), DataLoader(ROWS)], "from one loader"),
         (DataLoader(ROWS, sampler=DistributedSampler(ROWS, 2, 0)), "DistributedSampler"),

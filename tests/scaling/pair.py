@@ -26,6 +26,7 @@ from lit_rl.checkpoints import tensors
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
 from tests.conftest import use_backend
+from tests.modules.test_parts import Between
 from tests.released import runs as released
 from tests.scaling.runs import (
     TOKENIZER,
@@ -130,7 +131,7 @@ def by_name(folder, **trainer):
         patch.setattr(AutoModelForCausalLM, "from_pretrained", from_pretrained)
         records = []
         for lora in (None, LoRA(rank=4)):
-            module = make_module(policy=name, lora=lora)
+            module = make_module(policy=name, lora=lora, losses=[Between(name)])
             records.append(fit(module, max_steps=1, **trainer))
             module.trainer.save_checkpoint(folder / "run.ckpt")
             records.append(
@@ -157,8 +158,10 @@ def late_rank(folder, **trainer):
 def unequal_cards(folder, **trainer):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Portable, "memory", lambda _: [80e9, 1e9][dist.get_rank()])
-        fit(module := make_module(), max_steps=1, **trainer)
-    return module.micro_batch_tokens, module._cache_bytes
+        module, caches = make_module(), []
+        module.on_train_start = lambda: caches.append(module._run.source.cache_bytes)
+        fit(module, max_steps=1, **trainer)
+    return module.micro_batch_tokens, *caches
 
 
 def on_cuda_code(folder, **trainer):

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 from omegaconf import OmegaConf
+from torch.utils.data import DataLoader
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
+from tests.modules.test_parts import Between, Tokens
 from tests.scaling.runs import PROMPTS, Echo, early_letters, make_data, make_module, tiny
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -106,6 +108,12 @@ def recorded():
     return make_module(rewards=None, top_entropy_fraction=0.5), make_data(train=rows)
 
 
+def own_parts():
+    """A term with a frozen model, a metric, and a DataLoader."""
+    module = make_module(losses=[Between(tiny("gpt2", seed=1))], metrics={"tokens": Tokens()}, micro_batch_tokens=16)
+    return module, DataLoader(PROMPTS, batch_size=3)
+
+
 def preset(name):
     """The file's choice of algorithm, on a tiny model."""
     base = {"model": {"init_args": {"sampling": {"max_new_tokens": 5}}}}
@@ -119,6 +127,7 @@ def preset(name):
 
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
+FAST += [own_parts]
 SLOW = [multi_turn_ppo, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed, plain_hybrid]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}

@@ -172,10 +172,10 @@ class OnMeta(Recorder):
 
     def on_train_start(self, trainer, module):
         super().on_train_start(trainer, module)
-        module.log_dict = default_device("cpu")(module.log_dict)  # Lightning's own tensors name none
+        module.log = default_device("cpu")(module.log)  # Lightning's own tensors name none
         module.training_step = default_device("meta")(module.training_step)
         module.validation_step = default_device("meta")(module.validation_step)
-        module.on_validation_epoch_end = default_device("meta")(module.on_validation_epoch_end)
+        module._run.end_evaluation = default_device("meta")(module._run.end_evaluation)
         module.refresh_reference = default_device("meta")(module.refresh_reference)
 
 

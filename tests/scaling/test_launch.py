@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 from lit_rl import LitRLError
@@ -38,19 +39,29 @@ def test_the_command_line_refuses_other_sharding_strategies(strategy, capsys):
     assert list(Path().iterdir()) == []
 
 
+def about_to_run(module, trainer):
+    """Without the processes that a real start would launch."""
+    trainer.state.fn, trainer.state.status, module.trainer = "fit", "running", trainer
+    return module
+
+
+def test_weight_averaging_is_refused_under_fsdp2():
+    with pytest.raises(LitRLError, match="EMAWeightAveraging needs a whole copy"):
+        about_to_run(make_module(), make_trainer(EMAWeightAveraging(), strategy="fsdp2")).configure_model()
+
+
 def test_the_module_refuses_them_before_any_weights_load():
-    module = make_module()
-    module.trainer = make_trainer()
+    module = about_to_run(make_module(), make_trainer())
     module.trainer._accelerator_connector.strategy = FSDPStrategy()  # the Trainer takes it only with a GPU
     with pytest.raises(LitRLError, match=r"configs/fsdp2\.yaml"):
-        module.setup("fit")
+        module.configure_model()
     assert not hasattr(module, "networks")
 
 
 def test_weights_that_were_loaded_whole_are_not_passed_off_as_sharded():
     module = make_module()
     make_trainer().validate(module, make_data(validate=True), verbose=False)
-    module.trainer = make_trainer(strategy="fsdp2")
+    about_to_run(module, make_trainer(strategy="fsdp2"))
     with pytest.raises(LitRLError, match="Make a new module"):
         module.configure_model()
 

@@ -91,7 +91,7 @@ def test_save_pretrained_writes_the_whole_trained_policy(pair, strategy, tmp_pat
 def test_under_fsdp2_one_rank_reads_the_model_and_each_its_own_rows_of_a_checkpoint(pair, tmp_path):
     expected = by_name(tmp_path)[0]
     for rank, (records, reads, share) in enumerate(pair("by_name").results("by_name", "fsdp2")):
-        assert reads == (0 if rank else 4)
+        assert reads == (0 if rank else 6)
         assert share == pytest.approx(0.5, abs=0.04)
         for found, wanted in zip(records, expected, strict=True):
             assert_same(found, wanted)

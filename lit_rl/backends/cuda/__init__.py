@@ -3,12 +3,14 @@
 All but the graphs runs on a CPU too, for the tests.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.utils import counters
 from torch.nn.functional import pad
 from transformers.utils import output_capturing
 
@@ -18,7 +20,7 @@ from lit_rl.backends.cuda.compiler import Compiler
 from lit_rl.backends.cuda.graphs import Graphs
 from lit_rl.backends.cuda.head import CompiledHead
 from lit_rl.backends.hooks import replaceable
-from lit_rl.backends.portable import Portable
+from lit_rl.backends.portable import PREFILL_TOKENS, Portable
 from lit_rl.backends.portable.draw import draw
 from lit_rl.backends.protocol import AttentionCall, Cache, Draws, Forwards, Layout, LogitShape
 from lit_rl.backends.tree import PrefixTree
@@ -28,7 +30,6 @@ HEAD, TREE, BLOCKS = "compiled head", "flex attention", "compiled blocks"
 DRAW, PAGES, STEP, GRAPHS = "compiled draw", "paged flex attention", "compiled decoding", "CUDA graphs"
 NEEDED_BY = {TREE: [BLOCKS], PAGES: [STEP, GRAPHS]}
 LENGTHS = 4  # of packed rows, up to micro_batch_tokens
-PREFILL_TOKENS = 1024
 
 
 class Cuda(Portable):
@@ -39,6 +40,7 @@ class Cuda(Portable):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self._compiled: tuple[int, int] | None = None
         self._on_gpu = device.type == "cuda"
         if not self._on_gpu:
             self.off[GRAPHS] = "they need a GPU"
@@ -55,6 +57,9 @@ class Cuda(Portable):
         return torch.cuda.max_memory_allocated(self.device) if self._on_gpu else None
 
     def end_phase(self) -> None:
+        if (compiled := (counters["stats"]["unique_graphs"], len(self.off))) != self._compiled:
+            self._compiled = compiled
+            gc.collect()  # compiling leaves cycles of frames behind, which can hold a whole cache
         # Else small tensors that last, as the optimizer's do, settle in the cache's large blocks and pin them.
         torch.cuda.empty_cache()
 

@@ -19,6 +19,8 @@ from lit_rl.backends.tree import PrefixTree
 from lit_rl.errors import warn
 from lit_rl.types import Sampling
 
+PREFILL_TOKENS = 1024  # in a pass, whose attention takes memory beside the cache
+
 
 class Portable(Backend):
     name = "portable"
@@ -84,7 +86,7 @@ class Portable(Backend):
         return Head(self, shape, temperature).score(head, hidden, targets, entropy)
 
     def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
-        return PagedCache(calls, tokens, self.micro_batch_tokens)
+        return PagedCache(calls, tokens, min(PREFILL_TOKENS, self.micro_batch_tokens))
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
         return {}

@@ -18,10 +18,11 @@ from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.cli.doctor.trial import QUIET, Machine
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.training import parse
+from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require, summarise
 
 PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetrics", "peft", "numpy"
-VARIABLES = "CUDA_", "NCCL_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # by how their names begin
+VARIABLES = "CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # by how their names begin
 
 
 def examine(arguments: list[str], memory_gb: float | None) -> None:
@@ -39,6 +40,7 @@ def examine(arguments: list[str], memory_gb: float | None) -> None:
             memory = memory_gb * 1e9 if memory_gb else backends.choose(machine.devices[0]).memory()
             sections["Memory, estimated"] = Sizing(cli.model, cli.datamodule, trainer, memory or 0).findings
         warnings.filterwarnings("ignore", "The fast path")  # a section lists them
+        warnings.filterwarnings("ignore", "for .*: copying from a non-meta")  # an adapter, into an outline
         sections |= Checks(machine, Path(folder)).sections()
         faulty = [title for title, section in sections.items() if not _show(title, section)]
     require(not faulty, f"There are faults under: {'; '.join(faulty)}. In a bug report, include all of this output.")
@@ -70,8 +72,8 @@ def _versions() -> Iterator[Finding]:
     installed = {package.name: package.version for package in distributions()}
     yield Finding(f"Python {platform.python_version()} on {platform.platform()}")
     yield Finding(", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed))
-    if variables := [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(VARIABLES)]:
-        yield Finding(" ".join(variables))
+    if variables := hide({name: value for name, value in os.environ.items() if name.startswith(VARIABLES)}):
+        yield Finding(" ".join(f"{name}={value}" for name, value in sorted(variables.items())))
 
 
 def _devices(machine: Machine) -> Iterator[Finding]:

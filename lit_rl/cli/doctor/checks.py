@@ -95,4 +95,5 @@ class Checks:
 
     def _same_updates(self, what: str, found: Tensor, expected: Tensor) -> Finding:
         error, most = ((found - expected).norm() / expected.norm()).item(), rounding(self._dtype) / 5
+        most *= 4 if self._machine.precision.endswith("16-true") else 1  # which rounds the weights themselves
         return Finding(f"{what} differ by {error:.1e} of their size (at most {most:.2g})", error <= most)

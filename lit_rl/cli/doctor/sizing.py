@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import product
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from lit_rl.models.check import plain_by_design
 from lit_rl.models.memory import USABLE, Plan, footprint
 from lit_rl.modules import strategies
 from lit_rl.modules.base import RLModule
-from lit_rl.modules.sizing import asked, long_episode
+from lit_rl.modules.sizing import asked, long_episode, most_cached
 
 DEVICE_COUNTS = 2, 4, 8, 16
 
@@ -49,6 +49,7 @@ class Sizing:
             strategies.autocast_dtype(trainer),
             long_episode(module._settings, data, module._models.positions),
         )
+        self._most_cached = partial(most_cached, module._settings, data, module._models.positions)
         self._outlines = cache(self._outline)
         self._given = Choice(trainer.world_size, strategies.shards(trainer), False, *asked(module._settings))
 
@@ -104,7 +105,7 @@ class Sizing:
             ranks=choice.ranks,
             sharded=choice.sharded,
         )
-        plan = needs.fill(choice[3:], self._memory, self._longest)
+        plan = needs.fill(choice[3:], self._memory, self._longest, self._most_cached(choice.ranks))
         return needs.resident, plan, needs.peaks(plan, self._longest)
 
     def _outline(self, bf16_lora: bool) -> list:
