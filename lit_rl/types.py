@@ -72,12 +72,16 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True)
 class Sample:
-    """One row of data. `metadata` holds every column but the prompt, and reward functions get them by name."""
+    """One row of data. `metadata` holds every column but the prompt, and reward functions get them by name.
+
+    `source` is the name of its data, if the DataModule was given several by name.
+    """
 
     id: int | str
     prompt: Prompt
     references: Sequence[str] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
 
 
 @dataclass(frozen=True)

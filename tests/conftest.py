@@ -14,8 +14,9 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path_factory, monkeypatch):
+def _with_nothing_left_over(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setattr("lit_rl.errors._said", {})
 
 
 def use_backend(monkeypatch, name):

@@ -91,6 +91,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
     return _plain(
         {
             "id": episode.sample.id,
+            **({"source": episode.sample.source} if episode.sample.source else {}),
             "group": episode.group,
             "prompt": episode.prompt,
             "completion": episode.steps[-1].action if episode.steps else "",

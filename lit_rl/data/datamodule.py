@@ -1,7 +1,10 @@
 """The LightningDataModule."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Protocol, cast, get_args
 
 import numpy as np
@@ -12,14 +15,18 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
+from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Recordings
 from lit_rl.data.samples import PromptOptions, Samples
-from lit_rl.data.sources import Source, read_source
+from lit_rl.data.sources import read_source
+from lit_rl.data.stream import Passes, Stream
 from lit_rl.errors import Ignoring, LitRLError, require
 
 Stage = Literal["train", "val", "test", "predict"]
 Overlong = Literal["error", "drop", "cut_left", "cut_right"]
+# jsonargparse tries these in order, and a dict is iterable too.
+Sources = str | Path | dict[str, str | Path | DataSource | Iterable[Any]] | Iterable[Any]
 SOURCES: tuple[Stage, ...] = ("train", "val", "test")
 FIRST_STAGE: dict[str, Stage] = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
@@ -57,12 +64,13 @@ class RLDataModule(LightningDataModule):
     Args:
         train: A file (.jsonl, .json, .csv, .tsv, .txt or .parquet, gzipped or not), a data set on the hub or in a
             folder (`name[:config][@split]`), a `datasets.Dataset`, a list of rows, or a built-in task: arithmetic,
-            review_openings, review_requests, running_totals or seeds.
-        val: Validation data, in any of those forms.
+            review_openings, review_requests, running_totals or seeds. It may also be a list of files, which are
+            joined, or a dict of sources by name, which are mixed. Each of those may be a `DataSource`.
+        val: Validation data, in any of those forms. Named sets are logged apart.
         test: Test data, in any of those forms. Prediction uses this, or else `val`, or else `train`.
         batch_size: Prompts in a rollout, over all devices. For recorded episodes, groups.
         val_batch_size: Prompts in a batch of validation, testing or prediction, over all devices.
-        val_split: Without `val`, how much of `train` to hold out for it: a share below 1, or a number of prompts.
+        val_split: Without `val`, how much of each source to hold out: a share below 1, or a number of prompts.
         prompt_column: The column that holds the prompt, as text or as a list of messages.
         prompt_template: Makes the prompt from columns instead, as in "Question: {question}".
         system_prompt: A system message for each prompt that has none. It makes text prompts chat prompts.
@@ -79,9 +87,9 @@ class RLDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: Source | None = None,
-        val: Source | None = None,
-        test: Source | None = None,
+        train: Sources | None = None,
+        val: Sources | None = None,
+        test: Sources | None = None,
         batch_size: int = 8,
         val_batch_size: int = 64,
         val_split: int | float = 0,
@@ -107,7 +115,9 @@ class RLDataModule(LightningDataModule):
             f"val_split must be a share below 1 or a whole number of prompts, not {val_split}.",
         )
         require(np.isfinite(score_weight), f"score_weight must be a finite number, not {score_weight}.")
-        self._sources = {"train": train, "val": val, "test": test}
+        self._sources = {
+            stage: named_sources(given, stage) for stage, given in zip(SOURCES, (train, val, test), strict=True)
+        }
         self._options = PromptOptions(prompt_column, prompt_template, system_prompt, as_chat, reference_column)
         require(self._options.fields, "prompt_template names no column, so all prompts would be alike. Add {a_column}.")
         self.batch_size = batch_size
@@ -121,11 +131,11 @@ class RLDataModule(LightningDataModule):
         self.tokenizer = tokenizer
 
         self._settings: _Settings | None = None
-        self._prompts: dict[str, Prompts] = {}
-        self._splits: dict[Stage, _Split] = {}
+        self._prompts: dict[tuple[Stage, Name], Prompts] = {}
+        self._splits: dict[tuple[Stage, Name], _Split] = {}
         self._loader: TrainingLoader | None = None
         self._filters: list[Ignoring] = []
-        self._restored = {"step": 0, "position": 0}
+        self._restored: dict[str, Any] = {"step": 0, "position": 0}
 
     def setup(self, stage: str | None = None) -> None:
         """Read and check the data that a stage needs, so that mistakes show before any weights load."""
@@ -135,9 +145,9 @@ class RLDataModule(LightningDataModule):
         if stage == "fit" and self.trainer is not None and self.trainer.global_step == 0:
             self._loader, self._restored = None, {"step": 0, "position": 0}  # a checkpoint is restored after this
         for needed in filter(self.has_data, SOURCES) if stage is None else [FIRST_STAGE[stage]]:
-            self._split(needed)
+            self._splits_of(needed)
         if stage == "fit" and self.has_data("val"):
-            self._split("val")
+            self._splits_of("val")
         elif stage == "fit":
             rank_zero_info("Training on every row, with no validation. To validate, set the data's val or val_split.")
 
@@ -149,16 +159,27 @@ class RLDataModule(LightningDataModule):
         RLDataModule.teardown(self, "")
 
     def has_data(self, stage: Stage) -> bool:
-        return self._sources[self._origin(stage)] is not None
+        return bool(self._sources[self._origin(stage)])
 
-    def columns(self, stage: Stage) -> frozenset[str]:
-        """The columns that reward functions can name in a stage. There are none if it has no data."""
-        return frozenset(self._split(stage).prompts.samples.columns if self.has_data(stage) else ())
+    def sources(self, stage: Stage) -> dict[Name, DataSource]:
+        """A stage's sources by name, each with the rewards that it inherits. One without a name is under `None`."""
+        found = dict(self._sources[self._origin(stage)])
+        for name, source in found.items():
+            if source.rewards is None and (trained := self._sources["train"].get(name)):
+                found[name] = replace(source, rewards=trained.rewards, reward_weights=trained.reward_weights)
+        return found
+
+    def columns(self, stage: Stage, source: Name = None) -> frozenset[str]:
+        """The columns that reward functions can name in a stage, or in one source. There are none without data."""
+        names = [source] if source else self.sources(stage)
+        return frozenset(column for name in names for column in self._split(stage, name).prompts.samples.columns)
 
     @property
     def recorded(self) -> bool:
         """Whether `train` holds recorded episodes."""
-        return self.has_data("train") and self._read("train").samples.recorded
+        kinds = {self._read("train", name).samples.recorded for name in self._sources["train"]}
+        require(len(kinds) < 2, "train mixes recorded episodes with prompts to play. Train on them in separate runs.")
+        return True in kinds
 
     @property
     def dropped(self) -> int:
@@ -166,38 +187,36 @@ class RLDataModule(LightningDataModule):
         return sum(len(prompts.dropped) for prompts in self._prompts.values())
 
     def train_dataloader(self) -> TrainingLoader:
-        split, policy = self._split("train"), self._policy
-        self._loader = TrainingLoader(
-            split.rows,
-            collate=split.recordings.batch if split.recordings else split.prompts.observation,
-            fits=split.prompts.fits,
-            batch_size=self.batch_size,
-            seed=policy.seed if policy else int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            shuffle=self.shuffle,
-            overfit=getattr(self.trainer, "overfit_batches", 0),
-            trainer=self.trainer if policy else None,  # another kind of module may not take one step a batch
+        splits, policy, overfit = self._splits_of("train"), self._policy, getattr(self.trainer, "overfit_batches", 0)
+        seed, shuffle = (
+            policy.seed if policy else int(os.environ.get("PL_GLOBAL_SEED", 0)),
+            self.shuffle and not overfit,
         )
+        passes = [Passes(name, split.rows, split.prompts.fits, seed, shuffle) for name, split in splits.items()]
+        stream = Stream(passes, [source.weight for source in self._sources["train"].values()])
+        trainer = self.trainer if policy else None  # another kind of module may not take one step a batch
+        self._loader = TrainingLoader(stream, partial(_mixed_batch, splits), self.batch_size, trainer, overfit)
         self._loader.load_state_dict(self._restored)
         return self._loader
 
-    def val_dataloader(self) -> EvaluationLoader:
+    def val_dataloader(self) -> Any:
         if self.has_data("val"):
             return self._evaluation_loader("val")
         # Lightning skips validation for an empty loader or a missing one, and warns about either.
         self._filters.append(Ignoring("Total length of `EvaluationLoader` across ranks is zero"))
         return EvaluationLoader(np.arange(0), list, self.val_batch_size)
 
-    def test_dataloader(self) -> EvaluationLoader:
+    def test_dataloader(self) -> Any:
         return self._evaluation_loader("test")
 
-    def predict_dataloader(self) -> EvaluationLoader:
+    def predict_dataloader(self) -> Any:
         return self._evaluation_loader("predict")
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The loader's state again, since Lightning restores a loader only in the middle of an epoch."""
         return dict(self._restored) if self._loader is None else self._loader.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = dict(state_dict)
         if self._loader is not None:
             self._loader.load_state_dict(state_dict)
@@ -227,27 +246,37 @@ class RLDataModule(LightningDataModule):
             return "test" if self.has_data("test") else self._origin("val") if self.has_data("val") else "train"
         return "train" if stage == "val" and self.val_split else stage
 
-    def _read(self, origin: Stage) -> Prompts:
-        if origin not in self._prompts:
-            source = self._sources[origin]
-            if source is None:
-                raise LitRLError(f"There is no {origin} data. Set {origin}{' or val_split' * (origin == 'val')}.")
+    def _read(self, origin: Stage, name: Name) -> Prompts:
+        if (origin, name) not in self._prompts:
+            source, options = self._sources[origin][name], self._options
+            for each in filter(None, (self._sources["train"].get(name), source)):
+                options = each.options(options)
             settings = self._settings = self._settings or self._current_settings()
             overlong = "error" if self.overlong == "drop" else self.overlong
             chat = ChatFormat(settings.tokenizer, self.chat_template_kwargs, settings.max_prompt_tokens, overlong)
-            table = read_source(source, origin, self._options.fields)
-            samples = Samples(table, self._options, settings.has_environment)
-            self._prompts[origin] = Prompts(samples, chat, self.overlong == "drop", settings.decoder_start_token_id)
-        return self._prompts[origin]
+            try:
+                samples = Samples(read_source(source.data, origin, options.fields), options, settings.has_environment)
+                prompts = Prompts(samples, chat, self.overlong == "drop", settings.decoder_start_token_id)
+            except LitRLError as error:
+                if name:
+                    error.args = (f"In the source {name!r}: {error}",)
+                raise
+            self._prompts[origin, name] = prompts
+        return self._prompts[origin, name]
 
-    def _split(self, stage: Stage) -> _Split:
-        if stage not in self._splits:
+    def _splits_of(self, stage: Stage) -> dict[Name, _Split]:
+        origin = self._origin(stage)
+        require(self._sources[origin], f"There is no {origin} data. Set {origin}{' or val_split' * (origin == 'val')}.")
+        return {name: self._split(stage, name) for name in self._sources[origin]}
+
+    def _split(self, stage: Stage, name: Name) -> _Split:
+        if (stage, name) not in self._splits:
             origin, training = self._origin(stage), stage == "train"
-            prompts = self._read(origin)
+            prompts = self._read(origin, name)
             rows = self._hold_out(prompts, training) if origin == "train" and self.val_split else prompts.rows
-            recordings = Recordings(prompts, self.score_weight) if training and prompts.samples.recorded else None
-            self._splits[stage] = _Split(prompts, prompts.screen(rows, lazily=training), recordings)
-        return self._splits[stage]
+            recordings = Recordings(prompts, self.score_weight) if training and self.recorded else None
+            self._splits[stage, name] = _Split(prompts, prompts.screen(rows, lazily=training), recordings)
+        return self._splits[stage, name]
 
     def _hold_out(self, prompts: Prompts, training: bool) -> NDArray[np.int64]:
         """One side of `val_split`. The run's seed plays no part, so that runs can be compared."""
@@ -259,6 +288,22 @@ class RLDataModule(LightningDataModule):
             rank_zero_info(f"{name}: {count:,} of {total:,} prompts are held out for validation.")
         return prompts.rows[held_out != training]
 
-    def _evaluation_loader(self, stage: Stage) -> EvaluationLoader:
-        split = self._split(stage)
-        return EvaluationLoader(split.rows, split.prompts.observation, self.val_batch_size)
+    def _evaluation_loader(self, stage: Stage) -> Any:
+        """One loader, or a dict of them by name."""
+        splits = self._splits_of(stage)
+        loaders = {
+            name: EvaluationLoader(split.rows, partial(_named_batch, splits, name), self.val_batch_size)
+            for name, split in splits.items()
+        }
+        return loaders.get(None, loaders)
+
+
+def _mixed_batch(splits: dict[Name, _Split], items: list[tuple[Name, int]]) -> Any:
+    def alone(split: _Split, row: int) -> Any:
+        return split.recordings.batch([row]) if split.recordings else split.prompts.observation([row])
+
+    return join([(name, alone(splits[name], row)) for name, row in items])
+
+
+def _named_batch(splits: dict[Name, _Split], name: Name, rows: list[int]) -> Any:
+    return _mixed_batch(splits, [(name, row) for row in rows])

@@ -92,10 +92,9 @@ class RLModule(LightningModule):
         # Only the forward passes run in mixed precision, and they see to that themselves.
         with networks.backend.running(), torch.autocast(self.device.type, enabled=False):
             self.collecting = True
-            collection = run.source.rollout(self.global_step, batch, self.rewards, self.trainer, phase)
+            collection = run.source.rollout(self.global_step, batch, run.scoring.rewards["train"], self.trainer, phase)
             self.collecting = False
-            weights = {name: term.weight for name, term in self.rewards.terms.items()}
-            rollout = Rollout.from_episodes(collection.episodes, self.device, weights)
+            rollout = Rollout.from_episodes(collection.episodes, self.device, run.scoring.weights)
             with phase("score"):
                 rollout, head_start = score(rollout, networks, settings, terms, run.learner.split)
                 rollout = assign_credit(rollout, settings, statistics.entropy_threshold)

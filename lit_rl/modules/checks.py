@@ -8,14 +8,12 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Sto
 
 from lit_rl import _lightning
 from lit_rl.data import RLDataModule
-from lit_rl.data.datamodule import Stage
 from lit_rl.errors import LitRLError, require
 from lit_rl.models.source import ModelSource
 from lit_rl.modules import strategies
 from lit_rl.modules.rates import check_end
 from lit_rl.modules.settings import Settings
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import RewardSet
 
 REFUSED_CALLBACKS = {
     LearningRateFinder: "Tuner.lr_find looks for the rate at which the loss falls fastest, and this loss doesn't show "
@@ -24,12 +22,6 @@ REFUSED_CALLBACKS = {
     "decide here. Micro-batches follow the card by themselves: see `lit-rl doctor -c CONFIG`.",
     StochasticWeightAveraging: "StochasticWeightAveraging copies the module before its weights load, so it has "
     "none to average. Use WeightAveraging, which takes the same equal average by default.",
-}
-SPLITS: dict[str, list[Stage]] = {
-    "fit": ["train", "val"],
-    "validate": ["val"],
-    "test": ["test"],
-    "predict": ["predict"],
 }
 
 
@@ -78,23 +70,10 @@ def check_seeds(seed: int, ranks: Ranks) -> None:
     require(len(set(seeds)) == 1, f"The ranks' seeds are {seeds}, but they share each batch. Give all one seed.")
 
 
-def check_data(
-    data: RLDataModule | None, stage: str, settings: Settings, rewards: RewardSet, measures: RewardSet
-) -> None:
-    plays, recorded = settings.environment is not None, stage != "predict" and data is not None and data.recorded
-    require(
-        stage == "predict" or rewards.terms or plays or recorded,
-        "Nothing gives a reward. Pass `rewards`, or an `environment`, or train on recorded episodes.",
-    )
-    if stage == "fit":
-        settings.check_credit(several_turns=plays or recorded)
-    if data is None:
-        return
-    if stage == "fit":
+def check_training_data(data: RLDataModule | None, settings: Settings) -> None:
+    settings.check_credit(several_turns=settings.environment is not None or bool(data and data.recorded))
+    if data is not None:
         check_batch_size(data.batch_size, settings)
-    for split in filter(data.has_data, SPLITS[stage]):
-        for functions in [rewards] if split == "train" else [rewards, measures]:
-            functions.check_columns(data.columns(split), plays)
 
 
 def check_batch_size(prompts: int, settings: Settings) -> None:

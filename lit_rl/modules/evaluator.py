@@ -9,10 +9,10 @@ from lightning import Trainer
 from torch import nn
 
 from lit_rl.keys import Stream
+from lit_rl.modules.scoring import Scoring
 from lit_rl.modules.source import RolloutSource
 from lit_rl.modules.statistics import EvaluationStatistics
 from lit_rl.observation import Observation
-from lit_rl.rewards import RewardSet
 from lit_rl.rollout.collector import Collection
 from lit_rl.types import Rollout
 
@@ -21,8 +21,6 @@ class Evaluator:
     """One pass over the loaders of a stage.
 
     Args:
-        rewards: What scores the episodes.
-        measures: Functions that are only logged.
         statistics: The module's, by stage. With several loaders, each gets its own there, beside the stage's.
     """
 
@@ -30,17 +28,20 @@ class Evaluator:
         self,
         trainer: Trainer,
         source: RolloutSource,
-        rewards: RewardSet,
-        measures: RewardSet,
+        scoring: Scoring,
         statistics: nn.ModuleDict,
     ) -> None:
-        self._trainer, self._source, self._rewards, self._measures = trainer, source, rewards, measures
+        self._trainer, self._source, self._measures = trainer, source, scoring.measures
+        *_, self._rewards = scoring.rewards.values()  # the run's last split is the one that is evaluated
         loaders: Any
         stage, loaders = ("test", trainer.test_dataloaders) if trainer.testing else ("val", trainer.val_dataloaders)
         names = (
             loaders if isinstance(loaders, Mapping) else range(len(loaders)) if type(loaders) in (list, tuple) else ()
         )
-        self._prefixes = [stage, *(f"{stage}/{name}" for name in names if len(names) > 1)]
+        self._prefixes = [
+            stage,
+            *(f"{stage}/{name}" for name in names if len(names) > 1 or isinstance(loaders, Mapping)),
+        ]
         self._statistics: list[Any] = []
         for key in [] if trainer.predicting else [stage, *(f"{stage}/{i}" for i in range(len(self._prefixes) - 1))]:
             if key not in statistics:

@@ -15,11 +15,11 @@ from lit_rl.modules import checks, strategies
 from lit_rl.modules.evaluator import Evaluator
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.loading import require_arguments
+from lit_rl.modules.scoring import Scoring
 from lit_rl.modules.sizing import plan_memory
 from lit_rl.modules.source import RolloutSource
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import RewardSet
 
 if TYPE_CHECKING:
     from lit_rl.modules.base import RLModule
@@ -46,13 +46,10 @@ class Run:
         checks.check_models(models.policy, models.others, settings, module.tokenizer)
         Storage(trainer.strategy).install()
         vars(trainer.strategy)["process_dataloader"] = keeping_rows
-        self._scorers = module.rewards, module.val_metrics
-        if stage == "predict" and self._data is not None:
-            possible = module.rewards.where_possible(self._data.columns("predict"), module.has_environment)
-            self._scorers = possible, RewardSet(None)
-        checks.check_data(self._data, stage, settings, *self._scorers)
-        for functions in self._scorers:
-            functions.setup(trainer.strategy.root_device, offload=strategies.shards(trainer))
+        if stage == "fit":
+            checks.check_training_data(self._data, settings)
+        self.scoring = Scoring(module.rewards, module.val_metrics, self._data, stage, settings)
+        self.scoring.setup(trainer.strategy.root_device, offload=strategies.shards(trainer))
         self.backend = backends.choose(trainer.strategy.root_device, settings.compile)
         self._memory = min(self.ranks.gather(self.backend.memory() or 0))  # after reward models, before ours
 
@@ -78,17 +75,17 @@ class Run:
         self.learner.warm_up(self._module._terms())
 
     def start_evaluation(self) -> None:
-        self.evaluator = Evaluator(self._trainer, self.source, *self._scorers, self._module.episode_metrics)
+        self.evaluator = Evaluator(self._trainer, self.source, self.scoring, self._module.episode_metrics)
 
     def end_evaluation(self) -> None:
         self._module.last_evaluation = self.evaluator.results()
         self.log(self._module.last_evaluation)
 
     def batch(self, given: Any) -> Any:
-        """A batch of rows from the user's own loader, tokenised."""
+        """Rows from the user's own loader, tokenised. They are rank 0's, since each may shuffle in its own way."""
         if isinstance(given, Observation | RecordedBatch):
             return given
-        rows, settings = self.ranks.gather(rows_of(given))[0], self._module._settings  # ranks may shuffle unalike
+        rows, settings = self.ranks.gather([] if self.ranks.rank else rows_of(given))[0], self._module._settings
         if self._trainer.training:
             checks.check_batch_size(len(rows), settings)
         return observation_of(rows, self._module, self._module.has_environment)
@@ -105,7 +102,6 @@ class Run:
             logger.save()
 
     def close(self) -> None:
-        for functions in self._scorers:
-            functions.close()
+        self.scoring.close()
         if hasattr(self, "source"):
             self._module.networks.close()

@@ -1,6 +1,6 @@
 """Where rollouts come from: the policy as it is now, the sampler, the environment and the rewards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +23,8 @@ from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Sampler
 from lit_rl.types import Episode, Sampling
 
+BySource = Mapping[str | None, RewardSet]
+
 
 @dataclass
 class RolloutSource:
@@ -44,7 +46,7 @@ class RolloutSource:
     policy: PolicyCopy | None = None
 
     def rollout(
-        self, number: int, batch: Observation | RecordedBatch, rewards: RewardSet, trainer: Trainer, phase: Phases
+        self, number: int, batch: Observation | RecordedBatch, rewards: BySource, trainer: Trainer, phase: Phases
     ) -> Collection:
         """The episodes to train on. Their random numbers follow from the rollout's number."""
         settings = self.settings
@@ -53,7 +55,7 @@ class RolloutSource:
         return collect_with_spares(collect, len(batch), settings.spare_prompts, settings.advantage.credit)
 
     def collector(
-        self, trainer: Trainer, rewards: RewardSet, sampling: Sampling, group_size: int, stream: Key, first: int = 0
+        self, trainer: Trainer, rewards: BySource, sampling: Sampling, group_size: int, stream: Key, first: int = 0
     ) -> Collector:
         return Collector(
             open_sampler=partial(self.open_sampler, trainer.global_step),

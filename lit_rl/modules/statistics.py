@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import isnan, nan
 from typing import Any
 
@@ -104,8 +105,21 @@ class TrainingStatistics(Statistics):
         super().__init__(settings)
         self.entropy_threshold = QuantileThreshold(1 - settings.top_entropy_fraction)
         self.kl, self.logprob_gap = MaskedKL("kl", per="sequence"), MaskedKL("abs")
+        self.sources: Any = nn.ModuleList()  # those of each named source, as it first comes
+        self._source_names: list[str] = []
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
+        self._update(rollout, collection)
+        for name in dict.fromkeys(filter(None, (episode.sample.source for episode in rollout.episodes))):
+            if name not in self._source_names:
+                self._source_names.append(name)
+                self.sources.append(TrainingStatistics(self._settings).to(self.reward.device))
+                self.sources[-1].reset()
+            part = _rows_of(rollout, [row for row, each in enumerate(rollout.episodes) if each.sample.source == name])
+            errors = [episode.error for episode in part.episodes if episode.error is not None]
+            self.sources[self._source_names.index(name)]._update(part, Collection(errors=errors))
+
+    def _update(self, rollout: Rollout, collection: Collection) -> None:
         super().update(rollout, collection)
         mask, old, sampled = rollout.mask, rollout.old_logprobs, rollout.sampler_logprobs
         self.counts.update("unmatched_steps", [episode.unmatched for episode in rollout.episodes])
@@ -120,12 +134,15 @@ class TrainingStatistics(Statistics):
 
     def compute(self) -> dict[str, float]:
         gaps = {"kl": self.kl, "logprob_gap": self.logprob_gap}  # in which a NaN is news
-        return super().compute() | {name: float(metric.compute()) for name, metric in gaps.items() if metric.count}
+        results = super().compute() | {name: float(metric.compute()) for name, metric in gaps.items() if metric.count}
+        for source, own in zip(self._source_names, self.sources, strict=True):
+            results |= {f"{source}/{name}": x for name, x in own.compute().items()} if own.reward.update_called else {}
+        return results
 
     def _results(self) -> Iterator[tuple[str, Any]]:
         yield from super()._results()
         yield "reward_std", self.reward.deviation()
-        yield "entropy_threshold", self.entropy_threshold.compute()
+        yield "entropy_threshold", self.entropy_threshold.compute() if self.entropy_threshold.update_called else nan
 
 
 class EvaluationStatistics(Statistics):
@@ -163,6 +180,12 @@ def arguments_of(metric: Any) -> dict[str, bool]:
     """What its `update` names, each with whether it is required."""
     parameters = inspect.signature(metric.update).parameters.values()
     return {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def _rows_of(rollout: Rollout, rows: list[int]) -> Rollout:
+    tensors: dict[str, Any] = {name: x[rows] for name, x in vars(rollout).items() if isinstance(x, Tensor)}
+    frozen = {name: x[rows] for name, x in rollout.frozen_logprobs.items()}
+    return replace(rollout, episodes=tuple(rollout.episodes[row] for row in rows), frozen_logprobs=frozen, **tensors)
 
 
 def _inputs(rollout: Rollout) -> dict[str, Any]:

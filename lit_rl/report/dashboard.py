@@ -4,7 +4,8 @@
 CHARTS = {
     "Reward": {
         "Reward": ["train/reward", "val/reward"],
-        "Reward by source": ["train/rewards/.+", "val/rewards/.+"],
+        "Reward by function": ["train/rewards/.+", "val/rewards/.+"],
+        "Reward by data set": ["(train|val)/(?!rewards/|reward_failures/|metrics/|losses/)[^/]+/reward"],
         "Pass@k": [r"val/pass_at_\d+"],
         "Your metrics": ["train/metrics/.+", "val/metrics/.+"],
         "Spread of reward": ["train/reward_std"],

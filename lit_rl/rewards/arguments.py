@@ -36,11 +36,12 @@ _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {
     "completions": lambda episode: _copy(completion_of(episode)),
     "completion_ids": lambda episode: list(episode.action_ids),
     "stop_reasons": lambda episode: StopReason.LENGTH if episode.truncated else episode.stop_reason,
-    # A data column of this name means the same thing, so it is passed as it is.
+    # A data column of one of these names is passed as it is.
     "references": lambda episode: _copy(episode.sample.metadata.get("references", list(episode.sample.references))),
+    "sources": lambda episode: _copy(episode.sample.metadata.get("sources", episode.sample.source)),
 }
 _ALWAYS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
-_ON_REQUEST = {"references", "stop_reasons"}
+_ON_REQUEST = {"references", "sources", "stop_reasons"}
 
 
 def choose_keywords(reward: Reward, columns: Collection[str], has_environment: bool) -> dict[str, bool]:
@@ -56,7 +57,7 @@ def choose_keywords(reward: Reward, columns: Collection[str], has_environment: b
             require(p.name in named, f"The reward {reward.name!r} is called with keywords. Remove the / after {p}.")
             if p.name not in chosen:
                 raise LitRLError(_explain_missing(reward.name, p.name, ours | _ON_REQUEST, columns))
-    if clashes := sorted((chosen & ours & set(columns)) - {"references"}):
+    if clashes := sorted((chosen & ours & set(columns)) - {"references", "sources"}):
         raise LitRLError(
             f"The data has a column {clashes[0]!r}, but the reward {reward.name!r} gets the trainer's own "
             f"{clashes[0]!r} under that name. Rename or remove the column."

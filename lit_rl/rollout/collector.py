@@ -1,6 +1,6 @@
 """From a batch to scored episodes: each rank plays and rewards its share, and then all hold the whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -17,7 +17,7 @@ from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet, TrainerState
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Sampler
-from lit_rl.types import Episode, Sampling
+from lit_rl.types import Episode, Sample, Sampling
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Collector:
     Attributes:
         open_sampler: Gives the sampler the current weights, and releases it afterwards. Every rank calls it.
         key: Names the random numbers of the prompt at a place in the batch.
+        rewards: Those of each source of data, and under `None` those of any other.
         positions: The model's limit on an episode's tokens.
         measures: Functions that are only logged.
         phase: Times a named part of the step.
@@ -61,7 +62,7 @@ class Collector:
     sampling: Sampling
     group_size: int
     key: Callable[[int], Key]
-    rewards: RewardSet
+    rewards: Mapping[str | None, RewardSet]
     state: TrainerState
     environment: EnvironmentFactory | None = None
     limits: EpisodeLimits = field(default_factory=EpisodeLimits)
@@ -79,7 +80,7 @@ class Collector:
             share = self._collect_share(batch, groups[self.ranks.rank :: self.ranks.size])
         except (LitRLError, RolloutAbandoned) as error:
             share = error  # every rank raises it, so that together they can still save a checkpoint
-        shares = self.ranks.gather(share)
+        shares = self.ranks.gather(share if isinstance(share, Exception) else _without_rows(share))
         shares[self.ranks.rank] = share  # a copy has lost its cause
         whole = Collection()
         for share in shares:
@@ -87,6 +88,7 @@ class Collector:
                 raise share
             whole.add(share)
         whole.episodes.sort(key=lambda episode: episode.group)
+        whole.episodes = _with_rows(whole.episodes, batch, groups)
         whole.errors = [episode.error for episode in whole.episodes if episode.error is not None]
         if whole.errors:
             warn(
@@ -131,17 +133,27 @@ class Collector:
             return loop.play(batch, groups, self.group_size, self.key)
 
     def _reward(self, episodes: list[Episode], environments: Sequence[Any] | None) -> Collection:
+        whole, wanted = Collection(), [self.rewards.get(each.sample.source, self.rewards[None]) for each in episodes]
+        for rewards in dict.fromkeys(wanted):
+            rows = [row for row, each in enumerate(wanted) if each is rewards]
+            theirs = None if environments is None else [environments[row] for row in rows]
+            whole.add(self._reward_with(rewards, [episodes[row] for row in rows], theirs))
+        return whole
+
+    def _reward_with(
+        self, rewards: RewardSet, episodes: list[Episode], environments: Sequence[Any] | None
+    ) -> Collection:
         rows = [row for row, episode in enumerate(episodes) if episode.error is None]
         judged = [episodes[row] for row in rows]
         if environments is not None:
             environments = [environments[row] for row in rows]
-        verdicts = self.rewards(judged, environments, self.state)
+        verdicts = rewards(judged, environments, self.state)
         for place, row in enumerate(rows):
             episode = replace(episodes[row], extras=verdicts.extras[place])
-            for name, term in self.rewards.terms.items():
+            for name, term in rewards.terms.items():
                 result = verdicts.results[name][place]
                 episode = add_reward(episode, name, result, weight=term.weight, score_weight=term.score_weight)
-            if environments is not None and _lost_every_reward(episode, self.rewards):
+            if environments is not None and _lost_every_reward(episode, rewards):
                 episode = replace(episode, score=None)
             episodes[row] = episode
         collection = Collection(episodes, verdicts.metrics, verdicts.failures)
@@ -152,6 +164,19 @@ class Collector:
                 measured.metrics[name] = [total for total in totals if total is not None]
             collection.add(Collection([], measured.metrics, measured.failures))
         return collection
+
+
+def _without_rows(share: Collection) -> Collection:
+    """Every rank has the batch, so its columns needn't travel."""
+    return replace(share, episodes=[replace(episode, sample=Sample(0, "")) for episode in share.episodes])
+
+
+def _with_rows(episodes: list[Episode], batch: Observation | RecordedBatch, groups: Sequence[int]) -> list[Episode]:
+    if isinstance(batch, RecordedBatch):
+        samples = [episode.sample for episode in batch.episodes if episode.group in groups]
+    else:
+        samples = [batch.samples[episode.group] for episode in episodes]
+    return [replace(episode, sample=sample) for episode, sample in zip(episodes, samples, strict=True)]
 
 
 def _lost_every_reward(episode: Episode, rewards: RewardSet) -> bool:

@@ -117,7 +117,11 @@ def test_the_glossary_names_every_logged_metric(tmp_path):
     fit(1, algorithm=PPO, rewards=share_of_a, val_metrics=by_place, val_samples=2, group_size=2, trainer=trainer)
 
     glossary = (REPOSITORY / "docs" / "metrics.md").read_text(encoding="utf-8")
-    patterns = [re.sub(r"<\w+>", ".+", name) for name in re.findall(r"`((?:train|val|time|perf)/[^`]+)`", glossary)]
+    patterns = [
+        re.sub(r"<\w+>", ".+", name)
+        for name in re.findall(r"`((?:train|val|time|perf)/[^`]+)`", glossary)
+        if "<set>" not in name
+    ]
     logged = read_runs([tmp_path])[0].metrics
     assert {"train/value_loss", "val/pass_at_2_se", "time/step"} <= set(logged)
     assert [name for name in logged if not any(re.fullmatch(pattern, name) for pattern in patterns)] == []

@@ -106,3 +106,18 @@ def test_losses_metrics_and_an_environment_come_from_yaml_and_back_from_the_chec
     loaded = GRPO.load_from_checkpoint("out/checkpoints/last.ckpt", trusted=True)
     assert (loaded._lacking, loaded.environment().turns) == ({}, 1)
     assert loaded.hparams.losses[0]["init_args"]["weight"] == 0.5
+
+
+def test_a_mixture_comes_from_yaml_and_its_saved_config_repeats_it(cli):
+    own = {"data": "val.jsonl", "weight": 3, "prompt_template": "h {prompt}", "rewards": {"b": "project_code.count_a"}}
+    data = {"train": {"plain": "train.jsonl", "own": own}, "val": {"own": "val.jsonl", "other": "rows.json"}}
+    Path("rows.json").write_text('{"prompt": "ab"}')  # which is no config
+    Path("mix.yaml").write_text(json.dumps({"data": data | {"batch_size": 4}}))
+    assert "val/own/reward" in cli("fit", "-c", "mix.yaml").out
+    last = read_history(Path("out"))[2]
+    assert (last["train/own/episodes"], last["train/plain/episodes"], last["val/own/episodes"]) == (12, 4, 3)
+    assert {"train/own/rewards/b", "train/plain/rewards/a", "val/own/rewards/b"} < set(last)
+    episodes = map(json.loads, Path("out/episodes.jsonl").read_text().splitlines())
+    assert {episode["source"] for episode in episodes} in ({"plain", "own"}, {"own"})
+    cli("fit", "-c", "out/config.yaml", "--data.train.own.weight", "1", "--data.val", "rows.json")
+    assert read_history(Path("out/run-2"))[2]["train/own/episodes"] == 8

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
+from tests.data.test_mixtures import mixture
 from tests.modules.test_parts import Between, Tokens
 from tests.scaling.runs import PROMPTS, Echo, early_letters, make_data, make_module, tiny
 
@@ -108,6 +109,11 @@ def recorded():
     return make_module(rewards=None, top_entropy_fraction=0.5), make_data(train=rows)
 
 
+def sources():
+    """A rank may get no prompt of a source."""
+    return make_module(), mixture(val_split=1)
+
+
 def own_parts():
     """A term with a frozen model, a metric, and a DataLoader."""
     module = make_module(losses=[Between(tiny("gpt2", seed=1))], metrics={"tokens": Tokens()}, micro_batch_tokens=16)
@@ -127,7 +133,7 @@ def preset(name):
 
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
-FAST += [own_parts]
+FAST += [own_parts, sources]
 SLOW = [multi_turn_ppo, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed, plain_hybrid]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}
