@@ -78,6 +78,12 @@ def spare_unchanged_weights(callback: WeightAveraging) -> None:
         callback._kwargs["avg_fn"] = average if isinstance(average, _Sparing) else _Sparing(average)
 
 
+def averaged_modules(trainer: Any) -> list[Any]:
+    """The copies that WeightAveraging swaps in for each validation, even after its fit."""
+    averages = (each._average_model for each in trainer.callbacks if isinstance(each, WeightAveraging))
+    return [average.module for average in averages if average is not None]
+
+
 class _Sparing:
     def __init__(self, average: Any) -> None:
         self._average = average

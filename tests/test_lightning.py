@@ -148,6 +148,8 @@ def test_weight_averaging_takes_its_function_late():
         _lightning.spare_unchanged_weights(callback)
 
     run(callback := EMAWeightAveraging(decay=0.9), prepare=prepare)
+    trainer = make_trainer(callback)
+    assert [type(each) for each in _lightning.averaged_modules(trainer)] == [Plain], "`_average_model` has moved"
     same = torch.linspace(1, 2, 99).bfloat16()
     assert torch.equal(callback._average_model.avg_fn(same, same, 1), same), "`avg_fn` no longer comes from `_kwargs`"
 

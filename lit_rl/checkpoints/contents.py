@@ -39,6 +39,8 @@ class Contents:
         self._models = {role: origin.identify(network.model) for role, network in roles.items() if network}
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
+        if "lit_rl" in checkpoint:
+            return
         reference = self._networks.reference and self._networks.reference.state()
         names = self._reference_names()
         checkpoint["state_dict"] = tensors.compact(self._module, checkpoint["state_dict"])
@@ -50,11 +52,15 @@ class Contents:
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
             "files": origin.hub_files(self._networks.policy.model, self._module.tokenizer),
+            "has_reference": self._networks.reference is not None,
             "reference": {names[name]: weight for name, weight in (reference or {}).items()},
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         own, trainer = header(checkpoint), _lightning.trainer_of(self._module)
+        if own.get("restored"):
+            return
+        own["restored"] = True  # by the module's hook, or by `Storage` if a subclass has replaced that
         fitting = trainer is not None and trainer.state.fn == "fit"
         saved, weights = tensors.compact(self._module, checkpoint["state_dict"]), tensors.module_tensors(self._module)
         if fitting:  # under WeightAveraging, `state_dict` is the average
@@ -73,6 +79,14 @@ class Contents:
             self._resume(checkpoint)
         else:
             checkpoint.pop("callbacks", None)  # they belong to the training run
+            for average in _lightning.averaged_modules(trainer) if trainer else ():
+                average.load_state_dict(self._module.state_dict())
+
+    def began_alike(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether this policy started from the weights that the checkpoint's did."""
+        return (
+            checkpoint["lit_rl"]["models"]["policy"]["starting_weights"] == self._models["policy"]["starting_weights"]
+        )
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         own, trainer = checkpoint["lit_rl"], self._module.trainer
@@ -80,7 +94,7 @@ class Contents:
             checkpoint.get("optimizer_states"),
             "The checkpoint holds only weights, so a run can't resume from it. Export it, and start a run from that.",
         )
-        if own["models"]["policy"]["starting_weights"] != self._models["policy"]["starting_weights"]:
+        if not self.began_alike(checkpoint):
             message = f"The checkpoint's run began from another model than this policy: {_name(own['models'])}."
             require(
                 own["reference"] or not self._networks.reference,

@@ -17,7 +17,7 @@ from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
 from lit_rl.errors import require
 from lit_rl.models.lora import import_peft, unwrap
-from lit_rl.models.precision import weight_types
+from lit_rl.models.precision import cast_weights
 from lit_rl.models.source import ModelSource
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
@@ -51,9 +51,7 @@ def export(
     policy = own["models"]["policy"]
     require(policy["lora"] or not adapter, f"{checkpoint} has no LoRA adapter. Export it whole instead.")
     model = rebuild(contents, base, trust_remote_code, with_base=not adapter)
-    type_of = weight_types(model, getattr(torch, own["policy_dtype"]))
-    for name, weight in model.named_parameters():
-        weight.data = weight.data.to(type_of(name))
+    cast_weights(model, getattr(torch, own["policy_dtype"]))
 
     left_out = {CONFIG, ADAPTER_CONFIG}  # save_pretrained writes the one that applies
     if adapter:
@@ -101,8 +99,9 @@ def _load_base(name: str, dtype: str, trust_remote_code: bool) -> Any:
 @contextmanager
 def _as_source(hub_files: dict[str, bytes], trust_remote_code: bool) -> Iterator[ModelSource]:
     with TemporaryDirectory() as folder:
-        contents = {name: data for name, data in hub_files.items() if name != ADAPTER_CONFIG}
-        _unpack(contents | {CONFIG: json.dumps(_without_code(contents[CONFIG])).encode()}, Path(folder))
+        contents = {name: data for name, data in hub_files.items() if name not in (CONFIG, ADAPTER_CONFIG)}
+        # The config goes last, over any file that has its name in another spelling.
+        _unpack(contents | {CONFIG: json.dumps(_without_code(hub_files[CONFIG])).encode()}, Path(folder))
         yield ModelSource(folder, trust_remote_code)
 
 

@@ -21,6 +21,7 @@ from lit_rl.errors import LitRLError, require, summarise
 
 PUBLIC = "", ".advantages", ".aggregations", ".envs", ".losses", ".metrics", ".objectives", ".rewards", ".samplers"
 DEEPEST, LONGEST = 12, 1000  # beyond which a value is data, and no setting
+ANY_TEXT = "any text"
 NEVER_STORED = "trust_remote_code"
 
 
@@ -37,7 +38,8 @@ def describe(value: Any, name: str = "", depth: int = 0) -> Any:
     value = str(value) if isinstance(value, Path) else value.pattern if isinstance(value, re.Pattern) else value
     if type(value) is partial and getattr(value.func, "__module__", "").startswith("jsonargparse"):
         value = partial(value.args[-1], **value.keywords)  # a config's factory, whose class comes last
-    if is_credential(name, value):
+    wrapped = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Mapping)  # as in a SecretStr
+    if is_credential(name, ANY_TEXT if wrapped else value):
         return {"unnamed": "a credential"}
     if value is None or type(value) in (bool, int, float, str) or (type(value) is dict and [*value] == ["unnamed"]):
         return value
@@ -64,8 +66,17 @@ def revive(description: Any, trusted: bool) -> Any:
     except Exception as error:  # whatever a module does as it is imported, or a class with these arguments
         raise LitRLError(f"making it raised {summarise(error)}") from error
     # An object's attributes are only a guess at its arguments.
-    require(describe(value) == describe(description), "its arguments can't be told from its attributes")
+    require(_agrees(describe(value), describe(description)), "its arguments can't be told from its attributes")
     return value
+
+
+def _agrees(found: Any, stored: Any) -> bool:
+    """Whether all that was stored is there. A class may have gained arguments since."""
+    if isinstance(found, dict) and isinstance(stored, dict):
+        return all(key in found and _agrees(found[key], item) for key, item in stored.items())
+    if isinstance(found, list | tuple) and isinstance(stored, list | tuple):
+        return len(found) == len(stored) and all(map(_agrees, found, stored))
+    return found == stored
 
 
 def _revive(description: Any, trusted: bool) -> Any:

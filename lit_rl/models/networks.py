@@ -15,7 +15,7 @@ from lit_rl.models.check import plain_by_design, tuned_path_mismatch
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.memory import Plan
 from lit_rl.models.network import Network, Scores
-from lit_rl.models.precision import widen_base
+from lit_rl.models.precision import cast_weights, widen_base
 from lit_rl.models.reference import Frozen, Reference
 from lit_rl.models.sharding import from_first_rank, shard, whole
 from lit_rl.ranks import Ranks
@@ -81,6 +81,9 @@ class Networks(nn.Module):
         for network in filter(None, (self.policy, self.critic, *self._copies)):
             network.backend = backend
             widen_base(network.model, autocast)
+        if autocast and not self.sharded:
+            for network in self._copies:
+                cast_weights(network.model, autocast)
 
     def follow(self, plan: Plan) -> None:
         self.backend.micro_batch_tokens = plan.micro_batch_tokens

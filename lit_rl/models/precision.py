@@ -19,6 +19,12 @@ def weight_types(model: Any, dtype: torch.dtype | None) -> Callable[[str], torch
     return lambda name: torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
 
 
+def cast_weights(model: Any, dtype: torch.dtype) -> None:
+    type_of = weight_types(model, dtype)
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.to(type_of(name))
+
+
 def fp32_layers(model: Any, autocast: torch.dtype | None) -> Forwards:
     """Forwards that keep autocast out of the linear layers with such weights."""
     if not model._get_dtype_plan(autocast):

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import AttributeDict
 from torch import nn
 from torch.optim import Optimizer
 
@@ -209,6 +210,17 @@ class RLModule(LightningModule):
         groups = [{"params": weights, "lr": lr} for weights, lr in self._parameter_groups()]
         return build_optimizer(self._settings, groups, scaled=self.trainer.precision == "16-mixed")
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._contents.add_to(checkpoint)  # for a subclass to see after super(). Without it, `Storage` does this
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._contents.restore(checkpoint)  # likewise
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get. A subclass's `save_hyperparameters` may have added objects, or a key."""
+        return AttributeDict(hparams.describe(super().hparams_initial))
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         require(
             hasattr(self, "networks") or self._running is None,
@@ -218,6 +230,7 @@ class RLModule(LightningModule):
             return super().to(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._load()  # after ddp_spawn, the trained weights come back to a module that has none yet
         tensors.expand(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -7,7 +7,10 @@ from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 
 from lit_rl import _lightning
 from lit_rl.callbacks import Checkpoints
+from lit_rl.data import RecordedBatch
+from lit_rl.data.rows import rows_of
 from lit_rl.errors import Ignoring
+from lit_rl.observation import Observation
 
 FALSE_ALARMS = (
     r"Found \d+ module\(s\) in eval mode",  # dropout is off on purpose
@@ -49,7 +52,8 @@ class Lifecycle(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        _lightning.set_log_batch_size(trainer, len(batch))
+        rows = batch if isinstance(batch, Observation | RecordedBatch) else rows_of(batch)
+        _lightning.set_log_batch_size(trainer, len(rows))
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         _lightning.set_log_step(trainer, trainer.global_step)

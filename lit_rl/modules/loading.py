@@ -1,6 +1,7 @@
 """Making a module from a checkpoint."""
 
 import inspect
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,32 +48,59 @@ def load_from_checkpoint(
     stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else checkpoint.get("hyper_parameters", {})
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    def takes(name: str) -> bool:
+        return (takes_any or name in parameters) and name not in given
+
     arguments, lacking = {}, {}
     for name, description in stored.items():
-        if (takes_any or name in parameters) and name not in (*given, "tokenizer", hparams.NEVER_STORED):
+        if takes(name) and name not in ("tokenizer", hparams.NEVER_STORED):
             try:
                 arguments[name] = hparams.revive(description, trusted)
             except LitRLError as reason:
                 lacking[name] = str(reason)
+    trust = given.get(hparams.NEVER_STORED, False)
+    if arguments.get("critic") and not _at_hand(arguments["critic"], trust):
+        lacking["critic"] = f"{arguments.pop('critic')!r} can't be loaded"
     if "rewards" in lacking:
         arguments.pop("reward_weights", None)
-    if lacking.keys() - EVALUATING - {"policy", "lora"}:  # it can't train, and the rest may not suit the defaults
+    if cannot_train := lacking.keys() - EVALUATING - {"policy"}:  # and then the rest may not suit the defaults
         arguments = {name: value for name, value in arguments.items() if name not in TRAINING}
-    trust = given.get(hparams.NEVER_STORED, False)
-    if "policy" not in given and ("lora" in lacking or not _at_hand(arguments.get("policy"), trust)):
-        lacking.pop("lora", None)
-        lacking["policy"] = "the KL reference is the starting policy, which the checkpoint doesn't hold"
-        arguments |= {"policy": rebuild(checkpoint, None, trust), "lora": None}
     if "tokenizer" not in given:
         arguments["tokenizer"] = stored_tokenizer(own["files"], trust)
-    module = cls(**{name: x for name, x in arguments.items() if takes_any or name in parameters} | given)
+
+    def build(**models: Any) -> Any:
+        module = _construct(cls, {name: x for name, x in (arguments | models).items() if takes(name)}, given)
+        module._saved_autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(own["policy_dtype"])
+        module._models.had_reference = own.get("has_reference") and not cannot_train and "kl_coef" not in given
+        module.configure_model()
+        return module
+
+    named = "policy" in given or ("lora" not in lacking and _at_hand(arguments.get("policy"), trust))
+    module = build() if named else None
+    if module is None or not ("policy" in given or module._contents.began_alike(checkpoint)):
+        if "lora" not in lacking:
+            lacking["policy"] = "the KL reference is the starting policy, which is not at hand"
+        module = build(policy=rebuild(checkpoint, None, trust), lora=None)
+    # A subclass may have supplied it again by itself.
+    module._lacking = {
+        name: why for name, why in lacking.items() if name == "policy" or module.hparams.get(name) != stored[name]
+    }
     module.hparams.update({name: value for name, value in stored.items() if name not in given})
-    module._lacking = lacking
-    module._saved_autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(own["policy_dtype"])
-    module.configure_model()
     module.on_load_checkpoint(checkpoint)
     module._contents.restore(checkpoint)
     return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+
+
+def _construct(cls: Any, stored: dict[str, Any], given: dict[str, Any]) -> Any:
+    """A subclass that passes `**kwargs` on may set some of the stored arguments itself."""
+    try:
+        return cls(**stored, **given)
+    except TypeError as error:
+        twice = re.search(r"multiple values for (?:keyword )?argument '(\w+)'", str(error))
+        if not (twice and twice[1] in stored):
+            raise
+        return _construct(cls, {name: value for name, value in stored.items() if name != twice[1]}, given)
 
 
 def require_arguments(lacking: dict[str, str], stage: str, needs_reference: bool) -> None:

@@ -26,6 +26,7 @@ class Models:
         self.policy = ModelSource(settings.policy, trust)
         self.critic = None if critic is None else ModelSource(critic, trust, "critic")
         self.frozen: dict[str, ModelSource] = {}
+        self.had_reference = False  # in the run that a checkpoint came from, where a callback may have set kl_coef
         known = {"entropy", REFERENCE, *["values"] * values}
         for term in terms:
             for name, model in term.models.items():
@@ -47,7 +48,8 @@ class Models:
     def needs_reference(self) -> bool:
         settings = self._settings
         by_metrics = any("ref_logprobs" in arguments_of(metric) for metric in settings.metrics.values())
-        return settings.kl_coef > 0 or by_metrics or any(REFERENCE in term.needs for term in settings.losses)
+        by_terms = any(REFERENCE in term.needs for term in settings.losses)
+        return settings.kl_coef > 0 or by_metrics or by_terms or self.had_reference
 
     @property
     def positions(self) -> int | None:

@@ -65,7 +65,6 @@ class PPO(RLModule):
 
     def _compose(self, given: PPOArguments) -> None:  # type: ignore[override]
         super()._compose(given, GAE(), values=True, critic=given.critic)
-        self.critic_source = self._models.critic
         self.critic_lr, self.value_head_lr = (
             self.lr if given.critic_lr is None else given.critic_lr,
             given.value_head_lr,

@@ -1,7 +1,8 @@
 """Learning rates: a function of the rollout alone, which has no state to resume, or else the user's scheduler's."""
 
 from collections.abc import Callable
-from math import cos, pi
+from functools import partial
+from math import cos, inf, pi
 from typing import Any
 
 import torch
@@ -20,10 +21,12 @@ DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def build_optimizer(settings: Settings, groups: list[dict[str, Any]], scaled: bool) -> Optimizer:
-    if settings.optimizer is None:
-        # Lightning leaves a fused optimizer's gradients scaled, and then they couldn't be clipped.
-        return torch.optim.AdamW(groups, weight_decay=0.0, fused=not scaled)
-    return settings.optimizer(groups)
+    rates = [group["lr"] for group in groups]
+    # Lightning leaves a fused optimizer's gradients scaled, and then they couldn't be clipped.
+    optimizer = (settings.optimizer or partial(torch.optim.AdamW, weight_decay=0.0, fused=not scaled))(groups)
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):  # a factory may have made its own groups
+        group["lr"] = rate
+    return optimizer
 
 
 def check_end(settings: Settings, trainer: Trainer) -> None:
@@ -53,7 +56,7 @@ class Rates:
         )
         own = [group["lr"] for group in self._groups]
         # An optimizer that came with rates of its own keeps them.
-        self._base = wanted if own == wanted() else (lambda: own) if scheduled else None
+        self._base, self._written = wanted if own == wanted() else lambda: own, own
         self._counts: dict[Any, int] = {}
         if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in self._schedulers):
             warn("ReduceLROnPlateau is yours to step: call self.lr_schedulers().step(metric) in on_validation_end.")
@@ -67,9 +70,11 @@ class Rates:
 
     def set(self) -> float:
         """Set the rates for the next rollout's updates, and give the first group's."""
-        if self._base and not self._schedulers:
-            for group, rate in zip(self._groups, self._base(), strict=False):
-                group["lr"] = rate * self._factor()
+        rates = [rate * self._factor() for rate in self._base()]
+        if rates != self._written and not self._schedulers:  # else what a hook has set stands
+            for group, rate in zip(self._groups, rates, strict=False):
+                group["lr"] = rate
+            self._written = rates
         return float(self._groups[0]["lr"])
 
     def advance(self, ends_epoch: bool) -> None:
@@ -99,7 +104,8 @@ class Rates:
     @property
     def _last_step(self) -> float:
         trainer = self._trainer
-        return trainer.max_steps if trainer.max_steps >= 0 else (trainer.max_epochs or 0) * trainer.num_training_batches
+        limits = trainer.max_steps, (trainer.max_epochs or -1) * trainer.num_training_batches
+        return min((limit for limit in limits if limit >= 0), default=inf)
 
     def _factor(self) -> float:
         step, schedule, warmup = self._trainer.global_step, self._settings.lr_schedule, self._settings.warmup_steps
@@ -107,7 +113,7 @@ class Rates:
         if callable(schedule):
             return rise * schedule(step)
         require(
-            schedule == "constant" or self._last_step < float("inf"),
+            schedule == "constant" or self._last_step < inf,
             f"The {schedule} lr_schedule needs to know where the run ends, and the data has no length. Set max_steps.",
         )
         return rise * DECAYS[schedule](max(0, step - warmup) / max(1, self._last_step - warmup))

@@ -25,7 +25,15 @@ def test_it_holds_what_trains_and_no_frozen_model():
     assert {name.partition(".")[0] for name in checkpoint["state_dict"]} == {"policy", "critic", "value_head"}
     trainable = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
     assert sum(weight.numel() for weight in checkpoint["state_dict"].values()) == trainable
-    assert checkpoint["lit_rl"].keys() == {"format", "position", "models", "policy_dtype", "files", "reference"}
+    assert checkpoint["lit_rl"].keys() == {
+        "format",
+        "position",
+        "models",
+        "policy_dtype",
+        "files",
+        "has_reference",
+        "reference",
+    }
     assert (checkpoint["lit_rl"]["format"], checkpoint["lit_rl"]["reference"]) == (1, {})
 
 

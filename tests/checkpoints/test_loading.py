@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 
 from lit_rl import GRPO, PPO, EpisodeLimits, LitRLError, LoRA, Sampling, advantages, aggregations, objectives, rewards
+from lit_rl.callbacks import AdaptiveKLController
 from lit_rl.checkpoints import export
 from lit_rl.checkpoints.hparams import describe, revive
 from lit_rl.envs import RunningTotal, Tools
@@ -30,6 +32,11 @@ class Judge:
 
     def __call__(self, completions):
         return [self.scale * score for score in early_letters(completions)]
+
+
+class Wrapped:
+    def __init__(self, value):
+        self._value = value
 
 
 class Doubling(Judge):
@@ -94,7 +101,7 @@ def test_a_trusted_checkpoint_gives_a_module_that_goes_on_as_the_unbroken_run(al
     assert fit(loaded, max_steps=2, ckpt_path=LAST).metrics == unbroken.metrics[1:]
 
 
-@pytest.mark.parametrize("start", ["by name", "an object", "deleted", "LoRA on an object"])
+@pytest.mark.parametrize("start", ["by name", "an object", "deleted", "replaced", "LoRA on an object"])
 def test_it_generates_from_the_checkpoint_alone_and_asks_for_the_rest_when_it_is_needed(start):
     base = save_model("base", "llama", TOKENIZER, tie_word_embeddings=True)
     policy = type(tiny()).from_pretrained(base) if "object" in start else base
@@ -104,6 +111,8 @@ def test_it_generates_from_the_checkpoint_alone_and_asks_for_the_rest_when_it_is
     )
     if start == "deleted":
         shutil.rmtree(base)
+    if start == "replaced":
+        save_model(base, "llama", TOKENIZER, seed=1, num_hidden_layers=1)
     loaded = GRPO.load_from_checkpoint(LAST)
     assert torch.equal(logits(loaded.networks.policy.model), logits(module.networks.policy.model))
     assert loaded.generate(["ab", "c"]) == module.generate(["ab", "c"])
@@ -123,6 +132,11 @@ def test_it_generates_from_the_checkpoint_alone_and_asks_for_the_rest_when_it_is
             fit(loaded)
 
 
+def test_a_class_may_have_gained_an_argument_since():
+    stored = [{"class_path": "lit_rl.objectives.Clipped", "init_args": {"epsilon": 0.1}}]
+    assert revive(stored, trusted=False) == [objectives.Clipped(0.1)]
+
+
 def test_an_object_that_would_come_back_changed_is_asked_for():
     trained(rewards=Doubling(1))
     with pytest.raises(LitRLError, match="arguments can't be told from its attributes"):
@@ -140,6 +154,7 @@ def test_a_part_that_is_missing_does_not_upset_the_others():
         Judge(1, KEY),
         Judge(1, url=f"http://me:{KEY}@localhost"),
         Judge(1, headers={"X-Id": KEY}),
+        Judge(1, Wrapped(KEY)),
         partial(Judge(1, KEY)),
     ],
 )
@@ -208,19 +223,53 @@ def test_a_stored_trust_remote_code_is_never_obeyed(planted):
     assert not Path("ran").exists()
 
 
-def test_a_subclass_may_save_its_own_hyperparameters():
+def test_a_subclass_may_save_its_own_hyperparameters_and_fix_others():
     class Mine(GRPO):
-        def __init__(self, policy, bonus, **settings):
-            super().__init__(policy, **settings)
+        def __init__(self, policy, bonus, api_key=None, **settings):
+            super().__init__(
+                policy, objective=objectives.CISPO(), rewards=lambda prompts: [0.0] * len(prompts), **settings
+            )
             self.save_hyperparameters()
 
-    trained(partial(Mine, bonus=3))
-    assert Mine.load_from_checkpoint(LAST).hparams.bonus == 3
+    module = Mine(save_model("base", "llama", TOKENIZER), 3, KEY, sampling=Sampling(2))
+    fit(module, max_steps=1, logger=CSVLogger("logs"), **SAVING)
+    assert KEY not in Path("logs/lightning_logs/version_0/hparams.yaml").read_text()
+    loaded = Mine.load_from_checkpoint(LAST, api_key=KEY)
+    assert loaded.hparams.bonus == 3
+    assert fit(loaded, max_steps=1).metrics
+
+
+def test_a_reference_that_a_controller_asked_for_is_the_starting_policy_again():
+    def run(module, steps, **options):
+        return fit(module, None, AdaptiveKLController(0.1), max_steps=steps, **options)
+
+    save_model("base", "llama", TOKENIZER)
+    run(make_module(policy="base", kl_coef=0, lr=1e-2), 1, **SAVING)
+    resumed = run(GRPO.load_from_checkpoint(LAST, trusted=True), 2, ckpt_path=LAST)
+    assert resumed.metrics == run(make_module(policy="base", kl_coef=0, lr=1e-2), 2).metrics[1:]
+
+
+def test_a_critic_that_is_gone_is_needed_only_to_train():
+    trained(PPO, critic=save_model("critic", "gpt2", TOKENIZER), critic_lr=0.01)
+    shutil.rmtree("critic")
+    loaded = PPO.load_from_checkpoint(LAST, trusted=True)
+    assert len(loaded.generate(["ab"])) == 1
+    with pytest.raises(LitRLError, match=r"without critic \('critic' can't be loaded"):
+        fit(loaded)
+
+
+@pytest.mark.slow
+def test_after_ddp_spawn_the_module_has_the_trained_weights(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    module = make_module(policy=save_model("base", "llama", TOKENIZER), lr=1e-2)
+    make_trainer(strategy="ddp_spawn", devices=2, max_steps=1, **SAVING).fit(module, make_data())
+    expected = logits(GRPO.load_from_checkpoint(LAST).networks.policy.model)
+    assert torch.equal(logits(module.networks.policy.model), expected)
+    assert not torch.allclose(expected, logits(tiny()), atol=0.01)
 
 
 def test_a_checkpoints_state_dict_loads_into_a_module():
     module, _ = trained(PPO, lora=LoRA(2))
     fresh = make_module(PPO, "base", lora=LoRA(2))
-    fresh.configure_model()
     fresh.load_state_dict(torch.load(LAST)["state_dict"])
     torch.testing.assert_close(fresh.state_dict(), module.state_dict(), rtol=0, atol=0)

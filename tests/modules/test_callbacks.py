@@ -97,6 +97,16 @@ def test_the_average_is_validated_and_exported_and_the_trained_weights_go_on():
     assert third.metrics == train(Callback(), 3, "unbroken")[1].metrics[2:]
 
 
+def test_the_trainer_that_averaged_validates_the_checkpoint_that_it_is_given():
+    saving = Checkpoints(every_n_steps=1, keep_last=None)
+    module, data = make_module(lr=1e-2), make_data(validate=True)
+    record = fit(
+        module, data, stock.EMAWeightAveraging(decay=0.5), saving, val_check_interval=1, enable_checkpointing=True
+    )
+    (metrics,) = module.trainer.validate(module, data, "checkpoints/step-000001.ckpt", verbose=False)
+    assert metrics == pytest.approx(record.evaluations[0])
+
+
 def test_averaging_leaves_a_frozen_base_and_a_rewards_lock_alone():
     class Client:
         def __init__(self):

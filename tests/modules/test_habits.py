@@ -115,6 +115,12 @@ def test_an_optimizer_and_a_scheduler_of_ones_own_keep_their_rates_through_a_res
     assert run(4, ckpt_path="last", **SAVING).metrics == unbroken.metrics[2:]
 
 
+def test_a_rate_that_a_hook_sets_stands_and_lr_overrides_a_factorys():
+    module = make_module(lr=0.3, optimizer=lambda groups: SGD([w for group in groups for w in group["params"]], 0.01))
+    module.on_train_batch_end = lambda *_: module.trainer.optimizers[0].param_groups[0].update(lr=0.2)
+    assert logged(fit(module), "lr") == [0.3, 0.2, 0.2]
+
+
 def test_two_things_that_would_move_the_rate_are_refused():
     with pytest.raises(LitRLError, match="would both set the rate"):
         fit(make_module(with_optimizer(halving("step")), warmup_steps=2))
@@ -125,8 +131,9 @@ def test_two_things_that_would_move_the_rate_are_refused():
 
 
 def test_a_decay_takes_its_length_from_max_epochs():
-    record = fit(make_module(lr=0.04, lr_schedule="linear"), max_steps=-1, max_epochs=2)
-    assert logged(record, "lr") == pytest.approx([0.04, 0.03, 0.02, 0.01])
+    for max_steps in (-1, 100):
+        record = fit(make_module(lr=0.04, lr_schedule="linear"), max_steps=max_steps, max_epochs=2)
+        assert logged(record, "lr") == pytest.approx([0.04, 0.03, 0.02, 0.01])
     with pytest.raises(LitRLError, match="max_steps or max_epochs"):
         fit(make_module(lr_schedule="linear"), max_steps=-1)
 
