@@ -1,6 +1,8 @@
 """The package's error and warning."""
 
 import warnings
+from importlib import import_module
+from types import ModuleType
 
 __all__ = ["LitRLError", "LitRLWarning"]
 
@@ -21,6 +23,15 @@ def require(condition: object, message: str) -> None:
     """Raise a `LitRLError` unless the condition holds."""
     if not condition:
         raise LitRLError(message)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a library that only one of the package's extras installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        cure = f'Install the {extra} extra: pip install ".[{extra}]"'
+        raise LitRLError(f"This needs {module}, which can't be imported ({error}). {cure}") from error
 
 
 def summarise(error: BaseException) -> str:

@@ -15,8 +15,8 @@ from transformers.initialization import no_init_weights
 
 from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
-from lit_rl.errors import require
-from lit_rl.models.lora import import_peft, unwrap
+from lit_rl.errors import import_extra, require
+from lit_rl.models.lora import unwrap
 from lit_rl.models.precision import weight_types
 from lit_rl.models.source import ModelSource
 
@@ -118,7 +118,7 @@ def _empty_model(hub_files: dict[str, bytes], name: str, trust_remote_code: bool
 
 
 def _add_adapter(model: Any, config: bytes) -> Any:
-    peft = import_peft()
+    peft = import_extra("peft", "lora")
     settings = _without_code(config) | {"inference_mode": False, "base_model_name_or_path": None}
     return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings))
 

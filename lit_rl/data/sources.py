@@ -1,10 +1,8 @@
 """Turns whatever the user gave as `train`, `val` or `test` into a `Table`."""
 
-import importlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from lit_rl.data.csv_files import read_csv
@@ -12,7 +10,7 @@ from lit_rl.data.json_files import read_json, read_json_lines
 from lit_rl.data.table import NumberedRows, Row, Table, suggest
 from lit_rl.data.tasks import TASKS
 from lit_rl.data.text_files import open_bytes, read_lines
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, import_extra, require
 from lit_rl.types import Sample
 
 Source = str | Path | Iterable[Any]
@@ -75,7 +73,7 @@ def _text_rows(path: Path, column: str) -> Iterator[tuple[int, Row]]:
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
-    arrow, parquet = _import_extra("pyarrow"), _import_extra("pyarrow.parquet")
+    arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
     try:
         with open_bytes(path) as file:
             for batch in parquet.ParquetFile(file).iter_batches(batch_size=1024):
@@ -92,7 +90,7 @@ def _load_data_set(source: str) -> Any:
     on_hub = HUB_NAME.fullmatch(name) and _suffix(path) not in SUFFIXES and not path.parent.is_dir()
     if not source or not (on_hub or path.is_dir()):
         raise _missing(source)
-    datasets = _import_extra("datasets")
+    datasets = import_extra("datasets", "data")
     try:
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
             saved = datasets.load_from_disk(str(path))
@@ -144,10 +142,3 @@ def _plain_row(row: Any) -> Any:
     if isinstance(row, Sample):
         return {"id": row.id, "prompt": row.prompt, "references": list(row.references), **row.metadata}
     return row.model_dump() if hasattr(row, "model_dump") else row  # eval-protocol's rows are pydantic models
-
-
-def _import_extra(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise LitRLError(f'This data needs {module}. Install the extra: pip install ".[data]"') from None

@@ -4,13 +4,12 @@ import json
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from lit_rl.errors import LitRLError, require, warn
+from lit_rl.errors import LitRLError, import_extra, require, warn
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def unwrap(model: Any) -> Any:
 
 
 def add_adapter(model: Any, lora: LoRA) -> Any:
-    peft = import_peft()
+    peft = import_extra("peft", "lora")
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
@@ -89,7 +88,7 @@ def add_adapter(model: Any, lora: LoRA) -> Any:
 
 
 def load_adapter(base: Any, name: str) -> Any:
-    return import_peft().PeftModel.from_pretrained(base, name, is_trainable=True)
+    return import_extra("peft", "lora").PeftModel.from_pretrained(base, name, is_trainable=True)
 
 
 def adapter_base(config_file: str) -> str:
@@ -97,11 +96,3 @@ def adapter_base(config_file: str) -> str:
     base = json.loads(Path(config_file).read_text(encoding="utf-8")).get("base_model_name_or_path")
     require(base, f"{config_file} names no base model. Set its base_model_name_or_path.")
     return base
-
-
-def import_peft() -> ModuleType:
-    try:
-        import peft
-    except ImportError:
-        raise LitRLError('LoRA needs peft. Install it with: pip install ".[lora]"') from None
-    return peft

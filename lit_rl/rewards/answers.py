@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from lit_rl.errors import require
-from lit_rl.rewards.texts import import_extra, with_references
+from lit_rl.errors import import_extra, require
+from lit_rl.rewards.texts import with_references
 from lit_rl.types import Prompt
 
 _NUMBER = re.compile(

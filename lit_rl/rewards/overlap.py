@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
-from lit_rl.errors import require
-from lit_rl.rewards.texts import import_extra, with_references
+from lit_rl.errors import import_extra, require
+from lit_rl.rewards.texts import with_references
 from lit_rl.types import Prompt
 
 RougeKind = Literal["rouge1", "rouge2", "rougeL"]

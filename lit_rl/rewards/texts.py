@@ -1,11 +1,9 @@
-"""What the built-in rewards share: reading completions and references, and finding optional libraries."""
+"""What the built-in rewards share: reading completions and references."""
 
 from collections.abc import Iterator, Sequence
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
 
 
@@ -35,10 +33,3 @@ def with_references(
 def _as_texts(cell: Any) -> list[str]:
     values = cell if isinstance(cell, list | tuple) else [cell]
     return [str(value) for value in values if value is not None and str(value).strip()]
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise LitRLError(f'This reward needs {module}. Install it with: pip install ".[{extra}]"') from error
