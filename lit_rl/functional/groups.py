@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.functional.masks import at_least_fp32
+from lit_rl.functional.masks import at_least_fp32, unit_for_squares
 
 
 class GroupStatistics(NamedTuple):
@@ -39,7 +39,8 @@ def group_statistics(scores: Tensor, group_ids: Tensor) -> GroupStatistics:
     # So can sums of turn rewards: 10.1 + 20.2 is not 30.3.
     differ = (shifted.abs() > 4 * torch.finfo(table.dtype).eps * best.abs()).any(dim=1, keepdim=True)
     centered = (shifted - shifted.nanmean(dim=1, keepdim=True)).where(scored & differ, 0)
-    std = (centered.square().sum(dim=1) / (count - 1).clamp(min=1)).sqrt()
+    unit = unit_for_squares(centered.abs().amax(dim=1))
+    std = ((centered / unit.unsqueeze(1)).square().sum(dim=1) / (count - 1).clamp(min=1)).sqrt() * unit
     return GroupStatistics(centered[group, place], std[group], count[group])
 
 

@@ -36,6 +36,11 @@ def require_same_shape(values: Tensor, mask: Tensor) -> None:
     )
 
 
+def unit_for_squares(largest: Tensor) -> Tensor:
+    """What to divide values of up to this size by, so that fp32 holds their squares. A power of 2 rounds nothing."""
+    return torch.ones_like(largest).masked_fill(largest > 2.0**40, 2.0**80)
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean of the values inside the mask, or 0 if there are none.
 
@@ -65,8 +70,9 @@ def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
     selected = select(values, mask)
     shifted = selected - selected[:1].detach()  # the mean of equal values can round away from them; that of zeros can't
     centered = shifted - shifted.mean()
-    variance = centered.square().sum() / max(len(selected) - 1, 1)
-    return selected.new_zeros(values.shape).masked_scatter(mask.bool(), centered / (variance + 1e-8).sqrt())
+    centered = centered / (unit := unit_for_squares(centered.abs().sum()))
+    variance = centered.square().sum() / max(len(selected) - 1, 1) + 1e-8 / unit / unit
+    return selected.new_zeros(values.shape).masked_scatter(mask.bool(), centered / variance.sqrt())
 
 
 def masked_quantile(values: Tensor, mask: Tensor, q: float) -> Tensor:

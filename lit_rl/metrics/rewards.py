@@ -8,6 +8,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from lit_rl.errors import require
 from lit_rl.functional import pass_at_k
+from lit_rl.functional.masks import unit_for_squares
 from lit_rl.metrics.base import Float32Metric
 
 
@@ -101,4 +102,5 @@ def _by_group(scores: Tensor, group_ids: Tensor) -> Tensor:
 
 def _deviation(values: Tensor) -> Tensor:
     shifted = values - values[:1]  # so that equal values give exactly 0
-    return (shifted - shifted.mean()).square().mean().sqrt()
+    unit = unit_for_squares(shifted.abs().sum())
+    return ((shifted - shifted.mean()) / unit).square().mean().sqrt() * unit
