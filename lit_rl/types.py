@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from math import nan
+from math import fabs, nan
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from lit_rl.errors import require
@@ -23,6 +23,15 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 TurnIndex = int | str
 REFERENCE = "reference"  # the starting policy's name among the frozen models
+LARGEST_REWARD = 1e30  # leaves room for weights and sums in fp32, which ends at 3e38
+A_REWARD = f"a finite number within ±{LARGEST_REWARD:g}"
+
+
+def is_reward(value: Any) -> bool:
+    try:
+        return fabs(value) <= LARGEST_REWARD
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,9 @@ class EvaluateResult:
     @classmethod
     def from_record(cls, record: Any) -> EvaluateResult | None:
         """Read a mapping or an object with these fields, such as eval-protocol's. An invalid score gives `None`."""
-        if _field(record, "is_score_valid") is False:
+        valid = _field(record, "is_score_valid")
+        require(not isinstance(valid, str), f"is_score_valid must be true or false, not the text {valid!r:.80}.")
+        if valid is not None and not valid:
             return None
         outputs = [
             StepOutput(_field(output, "step_index"), _field(output, "base_reward"), _field(output, "reason"))

@@ -2,7 +2,7 @@
 
 Python runs a handler only between bytecodes, so a rank that waits in a collective would notice nothing until the others
 had finished sampling. A thread therefore reads signals from Python's wakeup socket, and passes them on through the
-process group's store, which needs no rank's main thread.
+process group's store, which needs no rank's main thread. It also prods the main thread out of any reward function.
 """
 
 import os
@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
@@ -18,8 +19,17 @@ from typing import Any, ClassVar
 
 from torch.distributed import Store
 
+from lit_rl.rollout.interrupts import can_interrupt, interrupt
+
 POLL_SECONDS = 0.1
 SECONDS_TO_FOLLOW_A_FAILURE = 5.0
+SECONDS_BETWEEN_PRODS = 1.0  # for a reward to clean up, or to catch the interruption and go on
+PRODS_BEFORE_A_WARNING = 10
+STUCK = (
+    "\nA reward function can't be broken off, so the run saves only once it returns. Next time, run it in a worker "
+    "process with Reward(function, timeout=...).\n"
+)
+PROD = getattr(signal, "SIGURG", None)  # a real signal breaks off system calls, and this one is otherwise ignored
 
 
 class Listener:
@@ -37,13 +47,17 @@ class Listener:
         self.heard: int | None = None  # the first signal to reach any rank
         self._store, self._before_exit = store, before_exit
         self._interactive = hasattr(sys, "ps1")
+        self._main_thread, self._prods, self._next_prod = threading.get_ident(), 0, 0.0
         self._closed = threading.Event()
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         self._previous_socket = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
-        self._previous: dict[int, Any] = {number: signal.getsignal(number) for number in signals}
-        for number in self._previous:
+        self._signals = set(signals)
+        self._previous: dict[int, Any] = {number: signal.getsignal(number) for number in self._signals}
+        for number in self._signals:
             signal.signal(number, self._handle)
+        if PROD:
+            self._previous[PROD] = signal.signal(PROD, lambda *_: interrupt() if self.heard else None)
         self._thread = threading.Thread(target=self._watch, name="lit_rl signals", daemon=True)
         self._thread.start()
         self.open.append(self)
@@ -70,6 +84,7 @@ class Listener:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if number == signal.SIGTERM and callable(self._previous[number]):
             self._previous[number](number, frame)
+        interrupt()
 
     def _watch(self) -> None:
         interrupts = 0
@@ -77,7 +92,7 @@ class Listener:
             while not self._closed.is_set():
                 ready = select.select([self._reader], [], [], POLL_SECONDS)[0]
                 for number in self._reader.recv(64) if ready else b"":
-                    if number in self._previous:
+                    if number in self._signals:
                         self.heard = self.heard or number
                     interrupts += number == signal.SIGINT
                 if interrupts > 1 and not self._interactive:
@@ -87,6 +102,16 @@ class Listener:
                         self._exchange(self._store)
                     except RuntimeError:
                         self._store = None
+                self._prod()
+
+    def _prod(self) -> None:
+        if not self.heard:  # the handler makes the first attempt
+            self._next_prod = time.monotonic() + SECONDS_BETWEEN_PRODS
+        elif PROD and can_interrupt() and time.monotonic() > self._next_prod:
+            self._prods, self._next_prod = self._prods + 1, time.monotonic() + SECONDS_BETWEEN_PRODS
+            signal.pthread_kill(self._main_thread, PROD)
+            if self._prods == PRODS_BEFORE_A_WARNING:
+                os.write(2, STUCK.encode())
 
     def _exchange(self, store: Store) -> None:
         if store.check(["signal"]):

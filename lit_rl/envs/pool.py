@@ -11,19 +11,21 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from math import inf, isfinite
+from math import inf
 from typing import Any, Self
 
+from lit_rl.background import bypass_loop_if_blocked, resolve
 from lit_rl.chat import ChatFormat
 from lit_rl.envs.calls import read_calls, require_readable_calls
 from lit_rl.envs.protocol import Environment, EnvironmentFactory, EpisodeLimits, StepResult
-from lit_rl.envs.threads import EventLoop, Worker, resolve
+from lit_rl.envs.threads import Worker
 from lit_rl.envs.tools import ToolEnvironment, Tools
-from lit_rl.errors import LitRLError, require, warn
-from lit_rl.types import Prompt, Step, StopReason
+from lit_rl.errors import require, warn
+from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
 
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 1.0  # how long closing waits for calls that were given up on
+CLOSING_SECONDS = 10.0  # how long closing may hold up a run that is to stop
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,6 @@ class EnvironmentPool:
         self._seats: list[_Seat] = []
 
     def __enter__(self) -> Self:
-        self._events = EventLoop(self._limits.concurrency)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -82,20 +83,17 @@ class EnvironmentPool:
             _cancel(deaf, wait_for=deaf)
             for seat in self._seats:
                 if seat.worker.busy:
-                    stuck, seat.worker = seat.worker, Worker(self._events)
+                    stuck, seat.worker = seat.worker, Worker()
                     workers.append(seat.worker)
                     if seat.environment is None:  # the factory may yet return something to close
                         stuck.submit(seat.close)
-            closed = self._run({index: seat.close for index, seat in enumerate(self._seats)}, poll=lambda: None)
+            self._close_all()
         finally:
             for worker in workers:
                 worker.retire()
             for worker in workers:
                 if not worker.busy:
                     worker.join()
-            self._events.stop(GRACE_SECONDS, hung=any(seat.timed_out for seat in self._seats) or any(exception))
-        if failure := next((result for result in closed.values() if isinstance(result, Failure)), None):
-            warn(f"An environment could not be closed, so it may still hold resources:\n{failure.traceback}")
 
     @property
     def environments(self) -> list[Any]:
@@ -107,7 +105,7 @@ class EnvironmentPool:
         """Make and reset an environment for each (row, seed). Later calls add to the pool."""
         calls = {}
         for row, seed in requests:
-            seat = _Seat(Worker(self._events))
+            seat = _Seat(Worker())
             calls[len(self._seats)] = partial(seat.open, self._factory, row, seed)
             self._seats.append(seat)
         return list(self._run(calls, self._poll).values())
@@ -117,11 +115,34 @@ class EnvironmentPool:
         calls = {index: partial(self._seats[index].step, step, self._chat) for index, step in actions.items()}
         return self._run(calls, self._poll)
 
+    def _close_all(self) -> None:
+        """If `poll` raises meanwhile, closing goes on, but not for so long that the run ends unsaved."""
+        reason: Exception | None = None
+        deadline = inf
+
+        def poll() -> None:
+            nonlocal reason, deadline
+            if reason is None:
+                try:
+                    self._poll()
+                except Exception as error:
+                    reason, deadline = error, time.monotonic() + CLOSING_SECONDS
+            elif time.monotonic() > deadline:
+                warn(f"Environments were still closing after {CLOSING_SECONDS:g} s, so they may hold resources.")
+                raise reason
+
+        closed = self._run({index: seat.close for index, seat in enumerate(self._seats)}, poll)
+        if failure := next((result for result in closed.values() if isinstance(result, Failure)), None):
+            warn(f"An environment could not be closed, so it may still hold resources:\n{failure.traceback}")
+        if reason is not None:
+            raise reason
+
     def _run(self, calls: Mapping[int, Callable[[], Any]], poll: Callable[[], None]) -> dict[int, Any]:
         """Each call's result or `Failure`, in the order of `calls`."""
         waiting = deque(calls)
         running: dict[Future, tuple[int, float]] = {}
         results: dict[int, Any] = dict.fromkeys(calls)
+        timed_out = False
         while waiting or running:
             poll()
             while waiting and len(running) < self._limits.concurrency:
@@ -133,10 +154,12 @@ class EnvironmentPool:
                 if future.done():
                     results[index] = _result(future)
                 elif time.monotonic() > deadline:
-                    results[index] = self._give_up(self._seats[index])
+                    results[index], timed_out = self._give_up(self._seats[index]), True
                 else:
                     continue
                 del running[future]
+        if timed_out:
+            bypass_loop_if_blocked(GRACE_SECONDS)
         return results
 
     def _give_up(self, seat: _Seat) -> Failure:
@@ -222,12 +245,11 @@ def _checked_result(result: Any) -> StepResult:
         isinstance(result, StepResult),
         f"step must return lit_rl.envs.StepResult(observation, reward, done), not {result!r:.80}.",
     )
-    try:
-        reward = None if result.reward is None else float(result.reward)
-    except (TypeError, ValueError):
-        reward = inf
-    if isinstance(result.reward, str) or not isfinite(reward or 0.0):
-        raise LitRLError(f"A step's reward must be a finite number, not {result.reward!r:.80}.")
+    require(
+        result.reward is None or is_reward(result.reward),
+        f"A step's reward must be {A_REWARD}, not {result.reward!r:.80}.",
+    )
+    reward = None if result.reward is None else float(result.reward)
     require(
         isinstance(result.turn_id, int | str | None), f"turn_id must be an int or a str, not {result.turn_id!r:.80}."
     )

@@ -2,11 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any, Protocol, runtime_checkable
 
 from lit_rl.errors import require
-from lit_rl.types import Prompt, TurnIndex
+from lit_rl.types import A_REWARD, Prompt, TurnIndex, is_reward
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,6 @@ class EpisodeLimits:
             f"limits.timeout must be above 0 seconds, or null for none, not {self.timeout}.",
         )
         require(
-            self.failure_reward is None or isfinite(self.failure_reward),
-            f"limits.failure_reward must be finite, or null to leave failures unscored, not {self.failure_reward}.",
+            self.failure_reward is None or is_reward(self.failure_reward),
+            f"limits.failure_reward must be {A_REWARD}, or null for unscored, not {self.failure_reward}.",
         )

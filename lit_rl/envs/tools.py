@@ -7,10 +7,10 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+from lit_rl.background import resolve
 from lit_rl.envs.calls import Call, Calls, Malformed, parse_calls
 from lit_rl.envs.protocol import StepResult
 from lit_rl.envs.schemas import describe, fit_arguments
-from lit_rl.envs.threads import resolve
 from lit_rl.errors import require
 from lit_rl.types import Prompt
 

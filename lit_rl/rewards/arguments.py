@@ -35,12 +35,13 @@ _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {
     "prompts": lambda episode: _copy(episode.prompt),
     "completions": lambda episode: _copy(completion_of(episode)),
     "completion_ids": lambda episode: list(episode.action_ids),
+    "group_ids": lambda episode: episode.group,
     "stop_reasons": lambda episode: StopReason.LENGTH if episode.truncated else episode.stop_reason,
     # A data column of this name means the same thing, so it is passed as it is.
     "references": lambda episode: _copy(episode.sample.metadata.get("references", list(episode.sample.references))),
 }
 _ALWAYS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
-_ON_REQUEST = {"references", "stop_reasons"}
+_ON_REQUEST = {"group_ids", "references", "stop_reasons"}
 
 
 def choose_keywords(reward: Reward, columns: Collection[str], has_environment: bool) -> dict[str, bool]:
@@ -48,6 +49,7 @@ def choose_keywords(reward: Reward, columns: Collection[str], has_environment: b
     parameters = inspect.signature(reward.function).parameters.values()
     named = {p.name for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)}
     ours = _ALWAYS | (_ON_REQUEST & named) | ({"environments"} if has_environment else set())
+    ours -= {"group_ids"} & set(columns)  # the data's own grouping comes first
     offered = ours | set(columns)
     chosen = offered if any(p.kind is Parameter.VAR_KEYWORD for p in parameters) else offered & named
 

@@ -1,23 +1,20 @@
 """One call of a reward function, and the reading of what it returns."""
 
 import asyncio
-import inspect
-import os
+import concurrent.futures
 import reprlib
-import threading
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lit_rl.rewards.reward import RewardFunction, is_finite_number
-from lit_rl.types import EvaluateResult
+from lit_rl import background
+from lit_rl.errors import require
+from lit_rl.rewards.reward import RewardFunction
+from lit_rl.types import A_REWARD, EvaluateResult, is_reward
 
-_PACKAGE = Path(__file__).parent
-# Code under evaluation may well call exit(), which must not end the run.
-_FUNCTION_ERRORS = (Exception, SystemExit)
+_PLUMBING = Path(__file__).parent, Path(background.__file__), Path(concurrent.futures.__file__).parent
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,8 @@ class Failure:
     @classmethod
     def raised(cls, error: BaseException) -> "Failure":
         # The CLI prints no traceback, so name the deepest line in the function's own file.
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent != _PACKAGE]
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, _PLUMBING))]
         own = [frame for frame in frames if frame.filename == frames[0].filename]
         place = f" in {own[-1].name}, line {own[-1].lineno}" if own else ""
         return cls(f"raised {type(error).__name__}{place}: {error}", error)
@@ -52,6 +50,7 @@ class Reply:
         self.metrics.append((name, float(value)))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        require(not isinstance(values, Set), "log_extra takes a list with one value a completion. A set has no order.")
         self.extras.setdefault(column, []).extend(map(_plain, values))
 
 
@@ -68,18 +67,22 @@ class Call:
     def run(self, function: RewardFunction) -> Outcome:
         reply = Reply()
         try:
-            return self._read(resolve(function(**self._logging_to(reply))), reply)
-        except _FUNCTION_ERRORS as error:
+            with background.ending_forks():
+                return self._read(background.resolve(function(**self._logging_to(reply))), reply)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # code under evaluation may well call exit(), which must not end the run
             return Failure.raised(error)
 
     async def run_async(self, function: RewardFunction, timeout: float | None) -> Outcome:
         reply = Reply()
         deadline = asyncio.timeout(timeout)
         try:
-            async with deadline:
-                returned = await function(**self._logging_to(reply))
-            return self._read(returned, reply)
-        except _FUNCTION_ERRORS as error:
+            with background.ending_forks():
+                async with deadline:
+                    returned = await function(**self._logging_to(reply))
+                return self._read(returned, reply)
+        except BaseException as error:  # CancelledError too: after a runner's own cancel, no one reads the outcome
             return Failure.timed_out(timeout) if deadline.expired() else Failure.raised(error)
 
     def _logging_to(self, reply: Reply) -> dict[str, Any]:
@@ -88,7 +91,7 @@ class Call:
 
     def _read(self, returned: Any, reply: Reply) -> Outcome:
         returned = _plain(returned)
-        if not isinstance(returned, Iterable) or isinstance(returned, str | Mapping) or hasattr(returned, "score"):
+        if not _is_in_order(returned) or hasattr(returned, "score"):
             return Failure(f"returned {reprlib.repr(returned)} in place of a list with one result a completion")
         reply.results = [_read_result(result) for result in returned]
         if len(reply.results) != self.size:
@@ -97,6 +100,11 @@ class Call:
             if len(values) != self.size:
                 return Failure(f"gave log_extra({column!r}) a list of {len(values)} for a batch of {self.size}")
         return reply
+
+
+def _is_in_order(values: Any) -> bool:
+    """Whether its items can be paired with completions."""
+    return isinstance(values, Iterable) and not isinstance(values, str | bytes | bytearray | Mapping | Set)
 
 
 def _read_result(result: Any) -> EvaluateResult | Failure | None:
@@ -109,13 +117,15 @@ def _read_result(result: Any) -> EvaluateResult | Failure | None:
     verdict = EvaluateResult.from_record(result) if is_record else EvaluateResult(result)
     if verdict is None:
         return None
-    if not is_finite_number(verdict.score):
-        return Failure(f"returned {reprlib.repr(verdict.score)} in place of a finite number or None")
+    if not is_reward(verdict.score):
+        return Failure(f"returned {reprlib.repr(verdict.score)} in place of {A_REWARD}, or None")
 
     outputs = [replace(output, step_index=_plain(output.step_index)) for output in verdict.step_outputs or ()]
     for output in outputs:
-        if not is_finite_number(output.base_reward):
-            return Failure(f"gave step {output.step_index!r} {output.base_reward!r} in place of a finite number")
+        if not is_reward(output.base_reward):
+            return Failure(f"gave step {output.step_index!r} {output.base_reward!r} in place of {A_REWARD}")
+    if len({output.step_index for output in outputs}) < len(outputs):
+        return Failure("gave two step outputs the same step_index, though a turn takes at most one")
     outputs = [replace(output, base_reward=float(output.base_reward)) for output in outputs]
     return EvaluateResult(float(verdict.score), outputs or None)
 
@@ -123,28 +133,3 @@ def _read_result(result: Any) -> EvaluateResult | Failure | None:
 def _plain(value: Any) -> Any:
     """Python's own numbers and lists in place of numpy's and torch's."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def resolve(value: Any) -> Any:
-    """The value, awaited if need be: a plain function may wrap an async one."""
-
-    async def wait() -> Any:
-        return await value
-
-    return asyncio.run_coroutine_threadsafe(wait(), background_loop()).result() if inspect.isawaitable(value) else value
-
-
-def background_loop() -> asyncio.AbstractEventLoop:
-    """The event loop of all async rewards.
-
-    It has its own thread, because a notebook's thread already runs a loop. It lasts as long as the process, because
-    the clients and semaphores that users keep between calls are bound to the first loop that they meet.
-    """
-    return _loop_of(os.getpid())  # a forked process has lost its parent's thread
-
-
-@cache
-def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"lit-rl-rewards-{process}", daemon=True).start()
-    return loop

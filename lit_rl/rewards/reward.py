@@ -9,6 +9,7 @@ from math import isfinite
 from typing import Any, Literal
 
 from lit_rl.errors import LitRLError, require
+from lit_rl.types import A_REWARD, is_reward
 
 
 class RewardObject(ABC):
@@ -48,7 +49,11 @@ class Reward:
         whole_batch: Never split the batch, for a function that compares completions. The time-out and any failure
             then apply to all of it.
         name: The name in the logs. A key in a dict of rewards comes first, and the function's own name last.
+        per_group: Call the function once for each group, as for a judge that ranks it. The time-out and any failure
+            then apply to that group, and `concurrency` counts groups.
     """
+
+    per_group = False  # for a Reward that was pickled without it
 
     def __init__(
         self,
@@ -60,6 +65,7 @@ class Reward:
         concurrency: int | None = None,
         whole_batch: bool = False,
         name: str | None = None,
+        per_group: bool = False,
     ) -> None:
         _check_function(function)
         require(is_finite_number(weight), f"A reward's weight must be a finite number, not {weight!r}.")
@@ -69,13 +75,18 @@ class Reward:
             f"A reward's timeout must be a number of seconds above 0, or None for no limit, not {timeout!r}.",
         )
         require(
-            on_failure in ("stop", "unscored") or is_finite_number(on_failure),
-            f'on_failure must be "stop", "unscored" or a finite score, not {on_failure!r}.',
+            on_failure in ("stop", "unscored") or is_reward(on_failure),
+            f'on_failure must be "stop", "unscored" or {A_REWARD}, not {on_failure!r}.',
         )
         require(concurrency is None or concurrency >= 1, f"concurrency must be at least 1, not {concurrency}.")
         require(
             concurrency is None or not whole_batch,
-            "concurrency splits the batch and whole_batch forbids that. Remove one of them.",
+            "concurrency splits the batch and whole_batch forbids that. Remove one of them, or use per_group in place "
+            "of whole_batch.",
+        )
+        require(
+            not (per_group and whole_batch),
+            "per_group splits the batch and whole_batch forbids that. Remove one of them.",
         )
         self.function = function
         self.weight = weight
@@ -84,6 +95,7 @@ class Reward:
         self.on_failure = on_failure
         self.concurrency = concurrency
         self.whole_batch = whole_batch
+        self.per_group = per_group
         self.name = name or _name_of(function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -90,7 +90,9 @@ class RewardSet:
             return verdicts
         try:
             # Everything is submitted before anything is awaited, so that the rewards overlap.
-            pending = {name: self._submit(name, batch, _split(reward, rows)) for name, reward in self.terms.items()}
+            pending = {
+                name: self._submit(name, batch, _split(term, episodes, rows)) for name, term in self.terms.items()
+            }
             for name, calls in pending.items():
                 for part, reply in self._replies(name, batch, calls):
                     self._record(verdicts, name, batch, part, reply)
@@ -118,8 +120,9 @@ class RewardSet:
                 yield rows, outcome
             elif len(rows) == 1:
                 yield rows, Reply([outcome])
-            elif self.terms[name].whole_batch:
-                self._report(name, outcome, f"the batch that starts with {_describe(batch.episodes[rows[0]])}")
+            elif self.terms[name].whole_batch or self.terms[name].per_group:
+                whole = "group" if self.terms[name].per_group else "batch"
+                self._report(name, outcome, f"the {whole} that starts with {_describe(batch.episodes[rows[0]])}")
                 yield rows, Reply([outcome] * len(rows))
             else:
                 # Trying each completion alone finds the ones at fault, and saves the others' scores.
@@ -153,7 +156,13 @@ class RewardSet:
             warn(f"{message} The run goes on (on_failure={on_failure!r}), counting in train/reward_failures/{name}.")
 
 
-def _split(reward: Reward, rows: list[int]) -> list[list[int]]:
+def _split(reward: Reward, episodes: Sequence[Episode], rows: list[int]) -> list[list[int]]:
+    """The rows of each call."""
+    if reward.per_group:
+        groups: dict[int, list[int]] = {}
+        for row in rows:
+            groups.setdefault(episodes[row].group, []).append(row)
+        return list(groups.values())
     singly = (reward.timeout is not None or reward.concurrency is not None) and not reward.whole_batch
     return [[row] for row in rows] if singly else [rows]
 

@@ -3,13 +3,15 @@
 import asyncio
 import inspect
 import threading
+from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
-from weakref import WeakSet
 
-from lit_rl.rewards.call import Call, Outcome, background_loop
+from lit_rl.background import Job
+from lit_rl.rewards.call import Call, Failure, Outcome
 from lit_rl.rewards.classifier import Classifier
 from lit_rl.rewards.reward import Reward, RewardFunction
 from lit_rl.rewards.worker import Worker
@@ -62,21 +64,29 @@ class InlineRunner:
 class AsyncRunner:
     def __init__(self, reward: Reward) -> None:
         self._reward = reward
-        self._slots = asyncio.Semaphore(reward.concurrency or ASYNC_CONCURRENCY)
-        self._futures: WeakSet[Future[Outcome]] = WeakSet()
+        # A semaphore is bound to its loop, and a spare loop stands in for one that an environment has blocked.
+        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, reward.concurrency or ASYNC_CONCURRENCY)
+        )
+        self._jobs: set[Job] = set()
+        self._closed = False
 
     def submit(self, call: Call) -> Callable[[], Outcome]:
-        future = asyncio.run_coroutine_threadsafe(self._run(call), background_loop())
-        self._futures.add(future)
-        return future.result
+        self._jobs.add(job := Job(self._run(call)))
+        job.future.add_done_callback(lambda _: self._jobs.discard(job))
+        return job.future.result
 
     def close(self) -> None:
-        for future in list(self._futures):
-            future.cancel()
+        self._closed = True
+        for job in self._jobs.copy():
+            job.cancel()
 
     async def _run(self, call: Call) -> Outcome:
-        async with self._slots:
-            return await call.run_async(self._reward.function, self._reward.timeout)
+        with suppress(asyncio.CancelledError):
+            async with self._slots[asyncio.get_running_loop()]:
+                if not self._closed:  # else a cancelled call's place would start one that has yet to be cancelled
+                    return await call.run_async(self._reward.function, self._reward.timeout)
+        return Failure("was cancelled before its turn")
 
 
 class ProcessRunner:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from lit_rl.background import resolve
 from lit_rl.errors import require
-from lit_rl.rewards.call import resolve
 from lit_rl.rewards.texts import content_of
 from lit_rl.types import Prompt
 

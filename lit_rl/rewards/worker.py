@@ -6,6 +6,7 @@ whatever the function is stuck in, it can end the child and all that the child s
 dies.
 """
 
+import ctypes
 import os
 import pickle
 import signal
@@ -19,11 +20,13 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from lit_rl.errors import LitRLError, require
 from lit_rl.rewards.call import Call, Failure, Outcome
 from lit_rl.rewards.reward import RewardFunction
 
+_PR_SET_CHILD_SUBREAPER = 36
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from lit_rl.rewards.worker import main; main(int(sys.argv[1]))"
 
 
@@ -104,17 +107,35 @@ class Worker:
 def main(descriptor: int) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1):  # sent to a whole job, they must not turn a reward into a failure
         signal.signal(number, lambda *_: None)
-    if server := os.fork():
+    if sys.platform == "linux":  # an orphan, such as a daemon, then stays a descendant
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # and leaves no zombie
+    if os.fork():
         os.close(descriptor)
         os.read(0, 1)
-        os.kill(server, signal.SIGKILL)
-        os.waitpid(server, 0)
-        os.killpg(os.getpid(), signal.SIGKILL)  # this process leads the group of all that the function started
+        _kill_descendants()
     else:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.set_inheritable(descriptor, False)
+        connection = Connection(descriptor)
+        os.register_at_fork(after_in_child=connection.close)  # held open by a fork, it would hide a crash
         with suppress(EOFError, ConnectionError):  # the trainer has gone
-            _serve(Connection(descriptor))
+            _serve(connection)
+
+
+def _kill_descendants() -> None:
+    """And then this process. They may have left its process group, and may be starting more."""
+    killed: set[psutil.Process] = set()
+    try:
+        while found := set(psutil.Process().children(recursive=True)) - killed:
+            for process in found:
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(found, timeout=1)
+            killed |= found
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)  # which also reaches orphans that this system gave to init
 
 
 def _serve(connection: Connection) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -16,6 +17,7 @@ from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet, TrainerState
 from lit_rl.rollout.episodes import EpisodeLoop
+from lit_rl.rollout.interrupts import call_interruptibly
 from lit_rl.samplers import Sampler
 from lit_rl.types import Episode, Sampling
 
@@ -79,6 +81,10 @@ class Collector:
             share = self._collect_share(batch, groups[self.ranks.rank :: self.ranks.size])
         except (LitRLError, RolloutAbandoned) as error:
             share = error  # every rank raises it, so that together they can still save a checkpoint
+        try:
+            self.poll()  # a signal may have killed the processes behind these scores, or behind that error
+        except (LitRLError, RolloutAbandoned) as error:
+            share = error
         shares = self.ranks.gather(share)
         shares[self.ranks.rank] = share  # a copy has lost its cause
         whole = Collection()
@@ -135,7 +141,7 @@ class Collector:
         judged = [episodes[row] for row in rows]
         if environments is not None:
             environments = [environments[row] for row in rows]
-        verdicts = self.rewards(judged, environments, self.state)
+        verdicts = call_interruptibly(partial(self.rewards, judged, environments, self.state), self.poll)
         for place, row in enumerate(rows):
             episode = replace(episodes[row], extras=verdicts.extras[place])
             for name, term in self.rewards.terms.items():
@@ -146,7 +152,7 @@ class Collector:
             episodes[row] = episode
         collection = Collection(episodes, verdicts.metrics, verdicts.failures)
         if self.measures is not None:
-            measured = self.measures(judged, environments, self.state)
+            measured = call_interruptibly(partial(self.measures, judged, environments, self.state), self.poll)
             for name, results in measured.results.items():
                 totals = (add_reward(e, name, result).rewards[name] for e, result in zip(judged, results, strict=True))
                 measured.metrics[name] = [total for total in totals if total is not None]

@@ -1,18 +1,25 @@
 """The episode loop: sample a turn, let the environment answer, and go on until each episode ends."""
 
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from math import inf
 
 from lit_rl.chat import ChatFormat, PromptTooLong, extend
+from lit_rl.chat.template import text_of
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs import EpisodeLimits, StepResult
-from lit_rl.envs.pool import EnvironmentPool, Failure
+from lit_rl.envs.pool import EnvironmentPool, Failure, Opening
 from lit_rl.errors import require
 from lit_rl.keys import Key, generator
 from lit_rl.observation import Observation
 from lit_rl.samplers import Completion, Request, Sampler
 from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
+
+PIECE_CHARACTERS = 2**16  # a tokenizer takes about 300 bytes for each
+TOKENS_A_CUT = 32  # far more than cutting a text in two can add
 
 
 @dataclass
@@ -36,6 +43,14 @@ class _Play:
     def end(self, reason: StopReason, error: str | None = None) -> None:
         self.episode = replace(self.episode, stop_reason=reason, error=error)
         self.over = True
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """Around the use of what the environment gave, at which a template or a tokenizer can raise anything."""
+        try:
+            yield
+        except Exception:
+            self.end(StopReason.ENVIRONMENT_ERROR, traceback.format_exc())
 
 
 @dataclass
@@ -88,7 +103,8 @@ class EpisodeLoop:
     def _answer(self, acted: list[_Play], plays: list[_Play]) -> dict[Key, _Play]:
         if self.pool is not None:
             for place, reply in self.pool.step({play.place: play.episode.steps[-1] for play in acted}).items():
-                self._observe(plays[place], reply)
+                with plays[place].failing_alone():
+                    self._observe(plays[place], reply)
         over = [play for play in acted if play.over]
         for play in over:
             self.sampler.forget(play.key)
@@ -102,20 +118,24 @@ class EpisodeLoop:
             row = {**sample.metadata, "prompt": sample.prompt} if sample.prompt else dict(sample.metadata)
             requests.append((row, int(generator(play.key[:-1]).integers(2**31))))  # the group's key, so one seed
         for play, opening in zip(plays, pool.reset(requests), strict=True):
-            if isinstance(opening, Failure):
-                play.end(opening.reason, opening.traceback)
-                continue
-            prompt = play.history = play.observation = opening.prompt or play.episode.prompt
-            require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
-            play.tools = opening.tools
-            try:
-                ids = tuple(self.chat.encode_prompt(prompt, opening.tools))
-            except PromptTooLong:
-                ids = ()
-            play.episode = replace(play.episode, prompt=prompt, prompt_ids=ids)
-            if not ids or len(ids) >= self.max_tokens:
-                cure = "The opening leaves no room for a turn. Shorten it, or raise max_prompt_tokens or max_tokens."
-                play.end(StopReason.OBSERVATION_TOO_LONG, cure)
+            with play.failing_alone():
+                self._begin(play, opening)
+
+    def _begin(self, play: _Play, opening: Opening | Failure) -> None:
+        if isinstance(opening, Failure):
+            play.end(opening.reason, opening.traceback)
+            return
+        prompt = play.history = play.observation = opening.prompt or play.episode.prompt
+        require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
+        play.tools = opening.tools
+        try:
+            ids = tuple(self.chat.encode_prompt(prompt, opening.tools))
+        except PromptTooLong:
+            ids = ()
+        play.episode = replace(play.episode, prompt=prompt, prompt_ids=ids)
+        if not ids or len(ids) >= self.max_tokens:
+            cure = "The opening leaves no room for a turn. Shorten it, or raise max_prompt_tokens or max_tokens."
+            play.end(StopReason.OBSERVATION_TOO_LONG, cure)
 
     def _request(self, play: _Play) -> Request:
         prompt, context = play.episode.prompt_ids, play.context
@@ -154,6 +174,8 @@ class EpisodeLoop:
             play.end(StopReason.DONE)
         elif len(steps) == self.limits.max_turns:
             play.end(StopReason.MAX_TURNS)
+        elif self._is_far_too_long(reply.observation):
+            play.end(StopReason.OBSERVATION_TOO_LONG)
         else:
             ids = self.chat.encode_observation(play.history, step.action_ids, reply.observation, play.tools)
             play.history = extend(play.history, step.action, reply.observation)
@@ -163,10 +185,22 @@ class EpisodeLoop:
             elif len(play.episode.prompt_ids) + len(play.context) >= self.max_tokens:
                 play.end(StopReason.MAX_TOKENS)
 
+    def _is_far_too_long(self, observation: Prompt) -> bool:
+        """Counts tokens a piece at a time, and stops at the limit, since a whole huge text would take gigabytes."""
+        text = observation if isinstance(observation, str) else "".join(map(text_of, observation))
+        room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
+        if len(text) <= PIECE_CHARACTERS or room == inf:
+            return False
+        pieces = (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
+        counts = (len(self.chat.encode_observation("", (), piece)) - TOKENS_A_CUT for piece in pieces)
+        return any(total > room for total in accumulate(counts))
+
     def _with_environment_rewards(self, play: _Play) -> Episode:
-        episode = play.episode
         if self.pool is not None:  # an environment that rewards only success gives a failure 0
-            episode = add_reward(episode, "environment", EvaluateResult(0.0, play.step_outputs))
+            play.episode = replace(play.episode, rewards={"environment": 0.0})
+            with play.failing_alone():  # two turns may have one id
+                play.episode = add_reward(play.episode, "environment", EvaluateResult(0.0, play.step_outputs))
+        episode = play.episode
         if episode.error is not None:
             episode = replace(episode, score=None)
         if self.pool is not None and episode.steps and self.limits.failure_reward is not None:

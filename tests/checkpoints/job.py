@@ -1,5 +1,6 @@
 """A preemptible job in processes of its own: `python -m tests.checkpoints.job ROOT SETTINGS_AS_JSON`."""
 
+import asyncio
 import json
 import os
 import signal
@@ -15,7 +16,8 @@ from lightning import Callback
 from lit_rl import PPO
 from lit_rl.callbacks import Checkpoints
 from lit_rl.checkpoints import files, find_last_checkpoint
-from tests.scaling.runs import make_data, make_module, make_trainer
+from lit_rl.ranks import Ranks
+from tests.scaling.runs import early_letters, make_data, make_module, make_trainer
 from tests.scaling.scenarios import controller
 
 
@@ -41,10 +43,26 @@ class Mishap(Callback):
                 time.sleep(0.3)  # time for the listener's thread to hear of it
 
 
-def train(root, mishap=None, every=100, steps=4, **trainer):
+def hanging_on(rank, asynchronous):
+    """A reward that at step 2 hangs on one rank, once it has sent SIGTERM to rank 0."""
+
+    def reward(completions, trainer_state):
+        if (trainer_state.global_step, Ranks.of_process().rank) == (2, rank):
+            os.kill(os.getppid() if rank else os.getpid(), signal.SIGTERM)
+            time.sleep(999)
+        return early_letters(completions)
+
+    async def in_a_thread(completions, trainer_state):
+        return await asyncio.to_thread(reward, completions, trainer_state)
+
+    return in_a_thread if asynchronous else reward
+
+
+def train(root, mishap=None, every=100, steps=4, module=None, hung_rank=None, asynchronous=False, **trainer):
+    module = module or ({} if hung_rank is None else {"rewards": hanging_on(hung_rank, asynchronous)})
     callbacks = [controller(), Checkpoints(every_n_steps=every), *([Mishap(*mishap)] if mishap else [])]
     options = {"enable_checkpointing": True, "default_root_dir": root, "max_steps": steps} | trainer
-    make_trainer(*callbacks, **options).fit(make_module(PPO, group_size=2), make_data(), ckpt_path="last")
+    make_trainer(*callbacks, **options).fit(make_module(PPO, group_size=2, **module), make_data(), ckpt_path="last")
 
 
 def last_saved(root):

@@ -9,16 +9,19 @@ from functools import partial
 
 import pytest
 
+from lit_rl.background import resolve
 from lit_rl.envs import EpisodeLimits, StepResult
 from lit_rl.envs import pool as pool_module
 from lit_rl.envs.pool import EnvironmentPool, Failure, Opening
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.types import Step, StopReason
+from tests.rewards.episodes import judge, make_episodes, scores_of
 
 
 @pytest.fixture(autouse=True)
 def no_thread_leaks(monkeypatch):
     monkeypatch.setattr(pool_module, "GRACE_SECONDS", 0.5)
+    resolve(asyncio.sleep(0))  # the loop's thread lasts
     before = set(threading.enumerate())
     yield
     for thread in set(threading.enumerate()) - before:  # a test's hung calls are released by now
@@ -159,8 +162,9 @@ async def exit_later():
         (lambda: sys.exit("gone"), "SystemExit: gone"),
         (exit_later, "SystemExit: gone"),
         (lambda: ("next", 1.0, False), "step must return lit_rl.envs.StepResult"),
-        (lambda: StepResult("", math.nan), "finite number, not nan"),
-        (lambda: StepResult("", "1"), "finite number, not '1'"),
+        (lambda: StepResult("", math.nan), "finite number within ±1e+30, not nan"),
+        (lambda: StepResult("", "1"), "not '1'"),
+        (lambda: StepResult("", 1e39), "not 1e+39"),
         (lambda: StepResult(None), "observation must be text"),
         (lambda: StepResult([{"content": "no role"}]), "observation must be text"),
         (lambda: StepResult("", turn_id=[1]), "turn_id must be"),
@@ -275,3 +279,49 @@ with EnvironmentPool(lambda: time.sleep(1000), EpisodeLimits(timeout=0.1), None)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100, check=True)
     assert done.stdout == "environment_timeout\n"
+
+
+def test_a_reward_can_await_what_its_environment_made():
+    class Async(Scripted):
+        async def reset(self, row, seed):
+            self.grading = asyncio.ensure_future(asyncio.sleep(0.1, 7))
+
+    async def reward(environments):
+        return [await environments[0].grading]
+
+    with EnvironmentPool(Async, EpisodeLimits(), None) as pool:
+        pool.reset([({}, 0)])
+        assert scores_of(judge(reward, make_episodes("a"), pool.environments)) == [7]
+
+
+def test_an_environment_that_blocks_the_loop_stalls_no_later_reward_or_rollout():
+    script = """
+import asyncio, threading
+from lit_rl.background import resolve
+from lit_rl.envs import pool
+
+async def current(): return asyncio.get_running_loop()
+async def block(): release.wait()
+
+pool.GRACE_SECONDS, release, first = 0.1, threading.Event(), resolve(current())
+with pool.EnvironmentPool(block, pool.EpisodeLimits(timeout=0.1), None) as environments:
+    environments.reset([({}, 0)])
+    assert resolve(current()) is not first
+release.set()
+while resolve(current()) is not first:  # to which users' clients are bound
+    pass
+"""
+    subprocess.run([sys.executable, "-c", script], timeout=30, check=True)
+
+
+def test_what_a_poll_raises_while_environments_close_waits_for_them():
+    made, raised = [], []
+
+    def poll():
+        if any(environment.closes for environment in made) and not raised:
+            raised.append(True)
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        play(lambda: made.append(Scripted()) or made[-1], poll=poll, concurrency=1)
+    assert [environment.closes for environment in made] == [1, 1, 1]

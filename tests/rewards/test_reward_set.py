@@ -1,3 +1,4 @@
+import asyncio
 import pickle
 import sys
 from dataclasses import replace
@@ -81,6 +82,22 @@ def test_records_and_none():
     assert verdicts.failures == {"r": 0}
 
 
+@pytest.mark.parametrize("false", [False, np.False_, torch.tensor(False), 0])
+def test_a_false_of_any_kind_marks_a_score_invalid(false):
+    records = [{"score": 1, "is_score_valid": valid} for valid in (false, np.True_, None)]
+    assert scores(lambda: records, make_episodes("a", "b", "c")) == [None, 1, 1]
+
+
+@pytest.mark.parametrize("returned", [{1.0, 0.0}, frozenset([1, 0]), {1: 0, 0: 1}.keys(), b"10"])
+def test_what_has_no_place_for_each_completion_is_refused(returned):
+    with pytest.raises(RewardError, match="in place of a list"):
+        judge(lambda: returned, make_episodes("a", "b"))
+
+
+def cancelled():
+    raise asyncio.CancelledError
+
+
 FAULTS = {
     "nan in place": lambda: [nan],
     "-inf in place": lambda: [-inf],
@@ -89,6 +106,10 @@ FAULTS = {
     "a list of 0": list,
     r"ZeroDivisionError in <lambda>, line \d+": lambda: 1 / 0,
     "SystemExit": sys.exit,
+    "CancelledError": cancelled,
+    r"1e\+39 in place": lambda: [1e39],
+    "the same step_index": lambda: [EvaluateResult(1.0, [StepOutput(0, 1.0)] * 2)],
+    "not the text 'false'": lambda: [{"score": 1, "is_score_valid": "false"}],
 }
 
 
@@ -152,6 +173,8 @@ def test_logs_come_from_successful_calls_alone():
 def test_log_extra_needs_a_value_for_each_completion():
     with pytest.raises(RewardError, match=r"log_extra\('note'\) a list of 0"):
         judge(lambda log_extra: log_extra("note", []) or [0], make_episodes("a"))
+    with pytest.raises(RewardError, match="A set has no order"):
+        judge(lambda log_extra: log_extra("note", {1, 2}) or [0, 0], make_episodes("a", "b"))
 
 
 def test_an_episode_without_turns_is_not_shown():

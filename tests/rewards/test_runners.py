@@ -8,12 +8,14 @@ import sys
 import textwrap
 import threading
 import time
-from contextlib import suppress
+import warnings
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from lit_rl.background import THREADS_A_JOB
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import Reward, RewardError, RewardSet
 from tests.rewards.episodes import STATE, judge, make_episodes, scores, scores_of
@@ -224,3 +226,84 @@ def test_a_signal_to_the_whole_job_fails_no_reward():
         return [1.0]
 
     assert scores(Reward(signalled, timeout=20, on_failure=0.0), make_episodes("a")) == [1.0]
+
+
+async def awaits_what_was_cancelled():
+    (task := asyncio.ensure_future(asyncio.sleep(999))).cancel()
+    await task
+
+
+async def exits_in_a_task():
+    async def leave():
+        sys.exit()
+
+    await asyncio.gather(leave())
+
+
+@pytest.mark.parametrize("trouble", [awaits_what_was_cancelled, exits_in_a_task])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_whatever_an_async_reward_raises_costs_only_its_sample(trouble, wrapped):
+    async def reward(completions):
+        if "bad" in completions:
+            await trouble()
+        return [1] * len(completions)
+
+    function = (lambda completions: reward(completions)) if wrapped else reward
+    with pytest.warns(LitRLWarning, match=r"row-1.*(CancelledError|SystemExit) in \w+, line"):
+        assert scores(Reward(function, on_failure=-1), make_episodes("a", "bad", "c")) == [1, -1, 1]
+
+
+def test_a_call_has_a_bounded_number_of_threads():
+    slots, meeting = threading.Semaphore(THREADS_A_JOB), threading.Barrier(THREADS_A_JOB)
+
+    def score():
+        assert slots.acquire(blocking=False)
+        meeting.wait(20)
+        time.sleep(0.02)
+        slots.release()
+        return 1
+
+    async def reward(completions):
+        return await asyncio.gather(*(asyncio.to_thread(score) for _ in completions))
+
+    assert set(scores(Reward(reward, whole_batch=True), make_episodes(*"abc" * THREADS_A_JOB))) == {1}
+
+
+@pytest.mark.parametrize("where", ["worker", "trainer", "loop"])
+def test_a_fork_ends_with_the_function_and_moves_no_score(where):
+    def reward(completions):
+        if child := os.fork():
+            return [10 * int(completions[0]) + os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]
+        return {"1": lambda: [99], "2": lambda: sys.exit(7), "3": lambda: 1 / 0}[completions[0]]()
+
+    async def async_reward(completions):
+        return reward(completions)
+
+    rewards = RewardSet(Reward(async_reward if where == "loop" else reward, timeout=5 if where == "worker" else None))
+    with closing(rewards):
+        assert [scores_of(rewards(make_episodes(text), None, STATE)) for text in "123"] == [[10], [27], [31]]
+
+
+def test_a_fork_that_lives_on_hides_no_crash():
+    def reward():
+        os._exit(1) if os.fork() else time.sleep(999)
+
+    with pytest.raises(RewardError, match="crashed"):
+        judge(Reward(reward, timeout=10), make_episodes("a"))
+
+
+@pytest.mark.parametrize("timeout", [1, 60])
+def test_processes_that_left_a_workers_group_end_with_it(tmp_path, timeout):
+    def reward():
+        pids = [subprocess.Popen(["sleep", "60"], start_new_session=True).pid]
+        if sys.platform == "linux":
+            daemon = "sleep 60 >/dev/null & echo $!"
+            pids.append(int(subprocess.check_output(daemon, shell=True, start_new_session=True)))
+        (tmp_path / "pids").write_text(" ".join(map(str, pids)))
+        time.sleep(99 * (timeout == 1))
+        return [1]
+
+    with warnings.catch_warnings(action="ignore"):
+        assert scores(Reward(reward, timeout=timeout, on_failure=0), make_episodes("a")) == [timeout > 1]
+    for pid in (tmp_path / "pids").read_text().split():
+        assert_gone(pid)

@@ -1,5 +1,11 @@
+import multiprocessing
+import sys
+
+import psutil
 import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from lit_rl import LitRLError, Observation, Sample, Sampling, StopReason
 from lit_rl.chat import ChatFormat
@@ -179,3 +185,72 @@ def test_a_tools_reward_lands_on_the_turn_that_called_it_whatever_it_echoes():
     call, answer = episode.steps
     assert list(episode.action_rewards) == [0.0] * (len(call.action_ids) - 1) + [2.0] + [0.0] * len(answer.action_ids)
     assert "HEY?" in chat.decode(answer.observation_ids)
+
+
+PICTURE = [{"role": "user", "content": [{"type": "image"}]}]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "bad", "text"),
+    [
+        (TEXT, StepResult(MESSAGES[0]), "replied with messages"),
+        (MESSAGES, StepResult(PICTURE), "content must be text"),
+        (MESSAGES, StepResult([{"role": "user", "content": "c", "tool_calls": [5]}]), "AttributeError"),
+        (TEXT, StepResult("c", 1.0, turn_id="same"), "step_index 'same'"),
+    ],
+)
+def test_a_reply_that_cannot_be_used_fails_its_episode_alone(prompts, bad, text):
+    class Mostly:
+        def reset(self, row, seed):
+            self.reply = bad if row["prompt"] == prompts[1] else StepResult("c", 1.0)
+
+        def step(self, text):
+            return self.reply
+
+    first, failed, last = play(Mostly, prompts=prompts, size=1, limits=EpisodeLimits(2, failure_reward=-3.0))
+    assert (first.total_reward, last.total_reward) == (2, 2)
+    assert (failed.stop_reason, failed.total_reward) == (StopReason.ENVIRONMENT_ERROR, -3)
+    assert text in failed.error
+
+
+def test_an_opening_that_cannot_be_used_fails_its_episode_alone():
+    class Mostly(Echo):
+        def reset(self, row, seed):
+            super().reset(row, seed)
+            return PICTURE if row["prompt"] == "c" else None
+
+    assert [episode.error is None for episode in play(Mostly, size=1)] == [True, False, True]
+
+
+def test_a_long_observation_that_fits_is_not_refused():
+    """Each word is one token, however long, so no count of characters could tell."""
+    core = Tokenizer(models.WordLevel(TOKENIZER.get_vocab(), unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    chat = ChatFormat(PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>"))
+    batch = Observation.from_samples([Sample(0, "c")], chat)
+    for words, turns in [(300, 2), (305, 1), (900, 1)]:
+        limits = EpisodeLimits(max_turns=2, max_observation_tokens=300)
+        with EnvironmentPool(replying(*[StepResult(("d" * 999 + " ") * words)] * 2), limits, chat) as pool:
+            loop = EpisodeLoop(make_sampler(build("llama")), chat, Sampling(5), 500, limits, pool)
+            assert len(loop.play(batch, [0], 1, lambda group: (0,))[0].steps) == turns
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+@pytest.mark.parametrize("prompts", [pytest.param(TEXT, marks=pytest.mark.slow), MESSAGES], ids=["text", "chat"])
+def test_a_huge_observation_is_refused_in_little_memory_and_time(monkeypatch, prompts):
+    def capped():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        episodes = play(replying(StepResult("cd e " * 2_000_000)), prompts=prompts[:1], size=2)
+        assert [(e.stop_reason, e.error) for e in episodes] == [(StopReason.OBSERVATION_TOO_LONG, None)] * 2
+
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    play(size=1)  # so that the fork has no kernels to build
+    process = multiprocessing.get_context("fork").Process(target=capped, daemon=True)
+    process.start()
+    process.join(100)
+    process.kill()
+    assert process.exitcode == 0

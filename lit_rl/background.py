@@ -1,0 +1,153 @@
+"""Where users' async code runs: one event loop for all rewards and environments.
+
+It has its own thread, because a notebook's thread already runs a loop. It lasts as long as the process, because the
+clients and semaphores that users keep between calls are bound to the first loop that they meet. Every thread here is a
+daemon, since Python would wait at exit for any other that hangs.
+"""
+
+import asyncio
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakKeyDictionary
+
+THREADS_A_JOB = min(32, (os.cpu_count() or 1) + 4)  # for `asyncio.to_thread`; as many as asyncio gives a whole loop
+
+_thread_slots: ContextVar[threading.Semaphore] = ContextVar("thread_slots")
+
+
+class Job:
+    """An awaitable under way on the loop. `future` gets its value, or whatever it raises."""
+
+    def __init__(self, awaitable: Awaitable) -> None:
+        self.future: Future = Future()
+        self._loop = _free_loop().loop
+        self._loop.call_soon_threadsafe(self._begin, awaitable)
+
+    def cancel(self) -> None:
+        """Cancel what it awaits. `future` is done only once it has cleaned up."""
+        # A turn of the loop later, because a task that is cancelled before it starts would never settle `future`.
+        self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self._task.cancel())
+
+    def _begin(self, awaitable: Awaitable) -> None:
+        self._task = self._loop.create_task(self._run(awaitable))
+
+    async def _run(self, awaitable: Awaitable) -> None:
+        _thread_slots.set(threading.Semaphore(THREADS_A_JOB))
+        try:
+            with ending_forks():
+                value = await awaitable
+        except BaseException as error:
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(value)
+
+
+awaited: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()  # what each thread waits for in `resolve`
+
+
+def resolve(value: Any) -> Any:
+    """The value, after waiting for it if it is awaitable."""
+    if not inspect.isawaitable(value):
+        return value
+    job = awaited[threading.current_thread()] = Job(value)
+    try:
+        return job.future.result()
+    finally:
+        del awaited[threading.current_thread()]
+        if not job.future.done():  # this thread was interrupted
+            job.cancel()
+
+
+def settle(future: Future, function: Callable[[], Any]) -> None:
+    """Give the future the function's value, or whatever it raises, even `SystemExit`."""
+    try:
+        with ending_forks():
+            value = function()
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(value)
+
+
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """A process that is forked inside ends where it would leave. Else it would go on as a second worker or trainer."""
+    process, status = os.getpid(), 0
+    try:
+        yield
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        raise
+    except BaseException:
+        status = 1
+        if os.getpid() != process:
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != process:
+            with suppress(Exception):
+                sys.stdout.flush()
+            os._exit(status)
+
+
+def bypass_loop_if_blocked(patience: float) -> None:
+    """If synchronous code holds the loop for this long, a spare one takes new jobs until that code returns."""
+    for each in _loops[os.getpid()]:
+        if each.answered.is_set():
+            answered = threading.Event()
+            each.loop.call_soon_threadsafe(answered.set)
+            answered.wait(patience)
+            each.answered = answered
+
+
+class _Loop(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="lit_rl-event-loop", daemon=True)
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(_DaemonThreads())
+        self.answered = threading.Event()
+        self.answered.set()
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a user's own task, whose awaiter gets it too
+                self.loop.run_forever()
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
+        future: Future = Future()
+        slots = _thread_slots.get(nullcontext())
+
+        def run() -> None:
+            with slots:
+                if future.set_running_or_notify_cancel():
+                    settle(future, lambda: function(*args, **kwargs))
+
+        threading.Thread(target=run, name="lit_rl-to-thread", daemon=True).start()
+        return future
+
+
+# By process, because a forked one has lost its parent's threads, and perhaps one that held the lock.
+_loops: defaultdict[int, list[_Loop]] = defaultdict(list)
+_locks: dict[int, threading.Lock] = {}
+
+
+def _free_loop() -> _Loop:
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        loops = _loops[os.getpid()]
+        for each in loops:
+            if each.answered.is_set() and each is not threading.current_thread():  # a loop can't wait for itself
+                return each
+        loops.append(_Loop())
+        return loops[-1]
