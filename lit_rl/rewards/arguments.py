@@ -36,10 +36,10 @@ _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {
     "completions": lambda episode: _copy(completion_of(episode)),
     "completion_ids": lambda episode: list(episode.action_ids),
     "group_ids": lambda episode: episode.group,
+    "sources": lambda episode: episode.sample.source,
     "stop_reasons": lambda episode: StopReason.LENGTH if episode.truncated else episode.stop_reason,
-    # A data column of one of these names is passed as it is.
+    # A data column of this name means the same thing, so it is passed as it is.
     "references": lambda episode: _copy(episode.sample.metadata.get("references", list(episode.sample.references))),
-    "sources": lambda episode: _copy(episode.sample.metadata.get("sources", episode.sample.source)),
 }
 _ALWAYS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 _ON_REQUEST = {"group_ids", "references", "sources", "stop_reasons"}
@@ -50,7 +50,7 @@ def choose_keywords(reward: Reward, columns: Collection[str], has_environment: b
     parameters = inspect.signature(reward.function).parameters.values()
     named = {p.name for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)}
     ours = _ALWAYS | (_ON_REQUEST & named) | ({"environments"} if has_environment else set())
-    ours -= {"group_ids"} & set(columns)  # the data's own grouping comes first
+    ours -= {"group_ids", "sources"} & set(columns)  # the data's own come first
     offered = ours | set(columns)
     chosen = offered if any(p.kind is Parameter.VAR_KEYWORD for p in parameters) else offered & named
 
@@ -59,7 +59,7 @@ def choose_keywords(reward: Reward, columns: Collection[str], has_environment: b
             require(p.name in named, f"The reward {reward.name!r} is called with keywords. Remove the / after {p}.")
             if p.name not in chosen:
                 raise LitRLError(_explain_missing(reward.name, p.name, ours | _ON_REQUEST, columns))
-    if clashes := sorted((chosen & ours & set(columns)) - {"references", "sources"}):
+    if clashes := sorted((chosen & ours & set(columns)) - {"references"}):
         raise LitRLError(
             f"The data has a column {clashes[0]!r}, but the reward {reward.name!r} gets the trainer's own "
             f"{clashes[0]!r} under that name. Rename or remove the column."
