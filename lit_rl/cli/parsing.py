@@ -1,16 +1,19 @@
-"""The config parser: Lightning's, with errors that fit on a line or two."""
+"""The config parser: Lightning's, with text kept as typed, and errors that fit on a line or two."""
 
 import inspect
 import re
 import sys
-from argparse import SUPPRESS, ArgumentError
+from argparse import SUPPRESS, Action, ArgumentError
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace
+from jsonargparse._common import lenient_check, parser_context
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lit_rl.cli import config_text
 from lit_rl.cli.help import Formatter
 from lit_rl.cli.mistakes import did_you_mean
+from lit_rl.cli.setting import Setting
 from lit_rl.modules import GRPO, PPO
 
 UNKNOWN_KEY = re.compile(
@@ -47,6 +50,7 @@ class Parser(LightningArgumentParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False  # a typo must not pass for another setting
+        kwargs["parser_mode"] = config_text.MODE
         kwargs.setdefault("usage", SUPPRESS)  # it would list every setting of a class a second time
         super().__init__(*args, formatter_class=Formatter, **kwargs)
         self.variables: set[str] = set()  # of the environment, which the settings name
@@ -58,10 +62,32 @@ class Parser(LightningArgumentParser):
             self.error(str(error).replace('"<unicode string>"', str(path)), error)
 
     def _parse_common(self, cfg: Namespace, *args: Any, **kwargs: Any) -> Namespace:
-        self.variables.update(re.findall(r"oc\.env:\s*(\w+)", str(cfg)))  # the last moment before they are resolved
+        if self._is_outermost and not lenient_check.get() and "${" in str(cfg):  # after the last flag, and only once
+            self.variables.update(re.findall(r"oc\.env:\s*(\w+)", str(cfg)))
+            with parser_context(lenient_check=True):
+                Setting.add_sub_defaults(self, cfg)  # an interpolation may name one
+            with parser_context(parent_parser=self, path_dump_preserve_relative=True):
+                settings = config_text.load(super().dump(cfg, skip_validation=True, skip_unset=False))
+                cfg = self._apply_actions(config_text.resolve(settings))
         return super()._parse_common(cfg, *args, **kwargs)
 
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        """Text that parses to the same settings, so with `${` escaped."""
+        text = super().dump(*args, **kwargs)
+        if self._is_outermost and "${" in text:
+            return config_text.dump(config_text.map_strings(config_text.load(text), config_text.escape))
+        return text
+
+    @property
+    def _is_outermost(self) -> bool:
+        return not getattr(self, "_inner_parser", False)
+
+    def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
+        Setting.adopt(action)
+        return "--" if arg_strings == ["--"] else super()._get_values(action, arg_strings)  # argparse would drop it
+
     def _check_value_key(self, action: Any, value: Any, key: str, cfg: Namespace | None, append: bool = False) -> Any:
+        Setting.adopt(action)
         # `rewards.name:` in a file adds to the dict, as `--model.rewards.name` does. jsonargparse would refuse it.
         earlier = cfg.get(key) if cfg else None
         if isinstance(value, Namespace) and isinstance(earlier, dict) and "class_path" not in value:

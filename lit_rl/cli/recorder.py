@@ -1,7 +1,7 @@
 """The callback that gives a run its folder, and keeps its config and metrics there across resumes."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl import _lightning, journal
-from lit_rl.cli import runs
+from lit_rl.cli import config_text, runs
 from lit_rl.cli.loggers import Dashboard, MetricsCSV, read_history, write_atomically
-from lit_rl.credentials import HIDDEN, hide, refer_to_environment
+from lit_rl.credentials import hide, refer_to_environment
 
 
 class Recorder(Callback):
@@ -19,7 +19,7 @@ class Recorder(Callback):
 
     Args:
         root: The folder that holds the runs.
-        config: Every setting, resolved, as YAML.
+        config: The text of a config with every setting, and no interpolations but escaped ones.
         checkpoint: What the run resumes from, if anything.
         logger: The `trainer.logger` setting. The user's own logger replaces TensorBoard, and `False` the CSV file too.
         variables: The environment variables that the settings were read from.
@@ -29,8 +29,9 @@ class Recorder(Callback):
         self, root: Path, config: str, checkpoint: Path | None, logger: Any, variables: Collection[str]
     ) -> None:
         self.root = root
-        self.config_file = _replace_credentials(config, lambda value: refer_to_environment(value, variables))
-        self.config = self.saved_config = _replace_credentials(config)
+        settings = config_text.unmarked(config_text.resolve(config_text.load(config)))
+        self.config_file = _config_file(settings, variables)
+        self.config = self.saved_config = config_text.dump(hide(settings))
         self.checkpoint = checkpoint
         self.wants_csv = logger is not False
         self.wants_dashboard = logger is None or logger is True
@@ -102,7 +103,7 @@ class Recorder(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_metrics = state_dict["last_metrics"]
-        self.saved_config = _replace_credentials(state_dict["config"])  # older checkpoints hold them
+        self.saved_config = config_text.dump(hide(yaml.safe_load(state_dict["config"])))  # older checkpoints hold keys
 
 
 def changed_settings(old_config: str, new_config: str) -> list[str]:
@@ -112,10 +113,16 @@ def changed_settings(old_config: str, new_config: str) -> list[str]:
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
 
 
-def _replace_credentials(config: str, stand_in: Callable[[str], str] = lambda value: HIDDEN) -> str:
-    settings = yaml.safe_load(config)
-    replaced = hide(settings, stand_in)
-    return config if replaced == settings else yaml.safe_dump(replaced, sort_keys=False, allow_unicode=True)
+def _config_file(settings: dict[str, Any], variables: Collection[str]) -> str:
+    """A config that repeats the run, and takes its keys from the environment if they came from there."""
+
+    def refer(key: str) -> str:
+        return config_text.Text(config_text.escape(refer_to_environment(key, variables), original=key))
+
+    def escape(text: str) -> str:
+        return text if isinstance(text, config_text.Text) else config_text.escape(text)
+
+    return config_text.dump(config_text.map_strings(hide(settings, refer), escape))
 
 
 def _settings(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -79,7 +79,6 @@ class CLI(LightningCLI):
                 "usage": "%(prog)s -c CONFIG [-c CONFIG ...] [--SETTING VALUE ...]",
                 "description": f"{description} `--model.help GRPO` and `--model.help PPO` list the model's settings, "
                 "and `--SETTING.help CLASS` those of another class.",
-                "parser_mode": "omegaconf+",  # plain "omegaconf" leaves an interpolation stale after an override
                 "exit_on_error": False,
                 "dump_header": None,
             },
