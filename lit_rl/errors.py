@@ -1,12 +1,27 @@
-"""The package's error and warning."""
+"""The package's errors, warnings and notes. They may quote data, so none holds what a terminal would obey."""
 
+import logging
+import re
 import warnings
 
 __all__ = ["LitRLError", "LitRLWarning"]
 
+# Below Lightning's logger, so that notes show and hide with its messages, unless they are given a level of their own.
+NOTES = logging.getLogger("lightning.pytorch.lit_rl")
+# C0 and C1 controls but tab and newline, the marks that reorder a line, and surrogates, which no encoding accepts.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""Spell out the characters that a terminal would obey: ESC becomes `\x1b`. Tabs and newlines stay."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
 
 class LitRLError(ValueError):
     """Something the user can mend. The message names the cause and the cure, and the CLI prints it alone."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class LitRLWarning(UserWarning):
@@ -34,7 +49,14 @@ _said: dict[str, str] = {}
 
 def warn(message: str, topic: str | None = None) -> None:
     """Warn. Python shows each distinct message once, so a `topic` repeats its first message."""
-    warnings.warn(_said.setdefault(topic, message) if topic else message, LitRLWarning, stacklevel=2)
+    warnings.warn(printable(_said.setdefault(topic, message) if topic else message), LitRLWarning, stacklevel=2)
+
+
+def inform(message: str) -> None:
+    """Tell the user what the run does, from the first rank. The command line mutes Lightning's `rank_zero_info`."""
+    from lightning.pytorch.utilities import rank_zero_only  # here, so that `--help` needs no torch
+
+    rank_zero_only(NOTES.info)(printable(message))
 
 
 class Ignoring:

@@ -10,11 +10,10 @@ from uuid import uuid4
 import torch.distributed as dist
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl import _lightning
 from lit_rl.callbacks.signals import Listener
-from lit_rl.errors import RolloutAbandoned, warn
+from lit_rl.errors import RolloutAbandoned, inform, warn
 from lit_rl.ranks import Ranks
 
 
@@ -55,7 +54,7 @@ class Preemption(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Preempted):
-            rank_zero_info(f"\nStopping on {exception.signal.name}.")
+            inform(f"\nStopping on {exception.signal.name}.")
             self._handlers.stopped_by = exception.signal
 
 
@@ -125,4 +124,4 @@ def _requeue_job() -> None:
     except (OSError, subprocess.SubprocessError) as error:
         warn(f"Can't requeue SLURM job {job}: {error} Submit it again, resuming with ckpt_path 'last'.")
     else:
-        rank_zero_info(f"Requeued SLURM job {job}.")
+        inform(f"Requeued SLURM job {job}.")

@@ -1,17 +1,13 @@
 """Showing a model's text as text."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-# C0 and C1 controls but tab and newline, the marks that reorder a line, and surrogates, which no encoding accepts.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from lit_rl.errors import printable
+
+__all__ = ["printable", "token_pieces"]
+
 _INCOMPLETE = "\ufffd"
-
-
-def printable(text: str) -> str:
-    r"""Spell out the characters that a terminal would obey: ESC becomes `\x1b`. Tabs and newlines stay."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def token_pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:

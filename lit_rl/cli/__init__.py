@@ -2,13 +2,15 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from lit_rl.cli.mistakes import describe, did_you_mean
 from lit_rl.cli.project import create_project
-from lit_rl.errors import LitRLError
+from lit_rl.errors import LitRLError, printable
 
 __all__ = ["main"]
 
@@ -31,11 +33,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (LitRLError, OSError) as error:
-        print(describe(error), file=sys.stderr)
+        print(printable(describe(error)), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        if sys.excepthook is sys.__excepthook__:
+            sys.excepthook = _print_traceback
+        raise
     return 0
+
+
+def _print_traceback(*exception: Any) -> None:
+    print(printable("".join(traceback.format_exception(*exception))), end="", file=sys.stderr)
 
 
 def _dispatch(argv: list[str]) -> None:

@@ -5,12 +5,14 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import huggingface_hub.utils
 import transformers
 from tqdm import tqdm
+
+from lit_rl.errors import NOTES, printable
 
 NEEDLESS_WARNINGS = (
     r".*does not have many workers",  # loading prompts costs nothing beside sampling
@@ -32,7 +34,7 @@ def quiet_libraries() -> Iterator[None]:
         huggingface_hub.utils.enable_progress_bars()  # a download can take minutes
 
     levels = {log: log.level for log in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _showing_notes():
         warnings.showwarning = _show_warning
         for message in NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
@@ -45,5 +47,26 @@ def quiet_libraries() -> Iterator[None]:
                 log.setLevel(level)
 
 
+@contextmanager
+def _showing_notes() -> Iterator[None]:
+    handler, level = _Notes(), NOTES.level
+    NOTES.addHandler(handler)
+    NOTES.setLevel(logging.INFO)
+    NOTES.propagate = False
+    try:
+        yield
+    finally:
+        NOTES.removeHandler(handler)
+        NOTES.setLevel(level)
+        NOTES.propagate = True
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # the Ctrl-C that a note is about may have ended `tee`, and the run has yet to save
+            tqdm.write(record.getMessage(), file=sys.stdout)
+            sys.stdout.flush()
+
+
 def _show_warning(message: Warning | str, *source: Any, **more: Any) -> None:
-    tqdm.write(f"warning: {message}", file=sys.stderr)  # above the live bar
+    tqdm.write(printable(f"warning: {message}"), file=sys.stderr)  # above the live bar

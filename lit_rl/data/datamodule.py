@@ -6,7 +6,6 @@ from typing import Any, Literal, Protocol, cast, get_args
 
 import numpy as np
 from lightning import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -16,7 +15,7 @@ from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Recordings
 from lit_rl.data.samples import PromptOptions, Samples
 from lit_rl.data.sources import Source, read_source
-from lit_rl.errors import Ignoring, LitRLError, require
+from lit_rl.errors import Ignoring, LitRLError, inform, require
 
 Stage = Literal["train", "val", "test", "predict"]
 Overlong = Literal["error", "drop", "cut_left", "cut_right"]
@@ -139,7 +138,7 @@ class RLDataModule(LightningDataModule):
         if stage == "fit" and self.has_data("val"):
             self._split("val")
         elif stage == "fit":
-            rank_zero_info("Training on every row, with no validation. To validate, set the data's val or val_split.")
+            inform("Training on every row, with no validation. To validate, set the data's val or val_split.")
 
     def teardown(self, stage: str) -> None:
         while self._filters:
@@ -256,7 +255,7 @@ class RLDataModule(LightningDataModule):
         require(count < total, f"val_split would hold out {count} prompts, and {name} has only {total}. Lower it.")
         held_out = np.random.default_rng(0).permutation(total) < count
         if training:
-            rank_zero_info(f"{name}: {count:,} of {total:,} prompts are held out for validation.")
+            inform(f"{name}: {count:,} of {total:,} prompts are held out for validation.")
         return prompts.rows[held_out != training]
 
     def _evaluation_loader(self, stage: Stage) -> EvaluationLoader:

@@ -11,6 +11,7 @@ from tests.tiny import FEW_CHARACTERS, make_tokenizer, save_model
 PROJECT_CODE = '''
 import os
 import signal
+import warnings
 
 from lightning import Callback
 
@@ -21,6 +22,27 @@ def count_a(completions):
 
 def broken(completions):
     return [1 / 0]
+
+
+def once(completions, trainer_state):
+    return [1 / (1 - trainer_state.global_step)] * len(completions)
+
+
+def odd(completions):
+    warnings.warn(chr(27) + "]0;w")
+    raise OSError(chr(27) + "[1m")
+
+
+class Bug(Callback):
+    def setup(self, *_, **__):
+        raise RuntimeError(chr(27) + "[2J")
+
+
+class Wait(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 1:
+            open("waiting", "w").close()
+            signal.pause()
 
 
 class Crash(Callback):

@@ -1,4 +1,4 @@
-"""What the Progress and Summary callbacks print."""
+"""What reaches the terminal."""
 
 import re
 import sys
@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import lit_rl
 from lit_rl.cli.loggers import read_history
+from lit_rl.errors import LitRLError, LitRLWarning, warn
 
 
 def test_a_log_has_a_plain_line_a_step_and_ends_with_before_and_after(cli):
@@ -54,3 +56,50 @@ def test_text_cannot_control_the_terminal(cli):
     out = cli("validate").out
     assert "\x1b" not in out
     assert r"> a\x1b[2J\nb" in out
+
+
+def test_nor_can_an_error_or_a_warning(cli):
+    Path("odd.jsonl").write_text('{"\\u001b[2J": "a"}\n')
+    for arguments, spelled in [
+        (["--data.train", "odd.jsonl"], [r"\x1b[2J"]),
+        (["--model.rewards", "project_code.odd"], [r"warning: \x1b]0;w", r"OSError: \x1b[1m"]),
+    ]:
+        err = cli("fit", *arguments, status=1).err
+        assert "\x1b" not in err
+        assert all(text in err for text in spelled)
+
+
+def test_nor_can_a_traceback(cli, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    with pytest.raises(RuntimeError) as raised:
+        cli("fit", "--trainer.callbacks+", "project_code.Bug")
+    sys.excepthook(raised.type, raised.value, raised.tb)
+    assert capsys.readouterr().err.endswith("RuntimeError: \\x1b[2J\n")
+
+
+def test_nor_can_they_in_python():
+    assert str(LitRLError("\x1b[2J")) == r"\x1b[2J"
+    with pytest.warns(LitRLWarning, match=r"^\\x1b\[2J$"):
+        warn("\x1b[2J")
+
+
+def test_our_notes_are_shown_and_lightnings_are_not(cli):
+    out = cli(
+        "fit",
+        "--data.val",
+        "null",
+        "--data.val_split",
+        2,
+        "--model.rewards",
+        "project_code.once",
+        "--trainer.num_sanity_val_steps",
+        0,
+        status=1,
+    ).out
+    assert out.count("2 of 6 prompts are held out") == out.count("Step 1 is saved") == 1
+    assert "GPU available" not in out
+
+
+def test_no_note_goes_through_lightnings_muted_logger():
+    sources = Path(lit_rl.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if "rank_zero_info(" in path.read_text(encoding="utf-8")] == []
