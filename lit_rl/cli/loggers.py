@@ -37,13 +37,18 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 class MetricsCSV(CSVLogger):
-    """Writes `metrics.csv` at every step, with one row a step for training and validation alike."""
+    """Writes `metrics.csv` at every step, with one row a step for training and validation alike.
+
+    Only a new column, or a step before the last, makes it write more than the last row.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, name="", version="")
-        self.folder = folder
+        self.path = folder / METRICS
         self.history: History = {}
         self._columns: list[str] = []
+        self._last_step, self._last_row = -1, b""
+        self._size: int | None = None  # of the file, as this logger left it
 
     @property
     def experiment(self) -> Any:
@@ -57,20 +62,40 @@ class MetricsCSV(CSVLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        last = max(self.history, default=-1)
-        step = max(last, 0) if step is None else step
+        step = max(self._last_step, 0) if step is None else step
         self.history.setdefault(step, {}).update({name: float(value) for name, value in metrics.items()})
-        if step > last and set(metrics) <= set(self._columns):
-            with (self.folder / METRICS).open("a", encoding="utf-8", newline="") as file:
-                file.write(self._format([step], header=False))
+        as_left = self.path.exists() and self.path.stat().st_size == self._size
+        if as_left and step >= self._last_step and set(metrics) <= set(self._columns):
+            self._write_last_row(step)
         else:
             self.rewrite(self.history)
 
     @rank_zero_only
     def rewrite(self, history: History) -> None:
         self.history = history
+        self._size, steps = None, sorted(history)
         self._columns = sorted({name for metrics in history.values() for name in metrics})
-        write_atomically(self.folder / METRICS, self._format(sorted(history), header=True))
+        write_atomically(self.path, self._format(steps, header=True))
+        self._last_step, self._last_row = max(steps, default=-1), self._format(steps[-1:], header=False).encode()
+        self._size = self.path.stat().st_size
+
+    def _write_last_row(self, step: int) -> None:
+        """Add or replace it. The old one is cut off first, so a kill never leaves a mix of the two."""
+        row = self._format([step], header=False).encode()
+        replaced = self._last_row if step == self._last_step else b""
+        start = self.path.stat().st_size - len(replaced)
+        try:
+            self._end_with(row, start)
+        except OSError:  # a full disk still has room for what it held
+            self._size = None
+            self._end_with(replaced, start)
+            raise
+        self._last_step, self._last_row, self._size = step, row, start + len(row)
+
+    def _end_with(self, row: bytes, start: int) -> None:
+        with self.path.open("ab") as file:
+            file.truncate(start)
+            file.write(row)
 
     def _format(self, steps: Iterable[int], header: bool) -> str:
         text = io.StringIO()
