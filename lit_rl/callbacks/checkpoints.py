@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl._lightning import LastFinder
 from lit_rl.chat.format import PromptTooLong
 from lit_rl.checkpoints import files, folders
+from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.checkpoints.position import Position
-from lit_rl.errors import LitRLError, RolloutAbandoned, require, warn
+from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, warn
 
 
 class Checkpoints(LastFinder):
@@ -46,6 +46,7 @@ class Checkpoints(LastFinder):
         self.every_n_steps, self.keep_last = every_n_steps, keep_last
         self._given_folder = self.dirpath
         self._folder: Path | None = None  # chosen at the first save, unless the run goes on in its old one
+        self._lock = FolderLock()  # the first rank's
         self._saved: Position | None = None
         self._best: dict[str, Any] = {}
 
@@ -69,6 +70,9 @@ class Checkpoints(LastFinder):
             "Checkpoints needs a local or mounted folder. Give it a dirpath, and add a ModelCheckpoint for uploads.",
         )
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._lock.release()
+
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Go on in the checkpoint's folder, unless that would overwrite later ones."""
         path, position = Path(trainer.ckpt_path or "").expanduser(), Position(**checkpoint["lit_rl"]["position"])
@@ -77,7 +81,7 @@ class Checkpoints(LastFinder):
         goes_on = trainer.strategy.broadcast(
             ours and (path.name == folders.LAST or position.step >= max(steps, default=0))
         )
-        self._folder = path.parent.resolve() if goes_on else None
+        self._folder = self._hold(trainer, path.parent.resolve()) if goes_on else None
         self._saved = position if goes_on and position.step in steps else None
         self._best = {}
         self._publish_paths()
@@ -120,13 +124,25 @@ class Checkpoints(LastFinder):
                 warn(str(error))
             else:
                 if self._saved:
-                    rank_zero_info(f"Step {self._saved.step} is saved. To go on, resume with ckpt_path 'last'.")
+                    inform(f"Step {self._saved.step} is saved. To go on, resume with ckpt_path 'last'.")
+        self._lock.release()
 
     def find_last(self, trainer: Trainer) -> Path | None:
         return folders.newest([self._folder] if self._folder else folders.versions(self._first_folder(trainer)))
 
     def _first_folder(self, trainer: Trainer) -> Path:
         return Path(self._given_folder or Path(trainer.default_root_dir, "checkpoints")).resolve()
+
+    def _hold(self, trainer: Trainer, folder: Path | None) -> Path:
+        """Lock that folder, or else a new one, until the run ends. A collective."""
+        held = None
+        if trainer.is_global_zero and folder is None:
+            held = folders.claim(self._first_folder(trainer), self._lock)
+        elif trainer.is_global_zero and folder and self._lock.take(folder):
+            held = folder
+        if (held := trainer.strategy.broadcast(held)) is None:
+            raise LitRLError(in_use(folder))
+        return held
 
     def _regular(self, trainer: Trainer) -> bool:
         return self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
@@ -148,7 +164,8 @@ class Checkpoints(LastFinder):
         position = Position.of(trainer)
         if position.step == 0 or position == self._saved or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        folder = self._folder = self._folder or trainer.strategy.broadcast(folders.unused(self._first_folder(trainer)))
+        folder = self._folder = self._hold(trainer, self._folder)
+        self.dirpath = str(folder)
         path = folders.step_path(folder, position.step)
         files.together(partial(folders.remove_unfinished, folder) if trainer.is_global_zero else None, path)
         trainer.save_checkpoint(path, weights_only=False)

@@ -49,7 +49,7 @@ class Contents:
             "position": asdict(Position.of(self._module.trainer)),
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
-            "files": origin.hub_files(self._networks.policy.model, self._module.tokenizer),
+            "files": origin.hub_files(self._networks.policy.model, self._module.tokenizer, self._run_folders()),
             "reference": {names[name]: weight for name, weight in (reference or {}).items()},
         }
 
@@ -100,6 +100,12 @@ class Contents:
             f"The checkpoint is from another model, {_name(saved)}: {problem}. Use the algorithm, policy, critic and "
             "lora that saved it, or start a new run in another folder.",
         )
+
+    def _run_folders(self) -> list[str]:
+        """The local folders that the run saves to."""
+        trainer = self._module.trainer
+        given = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
+        return [str(folder) for folder in [*given, trainer.default_root_dir] if folder and "://" not in str(folder)]
 
     def _reference_names(self) -> dict[str, str]:
         """A checkpoint's name for each of the reference's weights."""

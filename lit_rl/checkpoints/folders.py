@@ -1,9 +1,11 @@
 """The folder of a run's checkpoints: `step-000020.ckpt` and so on, and the links `last.ckpt` and `best.ckpt`."""
 
+import itertools
 import re
 from pathlib import Path
 
 from lit_rl.checkpoints import files
+from lit_rl.checkpoints.lock import FolderLock
 from lit_rl.errors import warn
 
 LAST = "last.ckpt"
@@ -47,10 +49,13 @@ def versions(folder: Path) -> list[Path]:
     return found
 
 
-def unused(folder: Path) -> Path:
-    """The first version of a folder that comes after every run's."""
-    found = versions(folder)
-    return _version(folder, len(found) + 1) if saved_steps(found[0]) else found[0]
+def claim(folder: Path, lock: FolderLock) -> Path:
+    """Lock the first version of a folder that comes after every run's."""
+    for number in itertools.count(len(versions(folder))):
+        found = _version(folder, number)
+        if not saved_steps(found) and lock.take(found) and not saved_steps(found):  # a run may just have left it
+            break
+    return found
 
 
 def link(name: str, checkpoint: Path) -> None:
@@ -71,4 +76,4 @@ def remove_unfinished(folder: Path) -> None:
 
 
 def _version(folder: Path, number: int) -> Path:
-    return folder.with_name(f"{folder.name}-{number}")
+    return folder.with_name(f"{folder.name}-{number}") if number > 1 else folder

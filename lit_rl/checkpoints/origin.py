@@ -1,16 +1,19 @@
 """Which model a checkpoint belongs to: enough to refuse another, and to rebuild this one without the user's code."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_rl.errors import LitRLError, summarise
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.sharding import whole
+from lit_rl.ranks import Ranks
 
 VALUES_HASHED = 256
 RANDOM_AT_FIRST = (".lora_A.", ".lora_embedding_B.")  # and without effect, as the adapter's other half is zero
@@ -44,9 +47,31 @@ def difference(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
     return None
 
 
-def hub_files(model: Any, tokenizer: Any) -> dict[str, bytes]:
-    """A Hugging Face folder's files, but for the weights: configs, tokenizer and chat template."""
-    with TemporaryDirectory() as name:
+def hub_files(model: Any, tokenizer: Any, spare_folders: Sequence[str]) -> dict[str, bytes]:
+    """A Hugging Face folder's files, but for the weights: configs, tokenizer and chat template. A collective.
+
+    transformers writes them only to a disk: that of TMPDIR, or else of the first spare folder that has room. Only the
+    first rank gets them, as only its copy is saved.
+    """
+    ranks, files, failures = Ranks.of_process(), {}, []
+    for place in [None, *dict.fromkeys(map(os.path.abspath, spare_folders))] if ranks.rank == 0 else []:
+        try:
+            place = place or gettempdir()
+            files = _write_and_read(model, tokenizer, Path(place))
+            break
+        except Exception as error:  # tokenizers reports a full disk as a bare Exception
+            failures.append(f"{place or 'TMPDIR'} ({summarise(error)})")
+    if failed := ranks.gather([] if files else failures)[0]:
+        raise LitRLError(
+            f"Can't save a checkpoint, as its config and tokenizer can't be written in {' or '.join(failed)}. Earlier "
+            "checkpoints are untouched. Free some space or choose another folder, and resume."
+        )
+    return files
+
+
+def _write_and_read(model: Any, tokenizer: Any, place: Path) -> dict[str, bytes]:
+    place.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(".partial", ".step-", place) as name:  # so that what a kill leaves is cleared with the rest
         folder = Path(name)
         base = unwrap(model)
         base.config.save_pretrained(folder)

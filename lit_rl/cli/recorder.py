@@ -9,9 +9,11 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl import _lightning, journal
+from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.cli import config_text, runs
 from lit_rl.cli.loggers import Dashboard, MetricsCSV, read_history, write_atomically
 from lit_rl.credentials import hide, refer_to_environment
+from lit_rl.errors import inform, require
 
 
 class Recorder(Callback):
@@ -21,18 +23,20 @@ class Recorder(Callback):
         root: The folder that holds the runs.
         config: The text of a config with every setting, and no interpolations but escaped ones.
         checkpoint: What the run resumes from, if anything.
+        newest: Whether that was asked for as the newest one, and not by its path.
         logger: The `trainer.logger` setting. The user's own logger replaces TensorBoard, and `False` the CSV file too.
         variables: The environment variables that the settings were read from.
     """
 
     def __init__(
-        self, root: Path, config: str, checkpoint: Path | None, logger: Any, variables: Collection[str]
+        self, root: Path, config: str, checkpoint: Path | None, newest: bool, logger: Any, variables: Collection[str]
     ) -> None:
         self.root = root
         settings = config_text.unmarked(config_text.resolve(config_text.load(config)))
         self.config_file = _config_file(settings, variables)
         self.config = self.saved_config = config_text.dump(hide(settings))
-        self.checkpoint = checkpoint
+        self.checkpoint, self.newest = checkpoint, newest
+        self.lock = FolderLock()  # the first rank's
         self.wants_csv = logger is not False
         self.wants_dashboard = logger is None or logger is True
         self.claimed: Path | None = None
@@ -40,7 +44,8 @@ class Recorder(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # One rank chooses and tells the rest, which works under any launcher.
-        self.folder = Path(trainer.strategy.broadcast(str(self._choose_folder()) if trainer.is_global_zero else ""))
+        self.folder, free = trainer.strategy.broadcast(self._choose_folder() if trainer.is_global_zero else None)
+        require(free, in_use(self.folder))
         _lightning.set_root_dir(trainer, self.folder)
         self.csv, self.dashboard = MetricsCSV(self.folder), Dashboard(self.folder)
         if self.claimed:
@@ -48,22 +53,28 @@ class Recorder(Callback):
                 logger.log_hyperparams(dict(_settings(yaml.safe_load(self.config))))
         trainer.loggers = [*trainer.loggers, *[self.dashboard] * self.wants_dashboard, *[self.csv] * self.wants_csv]
 
-    def _choose_folder(self) -> Path:
+    def _choose_folder(self) -> tuple[Path, bool]:
+        """The folder, and whether it is free of other runs."""
         folder = self.checkpoint and runs.run_to_continue(self.root, self.checkpoint)
+        # A run that is still going may have saved again since `last` was looked up.
+        wanted = folder or (runs.run_of(self.checkpoint) if self.checkpoint and self.newest else None)
+        if wanted and not self.lock.take(wanted):
+            return wanted, False
         if not folder:
             folder = self.claimed = runs.claim_folder(self.root)
+            self.lock.take(folder)
             write_atomically(folder / runs.CONFIG, self.config_file)
         runs.note_slurm_job(folder)
-        return folder
+        return folder, True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now is the checkpoint known to load, so a failed resume leaves the run's files as they were.
         if self.checkpoint is None or not trainer.is_global_zero:
             return
-        print(f"Resuming after step {trainer.global_step} from {self.checkpoint}, in {self.folder}", flush=True)
+        inform(f"Resuming after step {trainer.global_step} from {self.checkpoint}, in {self.folder}")
         origin = runs.run_of(self.checkpoint)
         for change in changed_settings(self.saved_config, self.config):
-            print(f"  changed {change}", flush=True)
+            inform(f"  changed {change}")
         if origin is not None:
             for name in (journal.EPISODES, journal.HEALTH):
                 if self.claimed and (origin / name).exists():
@@ -95,8 +106,12 @@ class Recorder(Callback):
         self.last_metrics = {name: float(value) for name, value in outputs["metrics"].items() if name != "step"}
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.lock.release()
         if self.claimed and not runs.holds_results(self.claimed):
             runs.release_folder(self.claimed)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.lock.release()
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_metrics": self.last_metrics, "config": self.config}

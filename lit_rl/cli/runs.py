@@ -21,7 +21,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def holds_results(folder: Path) -> bool:
-    return (folder / "metrics.csv").exists() or any((folder / CHECKPOINTS).glob("*"))
+    return (folder / "metrics.csv").exists() or any((folder / CHECKPOINTS).glob("[!.]*"))
 
 
 def list_runs(root: Path) -> list[Path]:

@@ -151,7 +151,9 @@ class CLI(LightningCLI):
         )
         if self.command == "fit":
             variables = self.parser.variables  # type: ignore[attr-defined]
-            return [Recorder(root, self.saved_config(), self.checkpoint, settings["logger"], variables), *callbacks]
+            newest = self.config.ckpt_path in (None, "last")
+            recorder = Recorder(root, self.saved_config(), self.checkpoint, newest, settings["logger"], variables)
+            return [recorder, *callbacks]
         if self.command == "predict":
             return [*callbacks, PredictionWriter(self._output())]
         return callbacks

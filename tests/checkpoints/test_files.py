@@ -2,10 +2,12 @@
 
 import resource
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl import PPO, LitRLError, LoRA
 from tests.scaling.runs import fit, make_module, tiny
@@ -48,6 +50,32 @@ def test_a_full_disk_keeps_the_last_good_checkpoint():
         signal.signal(signal.SIGXFSZ, handler)
     assert {path.name: path.read_bytes() for path in FIRST.parent.iterdir()} == {FIRST.name: good, "last.ckpt": good}
     assert len(fit(make_module(), max_steps=2, ckpt_path="last", **SAVING).samples) == 1
+
+
+@pytest.fixture
+def full(monkeypatch):
+    """Folders in which the tokenizer's file meets a full disk."""
+    folders, save = [], PreTrainedTokenizerBase.save_pretrained
+
+    def save_or_fail(tokenizer, folder, **options):
+        if folder.parent.resolve() in folders:
+            (folder / "tokenizer.json").symlink_to("/dev/full")
+        return save(tokenizer, folder, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerBase, "save_pretrained", save_or_fail)
+    return folders
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_tmpdir_costs_no_checkpoint_and_an_error_names_each_folder(full):
+    full += [Path(tempfile.gettempdir()).resolve(), Path.cwd()]
+    assert "tokenizer.json" in saved_by(make_module())["lit_rl"]["files"]
+
+    full.append(FIRST.parent.resolve())
+    with pytest.raises(LitRLError, match=r"No space left.*Free some space") as raised:
+        fit(make_module(), max_steps=2, ckpt_path="last", **SAVING)
+    assert all(f"{folder} (" in str(raised.value) for folder in full)
+    assert {path.name for path in FIRST.parent.iterdir()} == {FIRST.name, "last.ckpt"}
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 0.999])

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,24 @@ def test_a_killed_job_resumes_with_every_step_once():
     assert "Resuming after step 2" in log
     assert "warning" not in log.lower()
     assert [line.partition(",")[0] for line in Path("out/metrics.csv").read_text().split()] == ["step", *"012345"]
+
+
+@pytest.mark.parametrize("devices", ["1", "2"])
+def test_a_second_job_is_refused_on_every_rank_while_the_first_runs(devices):
+    job = [*FIT, "--ckpt_path", "last", "--trainer.callbacks+", "Checkpoints", "--trainer.callbacks.every_n_steps", "1"]
+    first = subprocess.Popen([sys.executable, *job, "--trainer.callbacks+", "project_code.Wait"])
+    try:
+        while not Path("waiting").exists() and first.poll() is None:
+            time.sleep(0.1)
+        statuses, log = launch(([*job, "--trainer.devices", devices], {"MASTER_PORT": free_port()}))
+    finally:
+        first.kill()
+        first.wait()
+    assert statuses == [1], log
+    assert "out is in use by a run" in log
+    assert "Traceback" not in log
+
+    statuses, log = launch(([*job, "--trainer.devices", devices], {"MASTER_PORT": free_port()}))
+    assert statuses == [0], log
+    assert list_runs(Path("out")) == [Path("out")]
+    assert list(read_history(Path("out"))) == [0, 1, 2]

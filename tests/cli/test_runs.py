@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 from lit_rl.cli import runs
 from lit_rl.cli.loggers import MetricsCSV, read_history
+from tests.checkpoints.locks import held_by_another_process
 
 CRASH = ["--trainer.callbacks+", "project_code.Crash"]
 EVERY_TWO = ["--trainer.callbacks+", "lit_rl.callbacks.Checkpoints", "--trainer.callbacks.every_n_steps", 2]
@@ -146,3 +147,16 @@ def test_mlflow_gets_the_metrics_and_settings(cli, project, monkeypatch):
     assert run.data.params["model.lr"] == "0.01"
     assert Path("out/episodes.jsonl").exists()
     assert Path("out/checkpoints/last.ckpt").exists()
+
+
+@pytest.mark.parametrize("saves_again", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_run_that_is_still_going_is_not_resumed_until_it_dies(cli, monkeypatch, saves_again):
+    cli("fit", "--data.val", "null", "--trainer.max_steps", 1)
+    before = {path: path.read_bytes() for path in Path("out").glob("*.*")}
+    with held_by_another_process("out"), monkeypatch.context() as patch:
+        if saves_again:  # after `last` was looked up
+            patch.setattr(runs, "run_to_continue", lambda *_: None)
+        assert "error: out is in use by a run" in cli("fit", "--ckpt_path", "last", status=1).err
+        assert {path: path.read_bytes() for path in Path("out").glob("[!.]*.*")} == before
+    assert "Resuming after step 1" in cli("fit", "--data.val", "null", "--ckpt_path", "last").out
+    assert runs.list_runs(Path("out")) == [Path("out")]

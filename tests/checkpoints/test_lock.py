@@ -1,0 +1,94 @@
+"""Two jobs that run at once never write to one folder."""
+
+import errno
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from lightning import Callback
+
+from lit_rl import LitRLError
+from lit_rl.callbacks import Checkpoints
+from lit_rl.checkpoints.folders import saved_steps
+from lit_rl.checkpoints.lock import FolderLock
+from lit_rl.errors import LitRLWarning
+from tests.checkpoints import job
+from tests.checkpoints.locks import FORK, held_by_another_process
+from tests.scaling.runs import fit, make_data, make_module
+
+SAVING = {"enable_checkpointing": True, "default_root_dir": ".", "ckpt_path": "last"}
+FOLDER = Path("checkpoints")
+
+
+def is_free():
+    process = FORK.Process(target=lambda: sys.exit(not FolderLock().take(FOLDER)))
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
+def test_a_run_holds_its_folder_from_its_first_save_or_its_resume_to_its_end():
+    free = []
+
+    class Probe(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 3:
+                raise RuntimeError("a bug")
+            free.append(is_free())
+
+    fit(make_module(), make_data(), Probe(), Checkpoints(every_n_steps=1), max_steps=2, **SAVING)
+    assert is_free()
+    with pytest.raises(RuntimeError, match="a bug"):
+        fit(make_module(), make_data(), Probe(), max_steps=4, **SAVING)
+    assert is_free()
+    assert free == [True, False, False]
+
+
+def test_a_held_folder_is_passed_over_by_a_fresh_run_and_refuses_a_resume():
+    with held_by_another_process(FOLDER):
+        fit(make_module(), max_steps=1, **SAVING)
+    with held_by_another_process("checkpoints-2"), pytest.raises(LitRLError, match="checkpoints-2 is in use"):
+        fit(make_module(), max_steps=2, **SAVING)
+    fit(make_module(), max_steps=2, **SAVING)
+    assert (saved_steps(FOLDER), saved_steps(Path("checkpoints-2"))) == ([], [1, 2])
+
+
+def test_a_worker_that_outlives_the_run_does_not_hold_its_folder():
+    worker = FORK.Value("i")
+
+    def run():
+        FolderLock().take(FOLDER)
+        if not (pid := os.fork()):
+            signal.pause()
+        worker.value = pid
+
+    process = FORK.Process(target=run)
+    process.start()
+    process.join()
+    try:
+        assert is_free()
+    finally:
+        if worker.value:
+            os.kill(worker.value, signal.SIGKILL)
+
+
+def test_a_file_system_without_locks_gets_a_warning(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(os, "lockf", refuse)
+    with pytest.warns(LitRLWarning, match="Can't lock .*checkpoints"):
+        fit(make_module(), max_steps=1, **SAVING)
+    assert {path.name for path in FOLDER.iterdir()} == {"step-000001.ckpt", "last.ckpt"}
+
+
+@pytest.mark.slow
+def test_two_ranks_are_refused_together_and_then_resume(tmp_path):
+    job.train(tmp_path, steps=1)
+    with held_by_another_process(tmp_path / FOLDER):
+        status, log = job.run(tmp_path, devices=2, strategy="ddp")
+    assert (status, "is in use" in log) == (1, True), log
+    status, log = job.run(tmp_path, devices=2, strategy="ddp")
+    assert (status, job.last_saved(tmp_path)[0]) == (0, 4), log
