@@ -59,6 +59,8 @@ class Parser(LightningArgumentParser):
         try:
             return super().parse_path(path, *args, **kwargs)
         except ArgumentError as error:
+            if str(error).startswith("Unexpected config"):
+                self.error(f"{path} holds no settings. A config is YAML with model, data or trainer at its top.", error)
             self.error(str(error).replace('"<unicode string>"', str(path)), error)
 
     def _parse_common(self, cfg: Namespace, *args: Any, **kwargs: Any) -> Namespace:

@@ -44,7 +44,8 @@ class Recorder(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # One rank chooses and tells the rest, which works under any launcher.
-        self.folder, free = trainer.strategy.broadcast(self._choose_folder() if trainer.is_global_zero else None)
+        choice = self._choose_folder() if trainer.is_global_zero else (self.root, False)
+        self.folder, free = trainer.strategy.broadcast(choice)
         require(free, in_use(self.folder))
         _lightning.set_root_dir(trainer, self.folder)
         self.csv, self.dashboard = MetricsCSV(self.folder), Dashboard(self.folder)

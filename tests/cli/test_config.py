@@ -155,6 +155,11 @@ def test_broken_yaml_names_the_file_and_the_line(cli):
     assert "Traceback" not in message
 
 
+def test_an_empty_config_is_named(cli):
+    Path("empty.yaml").write_text("# to do\n")
+    assert "empty.yaml holds no settings" in cli("fit", "-c", "empty.yaml", status=1).err
+
+
 def test_a_failing_reward_shows_only_the_users_frames(cli):
     message = cli("fit", "--model.rewards", "project_code.broken", status=1).err
     assert "return [1 / 0]" in message
