@@ -19,6 +19,7 @@ from lit_rl.cli.parsing import Parser, shorten
 from lit_rl.cli.predictions import PredictionWriter
 from lit_rl.cli.recorder import Recorder
 from lit_rl.data import RLDataModule
+from lit_rl.data.datamodule import SOURCES
 from lit_rl.errors import LitRLError, require
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.strategies import check_strategy_name
@@ -79,7 +80,6 @@ class CLI(LightningCLI):
                 "usage": "%(prog)s -c CONFIG [-c CONFIG ...] [--SETTING VALUE ...]",
                 "description": f"{description} `--model.help GRPO` and `--model.help PPO` list the model's settings, "
                 "and `--SETTING.help CLASS` those of another class.",
-                "parser_mode": "omegaconf+",  # plain "omegaconf" leaves an interpolation stale after an override
                 "exit_on_error": False,
                 "dump_header": None,
             },
@@ -152,7 +152,9 @@ class CLI(LightningCLI):
         )
         if self.command == "fit":
             variables = self.parser.variables  # type: ignore[attr-defined]
-            return [Recorder(root, self.saved_config(), self.checkpoint, settings["logger"], variables), *callbacks]
+            newest = self.config.ckpt_path in (None, "last")
+            recorder = Recorder(root, self.saved_config(), self.checkpoint, newest, settings["logger"], variables)
+            return [recorder, *callbacks]
         if self.command == "predict":
             return [*callbacks, PredictionWriter(self._output())]
         return callbacks
@@ -166,7 +168,11 @@ class CLI(LightningCLI):
     def _output(self) -> Path:
         output = Path(self.config.output).expanduser()
         require(not output.is_dir(), f"{output} is a folder. Give --output the name of a file.")
-        data = [Path(value).resolve() for value in self.config.data.values() if isinstance(value, str | Path)]
+        given = (source.data for stage in SOURCES for source in self.datamodule.sources(stage).values())
+        names = (name for each in given for name in (each if isinstance(each, list) else [each]))
+        data = [
+            Path(name).expanduser().resolve() for name in names if isinstance(name, str | Path) and Path(name).suffix
+        ]
         require(output.resolve() not in data, f"--output would overwrite the data in {output}. Name another file.")
         return output
 

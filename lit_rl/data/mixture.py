@@ -98,6 +98,10 @@ def _checked(name: Any, stage: str) -> str:
         f"A source of {stage} is named {name!r}, which its metrics can't be logged under. Give it a plain word other "
         f"than {', '.join(TAKEN)}.",
     )
+    require(
+        name.rpartition(".")[2] not in (field.name for field in fields(DataSource)) or "." not in name,
+        f"{stage} has a source named {name!r}. A flag can change a source's setting only once a config has the source.",
+    )
     return name
 
 

@@ -162,6 +162,7 @@ def test_a_source_can_set_inherited_settings_aside():
     [
         ({"prompt": WORDS, "answer": WORDS}, {}, "looks like a dict of columns"),
         ({}, {}, "empty dict"),
+        ({"x.weight": "2"}, {}, "only once a config has the source"),
         ({"a/b": WORDS}, {}, "can't be logged under"),
         ({"x": {"data": WORDS, "wieght": 2}}, {}, r"train\.x has the keys .*can have: data, weight"),
         ({"x": {"data": WORDS, "weight": 0}}, {}, "above 0"),
