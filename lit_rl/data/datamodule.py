@@ -1,10 +1,8 @@
 """The LightningDataModule."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, Protocol, cast, get_args
 
 import numpy as np
@@ -18,14 +16,13 @@ from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Recordings
 from lit_rl.data.samples import PromptOptions, Samples
-from lit_rl.data.sources import read_source
+from lit_rl.data.sources import Source, read_source
 from lit_rl.data.stream import Passes, Stream
 from lit_rl.errors import Ignoring, LitRLError, inform, require
 
 Stage = Literal["train", "val", "test", "predict"]
 Overlong = Literal["error", "drop", "cut_left", "cut_right"]
-# jsonargparse tries these in order, and a dict is iterable too.
-Sources = str | Path | dict[str, str | Path | DataSource | Iterable[Any]] | Iterable[Any]
+Sources = str | dict[str, str | DataSource | Source] | Source  # in that order, for jsonargparse
 SOURCES: tuple[Stage, ...] = ("train", "val", "test")
 FIRST_STAGE: dict[str, Stage] = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 

@@ -13,7 +13,7 @@ from lit_rl.data.text_files import open_bytes, read_lines
 from lit_rl.errors import LitRLError, import_extra, require
 from lit_rl.types import Sample
 
-Source = str | Path | Iterable[Any]
+Source = str | Iterable[Any] | Path  # jsonargparse tries these in order, and would save anything as a Path's text
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev"), "test": ("test",)}

@@ -115,7 +115,7 @@ def test_a_mixture_comes_from_yaml_and_its_saved_config_repeats_it(cli):
         "prompt_template": "# h: {prompt}",
         "rewards": {"b": "project_code.count_a"},
     }
-    data = {"train": {"plain": "train.jsonl", "own": own}, "val": {"own": "val.jsonl", "other": "rows.json"}}
+    data = {"train": {"plain": ["ab", "cd"], "own": own}, "val": {"own": "val.jsonl", "other": "rows.json"}}
     Path("rows.json").write_text('{"prompt": "ab"}')  # which is no config
     Path("mix.yaml").write_text(json.dumps({"data": data | {"batch_size": 4}}))
     assert "val/own/reward" in cli("fit", "-c", "mix.yaml").out
