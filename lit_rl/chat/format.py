@@ -6,10 +6,11 @@ import copy
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any, Literal
 
+from lit_rl.chat.clipping import clip
 from lit_rl.chat.template import QUESTION, Template, text_of
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
@@ -69,15 +70,22 @@ class ChatFormat:
             return self._encode_text(prompt)
         messages = _as_messages(prompt)
         require(messages, "A chat prompt needs at least one message.")
-        ids = self._encode(self._template.render(messages, tools))
+        text = self._clip_prompt(self._template.render(messages, tools))
+        ids = self._encode(text)
         return self._cut_messages(messages, tools) if self._excess(ids) else ids
 
     def encode_observation(
-        self, history: Prompt, action_ids: Sequence[int], observation: Prompt, tools: list[dict] | None = None
+        self,
+        history: Prompt,
+        action_ids: Sequence[int],
+        observation: Prompt,
+        tools: list[dict] | None = None,
+        limit: int | None = None,
     ) -> list[int]:
         """What follows `action_ids`: any end-of-turn marker that they lack, the observation, the generation prompt.
 
-        `history` is the opening and all earlier turns and replies, without the action just taken.
+        `history` is the opening and all earlier turns and replies, without the action just taken. Of an observation
+        that is far over `limit` tokens, only a start is given, which is still over it.
         """
         if isinstance(history, str) and not tools:
             if not isinstance(observation, str):
@@ -85,9 +93,9 @@ class ChatFormat:
                     "The episode opened with text, but the environment replied with messages. "
                     "Reply with text, or open with messages."
                 )
-            return self._encode_continuation(observation)
+            return self._encode_continuation(clip(observation, limit, self._encode))
         text = self._template.after_turn(_as_messages(history), _as_messages(observation), tools)
-        ids = self._encode_continuation(text)
+        ids = self._encode_continuation(clip(text, limit, self._encode))
         return ids[self._already_written(list(action_ids), ids) :]
 
     def encode_action(self, history: list[Message], message: Message, tools: list[dict] | None = None) -> list[int]:
@@ -135,9 +143,19 @@ class ChatFormat:
         """Tokenise text that follows other text. Alone, sentencepiece would put a space before it."""
         for anchor, start in self._anchors.items():
             ids = self._encode(anchor + text)
-            if start and ids[: len(start)] == start:  # else the anchor vanished, or merged with the text
+            # Otherwise the anchor vanished, or merged with the text.
+            if start and ids[: len(start)] == start and not self._hides_text(anchor, text):
                 return ids[len(start) :]
         return self._encode(text)
+
+    def _hides_text(self, anchor: str, text: str) -> bool:
+        """Whether an unknown anchor and the text's start became one unknown token, just like the anchor's own."""
+        start = self._anchors[anchor]
+        if anchor in self.tokenizer.decode(start):
+            return False
+        if not getattr(self.tokenizer, "is_fast", False):
+            return self._encode(anchor * 2) == start
+        return self._token_spans(anchor + text)[len(start) - 1][1] > len(anchor)
 
     def _already_written(self, action: list[int], ids: list[int]) -> int:
         """How many of the tokens that follow a turn the policy wrote itself."""
@@ -147,15 +165,29 @@ class ChatFormat:
                 return len(closing)
         return next((n for n in range(min(len(action), len(ids)), 0, -1) if action[-n:] == ids[:n]), 0)
 
+    def _clip(self, text: str) -> str:
+        """The text, or as much of it as a cut to `max_prompt_tokens` has to look at."""
+        return clip(text, self.max_prompt_tokens, self._encode, keep_end=self.overlong == "cut_left")
+
+    def _clip_prompt(self, text: str) -> str:
+        """Like `_clip`, but raises if the text is far too long and cutting is not allowed."""
+        clipped = self._clip(text)
+        if len(clipped) < len(text) and self.overlong == "error":
+            raise self._too_long(f"{len(text):,} characters and far too many")
+        return clipped
+
     def _excess(self, ids: list[int]) -> int:
         """How many tokens to cut. Raises if there are some and cutting is not allowed."""
         excess = max(len(ids) - (self.max_prompt_tokens or len(ids)), 0)
         if excess and self.overlong == "error":
-            raise PromptTooLong(
-                f"A prompt has {len(ids)} tokens, but max_prompt_tokens is {self.max_prompt_tokens}. "
-                "Raise that limit, or set overlong to cut such prompts."
-            )
+            raise self._too_long(len(ids))
         return excess
+
+    def _too_long(self, count: int | str) -> PromptTooLong:
+        return PromptTooLong(
+            f"A prompt has {count} tokens, but max_prompt_tokens is {self.max_prompt_tokens}. "
+            "Raise that limit, or set overlong to cut such prompts."
+        )
 
     def _no_room(self) -> PromptTooLong:
         return PromptTooLong(
@@ -164,7 +196,7 @@ class ChatFormat:
         )
 
     def _encode_text(self, text: str) -> list[int]:
-        encoded = self._encoder(text, return_special_tokens_mask=True, verbose=False)
+        encoded = self._encoder(self._clip_prompt(text), return_special_tokens_mask=True, verbose=False)
         ids = encoded["input_ids"]
         if not ids:
             starts = [i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None]
@@ -183,20 +215,30 @@ class ChatFormat:
         side = 1 if self.overlong == "cut_left" else -1
         texts = [text_of(message) for message in messages]
         order = sorted(range(len(messages))[::side], key=lambda index: messages[index]["role"] == "system")
-        cuts = [(index, span) for index in order for span in self._token_spans(texts[index])[::side]]
 
-        def after(count: int) -> list[int]:
-            """The prompt without its first `count` tokens in cutting order."""
-            index, (start, end) = cuts[count]
-            kept = texts[index][start:] if side == 1 else texts[index][:end]
-            contents = dict.fromkeys(order[: order.index(index)], "") | {index: kept}
+        @cache
+        def words(index: int) -> tuple[str, list[tuple[int, int]]]:
+            """A message's text, and its tokens' spans in cutting order."""
+            text = self._clip(texts[index])
+            return text, self._token_spans(text)[::side]
+
+        def after(index: int, count: int) -> list[int]:
+            """The prompt without the messages that are cut before this one, and without `count` of its tokens."""
+            text, spans = words(index)
+            start, end = spans[count] if spans else (0, 0)
+            contents = dict.fromkeys(order[: order.index(index)], "")
+            contents[index] = text[start:] if side == 1 else text[:end]
             shortened = [{**m, "content": contents.get(i, texts[i])} for i, m in enumerate(messages)]
-            return self._encode(self._template.render(shortened, tools))
+            return self._encode(self._clip(self._template.render(shortened, tools)))
 
-        count = bisect_left(range(len(cuts)), True, key=lambda count: not self._excess(after(count)))
-        if count == len(cuts):
+        # First the message that the cut ends in, so that most messages are never tokenised.
+        worded = [index for index in order if texts[index].strip() or words(index)[1]]
+        place = bisect_left(worded, True, key=lambda index: not self._excess(after(index, -1)))
+        if place == len(worded):
             raise self._no_room()
-        return after(count)
+        index = worded[place]
+        counts = range(len(words(index)[1]))
+        return after(index, bisect_left(counts, True, key=lambda count: not self._excess(after(index, count))))
 
     def _token_spans(self, text: str) -> list[tuple[int, int]]:
         if not getattr(self.tokenizer, "is_fast", False):

@@ -2,15 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from lit_rl.data.table import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE
+from lit_rl.data.json_tables import holds_numbered_columns, table_rows
+from lit_rl.data.table import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, NumberedRows
 from lit_rl.data.text_files import line_error, read_lines, read_pieces
 from lit_rl.errors import LitRLError
 
 SPACE = re.compile(r"\s*")
+AS_RECORDS = "Save the table with orient='records'."
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -23,10 +26,32 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+def read_json_lines(path: Path, wanted: Sequence[str]) -> tuple[NumberedRows, str]:
+    """The rows, and what their numbers count."""
+    rows = _lines(path)
+    first = list(islice(rows, 2))
+    if len(first) == 1 and holds_numbered_columns(first[0][1]):  # pandas' to_json without lines=True
+        return read_json(path, wanted)
+    return chain(first, rows), "line"
+
+
+def read_json(path: Path, wanted: Sequence[str]) -> tuple[NumberedRows, str]:
+    """The rows of an array or of one object that is a table, or rows that follow each other, as `datasets` writes."""
+    scanner = _Scanner(path)
+    if scanner.peek() == "[":
+        return _array(scanner), "line"
+    if not scanner.peek():
+        return [], "line"
+    line, first = scanner.line, scanner.value(f"{TOO_LARGE} An object of columns counts as one row. {AS_RECORDS}")
+    if isinstance(first, dict) and not scanner.peek() and (rows := table_rows(first, wanted, path)) is not None:
+        return enumerate(rows, 1), "row"
+    return _sequence(scanner, line, first), "line"
+
+
+def _lines(path: Path) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(read_lines(path), 1):
         if number == 1 and line.strip() == "[":  # an array under the wrong name
-            yield from read_json(path)
+            yield from _array(_Scanner(path))
             return
         if text := line.strip():
             try:
@@ -35,30 +60,25 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
                 raise _invalid(path, number, error, "Each line must hold one whole row.") from None
 
 
-def read_json(path: Path) -> Iterator[tuple[int, Any]]:
-    """The rows of an array, or rows that simply follow each other, as `datasets` writes them to a .json file."""
-    scanner = _Scanner(path)
-    if not scanner.take("["):
-        while scanner.peek():
-            line, row = scanner.line, scanner.value()
-            if _holds_columns(row):
-                raise line_error(path, line, "this object holds columns, not a row. Save with orient='records'.")
-            yield line, row
-        return
+def _sequence(scanner: "_Scanner", line: int, row: Any) -> Iterator[tuple[int, Any]]:
+    while True:
+        if holds_numbered_columns(row):
+            raise line_error(scanner.path, line, f"this object, one of several, holds columns. {AS_RECORDS}")
+        yield line, row
+        if not scanner.peek():
+            return
+        line, row = scanner.line, scanner.value()
+
+
+def _array(scanner: "_Scanner") -> Iterator[tuple[int, Any]]:
+    scanner.take("[")
     while scanner.peek() != "]":
         yield scanner.line, scanner.value()
         if not scanner.take(","):
             break
     if not scanner.take("]") or scanner.peek():
-        raise line_error(path, scanner.line, "not valid JSON. Put the rows in one [array], with commas between them.")
-
-
-def _holds_columns(value: Any) -> bool:
-    """Whether this is a table as pandas writes it by default: `{"question": {"0": "...", "1": "..."}}`."""
-    columns = list(value.values()) if isinstance(value, dict) else []
-    return bool(columns) and all(
-        isinstance(cells, dict) and cells and all(map(str.isdigit, cells)) for cells in columns
-    )
+        cause = "not valid JSON. Put the rows in one [array], with commas between them."
+        raise line_error(scanner.path, scanner.line, cause)
 
 
 def _invalid(path: Path, line: int, error: Exception, cure: str) -> LitRLError:
@@ -93,13 +113,13 @@ class _Scanner:
         self._at += found
         return found
 
-    def value(self) -> Any:
+    def value(self, too_large: str = TOO_LARGE) -> Any:
         try:
             value, end = DECODER.raw_decode(self._text, self._at)
         except (ValueError, RecursionError) as error:
             if isinstance(error, json.JSONDecodeError):
                 if self._more and (error.pos - self._at > MAX_ROW_SIZE or error.msg.startswith("Unterminated")):
-                    raise line_error(self.path, self.line, TOO_LARGE) from None
+                    raise line_error(self.path, self.line, too_large) from None
                 self._advance(error.pos)
             raise _invalid(self.path, self.line, error, "Mend it, or write the file again.") from None
         self._advance(end)

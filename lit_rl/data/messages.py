@@ -9,6 +9,12 @@ from lit_rl.types import Message
 
 # What a recording says about a message, as opposed to what the model reads.
 ANNOTATIONS = frozenset({"logprobs", "token_ids", "turn_id", "weight", "control_plane_step"})
+SHAREGPT_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
+}
 
 
 def clean_messages(messages: Any) -> list[Message]:
@@ -17,16 +23,51 @@ def clean_messages(messages: Any) -> list[Message]:
     return [_clean(message) for message in messages]
 
 
+def is_conversation(value: Any) -> bool:
+    """Whether this is a list of messages, in either layout."""
+    return bool(value) and isinstance(value, list) and all(map(_is_message, value))
+
+
+def is_sharegpt(message: Message) -> bool:
+    return message.get("role") is None and "from" in message and "value" in message
+
+
+def role_of(message: Message) -> Any:
+    if not is_sharegpt(message):
+        return message.get("role")
+    if role := SHAREGPT_ROLES.get(str(message["from"]).strip().lower()):
+        return role
+    raise LitRLError(f"a message is from {message['from']!r:.80}, whose role is unknown. Use human, gpt or system.")
+
+
 def is_action(message: Message) -> bool:
     """Whether a recorded message is the policy's. A weight of 0 marks one that was given, as in a few-shot prompt."""
-    return message["role"] == "assistant" and message.get("weight") != 0
+    return role_of(message) == "assistant" and message.get("weight") != 0
 
 
 def opening_length(messages: list[Message]) -> int:
     return next((place for place, message in enumerate(messages) if is_action(message)), len(messages))
 
 
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and (
+        is_sharegpt(value) or ("role" in value and ("content" in value or "tool_calls" in value))
+    )
+
+
+def _from_sharegpt(message: Message) -> Message:
+    rest = {key: value for key, value in message.items() if key not in ("from", "value")}
+    if message["from"] == "function_call":
+        with suppress(KeyError, TypeError, ValueError, RecursionError):
+            call = json.loads(message["value"])
+            function = {"name": call["name"], "arguments": call["arguments"]}
+            return {**rest, "role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
+    return {**rest, "role": role_of(message), "content": message["value"]}
+
+
 def _clean(message: Any) -> Message:
+    if isinstance(message, dict) and is_sharegpt(message):
+        message = _from_sharegpt(message)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise LitRLError(f'a message must be like {{"role": "user", "content": "Hello"}}, not {message!r:.80}.')
     if len(message) == 2 and isinstance(message.get("content"), str):

@@ -44,14 +44,14 @@ class Prompts:
         self.groups: dict[int, list[int]] = {}
         self.dropped: set[int] = set()
         self._drop = drop
-        self._unlimited = replace(chat, max_prompt_tokens=None)
+        self._uncut = replace(chat, overlong="error")
         self._overheads: dict[tuple[str, ...], int] = {}
 
         table = samples.table
         self._bounds = np.zeros(len(table), dtype=np.int64)
         first_with_opening: dict[str, int] = {}
         for index in range(len(table)):
-            row = table[index]
+            row = samples.row(index)
             prompt = samples.prompt(index, row)
             self._bounds[index] = self._token_bound(index, prompt, row.get("tools"))
             if samples.recorded:
@@ -132,7 +132,11 @@ class Prompts:
         roles = tuple([message["role"] for message in messages])
         if roles not in self._overheads:
             skeleton: Prompt = [{**message, "content": "a"} for message in messages] or "a"
-            self._overheads[roles] = len(self._unlimited.encode_prompt(skeleton)) + MARGIN * max(1, len(roles))
+            try:
+                markers = len(self._uncut.encode_prompt(skeleton))
+            except PromptTooLong:  # any bound over the limit makes the row a suspect
+                markers = self.chat.max_prompt_tokens or 0
+            self._overheads[roles] = markers + MARGIN * max(1, len(roles))
         return self._overheads[roles]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.data.alignment import add_reward, align_step_rewards
-from lit_rl.data.messages import clean_messages, is_action
+from lit_rl.data.messages import clean_messages, is_action, role_of
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded_tokens import action_tokens
 from lit_rl.data.table import Row
@@ -138,7 +138,7 @@ class Recordings:
 
 def _turns(messages: list[Message]) -> list[tuple[int, TurnIndex, int]]:
     """For each action: its place among all messages, its turn index, and its place among the assistant's."""
-    places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    places = [place for place, message in enumerate(messages) if role_of(message) == "assistant"]
     turns = []
     for ordinal, place in enumerate(places):
         turn_id = messages[place].get("turn_id")

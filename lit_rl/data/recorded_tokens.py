@@ -5,7 +5,7 @@ from math import inf, nan
 from typing import Any
 
 from lit_rl.chat import ChatFormat
-from lit_rl.data.messages import clean_messages
+from lit_rl.data.messages import clean_messages, role_of
 from lit_rl.data.table import Row
 from lit_rl.errors import warn
 
@@ -73,7 +73,7 @@ def _turn_payload(row: Row, ordinal: int) -> dict[str, Any]:
     for payload in _list(extra.get("assistant_turn_payloads")):
         if _mapping(payload).get("assistant_turn_index") == ordinal:
             return payload
-    return extra if ordinal == sum(message["role"] == "assistant" for message in row["messages"]) - 1 else {}
+    return extra if ordinal == sum(role_of(message) == "assistant" for message in row["messages"]) - 1 else {}
 
 
 def _spell(ids: list[Any], content: str, chat: ChatFormat) -> bool:

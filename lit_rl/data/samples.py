@@ -4,14 +4,16 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from lit_rl.data.messages import clean_messages, opening_length
-from lit_rl.data.table import Row, Table
-from lit_rl.errors import LitRLError, require
+from lit_rl.data.cells import parse_cell
+from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
+from lit_rl.data.table import Row, Table, fold
+from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Prompt, Sample
 
 # Only {name} is a field, so that most LaTeX and JSON need no escaping. {{name}} gives a literal {name}.
 FIELD = re.compile(r"\{(\{(?:[^\W\d][\w .-]*)?\})\}|\{([^\W\d][\w .-]*)\}")
 LATEX_ARGUMENT = re.compile(r"\\[A-Za-z]+\{[^\W\d][\w .-]*\}")  # \boxed{answer} would give the answer away
+LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 LIKELY_PROMPTS = ("question", "problem", "instruction", "query", "input", "text")
 USUAL_REFERENCES = ("references", "reference", "answer", "solution", "ground_truth", "reward_model.ground_truth")
 
@@ -62,19 +64,38 @@ class Samples:
                 "it, put a space before them."
             )
         self._fields = {field: self._path(field, "prompt_template") for field in options.fields if templated}
-        self._prompt_column = None if templated else self._find_prompt_column()
+        self._prompt_path = () if templated else self._find_prompt()
         self._reference_paths = self._find_references()
-        hidden = {self._prompt_column, "evaluation_result"}
+        # A column that has the prompt inside it may have more that rewards need.
+        hidden = {"evaluation_result", *(self._prompt_path if len(self._prompt_path) == 1 else ())}
         self.columns = tuple(column for column in table.columns if column not in hidden)
 
     def __getitem__(self, index: int) -> Sample:
-        row = self.table[index]
+        row = self.row(index)
         return Sample(
             id=row["id"] if isinstance(row.get("id"), int | str) else index,
             prompt=self.prompt(index, row),
             references=tuple(text for path in self._reference_paths for text in _texts(_get(row, path))),
             metadata={column: row.get(column) for column in self.columns},
         )
+
+    def row(self, index: int) -> Row:
+        """The table's row, with the messages and tools that a CSV can hold only as text made lists again."""
+        row = self.table[index]
+        column = self._prompt_path[0] if len(self._prompt_path) == 1 else ""
+        if not (column and isinstance(text := row.get(column), str) and text.lstrip()[:1] == "["):
+            return row
+        if self.table.has_text_cells(index) and is_conversation(messages := parse_cell(text)):
+            row[column] = messages
+            if isinstance(tools := row.get("tools"), str) and isinstance(schemas := parse_cell(tools), list):
+                row["tools"] = schemas
+        elif LIKE_MESSAGES.match(text):
+            warn(
+                f"{self.table.where(index)}: the prompt starts like a list of messages, but is used as plain text. "
+                "If it is a chat, give it as a whole list, not as text.",
+                topic=f"messages as text in {self.table.name}",
+            )
+        return row
 
     def prompt(self, index: int, row: Row) -> Prompt:
         try:
@@ -91,21 +112,27 @@ class Samples:
     def _own_prompt(self, row: Row) -> Prompt:
         if self._options.prompt_template is not None:
             return FIELD.sub(lambda match: match[1] or self._fill(match[2], row), self._options.prompt_template)
-        value = None if self._prompt_column is None else row.get(self._prompt_column)
+        value = _get(row, self._prompt_path) if self._prompt_path else None
         if self.recorded:
             require(value and isinstance(value, list), "a recorded episode needs a list of messages in 'messages'.")
         if isinstance(value, str) and value.strip():
             return value
         if value is None or isinstance(value, str) or value == []:
-            require(self._has_environment, f"{self._prompt_column!r} is empty or absent. Fill it, or remove the row.")
+            name = ".".join(self._prompt_path)
+            require(self._has_environment, f"{name!r} is empty or absent. Fill it, or remove the row.")
             return ""
         messages = clean_messages(value)
         if self.recorded:
             messages = messages[: opening_length(value)]
-        elif self._prompt_column == "messages" and messages[-1]["role"] == "assistant":
+        elif messages[-1]["role"] == "assistant" and (self._holds_whole_chats or is_sharegpt(value[-1])):
             messages.pop()  # a conversation with its answer, which the policy is to write itself
         require(messages, "the conversation has no message before the assistant's. Add a user or system message.")
         return messages
+
+    @property
+    def _holds_whole_chats(self) -> bool:
+        name = self._prompt_path[-1]
+        return name == "messages" or (self._options.prompt_column == "prompt" and fold(name) == "conversations")
 
     def _fill(self, field: str, row: Row) -> str:
         value = _get(row, self._fields[field])
@@ -115,18 +142,20 @@ class Samples:
             raise LitRLError(f"{field!r} holds messages, and prompt_template needs text. Use system_prompt instead.")
         return str(value)
 
-    def _find_prompt_column(self) -> str | None:
+    def _find_prompt(self) -> ColumnPath:
         name, table = self._options.prompt_column, self.table
         if self.recorded:
-            return "messages"
-        if column := table.find_column(name) or (name == "prompt" and table.find_column("messages")):
-            return column
+            return ("messages",)
+        if path := self._find_path(name) or (name == "prompt" and self._find_path("messages")):
+            return path
         if name == "prompt" and self._has_environment:
             require(
                 not self._options.system_prompt,
                 f"{table.name} has no prompts to put system_prompt before. Have the environment's reset give it.",
             )
-            return None
+            return ()
+        if name == "prompt" and (path := self._find_path("conversations")):
+            return path
         likely = filter(None, map(table.find_column, ("prompt", *LIKELY_PROMPTS)))
         raise table.missing_column(name, "prompt_column", likely)
 
@@ -160,6 +189,7 @@ class Samples:
 
 def _get(value: Any, path: ColumnPath) -> Any:
     for key in path:
+        value = parse_cell(value) if isinstance(value, str) else value
         value = value.get(key) if isinstance(value, dict) else None
     return value
 

@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,8 @@ from lit_rl.data.csv_files import read_csv
 from lit_rl.data.json_files import read_json, read_json_lines
 from lit_rl.data.table import NumberedRows, Row, Table, suggest
 from lit_rl.data.tasks import TASKS
-from lit_rl.data.text_files import open_bytes, read_lines
-from lit_rl.errors import LitRLError, require
+from lit_rl.data.text_files import check_expansion, open_bytes, read_lines
+from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Sample
 
 Source = str | Path | Iterable[Any]
@@ -21,18 +22,25 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev"), "test": ("test",)}
 DATA_SET = re.compile(r"(?P<name>[^:@]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+AS_PROMPTS = 'A list of prompts that all end like file names is written [{"prompt": ...}].'
+# A file's rows may take this many times its size in memory, or else this many bytes. A CSV repeats its header in each.
+MAX_GROWTH, ALWAYS_HELD = 1000, 512 * 2**20
 
 
 def read_source(source: Source, stage: str, wanted: Sequence[str] = ()) -> Table:
     """Read every row.
 
     Args:
-        source: A built-in task's name, a file, a data set (`name[:config][@split]`), or rows.
+        source: A built-in task's name, a file, a list of files, a data set (`name[:config][@split]`), or rows.
         stage: "train", "val" or "test", which picks the split of a task or a data set.
         wanted: The columns that the prompt is made of. They tell a table's header from a title above it.
     """
+    if isinstance(source, list | tuple) and source:
+        if all(map(_names_file, source)):
+            return _read_files(source, stage, wanted)
+        _warn_of_files(source, stage)
     if not isinstance(source, str | Path):
-        return Table(f"The {stage} data", enumerate(_object_rows(source, stage), 1))
+        return read_rows(source, stage)
     if source in TASKS:
         return Table(f"The task {source!r}", enumerate(TASKS[str(source)](stage), 1))
     path = Path(source).expanduser()
@@ -42,6 +50,42 @@ def read_source(source: Source, stage: str, wanted: Sequence[str] = ()) -> Table
         return Table(str(source), enumerate(_object_rows(_load_data_set(str(source)), stage), 1))
     except OSError as error:
         raise LitRLError(f"{source} can't be read: {error}") from error
+    except MemoryError:
+        raise LitRLError(f"{source} does not fit in memory, where all rows are held. Use a part of it.") from None
+
+
+def read_rows(rows: Iterable[Any], stage: str) -> Table:
+    """Rows that are in memory already. Text among them is a prompt, even if it looks like a file's name."""
+    return Table(f"The {stage} data", enumerate(_object_rows(rows, stage), 1))
+
+
+def _names_file(item: Any) -> bool:
+    return isinstance(item, str | Path) and str(item).lower().removesuffix(".gz").endswith(SUFFIXES)
+
+
+def _warn_of_files(items: Sequence[Any], stage: str) -> None:
+    for name in filter(_names_file, items):
+        with suppress(OSError, RuntimeError):  # a prompt may be too long for a path, or start with ~
+            if Path(name).expanduser().is_file():
+                other = next(item for item in items if not _names_file(item))
+                warn(
+                    f"The {stage} data names the file {name}, but is taken for a list of prompts, since {other!r:.80} "
+                    f"has no data file's suffix ({', '.join(SUFFIXES)})."
+                )
+                return
+
+
+def _read_files(names: Sequence[str | Path], stage: str, wanted: Sequence[str]) -> Table:
+    for name in names:
+        try:
+            if not Path(name).expanduser().exists():
+                raise LitRLError(f"{_missing(str(name))} {AS_PROMPTS}")
+        except (OSError, RuntimeError) as error:
+            raise LitRLError(f"{name!s:.200} can't be read: {error!s:.80}. {AS_PROMPTS}") from None
+    table = read_source(names[0], stage, wanted)
+    for name in names[1:]:
+        table.extend(read_source(name, stage, wanted))
+    return table
 
 
 def _suffix(path: Path) -> str:
@@ -49,12 +93,14 @@ def _suffix(path: Path) -> str:
 
 
 def _read_file(path: Path, wanted: Sequence[str]) -> Table:
+    check_expansion(path)
     rows: NumberedRows
-    match _suffix(path):
+    unit = "line"
+    match suffix := _suffix(path):
         case ".jsonl" | ".ndjson":
-            rows = read_json_lines(path)
+            rows, unit = read_json_lines(path, wanted)
         case ".json":
-            rows = read_json(path)
+            rows, unit = read_json(path, wanted)
         case ".csv":
             rows = read_csv(path, wanted, ",")
         case ".tsv":
@@ -62,10 +108,11 @@ def _read_file(path: Path, wanted: Sequence[str]) -> Table:
         case ".txt":
             rows = _text_rows(path, wanted[0] if wanted else "prompt")
         case ".parquet":
-            return Table(str(path), enumerate(_parquet_rows(path), 1))
+            rows, unit = enumerate(_parquet_rows(path), 1), "row"
         case _:
             raise LitRLError(f"The format of {path} is unknown. Save it as one of {', '.join(SUFFIXES)} (.gz is fine).")
-    return Table(str(path), rows, unit="line")
+    max_bytes = max(ALWAYS_HELD, MAX_GROWTH * path.stat().st_size)
+    return Table(str(path), rows, unit, text_cells=suffix in (".csv", ".tsv"), max_bytes=max_bytes)
 
 
 def _text_rows(path: Path, column: str) -> Iterator[tuple[int, Row]]:

@@ -3,13 +3,16 @@
 import difflib
 import pickle
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, require, warn
 
 MAX_ROW_SIZE = 16 * 2**20
 MAX_ROW_DEPTH = 32
+ROW_OVERHEAD = 64  # bytes that it takes to hold even an empty row
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB. Shorten it or remove it."
 TOO_DEEP = f"the row is nested more deeply than the limit of {MAX_ROW_DEPTH} levels. Flatten it or remove it."
 
@@ -18,18 +21,37 @@ NumberedRows = Iterable[tuple[int, Any]]
 _CONTAINERS = (dict, list, tuple)
 
 
+class _Part(NamedTuple):
+    """Where the rows from `start` on came from."""
+
+    start: int
+    name: str
+    unit: str
+    text_cells: bool
+
+
 class Table:
     """Rows with the line or place that each came from.
 
     Rows are kept pickled. That takes a fraction of the memory of dictionaries, and whoever gets a row gets a copy.
+
+    Args:
+        name: What messages call the source.
+        rows: Each row after its number.
+        unit: What the numbers count.
+        text_cells: Whether the source could hold nothing but text, as a CSV.
+        max_bytes: The most memory that the rows may take.
     """
 
-    def __init__(self, name: str, rows: NumberedRows, unit: str = "row") -> None:
+    def __init__(
+        self, name: str, rows: NumberedRows, unit: str = "row", text_cells: bool = False, max_bytes: float = inf
+    ) -> None:
         self.name = name
-        self._unit = unit
+        self._parts = [_Part(0, name, unit, text_cells)]
         self._numbers = array("q")
         self._rows: list[bytes] = []
         seen: Row = {}
+        size = 0
         for number, value in rows:
             self._numbers.append(number)
             try:
@@ -38,6 +60,10 @@ class Table:
             except LitRLError as error:
                 raise self.error(-1, error) from None
             seen.update(row)
+            size += len(self._rows[-1]) + ROW_OVERHEAD
+            if size > max_bytes:
+                cause = f"the rows so far take {size // 2**20:,} MiB, out of all proportion to the file's size."
+                raise self.error(-1, f"{cause} If they are meant to, save them as JSON Lines, not gzipped.")
         require(self._rows, f"{name} has no rows. Give it at least one.")
         require(all(isinstance(key, str) for key in seen), f"{name} has columns whose names are not text. Rename them.")
         self.columns = tuple(seen)
@@ -48,8 +74,26 @@ class Table:
     def __getitem__(self, index: int) -> Row:
         return pickle.loads(self._rows[index])
 
+    def extend(self, other: "Table") -> None:
+        """Add another file's rows, which go on being named by their own file and line."""
+        if unshared := set(self.columns) ^ set(other.columns):
+            warn(
+                f"{other.name} and the files before it don't all have the columns {sorted(unshared)!s:.200}, which "
+                "are None where they are absent. If two names mean the same, use one in all the files."
+            )
+        self._parts += [part._replace(start=len(self) + part.start) for part in other._parts]
+        self._numbers += other._numbers
+        self._rows += other._rows
+        self.columns = tuple(dict.fromkeys(self.columns + other.columns))
+        names = [part.name for part in self._parts[:2]]
+        self.name = " + ".join(names) if len(self._parts) == 2 else f"{names[0]} + {len(self._parts) - 1} more files"
+
+    def has_text_cells(self, index: int) -> bool:
+        return self._part(index).text_cells
+
     def where(self, index: int) -> str:
-        return f"{self.name}, {self._unit} {self._numbers[index]}"
+        part = self._part(index)
+        return f"{part.name}, {part.unit} {self._numbers[index]}"
 
     def error(self, index: int, cause: object) -> LitRLError:
         return LitRLError(f"{self.where(index)}: {cause}")
@@ -66,6 +110,9 @@ class Table:
         hint = suggest(name, self.columns) or "".join(f" Did you mean {column!r}?" for column in list(likely)[:1])
         columns = ", ".join(column[:40] for column in self.columns[:20])
         return LitRLError(f"{self.name} has no column {name!r}. Its columns are: {columns}.{hint} Check {setting}.")
+
+    def _part(self, index: int) -> _Part:
+        return self._parts[bisect_right(self._parts, index, key=lambda part: part.start) - 1]
 
 
 def fold(name: str) -> str:

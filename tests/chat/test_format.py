@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from lit_rl.chat import ChatFormat, PromptTooLong, extend
+from lit_rl.chat import ChatFormat, PromptTooLong, clipping, extend
 from lit_rl.errors import LitRLError
 from tests.tiny import CHATML, make_tokenizer
 
@@ -69,6 +69,15 @@ def sentencepiece(template=None):
     )
 
 
+def word_level(*words, splitter=pre_tokenizers.WhitespaceSplit, unk_token="<unk>"):
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["<unk>", "<eos>", *words])}, "<unk>"))
+    core.pre_tokenizer = splitter()
+    template = "{% for m in messages %}{{ m.content }} <eos> {% endfor %}"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", unk_token=unk_token, chat_template=template
+    )
+
+
 CHAT = chat_with()
 WORDS = st.text("ab <\n", max_size=6)
 
@@ -128,6 +137,16 @@ def test_sentencepiece_gets_no_stray_space_and_no_second_bos():
     action = chat.encode_action(history, assistant("ab"))
     ids = chat.encode_prompt(history) + action + chat.encode_observation(history, action, "c")
     assert ids == tokenizer.apply_chat_template(extend(history, "ab", "c"), return_dict=False)
+
+
+@pytest.mark.parametrize("anchors", [(), ("0",), ("00",), ("§",)])
+@pytest.mark.parametrize("splitter", [pre_tokenizers.WhitespaceSplit, pre_tokenizers.Whitespace])
+@pytest.mark.parametrize("unk_token", ["<unk>", None])
+@pytest.mark.parametrize("text", ["c", "c d", "unknown c", "? c"])
+def test_a_word_level_tokenizer_loses_no_word(anchors, splitter, unk_token, text):
+    chat = ChatFormat(word_level("c", "d", "?", *anchors, splitter=splitter, unk_token=unk_token))
+    assert chat.encode_action([user("d")], assistant(text)) == ids_of(chat, text + "<eos>")
+    assert chat.encode_observation("d", [2], text) == ids_of(chat, text)
 
 
 def test_without_a_template_text_is_concatenated_and_messages_are_refused():
@@ -233,6 +252,32 @@ def test_a_cut_of_text_keeps_bos_and_eos(side, kept):
 def test_a_prompt_that_cannot_fit_is_refused(prompt, overlong, message):
     with pytest.raises(PromptTooLong, match=message):
         ChatFormat(sentencepiece(ALTERNATING), max_prompt_tokens=2, overlong=overlong).encode_prompt(prompt)
+
+
+@pytest.mark.parametrize("side", ["cut_left", "cut_right"])
+@pytest.mark.parametrize("tokenizer", [CHAT.tokenizer, sentencepiece(NUMBERED), word_level("ab", "cd", "a")])
+@pytest.mark.parametrize(
+    "text", ["ab cd a " * 400 + "d", "ab cd " * 50 + " " * 900, "ab " + "d" * 900 + " cd"], ids=len
+)
+def test_tokenising_in_pieces_changes_no_token(monkeypatch, side, tokenizer, text):
+    chat = ChatFormat(tokenizer, max_prompt_tokens=70, overlong=side)
+    prompts = [text, [user(text)], [user(text), assistant("a"), user(text)]]
+    whole = [chat.encode_prompt(prompt) for prompt in prompts]
+    monkeypatch.setattr(clipping, "PIECE", 50)
+    monkeypatch.setattr(clipping, "SEAM", 4)
+    assert [chat.encode_prompt(prompt) for prompt in prompts] == whole
+
+
+def test_a_long_text_is_refused_for_its_tokens_and_not_for_its_size():
+    chat = ChatFormat(word_level("a"), max_prompt_tokens=3)
+    assert chat.encode_prompt("a" + " " * 150_000 + "b" * 150_000 + " a") == [2, 0, 2]
+    with pytest.raises(PromptTooLong, match="200,000 characters and far too many tokens"):
+        chat.encode_prompt("a " * 100_000)
+
+
+@pytest.mark.parametrize("history", ["a", [user("a")]])
+def test_only_the_start_of_an_observation_far_over_its_limit_is_tokenised(history):
+    assert 100 < len(ChatFormat(word_level("a")).encode_observation(history, [2], "a " * 500_000, limit=100)) < 40_000
 
 
 def test_the_tokenizer_is_left_as_it_was():

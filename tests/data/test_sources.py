@@ -60,6 +60,35 @@ def test_windows_1252_is_read_and_announced(save, name):
         assert rows_of(save(name, CLEAN[name].encode("cp1252"))) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("content", "sample"),
+    [
+        (b"Plain\n" * 50_000 + b"caf\xe9", "Line 50001 reads 'café'"),
+        ("Привет".encode("cp1251"), "Line 1 reads 'Ïðèâåò'"),
+        ("café\n".encode() + b"caf\xe9\n", "Line 1 reads 'cafÃ©'"),
+    ],
+    ids=["late", "cyrillic", "mixed"],
+)
+def test_a_file_that_is_not_read_as_unicode_shows_a_sample(save, content, sample):
+    with pytest.warns(LitRLWarning, match=sample):
+        rows_of(save("a.txt", content))
+
+
+@pytest.mark.filterwarnings("error")
+@given(
+    st.lists(
+        st.sampled_from(["a", "Œuvre™", "ÃƒÂ©", "😀", "你好", "\x1b[31m", "\x07", "%PDF-", '<meta charset="cp1252">']),
+        min_size=1,
+    ),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from([0, 2**16 - 1, 3 * 2**16 - 1]),
+)
+def test_unicode_is_never_taken_for_something_else(tmp_path_factory, words, encoding, lead):
+    path, text = tmp_path_factory.getbasetemp() / "unicode.txt", "a" * lead + " ".join(words)
+    path.write_text(text, encoding=encoding)
+    assert rows_of(path) == [{"prompt": text}]
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "content"),
@@ -109,7 +138,8 @@ def test_plain_text_has_a_prompt_a_line(save):
         ("a.jsonl", JSONL + '{"prompt": "cut', "line 4: not valid JSON"),
         ("a.jsonl", '\n{"prompt": "a", "prompt": "b"}', "line 2: .*same key twice"),
         ("a.jsonl", JSONL + "7", "line 4: a row must be an object"),
-        ("a.jsonl", JSONL.encode() + '"é"'.encode("cp1252"), "line 4: this is not UTF-8, though line 1"),
+        ("a.jsonl", JSONL.encode() * 2000 + '"é"'.encode("cp1252"), "line 6001: this is not utf-8.*mixed"),
+        ("a.jsonl", JSONL.encode("utf-16")[:-1], "line 3: .*cut short"),
         ("a.jsonl", JSONL + '{"a":' * 33 + "1" + "}" * 33, "line 4: .*32 levels"),
         ("a.jsonl", "[" * 100_000, "line 1: .*32 levels"),
         ("a.jsonl", "", "has no rows"),
@@ -121,7 +151,7 @@ def test_plain_text_has_a_prompt_a_line(save):
         ("a.csv", as_csv() + "Exported today\n", "line 6: the row has 1 cell"),
         ("a.csv", as_csv() + '"Open,1\nNext,2\n', "line 6: a quote is out of place"),
         ("a.csv", "prompt,Prompt\na,b\n", "line 1: 2 columns are named 'prompt'"),
-        ("a.csv", "prompt\nПривет".encode("cp1251"), "line 2: this is neither UTF-8 nor Windows-1252"),
+        ("a.csv", "prompt\nこんにちは、世界".encode("shift-jis"), "line 2: .*another encoding"),
         ("a.csv", b"PK\x03\x04\x00\x00\x00\x00", "line 1: this is not text"),
         ("a.csv", "prompt,answer\n", "has no rows"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
@@ -211,9 +241,3 @@ def test_a_missing_extra_is_named(save, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(LitRLError, match=r"\[data\]"):
         rows_of(save("a.parquet", ""))
-
-
-def test_json_that_holds_columns_is_not_taken_for_one_row():
-    datasets.Dataset.from_list(ROWS).to_pandas().to_json("table.json")
-    with pytest.raises(LitRLError, match="holds columns"):
-        rows_of("table.json")
