@@ -233,10 +233,9 @@ class ChatFormat:
 
         # First the message that the cut ends in, so that most messages are never tokenised.
         worded = [index for index in order if texts[index].strip() or words(index)[1]]
-        place = bisect_left(worded, True, key=lambda index: not self._excess(after(index, -1)))
-        if place == len(worded):
+        if not worded or self._excess(after(worded[-1], -1)):
             raise self._no_room()
-        index = worded[place]
+        index = worded[bisect_left(worded, True, key=lambda index: not self._excess(after(index, -1)))]
         counts = range(len(words(index)[1]))
         return after(index, bisect_left(counts, True, key=lambda count: not self._excess(after(index, count))))
 
