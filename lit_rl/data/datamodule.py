@@ -67,7 +67,7 @@ class RLDataModule(LightningDataModule):
         batch_size: Prompts in a rollout, over all devices. For recorded episodes, groups.
         val_batch_size: Prompts in a batch of validation, testing or prediction, over all devices.
         val_split: Without `val`, how much of each source to hold out: a share below 1, or a number of prompts.
-        prompt_column: The column that holds the prompt, as text or as a list of messages.
+        prompt_column: The column that holds the prompt, as text or as a list of messages. Dots reach inside one.
         prompt_template: Makes the prompt from columns instead, as in "Question: {question}".
         system_prompt: A system message for each prompt that has none. It makes text prompts chat prompts.
         as_chat: Make each text prompt a user message, so that it goes through the chat template.

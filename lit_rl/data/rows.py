@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from lit_rl.chat import ChatFormat
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.samples import PromptOptions, Samples
-from lit_rl.data.sources import read_source
+from lit_rl.data.sources import read_rows
 from lit_rl.errors import LitRLError, require
 from lit_rl.observation import Observation
 
@@ -58,7 +58,7 @@ def rows_of(batch: Any) -> list[Any]:
 
 def observation_of(rows: Sequence[Any], policy: Any, has_environment: bool, **template: Any) -> Observation:
     """As `RLDataModule` would make it with its default settings."""
-    samples = Samples(read_source(rows, "batch's"), PromptOptions(), has_environment)
+    samples = Samples(read_rows(rows, "batch's"), PromptOptions(), has_environment)
     require(not samples.recorded, "Recorded episodes are grouped over all their rows. Give them to an RLDataModule.")
     chat = ChatFormat(policy.tokenizer, template, policy.max_prompt_tokens, "error")
     return Prompts(samples, chat, False, policy.decoder_start_token_id).observation(range(len(rows)))

@@ -4,11 +4,9 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from math import inf
 
 from lit_rl.chat import ChatFormat, PromptTooLong, extend
-from lit_rl.chat.template import text_of
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs import EpisodeLimits, StepResult
 from lit_rl.envs.pool import EnvironmentPool, Failure, Opening
@@ -17,9 +15,6 @@ from lit_rl.keys import Key, generator
 from lit_rl.observation import Observation
 from lit_rl.samplers import Completion, Request, Sampler
 from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
-
-PIECE_CHARACTERS = 2**16  # a tokenizer takes about 300 bytes for each
-TOKENS_A_CUT = 32  # far more than cutting a text in two can add
 
 
 @dataclass
@@ -174,26 +169,16 @@ class EpisodeLoop:
             play.end(StopReason.DONE)
         elif len(steps) == self.limits.max_turns:
             play.end(StopReason.MAX_TURNS)
-        elif self._is_far_too_long(reply.observation):
-            play.end(StopReason.OBSERVATION_TOO_LONG)
         else:
-            ids = self.chat.encode_observation(play.history, step.action_ids, reply.observation, play.tools)
+            room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
+            limit = None if room == inf else int(room)
+            ids = self.chat.encode_observation(play.history, step.action_ids, reply.observation, play.tools, limit)
             play.history = extend(play.history, step.action, reply.observation)
             play.observation, play.observation_ids = reply.observation, tuple(ids)
             if len(ids) > (self.limits.max_observation_tokens or self.max_tokens):
                 play.end(StopReason.OBSERVATION_TOO_LONG)
             elif len(play.episode.prompt_ids) + len(play.context) >= self.max_tokens:
                 play.end(StopReason.MAX_TOKENS)
-
-    def _is_far_too_long(self, observation: Prompt) -> bool:
-        """Counts tokens a piece at a time, and stops at the limit, since a whole huge text would take gigabytes."""
-        text = observation if isinstance(observation, str) else "".join(map(text_of, observation))
-        room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
-        if len(text) <= PIECE_CHARACTERS or room == inf:
-            return False
-        pieces = (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
-        counts = (len(self.chat.encode_observation("", (), piece)) - TOKENS_A_CUT for piece in pieces)
-        return any(total > room for total in accumulate(counts))
 
     def _with_environment_rewards(self, play: _Play) -> Episode:
         if self.pool is not None:  # an environment that rewards only success gives a failure 0

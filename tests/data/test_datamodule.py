@@ -146,7 +146,7 @@ def test_changing_a_sample_does_not_change_the_data():
         ([{"prompt": "a", "gold": "5", "references": "Smith"}], {"reference_column": "gold"}, "Rename it"),
         (["a", " "], {}, "row 2: 'prompt' is empty"),
         ([{"prompt": 7}], {}, "row 1: a prompt must be text or a list of messages"),
-        ([[{"from": "human", "value": "a"}]], {}, "row 1: a message must be like"),
+        ([[{"speaker": "human", "value": "a"}]], {}, "row 1: a message must be like"),
         ([[user([{"type": "image_url"}])]], {}, "row 1: a message's content must be text"),
         (["a\ud800"], {}, "row 1: .*surrogate"),
         ([[user("a")]], {"tokenizer": make_tokenizer(chat_template=None)}, "row 1: .*no chat template"),
