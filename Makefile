@@ -10,7 +10,7 @@ demo: .venv/.core
 setup: .venv/.dev
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/.slow
 	$(BIN)/pytest -m slow $(ARGS)

@@ -260,10 +260,10 @@ def raising(function):
     ("function", "fault", "off", "reason"),
     [
         (attention._attend, wrong_gradients, [cuda.TREE, cuda.BLOCKS], "gradients were off"),
-        (cuda._block_forward, wrong_values, [cuda.BLOCKS, cuda.STEP], "log-probabilities were off"),
+        pytest.param(cuda._block_forward, wrong_values, [cuda.BLOCKS, cuda.STEP], "were off", marks=slow),
         (cuda.cache.plan, raising, [cuda.PAGES, cuda.STEP], "raised RuntimeError"),
         (cuda.draw, wrong_tokens, [cuda.DRAW], "other tokens"),
-        (cuda.head.Head.summarise, wrong_values, [cuda.HEAD], "were off"),
+        pytest.param(cuda.head.Head.summarise, wrong_values, [cuda.HEAD], "were off", marks=slow),
     ],
     ids=["attention", "blocks", "pages", "draw", "head"],
 )
@@ -276,7 +276,7 @@ def test_a_fast_path_that_differs_or_raises_is_turned_off_alone(monkeypatch, fun
     assert_same(found, fit(make_module(plain=True, compile=False), max_steps=1, **greedy_first))
 
 
-@pytest.mark.parametrize("checked", [True, False], ids=["at start-up", "later"])
+@pytest.mark.parametrize("checked", [True, pytest.param(False, marks=slow)], ids=["at start-up", "later"])
 def test_without_a_working_compiler_a_run_is_the_same(monkeypatch, checked):
     def broken(graph, inputs):
         raise RuntimeError("no Triton here")

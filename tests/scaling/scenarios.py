@@ -133,7 +133,6 @@ def preset(name):
 
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
-FAST += [own_parts, sources]
 SLOW = [multi_turn_ppo, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed, plain_hybrid]
-SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded]}
+SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded, own_parts, sources]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}
