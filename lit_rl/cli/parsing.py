@@ -16,6 +16,7 @@ from lit_rl.cli.mistakes import did_you_mean
 from lit_rl.cli.setting import Setting
 from lit_rl.modules import GRPO, PPO
 
+SOURCES = "data.train", "data.val", "data.test"
 UNKNOWN_KEY = re.compile(
     r"unrecognized arguments: --(?P<flag>[^\s=]+)"
     r"|Option '(?P<key>[^']+)' is not accepted"
@@ -94,6 +95,8 @@ class Parser(LightningArgumentParser):
         earlier = cfg.get(key) if cfg else None
         if isinstance(value, Namespace) and isinstance(earlier, dict) and "class_path" not in value:
             value = earlier | value.as_dict()
+        if key in SOURCES and isinstance(earlier, dict) and isinstance(value, dict) and _amends(earlier, value):
+            value = earlier | value
         return super()._check_value_key(action, value, key, cfg, append)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -108,6 +111,11 @@ class Parser(LightningArgumentParser):
             names += [f"model.{name}" for kind in (GRPO, PPO) for name in inspect.signature(kind).parameters]
         misplaced = [name for name in names if name.endswith(f".{key}")]
         return f" Did you mean '{misplaced[0]}'?" if misplaced else did_you_mean(key, names)
+
+
+def _amends(earlier: dict[str, Any], sources: dict[str, Any]) -> bool:
+    """Whether it gives settings but no data for a source, and so can't be meant to replace the others."""
+    return any(name in earlier and isinstance(each, dict) and "data" not in each for name, each in sources.items())
 
 
 def shorten(message: str) -> str:

@@ -68,8 +68,8 @@ class TrainingLoader:
         start, self._resumed_at = self._resumed_at, 0
         for _ in range(start, len(self)):
             first = self.state_dict()["position"]
-            positions = (x % self._period if self._period else x for x in range(first, first + self.batch_size))
-            batch = self.collate([self.stream[position] for position in positions])
+            positions = [x % self._period if self._period else x for x in range(first, first + self.batch_size)]
+            batch = self.collate(self.stream.batch(positions))
             self._yielded += 1
             yield batch
 

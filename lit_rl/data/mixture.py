@@ -7,7 +7,7 @@ from typing import Any
 
 from lit_rl.data.recorded import RecordedBatch
 from lit_rl.data.samples import LIKELY_PROMPTS, USUAL_REFERENCES, PromptOptions
-from lit_rl.data.sources import SPLIT_NAMES, Source
+from lit_rl.data.sources import SPLIT_NAMES, Source, names_file
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Observation
 from lit_rl.rewards import Rewards
@@ -82,10 +82,14 @@ def named_sources(given: Any, stage: str) -> dict[Name, DataSource]:
         return {None: DataSource(given)}
     require(given, f"{stage} is an empty dict. Give it a source.")
     require(
-        explicit or not (COLUMNS & set(given) and all(isinstance(value, list | tuple) for value in given.values())),
+        explicit or not (COLUMNS & set(given) and all(map(_is_column, given.values()))),
         f"{stage} looks like a dict of columns, and a dict names sources. Give a list of rows instead.",
     )
     return {_checked(name, stage): _as_source(value, f"{stage}.{name}") for name, value in given.items()}
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not all(map(names_file, value))
 
 
 def _is_settings(value: Any) -> bool:
@@ -93,6 +97,7 @@ def _is_settings(value: Any) -> bool:
 
 
 def _checked(name: Any, stage: str) -> str:
+    name = str(name) if type(name) is int else name  # as YAML reads a year
     require(
         isinstance(name, str) and name.strip() and name.isprintable() and "/" not in name and name not in TAKEN,
         f"A source of {stage} is named {name!r}, which its metrics can't be logged under. Give it a plain word other "

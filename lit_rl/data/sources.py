@@ -33,8 +33,10 @@ def read_source(source: Source, stage: str, wanted: Sequence[str] = ()) -> Table
         stage: "train", "val" or "test", which picks the split of a task or a data set.
         wanted: The columns that the prompt is made of. They tell a table's header from a title above it.
     """
+    if isinstance(source, Mapping):
+        source = _pick_split(source, SPLIT_NAMES[stage], f"The {stage} data")
     if isinstance(source, list | tuple) and source:
-        if all(map(_names_file, source)):
+        if all(map(names_file, source)):
             return _read_files(source, stage, wanted)
         _warn_of_files(source, stage)
     if not isinstance(source, str | Path):
@@ -57,15 +59,15 @@ def read_rows(rows: Iterable[Any], stage: str) -> Table:
     return Table(f"The {stage} data", enumerate(_object_rows(rows, stage), 1))
 
 
-def _names_file(item: Any) -> bool:
+def names_file(item: Any) -> bool:
     return isinstance(item, str | Path) and str(item).lower().removesuffix(".gz").endswith(SUFFIXES)
 
 
 def _warn_of_files(items: Sequence[Any], stage: str) -> None:
-    for name in filter(_names_file, items):
+    for name in filter(names_file, items):
         with suppress(OSError, RuntimeError):  # a prompt may be too long for a path, or start with ~
             if Path(name).expanduser().is_file():
-                other = next(item for item in items if not _names_file(item))
+                other = next(item for item in items if not names_file(item))
                 warn(
                     f"The {stage} data names the file {name}, but is taken for a list of prompts, since {other!r:.80} "
                     f"has no data file's suffix ({', '.join(SUFFIXES)})."

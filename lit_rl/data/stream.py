@@ -63,6 +63,13 @@ class Stream:
         source = self._turns[position % len(self._turns)]
         return self.sources[source].name, self.sources[source][self._drawn(source, position)]
 
+    def batch(self, positions: list[int]) -> list[tuple[str | None, int]]:
+        """The sources take its places at random, or the last ones, which may be spares, could always be one's own."""
+        items = [self[position] for position in positions]
+        rows = {each.name: iter([row for name, row in items if name == each.name]) for each in self.sources}
+        order = np.random.default_rng([self.sources[0].seed, positions[0], 0, 2]).permutation(len(items))
+        return [(items[place][0], next(rows[items[place][0]])) for place in order]
+
     def drawn(self, position: int) -> dict[str, int]:
         """How many rows each named source has given before this position."""
         return {each.name: self._drawn(place, position) for place, each in enumerate(self.sources) if each.name}

@@ -42,6 +42,7 @@ _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {
     "references": lambda episode: _copy(episode.sample.metadata.get("references", list(episode.sample.references))),
 }
 _ALWAYS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+_DATA_FIRST = {"group_ids", "sources"}  # a column of this name takes its place
 _ON_REQUEST = {"group_ids", "references", "sources", "stop_reasons"}
 
 
@@ -50,7 +51,7 @@ def choose_keywords(reward: Reward, columns: Collection[str], has_environment: b
     parameters = inspect.signature(reward.function).parameters.values()
     named = {p.name for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)}
     ours = _ALWAYS | (_ON_REQUEST & named) | ({"environments"} if has_environment else set())
-    ours -= {"group_ids", "sources"} & set(columns)  # the data's own come first
+    ours -= _DATA_FIRST & set(columns)
     offered = ours | set(columns)
     chosen = offered if any(p.kind is Parameter.VAR_KEYWORD for p in parameters) else offered & named
 
@@ -93,7 +94,12 @@ class Batch:
         """Fresh arguments for some of the episodes. The two logging functions are bound where the call runs."""
         arguments: dict[str, Any] = {}
         for keyword, is_column in keywords.items():
-            if is_column:
+            if is_column and keyword in _DATA_FIRST:  # which only some sources may have
+                episodes = (self.episodes[row] for row in rows)
+                arguments[keyword] = [
+                    _copy(e.sample.metadata.get(keyword, _FROM_EPISODE[keyword](e))) for e in episodes
+                ]
+            elif is_column:
                 arguments[keyword] = [_copy(self.episodes[row].sample.metadata.get(keyword)) for row in rows]
             elif keyword in _FROM_EPISODE:
                 arguments[keyword] = [_FROM_EPISODE[keyword](self.episodes[row]) for row in rows]

@@ -127,3 +127,6 @@ def test_a_mixture_comes_from_yaml_and_its_saved_config_repeats_it(cli):
     assert "would overwrite" in cli("predict", "-c", "mix.yaml", "-o", "rows.json", status=1).err
     cli("fit", "-c", "out/config.yaml", "--data.train.own.weight", "1", "--data.val", "rows.json")
     assert read_history(Path("out/run-2"))[2]["train/own/episodes"] == 8
+    Path("more.yaml").write_text("data: {train: {own: {weight: 1}}}")
+    cli("fit", "-c", "mix.yaml", "-c", "more.yaml")
+    assert read_history(Path("out/run-3"))[2]["train/plain/episodes"] == 8

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -42,6 +43,10 @@ def prompts(data, batches):
     return [(sample.source, sample.prompt) for batch in islice(endless, batches) for sample in batch.samples]
 
 
+def sorted_prompts(data, batches):
+    return sorted(prompts(data, batches), key=lambda pair: pair[0])
+
+
 @given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.05, 5)), min_size=1, max_size=4), st.integers(0, 30_000))
 def test_any_stretch_has_the_weights_shares_and_each_source_passes_over_its_rows(sources, first):
     passes = [Passes(f"s{place}", np.arange(size), lambda _: True, 0, True) for place, (size, _) in enumerate(sources)]
@@ -70,6 +75,24 @@ def test_each_source_has_its_own_prompts_rewards_and_metrics():
             )
     assert run.logged("sums/rewards/own") == run.logged("rewards/own")
     assert run.logged("kl")[1] == pytest.approx((2 * run.logged("sums/kl")[1] + run.logged("words/kl")[1]) / 3)
+
+
+def test_no_source_always_sits_among_a_batchs_spares():
+    data = RLDataModule({"a": DataSource(WORDS, weight=7), "b": WORDS}, batch_size=8, tokenizer=TOKENIZER)
+    played = Counter(name for place, (name, _) in enumerate(prompts(data, 100)) if place % 8 < 4)
+    assert played["b"] == pytest.approx(50, abs=15)
+
+
+def test_files_are_read_wherever_they_are_named():
+    Path("f.txt").write_text("a")
+    for train in (
+        {"train": ["f.txt"]},
+        {"train": "f.txt"},
+        {"x": {"train": ["f.txt"]}},
+        {"text": ["f.txt"]},
+        {2024: "f.txt"},
+    ):
+        assert [prompt for _, prompt in prompts(RLDataModule(train, batch_size=1, tokenizer=TOKENIZER), 1)] == ["a"]
 
 
 def test_a_source_that_a_batch_lacks_logs_nothing_for_it():
@@ -118,8 +141,10 @@ def test_recorded_sources_mix():
     first, second = ([row(prompt, reply) for reply in ("a", "bb")] for prompt in ("c", "d"))
     mixed = watch(make_module(rewards=None), data=RLDataModule({"x": first, "y": second}, batch_size=2))
     joined = watch(make_module(rewards=None), data=RLDataModule(first + second, batch_size=2, shuffle=False))
-    assert [(e.group, e.sample.source) for e in mixed.episodes] == [(0, "x"), (0, "x"), (1, "y"), (1, "y")]
-    assert mixed.gradients[0].equal(joined.gradients[0])
+    assert (
+        sorted((e.sample.source, e.prompt[0]["content"]) for e in mixed.episodes) == [("x", "c")] * 2 + [("y", "d")] * 2
+    )
+    assert mixed.gradients[0].allclose(joined.gradients[0], atol=1e-6)
     with pytest.raises(LitRLError, match="mixes recorded episodes with prompts"):
         fit(make_module(), RLDataModule({"x": first, "y": WORDS}))
 
@@ -134,7 +159,7 @@ def test_a_dict_of_splits_is_no_mixture(kind):
     assert next(iter(data.test_dataloader())).prompts == ("b",)
     with pytest.raises(LitRLError, match="no split 'validation'"):
         data.val_dataloader()
-    assert prompts(RLDataModule({"x": splits, "y": ["c"]}, batch_size=2, tokenizer=TOKENIZER), 1) == [
+    assert sorted_prompts(RLDataModule({"x": splits, "y": ["c"]}, batch_size=2, tokenizer=TOKENIZER), 1) == [
         ("x", "a"),
         ("y", "c"),
     ]
@@ -151,7 +176,7 @@ def test_a_source_can_set_inherited_settings_aside():
     data = RLDataModule(
         train, prompt_template="h {question}", system_prompt="g", batch_size=2, shuffle=False, tokenizer=TOKENIZER
     )
-    assert prompts(data, 1) == [
+    assert sorted_prompts(data, 1) == [
         ("x", [{"role": "system", "content": "g"}, {"role": "user", "content": "h a"}]),
         ("y", "a"),
     ]
@@ -182,15 +207,11 @@ def test_a_mistake_is_named_before_weights_load(train, settings, message):
     assert not hasattr(module, "networks")
 
 
-def test_a_column_named_sources_reaches_the_reward_as_it_is():
-    seen = []
+def test_a_column_named_sources_comes_first_in_the_sources_that_have_it():
+    seen, train = [], {"x": [{"prompt": "a", "sources": "own"}], "y": ["b"]}
     rewards = [lambda sources: seen.extend(sources) or [0.0] * len(sources)]
-    fit(
-        make_module(rewards=rewards),
-        RLDataModule({"x": [{"prompt": "a", "sources": ["s"]}]}, batch_size=1),
-        max_steps=1,
-    )
-    assert seen == [["s"]] * 4
+    fit(make_module(rewards=rewards), RLDataModule(train, batch_size=2), max_steps=1)
+    assert sorted(seen) == ["own"] * 4 + ["y"] * 4
 
 
 def test_columns_do_not_travel_between_ranks(monkeypatch):

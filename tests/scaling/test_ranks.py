@@ -19,8 +19,6 @@ FAST_JOBS = [
     *(scenario.__name__ for scenario in FAST),
     "shares_held",
     "saved",
-    "by_name",
-    "unequal_cards",
     "as_released",
 ]
 alone = cache(play)
@@ -88,6 +86,7 @@ def test_save_pretrained_writes_the_whole_trained_policy(pair, strategy, tmp_pat
     assert AutoTokenizer.from_pretrained(folder / "whole").chat_template == TOKENIZER.chat_template
 
 
+@pytest.mark.slow
 def test_under_fsdp2_one_rank_reads_the_model_and_each_its_own_rows_of_a_checkpoint(pair, tmp_path):
     expected = by_name(tmp_path)[0]
     for rank, (records, reads, share) in enumerate(pair("by_name").results("by_name", "fsdp2")):
@@ -97,6 +96,7 @@ def test_under_fsdp2_one_rank_reads_the_model_and_each_its_own_rows_of_a_checkpo
             assert_same(found, wanted)
 
 
+@pytest.mark.slow
 @either_strategy
 def test_all_ranks_take_the_defaults_of_the_smallest_card(pair, strategy):
     assert pair("unequal_cards").results("unequal_cards", strategy) == [(512, 5e8)] * 2
