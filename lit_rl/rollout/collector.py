@@ -46,6 +46,15 @@ class Collection:
 
 
 @dataclass
+class Played:
+    """A rank's episodes before their rewards, which may look into the environments. `closing` closes those."""
+
+    episodes: list[Episode]
+    environments: Sequence[Any] | None = None
+    closing: ExitStack = field(default_factory=ExitStack)
+
+
+@dataclass
 class Collector:
     """Collects episodes under one set of settings.
 
@@ -75,11 +84,18 @@ class Collector:
     poll: Callable[[], None] = lambda: None
     on_progress: Callable[[int, int, int], None] = lambda tokens, finished, total: None
 
-    def collect(self, batch: Observation | RecordedBatch, groups: Sequence[int]) -> Collection:
-        """The episodes of these prompts of the batch, in order, the same on every rank."""
+    def collect(
+        self, batch: Observation | RecordedBatch, groups: Sequence[int], ahead: Callable[[], Played] | None = None
+    ) -> Collection:
+        """The episodes of these prompts of the batch, in order, the same on every rank.
+
+        `ahead` waits for a `play` of them that began earlier.
+        """
         share: Collection | Exception
         try:
-            share = self._collect_share(batch, groups[self.ranks.rank :: self.ranks.size])
+            played = ahead() if ahead else self.play(batch, groups)
+            with played.closing, self.phase("reward"):
+                share = self._reward(played.episodes, played.environments)
         except (LitRLError, RolloutAbandoned) as error:
             share = error  # every rank raises it, so that together they can still save a checkpoint
         try:
@@ -104,7 +120,9 @@ class Collector:
             )
         return whole
 
-    def _collect_share(self, batch: Observation | RecordedBatch, groups: Sequence[int]) -> Collection:
+    def play(self, batch: Observation | RecordedBatch, groups: Sequence[int]) -> Played:
+        """This rank's share of these prompts. It may run on a thread, beside other plays."""
+        groups = groups[self.ranks.rank :: self.ranks.size]
         if isinstance(batch, RecordedBatch):
             for episode in batch.episodes:
                 tokens = len(episode.prompt_ids) + len(episode.context_ids)
@@ -113,16 +131,14 @@ class Collector:
                     f"The recorded episode {episode.sample.id!r} has {tokens} tokens, but the model has only "
                     f"{self.positions} positions. Remove or shorten it.",
                 )
-            with self.phase("reward"):
-                return self._reward([episode for episode in batch.episodes if episode.group in groups], None)
+            return Played([episode for episode in batch.episodes if episode.group in groups])
         with ExitStack() as closing:
             pool = None
             if self.environment is not None:
                 pool = closing.enter_context(EnvironmentPool(self.environment, self.limits, batch.chat, self.poll))
             with self.phase("sample"):
                 episodes = self._play(batch, groups, pool)
-            with self.phase("reward"):
-                return self._reward(episodes, None if pool is None else pool.environments)
+            return Played(episodes, None if pool is None else pool.environments, closing.pop_all())
 
     def _play(self, batch: Observation, groups: Sequence[int], pool: EnvironmentPool | None) -> list[Episode]:
         tokens = finished = 0

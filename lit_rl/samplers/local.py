@@ -19,6 +19,8 @@ from lit_rl.samplers.turn import Turn
 class LocalSampler:
     """The default `Sampler`. It decodes on the trainer's device, within the module's `cache_gb`."""
 
+    lockstep = True
+
     def __init__(self) -> None:
         self._policy: PolicyCopy | None = None
         self._batcher: Batcher | None = None

@@ -51,7 +51,14 @@ class Progress:
 
 
 class Sampler(Protocol):
-    """Draws turns. One object serves a whole run, in each of its processes."""
+    """Draws turns. One object serves a whole run, in each of its processes.
+
+    Attributes:
+        lockstep: Whether environments must answer together, so that no clock decides what shares a batch. Otherwise
+            each episode advances at its own pace.
+    """
+
+    lockstep: bool = False
 
     def update_weights(self, policy: PolicyCopy, version: int) -> None:
         """Draw from the policy as it is now. All ranks call this together, as `policy.refresh` may gather shards."""

@@ -147,7 +147,7 @@ def late_rank(folder, **trainer):
         time.sleep(3 * dist.get_rank())
         return early_letters(completions)
 
-    module = make_module(rewards=slowly)
+    module = make_module(rewards={"early_letters": slowly})
     module.on_train_start = lambda: dist.barrier() or dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
     try:
         return fit(module, max_steps=1, **trainer)
