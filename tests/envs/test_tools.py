@@ -6,7 +6,8 @@ from transformers.utils import get_json_schema
 
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import EpisodeLimits, StepResult, Tools
-from lit_rl.envs.pool import EnvironmentPool, Opening
+from lit_rl.envs.instance import Opening
+from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError
 from lit_rl.types import Step
 from tests.tiny import make_tokenizer

@@ -1,0 +1,101 @@
+"""One episode's environment: making it, calling it, and checking what it returns."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lit_rl.background import resolve
+from lit_rl.chat import ChatFormat
+from lit_rl.envs.calls import read_calls
+from lit_rl.envs.protocol import Environment, EnvironmentFactory, StepResult
+from lit_rl.envs.tools import ToolEnvironment
+from lit_rl.errors import require
+from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How an episode starts: its prompt (`None` for the row's), and the schemas of its tools."""
+
+    prompt: Prompt | None
+    tools: list[dict] | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An environment raised, timed out, or returned something unusable."""
+
+    reason: StopReason
+    traceback: str
+
+
+class Instance:
+    """One episode's environment. Its methods block, so the pool calls them on a thread."""
+
+    def __init__(self) -> None:
+        self.environment: Any = None
+        self.closed = False
+
+    def open(self, factory: EnvironmentFactory, row: dict, seed: int) -> Opening:
+        environment = self.environment = resolve(factory())
+        require(
+            isinstance(environment, Environment),
+            f"An environment needs reset(row, seed) and step(text), but the factory made {environment!r:.80}. "
+            "If its methods are tools, pass Tools(the_class).",
+        )
+        prompt = resolve(environment.reset(copy.deepcopy(row), seed))
+        tools = environment.schemas if isinstance(environment, ToolEnvironment) else None
+        return Opening(None if prompt is None else _checked_prompt(prompt, "What reset returns"), tools)
+
+    def step(self, step: Step, chat: ChatFormat) -> StepResult:
+        if isinstance(self.environment, ToolEnvironment):
+            return _checked_result(self.environment.answer(read_calls(chat, step.action_ids, self.environment.schemas)))
+        return _checked_result(resolve(self.environment.step(step.action)))
+
+    def close(self) -> None:
+        if hasattr(self.environment, "close") and not self.closed:
+            self.closed = True
+            resolve(self.environment.close())
+
+
+def _checked_prompt(prompt: Any, what: str) -> Prompt:
+    def is_message(message: Any) -> bool:
+        return (
+            isinstance(message, dict)
+            and isinstance(message.get("role"), str)
+            and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
+        )
+
+    require(
+        isinstance(prompt, str) or (isinstance(prompt, list) and prompt and all(map(is_message, prompt))),
+        f"{what} must be text, or a list of messages with a role and text content, not {prompt!r:.80}.",
+    )
+    if isinstance(prompt, str):
+        return _encodable(prompt)
+    messages = copy.deepcopy(prompt)  # the environment may go on to change its own list
+    return [{key: _encodable(part) if isinstance(part, str) else part for key, part in m.items()} for m in messages]
+
+
+def _encodable(text: str) -> str:
+    """Tokenizers refuse half of a surrogate pair, which a tool can echo from the policy's JSON."""
+    return text.encode("utf-8", "replace").decode("utf-8")
+
+
+def _checked_result(result: Any) -> StepResult:
+    require(
+        isinstance(result, StepResult),
+        f"step must return lit_rl.envs.StepResult(observation, reward, done), not {result!r:.80}.",
+    )
+    require(
+        result.reward is None or is_reward(result.reward),
+        f"A step's reward must be {A_REWARD}, not {result.reward!r:.80}.",
+    )
+    reward = None if result.reward is None else float(result.reward)
+    require(
+        isinstance(result.turn_id, int | str | None), f"turn_id must be an int or a str, not {result.turn_id!r:.80}."
+    )
+    if result.done and result.observation in (None, []):
+        observation = None
+    else:
+        observation = _checked_prompt(result.observation, "A step's observation")
+    return replace(result, observation=observation, reward=reward, done=bool(result.done))

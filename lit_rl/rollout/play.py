@@ -1,0 +1,142 @@
+"""One episode as a state machine: `begin`, then `request`, `act` and `observe` for each turn, then `result`."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from math import inf
+
+from lit_rl.chat import ChatFormat, PromptTooLong, extend
+from lit_rl.data.alignment import add_reward
+from lit_rl.envs import EpisodeLimits, StepResult
+from lit_rl.envs.instance import Failure, Opening
+from lit_rl.errors import require
+from lit_rl.keys import Key
+from lit_rl.samplers import Completion, Request
+from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
+
+
+class Play:
+    """An episode in progress. `observation` and its ids are what the policy reads before its next turn.
+
+    Args:
+        key: Names the episode, and its random numbers.
+        episode: Its start, with the row's prompt.
+        max_tokens: The most tokens in it, with its prompt.
+    """
+
+    def __init__(
+        self, key: Key, episode: Episode, chat: ChatFormat, sampling: Sampling, max_tokens: float, limits: EpisodeLimits
+    ) -> None:
+        self.key, self.episode = key, episode
+        self.chat, self.sampling, self.max_tokens, self.limits = chat, sampling, max_tokens, limits
+        self.history: Prompt = episode.prompt
+        self.observation: Prompt = episode.prompt
+        self.observation_ids: tuple[int, ...] = ()
+        self.tools: list[dict] | None = None
+        self.step_outputs: list[StepOutput] = []
+        self.has_environment = self.over = False
+
+    @property
+    def context(self) -> tuple[int, ...]:
+        return self.episode.context_ids + self.observation_ids
+
+    def begin(self, opening: Opening | Failure) -> None:
+        """Take the environment's opening. An episode that gets none is a single turn."""
+        self.has_environment = True
+        if isinstance(opening, Failure):
+            self._end(opening.reason, opening.traceback)
+            return
+        with self._failing_alone():
+            prompt = self.history = self.observation = opening.prompt or self.episode.prompt
+            require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
+            self.tools = opening.tools
+            try:
+                ids = tuple(self.chat.encode_prompt(prompt, opening.tools))
+            except PromptTooLong:
+                ids = ()
+            self.episode = replace(self.episode, prompt=prompt, prompt_ids=ids)
+            if not ids or len(ids) >= self.max_tokens:
+                cure = "The opening leaves no room for a turn. Shorten it, or raise max_prompt_tokens or max_tokens."
+                self._end(StopReason.OBSERVATION_TOO_LONG, cure)
+
+    def request(self) -> Request:
+        """What the sampler needs for the next turn."""
+        prompt, context = self.episode.prompt_ids, self.context
+        room = min(self.sampling.max_new_tokens, self.max_tokens - len(prompt) - len(context))
+        require(room >= 1, f"Sample {self.episode.sample.id!r} leaves no room for a turn. Raise limits.max_tokens.")
+        return Request(self.key, prompt, context, replace(self.sampling, max_new_tokens=int(room)), self.chat)
+
+    def act(self, completion: Completion) -> None:
+        """Take the sampled turn."""
+        index = len(self.episode.steps)
+        step = Step(
+            system_index=index,
+            turn_index=index,
+            observation=self.observation,
+            observation_ids=self.observation_ids,
+            action=self.chat.decode(completion.tokens),
+            action_ids=completion.tokens,
+            logprobs=completion.logprobs,
+            entropies=completion.entropies,
+            stop_reason=completion.stop_reason,
+        )
+        self.episode = replace(self.episode, steps=(*self.episode.steps, step), final_observation=None)
+        if not self.has_environment:
+            self._end(step.stop_reason)
+
+    def observe(self, reply: StepResult | Failure) -> None:
+        """Take the environment's answer to the last turn."""
+        if isinstance(reply, Failure):
+            self._end(reply.reason, reply.traceback)
+            return
+        *earlier, step = self.episode.steps
+        index = step.system_index if reply.turn_id is None else reply.turn_id
+        steps = (*earlier, replace(step, turn_index=index))
+        self.episode = replace(self.episode, steps=steps, final_observation=reply.observation)
+        if reply.reward is not None:
+            self.step_outputs.append(StepOutput(index, reply.reward))
+        if reply.done or reply.observation is None:
+            self._end(StopReason.DONE)
+        elif len(steps) == self.limits.max_turns:
+            self._end(StopReason.MAX_TURNS)
+        else:
+            with self._failing_alone():
+                self._read(step, reply.observation)
+
+    def result(self) -> Episode:
+        """The finished episode, with its environment's rewards."""
+        if self.has_environment:  # one that rewards only success gives a failure 0
+            self.episode = replace(self.episode, rewards={"environment": 0.0})
+            with self._failing_alone():  # two turns may have one id
+                self.episode = add_reward(self.episode, "environment", EvaluateResult(0.0, self.step_outputs))
+        episode = self.episode
+        if episode.error is not None:
+            episode = replace(episode, score=None)
+        if self.has_environment and episode.steps and self.limits.failure_reward is not None:
+            penalty = 0.0 if episode.error is None else self.limits.failure_reward  # GDPO compares term by term
+            episode = add_reward(episode, "environment_failure", EvaluateResult(penalty))
+        return episode
+
+    def _read(self, step: Step, observation: Prompt) -> None:
+        room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
+        limit = None if room == inf else int(room)
+        ids = self.chat.encode_observation(self.history, step.action_ids, observation, self.tools, limit)
+        self.history = extend(self.history, step.action, observation)
+        self.observation, self.observation_ids = observation, tuple(ids)
+        if len(ids) > (self.limits.max_observation_tokens or self.max_tokens):
+            self._end(StopReason.OBSERVATION_TOO_LONG)
+        elif len(self.episode.prompt_ids) + len(self.context) >= self.max_tokens:
+            self._end(StopReason.MAX_TOKENS)
+
+    def _end(self, reason: StopReason, error: str | None = None) -> None:
+        self.episode = replace(self.episode, stop_reason=reason, error=error)
+        self.over = True
+
+    @contextmanager
+    def _failing_alone(self) -> Iterator[None]:
+        """Around the use of what the environment gave, at which a template or a tokenizer can raise anything."""
+        try:
+            yield
+        except Exception:
+            self._end(StopReason.ENVIRONMENT_ERROR, traceback.format_exc())
