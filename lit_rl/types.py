@@ -144,6 +144,7 @@ class Step:
         action_ids: The very tokens that were sampled, the stop token included.
         entropies: The sampler's entropy at each action token, if known.
         stop_reason: Why the turn ended.
+        versions: For each action token, the rollouts that the weights which drew it had been trained on, if known.
     """
 
     system_index: int
@@ -158,6 +159,7 @@ class Step:
     action_ids: tuple[int, ...] = ()
     entropies: tuple[float, ...] | None = None
     stop_reason: StopReason = StopReason.STOP_TOKEN
+    versions: tuple[int, ...] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

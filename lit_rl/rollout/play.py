@@ -79,6 +79,7 @@ class Play:
             action_ids=completion.tokens,
             logprobs=completion.logprobs,
             entropies=completion.entropies,
+            versions=completion.versions,
             stop_reason=completion.stop_reason,
         )
         self.episode = replace(self.episode, steps=(*self.episode.steps, step), final_observation=None)

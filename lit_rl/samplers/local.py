@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -11,12 +10,12 @@ from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.samplers.batching import Batcher
 from lit_rl.samplers.check import check_decoding
 from lit_rl.samplers.plain import PlainDecoder
-from lit_rl.samplers.protocol import Progress, Request
+from lit_rl.samplers.protocol import Progress, Request, Sampler
 from lit_rl.samplers.tuned import TunedDecoder
-from lit_rl.samplers.turn import Turn
+from lit_rl.samplers.turn import Turn, end_tokens
 
 
-class LocalSampler:
+class LocalSampler(Sampler):
     """The default `Sampler`. It decodes on the trainer's device, within the module's `cache_gb`."""
 
     lockstep = True
@@ -29,7 +28,7 @@ class LocalSampler:
         self._policy, self._version, self._batcher = policy, version, None  # the old weights made its keys and values
         policy.backend.end_phase()
         policy.refresh()
-        self._end_tokens = _end_tokens(policy.model)
+        self._end_tokens = end_tokens(policy.model)
 
     def submit(self, request: Request) -> None:
         with self._decoding() as policy:
@@ -67,11 +66,3 @@ class LocalSampler:
             torch.autocast(self._policy.backend.device.type, enabled=False),
         ):
             yield self._policy
-
-
-def _end_tokens(model: Any) -> set[int]:
-    ends: set[int] = set()
-    for config in (model.config.get_text_config(), model.generation_config):
-        ids = getattr(config, "eos_token_id", None)
-        ends.update([ids] if isinstance(ids, int) else ids or ())
-    return ends

@@ -1,13 +1,47 @@
 """What the episode loop asks of a sampler."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
 
 from lit_rl.chat import ChatFormat
 from lit_rl.keys import Key
 from lit_rl.models.policy_copy import PolicyCopy
-from lit_rl.types import Sampling, StopReason
+from lit_rl.models.source import ModelSource
+from lit_rl.ranks import Ranks
+from lit_rl.types import Episode, Sampling, StopReason
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a sampler may need to know of the run that it serves.
+
+    Attributes:
+        source: Where the policy came from.
+        model: The policy that trains, which may have adapters and be sharded.
+        dtype: The type that it computes in.
+        tokenizer: Its tokenizer.
+        max_tokens: The most tokens in an episode, if the settings bound them.
+        folder: The Trainer's `default_root_dir`.
+        ranks: This process's place among all.
+        poll: To call while waiting. It may raise, to abandon the rollout.
+        score: The trainer's log-probabilities of some episodes' actions at a temperature. All ranks call it together.
+    """
+
+    source: ModelSource
+    model: Any
+    dtype: torch.dtype
+    tokenizer: Any
+    max_tokens: int | None
+    folder: Path
+    ranks: Ranks
+    poll: Callable[[], None]
+    score: Callable[[Sequence[Episode], float], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,14 +65,17 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """A sampled turn, with the `version` of the weights that drew it. Its numbers come before top-p and top-k."""
+    """A sampled turn, with the version of the weights that drew each token.
+
+    Its numbers come before top-p and top-k, and are `None` where they are not known.
+    """
 
     episode: Key
     tokens: tuple[int, ...]
-    logprobs: tuple[float, ...]
+    logprobs: tuple[float, ...] | None
     entropies: tuple[float, ...] | None
     stop_reason: StopReason
-    version: int
+    versions: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -50,7 +87,7 @@ class Progress:
     running: int
 
 
-class Sampler(Protocol):
+class Sampler(ABC):
     """Draws turns. One object serves a whole run, in each of its processes.
 
     Attributes:
@@ -58,19 +95,36 @@ class Sampler(Protocol):
             each episode advances at its own pace.
     """
 
-    lockstep: bool = False
+    lockstep = False
 
+    def setup(self, run: RunInfo) -> None:  # noqa: B027
+        """A `fit`, `validate`, `test` or `predict` begins."""
+
+    @abstractmethod
     def update_weights(self, policy: PolicyCopy, version: int) -> None:
         """Draw from the policy as it is now. All ranks call this together, as `policy.refresh` may gather shards."""
 
+    @abstractmethod
     def submit(self, request: Request) -> None:
         """Take a request, at any time."""
 
+    @abstractmethod
     def poll(self) -> Progress:
         """Work, or wait, for a moment."""
 
-    def forget(self, episode: Key) -> None:
+    def forget(self, episode: Key) -> None:  # noqa: B027
         """The episode has had its last turn."""
 
-    def release(self) -> None:
+    def release(self) -> None:  # noqa: B027
         """Drop all requests, and free the device's memory until the next `update_weights`."""
+
+    def teardown(self) -> None:  # noqa: B027
+        """The run has ended, perhaps by an error, and perhaps on this rank alone."""
+
+
+class RemoteSampler(Sampler):
+    """Samples on other devices than the trainer's. It keeps its weights, and may get new ones in mid-turn."""
+
+    @abstractmethod
+    def session(self) -> Self:
+        """A view for one thread, with its own requests, that always draws from this sampler's latest weights."""

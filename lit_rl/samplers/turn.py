@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 from functools import cached_property
 from math import isnan
+from typing import Any
 
 import numpy as np
 
@@ -50,8 +51,8 @@ class Turn:
 
     def completion(self, version: int) -> Completion:
         assert self.stop_reason is not None
-        numbers = tuple(self._logprobs), tuple(self._entropies)
-        return Completion(self.request.episode, tuple(self.tokens), *numbers, self.stop_reason, version)
+        numbers, versions = (tuple(self._logprobs), tuple(self._entropies) or None), (version,) * len(self.tokens)
+        return Completion(self.request.episode, tuple(self.tokens), *numbers, self.stop_reason, versions)
 
     @cached_property
     def _uniforms(self) -> np.ndarray:
@@ -69,3 +70,12 @@ class Turn:
             if any(stop in tail for stop in stops):
                 return StopReason.STOP_STRING
         return None
+
+
+def end_tokens(model: Any) -> set[int]:
+    """Those that the model's configs name, beside its template's."""
+    ends: set[int] = set()
+    for config in (model.config.get_text_config(), model.generation_config):
+        ids = getattr(config, "eos_token_id", None)
+        ends.update([ids] if isinstance(ids, int) else ids or ())
+    return ends

@@ -223,7 +223,7 @@ def test_progress_counts_every_token_and_names_the_weights():
     seen = list(polls(make_sampler(build("llama")), requests()))
     completions = [completion for progress in seen for completion in progress.completions]
     assert sum(progress.tokens for progress in seen) == sum(map(len, tokens_of(completions)))
-    assert {completion.version for completion in completions} == {7}
+    assert {version for completion in completions for version in completion.versions} == {7}
 
 
 @either_cache

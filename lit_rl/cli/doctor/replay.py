@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from lit_rl.keys import Key
 from lit_rl.models.policy_copy import PolicyCopy
-from lit_rl.samplers import Completion, LocalSampler, Progress, Request
+from lit_rl.samplers import Completion, LocalSampler, Progress, Request, Sampler
 
 Turns = dict[tuple[int, Key], list[Completion]]  # by the weights' version and the episode
 
@@ -18,11 +18,11 @@ class Recording(LocalSampler):
     def poll(self) -> Progress:
         progress = super().poll()
         for completion in progress.completions:
-            self.turns[completion.version, completion.episode].append(completion)
+            self.turns[completion.versions[0], completion.episode].append(completion)
         return progress
 
 
-class Replay:
+class Replay(Sampler):
     def __init__(self, turns: Turns) -> None:
         self._turns = deepcopy(turns)
         self._ready: list[Completion] = []
@@ -36,9 +36,3 @@ class Replay:
     def poll(self) -> Progress:
         ready, self._ready = self._ready, []
         return Progress(ready, 0, 0)
-
-    def forget(self, episode: Key) -> None:
-        pass
-
-    def release(self) -> None:
-        pass
