@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import chain, pairwise
 from math import fabs, nan
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -23,6 +24,7 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 TurnIndex = int | str
 REFERENCE = "reference"  # the starting policy's name among the frozen models
+NO_PARENT = -1  # the `Step.parent` of a turn that opens a context of its own
 LARGEST_REWARD = 1e30  # leaves room for weights and sums in fp32, which ends at 3e38
 A_REWARD = f"a finite number within ±{LARGEST_REWARD:g}"
 
@@ -145,6 +147,8 @@ class Step:
         entropies: The sampler's entropy at each action token, if known.
         stop_reason: Why the turn ended.
         versions: For each action token, the rollouts that the weights which drew it had been trained on, if known.
+        parent: The turn that this one continues, where that isn't the previous one, as when an agent goes back in its
+            history. Its observation then follows that turn. With -1 it follows nothing, and is the whole context.
     """
 
     system_index: int
@@ -160,11 +164,14 @@ class Step:
     entropies: tuple[float, ...] | None = None
     stop_reason: StopReason = StopReason.STOP_TOKEN
     versions: tuple[int, ...] | None = field(default=None, compare=False)
+    parent: int | None = None
 
 
 @dataclass(frozen=True)
 class Episode:
     """One play of a sample. Its tokens are the prompt, then each step's observation and action in turn.
+
+    A turn has read all the tokens before it, unless a step has a `parent`. `sequences` gives what each turn did read.
 
     Attributes:
         sample: The row that was played.
@@ -198,6 +205,29 @@ class Episode:
     def context_ids(self) -> tuple[int, ...]:
         """Every token after the prompt."""
         return tuple(token for step in self.steps for token in (*step.observation_ids, *step.action_ids))
+
+    @property
+    def sequences(self) -> tuple[Episode, ...]:
+        """The same turns in the same order, as episodes in which each turn has read all that comes before it."""
+        starts = [place for place, step in enumerate(self.steps) if step.parent is not None]
+        if not starts:
+            return (self,)
+        sequences = [replace(self, steps=self.steps[: starts[0]])]
+        for start, end in pairwise([*starts, len(self.steps)]):
+            first, *rest = self.steps[start:end]
+            read = self.ids_through(start)[: -len(first.action_ids)]
+            steps = (replace(first, parent=None, observation_ids=()), *rest)
+            sequences.append(replace(self, prompt_ids=read, steps=steps))
+        return tuple(sequences)
+
+    def ids_through(self, turn: int) -> tuple[int, ...]:
+        """All that a turn read, and then its action. Nothing for `NO_PARENT`."""
+        parts = []
+        while turn != NO_PARENT:
+            step = self.steps[turn]
+            parts += [step.action_ids, step.observation_ids if turn else self.prompt_ids + step.observation_ids]
+            turn = turn - 1 if step.parent is None else step.parent
+        return tuple(chain.from_iterable(reversed(parts)))
 
     @property
     def action_mask(self) -> tuple[bool, ...]:

@@ -88,6 +88,7 @@ class Network(nn.Module):
         pad_to: int | None = None,
     ) -> Scores:
         """`pad_to` is for the start-up check. By default, a packed row is padded as the back end likes."""
+        episodes = [sequence for episode in episodes for sequence in episode.sequences]
         model = unwrap(self.model)
         device = model.get_output_embeddings().weight.device
         # Autocast's cache would keep casts of weights that have since been updated.

@@ -1,6 +1,7 @@
 """The reference for scoring: one episode at a time through the model's own forward, with no padding, cache or mask."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -31,10 +32,39 @@ def naive_outputs(model, prompt, context):
 
 def naive_scores(model, episode, temperature=1.0):
     """The log-probability, the entropy and the hidden state at each of an episode's action tokens."""
-    logits, hidden = naive_outputs(model, episode.prompt_ids, episode.context_ids)
-    chosen = torch.tensor(episode.action_mask)
-    policy = torch.distributions.Categorical(logits=logits[chosen] / temperature)
-    return policy.log_prob(torch.tensor(episode.action_ids)), policy.entropy(), hidden[chosen]
+    if any(step.parent is not None for step in episode.steps):  # a pass for each turn
+        outputs = [naive_outputs(model, read, step.action_ids) for read, step in contexts_of(episode)]
+        logits, hidden = map(torch.cat, zip(*outputs, strict=True))
+    else:
+        chosen = torch.tensor(episode.action_mask)
+        logits, hidden = (x[chosen] for x in naive_outputs(model, episode.prompt_ids, episode.context_ids))
+    policy = torch.distributions.Categorical(logits=logits / temperature)
+    return policy.log_prob(torch.tensor(episode.action_ids)), policy.entropy(), hidden
+
+
+def contexts_of(episode):
+    """Each step, after the tokens that it read."""
+    through, last = {-1: ()}, episode.prompt_ids
+    for turn, step in enumerate(episode.steps):
+        read = (last if step.parent is None else through[step.parent]) + step.observation_ids
+        last = through[turn] = read + step.action_ids
+        yield read, step
+
+
+def with_random_parents(episodes, seed=0):
+    """Each later turn continues the previous one, an earlier one, or none."""
+    rng = random.Random(seed)
+
+    def moved(turn, step):
+        parent = rng.randrange(-1, turn)
+        return (
+            step if parent == turn - 1 else replace(step, parent=parent, observation_ids=(turn, *step.observation_ids))
+        )
+
+    return [
+        replace(episode, steps=(episode.steps[0], *(moved(*each) for each in list(enumerate(episode.steps))[1:])))
+        for episode in episodes
+    ]
 
 
 def naive_values(head, hidden):

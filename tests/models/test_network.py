@@ -19,6 +19,7 @@ from tests.models.naive import (
     naive_scores,
     naive_values,
     random_episodes,
+    with_random_parents,
 )
 from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
 
@@ -75,6 +76,13 @@ def assert_matches_naive(model, episodes, paths, temperature=1.0, **options):
 def test_scores_and_gradients(family, turns, temperature):
     paths = [True, False] if family in TUNED else [False]
     assert_matches_naive(build(family), random_episodes(VOCABULARY, turns), paths, temperature)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_each_turn_is_scored_in_the_context_that_it_had(family):
+    episodes = with_random_parents(random_episodes(VOCABULARY, turns=5))
+    assert {step.parent for episode in episodes for step in episode.steps} >= {None, -1, 0, 1}
+    assert_matches_naive(build(family), episodes, [True, False])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "gemma2", "phi"])

@@ -4,23 +4,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl import Episode, Sample, Step
+from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.packing import fill_micro_batches
-from tests.models.naive import random_episodes
+from tests.models.naive import random_episodes, with_random_parents
 
 
-@given(st.integers(0, 100), st.integers(1, 120), st.booleans())
-def test_micro_batches_hold_each_episode_once_and_keep_the_budget(seed, budget, packed):
+@given(st.integers(0, 100), st.integers(1, 120), st.booleans(), st.booleans())
+def test_micro_batches_hold_each_episode_once_and_keep_the_budget(seed, budget, packed, branching):
     episodes = random_episodes(50, turns=3, prompts=(20, 2, 9, 9), seed=seed)
+    episodes = with_random_parents(episodes, seed) if branching else episodes
     rows = [row for row in range(len(episodes)) if row != seed % 12]
     batches = fill_micro_batches(episodes, rows, budget, packed)
     assert sorted(row for batch in batches for row in batch) == rows
     for batch in batches:
         members = [episodes[row] for row in batch]
+        sequences = [each.prompt_ids + each.context_ids for episode in members for each in episode.sequences]
         if packed:
             prompts = sum(len(prompt) for prompt, _ in groupby(episode.prompt_ids for episode in members))
             tokens = prompts + sum(len(episode.context_ids) for episode in members)
+            assert len(PrefixTree(sequences).ids) <= tokens
         else:
-            tokens = len(members) * max(len(episode.prompt_ids + episode.context_ids) for episode in members)
+            tokens = len(sequences) * max(map(len, sequences))
         assert tokens <= budget or len(batch) == 1
 
 
