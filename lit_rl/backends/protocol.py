@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.backends.tree import PrefixTree
-from lit_rl.types import Sampling
 
 Tokens = tuple[int, ...]
 Forwards = dict[nn.Module, Callable[..., Any]]  # what stands in for some modules' `forward`
@@ -56,6 +55,20 @@ class LogitShape:
         if self.softcap is not None:
             logits, factor = torch.tanh(logits * (self.scale / self.softcap)), self.softcap
         return logits if factor == temperature else logits * (factor / temperature)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """What all rows of a draw share. Only ids below `words` are drawn, and top-k and top-p choose among those."""
+
+    words: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
 
 
 class Layout(Protocol):
@@ -177,8 +190,8 @@ class Backend(Protocol):
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
         """Faster forwards for a frozen model, until its weights change. Only `blocks` are given a `Cache`'s layouts."""
 
-    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling) -> Draws:
-        """A token for each row by inverse CDF. The other two numbers are taken before top-p and top-k."""
+    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
+        """A token for each row by inverse CDF. The other two numbers are taken before any token is left out."""
 
     def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
         """A decoding step, which reads nothing that changes but its arguments and the cache, at less cost a call."""

@@ -52,6 +52,11 @@ class ChatFormat:
         return next(i for i in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0) if i is not None)
 
     @cached_property
+    def vocabulary_size(self) -> int:
+        """Ids from this one on name no token, though many models pad their head with rows for them."""
+        return 1 + max(self.tokenizer.get_vocab().values())
+
+    @cached_property
     def turn_end_ids(self) -> frozenset[int]:
         """EOS, and the tokens that the template ends an assistant turn with."""
         ids = {self.tokenizer.eos_token_id} - {None}

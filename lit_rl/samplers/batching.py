@@ -6,7 +6,6 @@ from itertools import count
 from lit_rl.keys import Key
 from lit_rl.samplers.decoders import Decoder
 from lit_rl.samplers.turn import Turn
-from lit_rl.types import Sampling
 
 
 class Batcher:
@@ -41,7 +40,7 @@ class Batcher:
         self._decoder.forget(episode)
 
     def _admit(self, age: int, turn: Turn) -> bool:
-        if self.running and draw_settings(turn.request.sampling) != draw_settings(self.running[0].request.sampling):
+        if self.running and turn.drawing != self.running[0].drawing:
             return False
         while not self._decoder.admit(turn.request):
             busy = {each.request.episode for each in (turn, *self.running)}
@@ -50,7 +49,3 @@ class Batcher:
                 return False
             self._decoder.forget(youngest)
         return True
-
-
-def draw_settings(sampling: Sampling) -> tuple[float, ...]:
-    return sampling.temperature, sampling.top_p, sampling.top_k

@@ -7,20 +7,20 @@ from weakref import WeakKeyDictionary
 import torch
 
 from lit_rl.backends.portable import Portable
-from lit_rl.backends.protocol import LogitShape
+from lit_rl.backends.protocol import Drawing, LogitShape
 from lit_rl.errors import warn
 from lit_rl.models.check import keep_sound_paths, logprob_gap, probe_episodes, tolerance
 from lit_rl.models.network import Network
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
-from lit_rl.samplers.batching import Batcher, draw_settings
+from lit_rl.samplers.batching import Batcher
 from lit_rl.samplers.decoders import divide_memory
 from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.tuned import TunedDecoder
-from lit_rl.samplers.turn import Turn
+from lit_rl.samplers.turn import Turn, drawing_of
 from lit_rl.types import Step
 
-_checked: WeakKeyDictionary[PolicyCopy, set[tuple[float, ...]]] = WeakKeyDictionary()  # the ways of drawing
+_checked: WeakKeyDictionary[PolicyCopy, set[Drawing]] = WeakKeyDictionary()
 
 
 def check_decoding(policy: PolicyCopy, like: Request) -> None:
@@ -28,7 +28,7 @@ def check_decoding(policy: PolicyCopy, like: Request) -> None:
 
     The model is checked once, and the draw once for each way of drawing.
     """
-    backend, ways, way = policy.backend, _checked.setdefault(policy, set()), draw_settings(like.sampling)
+    backend, ways, way = policy.backend, _checked.setdefault(policy, set()), drawing_of(like)
     # Each rank decides for itself, since sampling has no collectives.
     check = partial(keep_sound_paths, backend, backend.decoding_paths, ranks=Ranks())
     if policy.tuned and not ways and (problem := check(lambda: _fault(policy, like))):
@@ -82,7 +82,7 @@ def _draw_fault(policy: PolicyCopy, like: Request) -> str | None:
     for rows in _batch_sizes(policy) or [32]:
         uniforms = (torch.arange(rows, device=head.device, dtype=torch.float32) + 0.5) / rows
         found, expected = (
-            each.draw(logits.repeat(rows, 1), shape, uniforms, like.sampling)[0]
+            each.draw(logits.repeat(rows, 1), shape, uniforms, drawing_of(like))[0]
             for each in (backend, Portable(backend.device))
         )
         if (found != expected).sum() > rows / 32:

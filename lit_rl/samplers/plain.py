@@ -47,7 +47,7 @@ class PlainDecoder:
                 logits = (
                     self._feed(draws[-1][0]) if draws else self._resume(turns) if self._wave else self._begin(turns)
                 )
-                draws.append(self._backend.draw(logits, LogitShape(), uniforms, turns[0].request.sampling))
+                draws.append(self._backend.draw(logits, LogitShape(), uniforms, turns[0].drawing))
         count, self._wave, self._lengths = sum(read_draws(turns, draws)), list(turns), []
         if all(turn.stop_reason for turn in turns):
             self._wave, self._cache = [], None

@@ -53,7 +53,7 @@ class Request:
         prompt: The episode's opening tokens, which its group shares.
         context: All tokens since.
         sampling: How to draw. Its `max_new_tokens` is this turn's.
-        chat: Has the tokens that end a turn, and the text in which to look for stop strings.
+        chat: Has the ids that may be drawn, those that end a turn, and the text in which to look for stop strings.
     """
 
     episode: Key

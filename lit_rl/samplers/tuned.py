@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lit_rl.backends.hooks import hooked
-from lit_rl.backends.protocol import Backend, Branch, Cache, Draws, LogitShape
+from lit_rl.backends.protocol import Backend, Branch, Cache, Drawing, Draws, LogitShape
 from lit_rl.keys import Key
 from lit_rl.models.attention import hidden_states, standing_in
 from lit_rl.models.network import blocks_of
@@ -17,7 +17,6 @@ from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
 from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.turn import Turn
-from lit_rl.types import Sampling
 
 
 class TunedDecoder:
@@ -72,7 +71,7 @@ class TunedDecoder:
             tokens, positions = index.new_tensor([lasts + idle, places + idle])
             draws = []
             for step, uniforms in enumerate(uniforms_for(turns, steps, rows, self._backend.device)):
-                draws.append(self._step(turns[0].request.sampling, tokens, positions + step, index, uniforms))
+                draws.append(self._step(turns[0].drawing, tokens, positions + step, index, uniforms))
                 tokens = draws[-1][0]
         counts = read_draws(turns, draws)
         for branch, turn, last, count in zip(order, turns, lasts, counts, strict=True):
@@ -107,7 +106,7 @@ def _step(
     backend: Backend,
     cache: Cache,
     last: int,
-    sampling: Sampling,
+    drawing: Drawing,
     tokens: Tensor,
     positions: Tensor,
     index: Tensor,
@@ -115,7 +114,7 @@ def _step(
 ) -> Draws:
     # A row that has finished runs on until the host looks, perhaps past the model's last position.
     hidden = hidden_states(model, cache.step(tokens, positions.clamp(max=last), index))
-    return backend.draw(model.get_output_embeddings()(hidden), LogitShape.of(model), uniforms, sampling)
+    return backend.draw(model.get_output_embeddings()(hidden), LogitShape.of(model), uniforms, drawing)
 
 
 def _with_prompts(branches: list[Branch]) -> list[Branch]:

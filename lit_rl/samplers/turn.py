@@ -7,15 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from lit_rl.backends.protocol import Drawing
 from lit_rl.errors import require
 from lit_rl.keys import generator
 from lit_rl.samplers.protocol import Completion, Request
 from lit_rl.types import StopReason
 
 
+def drawing_of(request: Request) -> Drawing:
+    sampling = request.sampling
+    return Drawing(request.chat.vocabulary_size, sampling.temperature, sampling.top_p, sampling.top_k)
+
+
 class Turn:
     def __init__(self, request: Request, stop_tokens: Set[int]) -> None:
-        self.request = request
+        self.request, self.drawing = request, drawing_of(request)
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None
         self._stop_tokens = stop_tokens

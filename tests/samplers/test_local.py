@@ -138,6 +138,13 @@ def test_frequencies_match_the_models_distribution(sampling):
     assert ((seen - expected).abs() <= 4 * expected.sqrt() + 1).all()
 
 
+@pytest.mark.parametrize("tuned", [True, False])
+def test_a_vocabulary_padded_beyond_the_tokenizer_draws_only_tokens(tuned):
+    model = build("llama", vocab_size=4 * len(TOKENIZER))
+    assert max(map(max, tokens_of(sample(model, requests(), tuned)))) == len(TOKENIZER) - 1
+    assert_records_the_models_numbers(model, tuned)
+
+
 def test_each_position_has_its_own_random_number():
     model = build("llama")
     torch.nn.init.zeros_(model.lm_head.weight)

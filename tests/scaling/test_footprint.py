@@ -5,6 +5,7 @@ The tensors are fake and the blocks uncompiled, so this sees neither Inductor's 
 
 import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from tests.scaling.runs import fit, make_module
 from tests.tiny import QWEN3
 
 BF16, PROMPT_TOKENS, NEW_TOKENS = torch.bfloat16, 200, 1024
+CHAT = SimpleNamespace(vocabulary_size=151_669)
 
 
 class Tracker(TorchDispatchMode):
@@ -98,7 +100,7 @@ def sample(networks, cache_bytes):
     policy = PolicyCopy(networks.blueprint, networks.backend, BF16, True, cache_bytes)
     policy.refresh()
     decoder, prompts = tuned.TunedDecoder(policy), [tokens(group, PROMPT_TOKENS) for group in range(64)]
-    requests = (Request((row,), prompts[row // 8], (), Sampling(NEW_TOKENS), None) for row in range(decoder.most_rows))
+    requests = (Request((row,), prompts[row // 8], (), Sampling(NEW_TOKENS), CHAT) for row in range(decoder.most_rows))
     turns = [Turn(request, set()) for request in requests if decoder.admit(request)]
     decoder.decode(turns, 1)
     policy.release()

@@ -14,10 +14,8 @@ from lit_rl.backends.cpu.cache import RowCache, suits_cache
 from lit_rl.backends.cpu.products import streamed_forwards
 from lit_rl.backends.cpu.tree import KernelTree
 from lit_rl.backends.portable import Portable
-from lit_rl.backends.portable.draw import truncates
-from lit_rl.backends.protocol import AttentionCall, Cache, Draws, Forwards, Layout, LogitShape
+from lit_rl.backends.protocol import AttentionCall, Cache, Drawing, Draws, Forwards, Layout, LogitShape
 from lit_rl.backends.tree import PrefixTree
-from lit_rl.types import Sampling
 
 SCORING, DECODING = "scoring kernels", "decoding kernels"
 
@@ -79,10 +77,10 @@ class Cpu(Portable):
             return streamed_forwards(model, self, blocks, may_copy)
         return {}
 
-    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling) -> Draws:
-        if sampling.temperature and not truncates(sampling) and self._uses(DECODING) and kernels.builds("softmax"):
-            return softmax.draw(shape.apply(logits.float()), uniforms, sampling.temperature)
-        return super().draw(logits, shape, uniforms, sampling)
+    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
+        if drawing.temperature and not drawing.truncates and self._uses(DECODING) and kernels.builds("softmax"):
+            return softmax.draw(shape.apply(logits.float()), uniforms, drawing)
+        return super().draw(logits, shape, uniforms, drawing)
 
     def _uses(self, path: str) -> bool:
         if path not in self.off and not kernels.can_build():

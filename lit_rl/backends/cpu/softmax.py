@@ -6,7 +6,7 @@ from torch import Tensor
 from lit_rl.backends.cpu import matmul
 from lit_rl.backends.cpu.kernels import kernel, without_gaps
 from lit_rl.backends.portable.head import Head, Pull
-from lit_rl.backends.protocol import Draws
+from lit_rl.backends.protocol import Drawing, Draws
 
 
 class SmallHead(Head):
@@ -32,8 +32,9 @@ class KernelHead(SmallHead):
         return logits.scatter_add_(1, nearest, pull.on_target.where(nearest == columns, 0))
 
 
-def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> Draws:
+def draw(logits: Tensor, uniforms: Tensor, drawing: Drawing) -> Draws:
     assert (logits.dtype, uniforms.dtype, len(uniforms)) == (torch.float32, torch.float32, len(logits))
     tokens, (logprobs, entropies) = logits.new_empty(len(logits), dtype=torch.int64), logits.new_empty(2, len(logits))
-    kernel("softmax", "draw")(tokens, logprobs, entropies, without_gaps(logits), uniforms[:, None], float(temperature))
+    settings = float(drawing.temperature), min(drawing.words, logits.shape[1])
+    kernel("softmax", "draw")(tokens, logprobs, entropies, without_gaps(logits), uniforms[:, None], *settings)
     return tokens, logprobs, entropies

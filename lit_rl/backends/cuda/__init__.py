@@ -22,9 +22,8 @@ from lit_rl.backends.cuda.head import CompiledHead
 from lit_rl.backends.hooks import replaceable
 from lit_rl.backends.portable import PREFILL_TOKENS, Portable
 from lit_rl.backends.portable.draw import draw
-from lit_rl.backends.protocol import AttentionCall, Cache, Draws, Forwards, Layout, LogitShape
+from lit_rl.backends.protocol import AttentionCall, Cache, Drawing, Draws, Forwards, Layout, LogitShape
 from lit_rl.backends.tree import PrefixTree
-from lit_rl.types import Sampling
 
 HEAD, TREE, BLOCKS = "compiled head", "flex attention", "compiled blocks"
 DRAW, PAGES, STEP, GRAPHS = "compiled draw", "paged flex attention", "compiled decoding", "CUDA graphs"
@@ -98,10 +97,10 @@ class Cuda(Portable):
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
         return self._compiled_blocks(blocks, STEP)
 
-    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling) -> Draws:
+    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
         if len(logits) not in self.row_counts:  # the plain path's
-            return draw(logits, shape, uniforms, sampling)
-        return Compiler(self, DRAW)(draw, logits, shape, uniforms.clone(), sampling)
+            return draw(logits, shape, uniforms, drawing)
+        return Compiler(self, DRAW)(draw, logits, shape, uniforms.clone(), drawing)
 
     def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
         return Graphs(step, self, GRAPHS)

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rl.backends.protocol import Backend, Draws
+from lit_rl.backends.protocol import Backend, Drawing, Draws
 from lit_rl.errors import summarise
-from lit_rl.types import Sampling
 
 
 class Graphs:
@@ -17,13 +16,13 @@ class Graphs:
 
     def __init__(self, step: Callable[..., Draws], backend: Backend, path: str) -> None:
         self._step, self._backend, self._path = step, backend, path
-        self._graphs: dict[tuple[Any, ...], tuple[Sequence[Tensor], Callable[[], Draws]]] = {}
+        self._graphs: dict[tuple[int, Drawing], tuple[Sequence[Tensor], Callable[[], Draws]]] = {}
         self._pool: Any = None  # one for all the graphs, as they never run at once
 
-    def __call__(self, sampling: Sampling, *tensors: Tensor) -> Draws:
+    def __call__(self, drawing: Drawing, *tensors: Tensor) -> Draws:
         if self._path in self._backend.off:
-            return self._step(sampling, *tensors)
-        key = len(tensors[0]), sampling.temperature, sampling.top_p, sampling.top_k
+            return self._step(drawing, *tensors)
+        key = len(tensors[0]), drawing
         if key in self._graphs:
             inputs, replay = self._graphs[key]
             for fixed, tensor in zip(inputs, tensors, strict=True):
@@ -31,9 +30,9 @@ class Graphs:
             tokens, logprobs, entropies = replay()
             return tokens.clone(), logprobs.clone(), entropies.clone()
         inputs = [tensor.clone() for tensor in tensors]
-        draws = self._step(sampling, *inputs)  # first for real, since nothing may compile or load in a capture
+        draws = self._step(drawing, *inputs)  # first for real, since nothing may compile or load in a capture
         try:
-            self._graphs[key] = inputs, self._capture(partial(self._step, sampling, *inputs))
+            self._graphs[key] = inputs, self._capture(partial(self._step, drawing, *inputs))
         except RuntimeError as error:
             self._backend.turn_off(self._path, f"capturing raised {summarise(error)}")
         return draws

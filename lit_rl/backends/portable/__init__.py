@@ -14,10 +14,9 @@ from lit_rl.backends.portable.cache import PagedCache
 from lit_rl.backends.portable.draw import draw
 from lit_rl.backends.portable.gradients import sparing_lookup
 from lit_rl.backends.portable.head import Head
-from lit_rl.backends.protocol import AttentionCall, Backend, Cache, Draws, Forwards, Layout, LogitShape
+from lit_rl.backends.protocol import AttentionCall, Backend, Cache, Drawing, Draws, Forwards, Layout, LogitShape
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.errors import warn
-from lit_rl.types import Sampling
 
 PREFILL_TOKENS = 1024  # in a pass, whose attention takes memory beside the cache
 
@@ -91,8 +90,8 @@ class Portable(Backend):
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
         return {}
 
-    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling) -> Draws:
-        return draw(logits, shape, uniforms, sampling)
+    def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
+        return draw(logits, shape, uniforms, drawing)
 
     def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
         return step

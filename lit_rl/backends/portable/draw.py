@@ -4,29 +4,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lit_rl.backends.protocol import Draws, LogitShape
-from lit_rl.types import Sampling
+from lit_rl.backends.protocol import Drawing, Draws, LogitShape
 
 SPAN = 512  # a span is drawn, then a token in it: torch 2.11 can't compile a cumulative sum of a whole vocabulary
 
 
-def draw(logits: Tensor, shape: LogitShape, uniforms: Tensor, sampling: Sampling) -> Draws:
-    log_p = shape.apply(logits.float(), sampling.temperature or 1.0).log_softmax(dim=-1)
+def draw(logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
+    log_p = shape.apply(logits.float(), drawing.temperature or 1.0).log_softmax(dim=-1)
     p = log_p.exp()
     entropy = -(p * log_p).nansum(dim=-1)  # 0 · −inf counts as 0
-    if sampling.temperature == 0:
-        tokens = log_p.argmax(dim=-1, keepdim=True)
+    if drawing.temperature == 0:
+        tokens = log_p[:, : drawing.words].argmax(dim=-1, keepdim=True)
     else:
-        kept = _truncate(p, sampling) if truncates(sampling) else p
+        p = p[:, : drawing.words]
+        kept = _truncate(p, drawing) if drawing.truncates else p
         spans = pad(kept, (0, -p.shape[1] % SPAN)).unflatten(1, (-1, SPAN))
         span, rest = _invert(spans.sum(dim=-1), uniforms[:, None])
         place, _ = _invert(spans.gather(1, span[..., None].expand(-1, 1, SPAN))[:, 0], rest)
         tokens = (span * SPAN + place).clamp(max=p.shape[1] - 1)
     return tokens[:, 0], log_p.gather(1, tokens)[:, 0], entropy
-
-
-def truncates(sampling: Sampling) -> bool:
-    return sampling.top_k > 0 or sampling.top_p < 1
 
 
 def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,10 +35,10 @@ def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     return places, (1 + (targets - cdf.gather(1, places)) / masses.gather(1, places)).clamp(min=0)
 
 
-def _truncate(p: Tensor, sampling: Sampling) -> Tensor:
+def _truncate(p: Tensor, drawing: Drawing) -> Tensor:
     """Zero what top-k and then top-p leave out."""
-    best, tokens = p.topk(min(sampling.top_k or p.shape[1], p.shape[1]), dim=-1)
-    if sampling.top_p < 1:
+    best, tokens = p.topk(min(drawing.top_k or p.shape[1], p.shape[1]), dim=-1)
+    if drawing.top_p < 1:
         mass = best.cumsum(dim=-1)
-        best = best.where(mass - best < sampling.top_p * mass[:, -1:], 0)
+        best = best.where(mass - best < drawing.top_p * mass[:, -1:], 0)
     return torch.zeros_like(p).scatter_(1, tokens, best)

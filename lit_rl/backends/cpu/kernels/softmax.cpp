@@ -62,15 +62,18 @@ KERNEL pull(Tensor<float> logits, Tensor<float> masses, Tensor<float> intercepts
     }
 }
 
-// By inverse CDF. Where rounding leaves a target beyond the end of its part, the last possible word there is drawn.
+// One of the first `words`, by inverse CDF. Where rounding leaves a target beyond the end of its part, the last
+// possible word there is drawn.
 KERNEL draw(Tensor<int64_t> tokens, Tensor<float> logprobs, Tensor<float> entropies, Tensor<float> logits,
-            Tensor<float> uniforms, float temperature) {
-    int64_t words = logits.size[1], parts = round_up(words, PART) / PART;
+            Tensor<float> uniforms, float temperature, int64_t words) {
+    int64_t parts = round_up(words, PART) / PART, last = (parts - 1) * PART;
 #pragma omp parallel for
     for (int64_t row = 0; row < logits.size[0]; row++) {
         const float *x = logits.at(row);
-        Scratch<double> ends(parts);
-        Summary softmax(x, words, temperature, ends);
+        Scratch<double> ends(round_up(logits.size[1], PART) / PART);
+        Summary softmax(x, logits.size[1], temperature, ends);
+        ends[parts - 1] = sum_odds(x + last, words - last, softmax.peak, temperature).total;
+        if (last) ends[parts - 1] += ends[parts - 2];
         auto exponent = [&](int64_t word) { return (x[word] - softmax.peak) * (1 / temperature); };
         double target = *uniforms.at(row) * ends[parts - 1];
         int64_t part = 0;
