@@ -15,10 +15,17 @@ from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
 
 @dataclass(frozen=True)
 class Opening:
-    """How an episode starts: its prompt (`None` for the row's), and the schemas of its tools."""
+    """How an episode starts.
+
+    Attributes:
+        prompt: `None` stands for the row's.
+        tools: The schemas of its tools.
+        lockstep: Whether the environment agrees to answer together with the others, where the sampler asks for that.
+    """
 
     prompt: Prompt | None
     tools: list[dict] | None = None
+    lockstep: bool = True
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,11 @@ class Instance:
         self.environment: Any = None
         self.closed = False
 
+    @property
+    def exposed(self) -> Any:
+        """What reward functions see: the environment, or for tools the user's object. `None` if it was never made."""
+        return self.environment.owner if isinstance(self.environment, ToolEnvironment) else self.environment
+
     def open(self, factory: EnvironmentFactory, row: dict, seed: int) -> Opening:
         environment = self.environment = resolve(factory())
         require(
@@ -45,12 +57,18 @@ class Instance:
         )
         prompt = resolve(environment.reset(copy.deepcopy(row), seed))
         tools = environment.schemas if isinstance(environment, ToolEnvironment) else None
-        return Opening(None if prompt is None else _checked_prompt(prompt, "What reset returns"), tools)
+        lockstep = all(getattr(each, "lockstep", True) for each in (factory, self.exposed))
+        return Opening(None if prompt is None else _checked_prompt(prompt, "What reset returns"), tools, lockstep)
 
     def step(self, step: Step, chat: ChatFormat) -> StepResult:
         if isinstance(self.environment, ToolEnvironment):
             return _checked_result(self.environment.answer(read_calls(chat, step.action_ids, self.environment.schemas)))
         return _checked_result(resolve(self.environment.step(step.action)))
+
+    def reward_at_limit(self, reason: StopReason) -> float | None:
+        if not hasattr(self.exposed, "reward_at_limit"):
+            return None
+        return _checked_reward(resolve(self.exposed.reward_at_limit(reason)), "What reward_at_limit returns")
 
     def close(self) -> None:
         if hasattr(self.environment, "close") and not self.closed:
@@ -81,16 +99,17 @@ def _encodable(text: str) -> str:
     return text.encode("utf-8", "replace").decode("utf-8")
 
 
+def _checked_reward(reward: Any, what: str) -> float | None:
+    require(reward is None or is_reward(reward), f"{what} must be {A_REWARD}, not {reward!r:.80}.")
+    return None if reward is None else float(reward)
+
+
 def _checked_result(result: Any) -> StepResult:
     require(
         isinstance(result, StepResult),
         f"step must return lit_rl.envs.StepResult(observation, reward, done), not {result!r:.80}.",
     )
-    require(
-        result.reward is None or is_reward(result.reward),
-        f"A step's reward must be {A_REWARD}, not {result.reward!r:.80}.",
-    )
-    reward = None if result.reward is None else float(result.reward)
+    reward = _checked_reward(result.reward, "A step's reward")
     require(
         isinstance(result.turn_id, int | str | None), f"turn_id must be an int or a str, not {result.turn_id!r:.80}."
     )

@@ -2,38 +2,72 @@
 
 from __future__ import annotations
 
-import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from lit_rl.background import bypass_loop_if_blocked
 from lit_rl.chat import ChatFormat
 from lit_rl.envs.calls import require_readable_calls
-from lit_rl.envs.instance import Failure, Instance, Opening
-from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits, StepResult
+from lit_rl.envs.instance import Failure, Instance
+from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
+from lit_rl.envs.quota import Quota
 from lit_rl.envs.threads import Worker
-from lit_rl.envs.tools import ToolEnvironment, Tools
+from lit_rl.envs.tools import Tools
 from lit_rl.errors import require, warn
 from lit_rl.types import Step, StopReason
 
-POLL_SECONDS = 0.05
-GRACE_SECONDS = 1.0  # how long closing waits for calls that were given up on
+POLL_SECONDS = 0.02
+GRACE_SECONDS = 1.0  # how long closing waits for a call that was given up on
 CLOSING_SECONDS = 10.0  # how long closing may hold up a run that is to stop
+
+_OPEN, _RUNNING = Quota(), Quota()  # for limits.max_open and limits.concurrency
+
+
+@dataclass(eq=False)
+class _Slot:
+    """An environment, and the thread that calls it.
+
+    Attributes:
+        cancellations: How often its last call was cancelled. That call may clean up until `grace_ends`.
+    """
+
+    instance: Instance
+    worker: Worker = field(default_factory=Worker)
+    cancellations: int = 0
+    grace_ends: float = 0.0
+    closing: bool = False
+
+    def cancel(self) -> None:
+        self.worker.interrupt()
+        self.cancellations, self.grace_ends = self.cancellations + 1, time.monotonic() + GRACE_SECONDS
+
+
+@dataclass(eq=False)
+class _Call:
+    place: int
+    function: Callable[[], Any]
+    future: Future = field(default_factory=Future)
+    deadline: float = inf
 
 
 class EnvironmentPool:
-    """A context manager that makes an environment for each episode, and closes them all on exit.
+    """A context manager that holds an environment for each episode, and on exit closes those that are still open.
+
+    An environment is known by its place among those asked for, and takes one call at a time. No call waits for its
+    result, which comes from `answers`.
 
     Args:
         factory: Makes one environment.
-        limits: Gives the concurrency and the time-out.
+        limits: Gives `max_open`, the concurrency and the time-out.
         chat: Reads tool calls from a turn's tokens.
         poll: Called often while waiting. It may raise, to abandon the rollout.
     """
@@ -53,59 +87,165 @@ class EnvironmentPool:
         if isinstance(factory, Tools):
             require_readable_calls(chat)
         self._factory, self._limits, self._chat, self._poll = factory, limits, chat, poll
+        self._room = _OPEN if limits.max_open else Quota()
         self._slots: list[_Slot] = []
+        self._calls: dict[int, _Call] = {}  # those yet to be answered
+        self._to_close: list[int] = []
+        self._failed_to_close = False
+        # A quota may start a call from any thread, which then touches only these.
+        self._unopened: set[int] = set()
+        self._started: deque[_Call] = deque()
+        self._finished: SimpleQueue[_Call] = SimpleQueue()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        workers = [slot.worker for slot in self._slots]
         try:
-            # Calls that timed out were cancelled then. Doing so again at once would cut their clean-up short.
-            _cancel([slot.worker for slot in self._slots if not slot.timed_out], wait_for=workers)
-            deaf = [slot.worker for slot in self._slots if slot.timed_out and slot.worker.awaiting]
-            _cancel(deaf, wait_for=deaf)
-            for slot in self._slots:
-                if slot.worker.busy:
-                    stuck, slot.worker = slot.worker, Worker()
-                    workers.append(slot.worker)
-                    if slot.instance.environment is None:  # the factory may yet return something to close
-                        stuck.submit(slot.instance.close)
-            self._close_all()
+            self._abandon()
+            self._finish_closing()
         finally:
-            for worker in workers:
-                worker.retire()
-            for worker in workers:
-                if not worker.busy:
-                    worker.join()
+            for call in self._calls.values():
+                _RUNNING.withdraw(call)
+                _RUNNING.release(call)
+            for slot in self._slots:
+                self._room.release(slot)
+                slot.worker.retire()
+            for slot in self._slots:
+                if slot.worker.is_alive() and not slot.worker.busy:
+                    slot.worker.join()
+
+    def exposed(self, place: int) -> Any:
+        """What reward functions see of an environment."""
+        return self._slots[place].instance.exposed
 
     @property
     def environments(self) -> list[Any]:
-        """What reward functions see: each environment, or for tools the user's object. `None` if it was never made."""
-        made = [slot.instance.environment for slot in self._slots]
-        return [each.owner if isinstance(each, ToolEnvironment) else each for each in made]
+        return [slot.instance.exposed for slot in self._slots]
 
-    def reset(self, requests: Sequence[tuple[dict, int]]) -> list[Opening | Failure]:
-        """Make and reset an environment for each (row, seed). Later calls add to the pool."""
-        calls = {}
-        for row, seed in requests:
-            slot = _Slot(Worker())
-            calls[len(self._slots)] = partial(slot.instance.open, self._factory, row, seed)
-            self._slots.append(slot)
-        return list(self._run(calls, self._poll).values())
+    @property
+    def busy(self) -> bool:
+        """Whether any call is under way, other than those that wait for `max_open` to let them make an environment."""
+        return len(self._calls) > len(self._unopened) or bool(self._to_close)
 
-    def step(self, actions: Mapping[int, Step]) -> dict[int, StepResult | Failure]:
-        """Give each environment, by its place among the requests, its turn."""
-        calls = {index: partial(self._slots[index].instance.step, step, self._chat) for index, step in actions.items()}
-        return self._run(calls, self._poll)
+    def open(self, requests: Sequence[tuple[dict, int]]) -> None:
+        """Make and reset an environment for each (row, seed), in order, as `max_open` allows. Gives `Opening`s."""
+        starts: dict[Hashable, Callable[[], None]] = {}
+        for place, (row, seed) in enumerate(requests, start=len(self._slots)):
+            self._slots.append(slot := _Slot(Instance()))
+            self._calls[place] = _Call(place, partial(slot.instance.open, self._factory, row, seed))
+            self._unopened.add(place)
+            starts[slot] = partial(self._queue, self._calls[place])
+        self._room.join(starts, self._limits.max_open or inf)
 
-    def _close_all(self) -> None:
+    def step(self, place: int, step: Step) -> None:
+        """Give an environment its turn. Gives a `StepResult`."""
+        self._call(place, partial(self._slots[place].instance.step, step, self._chat))
+
+    def reward_at_limit(self, place: int, reason: StopReason) -> None:
+        """Ask for the last reward of an episode that a limit ended. Gives a number or `None`."""
+        self._call(place, partial(self._slots[place].instance.reward_at_limit, reason))
+
+    def close(self, place: int) -> None:
+        """Close an environment, which makes room for another. Gives no answer."""
+        self._slots[place].closing = True
+        self._to_close.append(place)
+
+    def answers(self, wait: bool) -> dict[int, Any]:
+        """The results or `Failure`s that have come since last time, by place. `wait` waits a moment for one."""
+        self._poll()
+        return self._answers(wait)
+
+    def _answers(self, wait: bool) -> dict[int, Any]:
+        self._to_close = [place for place in self._to_close if not self._begin_closing(place)]
+        results = {}
+        with suppress(Empty):
+            while True:
+                call = self._finished.get(wait, POLL_SECONDS)
+                wait = False
+                if self._calls.get(call.place) is call:  # else it was given up on
+                    results[self._calls.pop(call.place).place] = _result(call.future)
+        results |= self._time_out()
+        for place in [place for place in results if self._slots[place].closing]:
+            self._closed(self._slots[place], results.pop(place))
+        return results
+
+    def _call(self, place: int, function: Callable[[], Any]) -> None:
+        self._calls[place] = _Call(place, function)
+        self._queue(self._calls[place])
+
+    def _queue(self, call: _Call) -> None:
+        self._unopened.discard(call.place)
+        call.future.add_done_callback(lambda _: self._finished.put(call))
+        call.future.add_done_callback(lambda _: _RUNNING.release(call))
+        _RUNNING.join({call: partial(self._start, call)}, self._limits.concurrency)
+
+    def _start(self, call: _Call) -> None:
+        call.deadline = time.monotonic() + (self._limits.timeout or inf)
+        self._started.append(call)
+        self._slots[call.place].worker.submit(call.future, call.function)
+
+    def _time_out(self) -> dict[int, Failure]:
+        late = []
+        while self._started and (self._started[0].future.done() or self._started[0].deadline < time.monotonic()):
+            call = self._started.popleft()
+            if not call.future.done() and self._calls.get(call.place) is call:
+                late.append(self._calls.pop(call.place))
+        failures = {}
+        for call in late:
+            slot = self._slots[call.place]
+            problem = f"The environment did not answer within {self._limits.timeout} s."
+            text = f"{slot.worker.stack()}{problem} If it is only slow, raise limits.timeout."
+            failures[call.place] = Failure(StopReason.ENVIRONMENT_TIMEOUT, text)
+            slot.cancel()
+        if late:
+            bypass_loop_if_blocked(GRACE_SECONDS)  # before the next calls start
+        for call in late:
+            _RUNNING.release(call)
+        return failures
+
+    def _begin_closing(self, place: int) -> bool:
+        """Call `close`, unless the last call may still be cleaning up."""
+        slot = self._slots[place]
+        if slot.worker.busy:
+            if time.monotonic() < slot.grace_ends:
+                return False
+            if slot.worker.awaiting and slot.cancellations < 2:  # it may have caught the first
+                slot.cancel()
+                return False
+            stuck, slot.worker = slot.worker, Worker()
+            if slot.instance.exposed is None:  # the factory may yet return something to close
+                stuck.submit(Future(), slot.instance.close)
+            stuck.retire()
+        self._call(place, slot.instance.close)
+        return True
+
+    def _closed(self, slot: _Slot, failure: Failure | None) -> None:
+        slot.worker.retire()
+        self._room.release(slot)
+        if failure is not None and not self._failed_to_close:
+            self._failed_to_close = True
+            warn(f"An environment could not be closed, so it may still hold resources:\n{failure.traceback}")
+
+    def _abandon(self) -> None:
+        """Drop or cancel every call but `close`, and have all that were made closed."""
+        left = [(place, slot) for place, slot in enumerate(self._slots) if not slot.closing]
+        unopened = {place for place, slot in left if self._room.withdraw(slot)}
+        self._unopened.clear()
+        calls = [self._calls.pop(place) for place, _ in left if place in self._calls]
+        for call in [call for call in calls if not (call.place in unopened or _RUNNING.withdraw(call))]:
+            self._slots[call.place].cancel()
+            _RUNNING.release(call)
+        for place, _ in left:
+            if place not in unopened:
+                self.close(place)
+
+    def _finish_closing(self) -> None:
         """If `poll` raises meanwhile, closing goes on, but not for so long that the run ends unsaved."""
         reason: Exception | None = None
         deadline = inf
-
-        def poll() -> None:
-            nonlocal reason, deadline
+        while self.busy:
+            self._answers(wait=True)
             if reason is None:
                 try:
                     self._poll()
@@ -113,64 +253,9 @@ class EnvironmentPool:
                     reason, deadline = error, time.monotonic() + CLOSING_SECONDS
             elif time.monotonic() > deadline:
                 warn(f"Environments were still closing after {CLOSING_SECONDS:g} s, so they may hold resources.")
-                raise reason
-
-        closed = self._run({index: slot.instance.close for index, slot in enumerate(self._slots)}, poll)
-        if failure := next((result for result in closed.values() if isinstance(result, Failure)), None):
-            warn(f"An environment could not be closed, so it may still hold resources:\n{failure.traceback}")
+                break
         if reason is not None:
             raise reason
-
-    def _run(self, calls: Mapping[int, Callable[[], Any]], poll: Callable[[], None]) -> dict[int, Any]:
-        """Each call's result or `Failure`, in the order of `calls`."""
-        waiting = deque(calls)
-        running: dict[Future, tuple[int, float]] = {}
-        results: dict[int, Any] = dict.fromkeys(calls)
-        timed_out = False
-        while waiting or running:
-            poll()
-            while waiting and len(running) < self._limits.concurrency:
-                index = waiting.popleft()
-                deadline = time.monotonic() + (self._limits.timeout or inf)
-                running[self._slots[index].worker.submit(calls[index])] = index, deadline
-            wait(running, POLL_SECONDS, FIRST_COMPLETED)
-            for future, (index, deadline) in list(running.items()):
-                if future.done():
-                    results[index] = _result(future)
-                elif time.monotonic() > deadline:
-                    results[index], timed_out = self._give_up(self._slots[index]), True
-                else:
-                    continue
-                del running[future]
-        if timed_out:
-            bypass_loop_if_blocked(GRACE_SECONDS)
-        return results
-
-    def _give_up(self, slot: _Slot) -> Failure:
-        frame = sys._current_frames().get(slot.worker.ident or 0)
-        stack = "".join(traceback.format_stack(frame)) if frame else ""
-        slot.timed_out = True
-        slot.worker.interrupt()
-        return Failure(
-            StopReason.ENVIRONMENT_TIMEOUT,
-            f"{stack}The environment did not answer within {self._limits.timeout} s. "
-            "If it is only slow, raise limits.timeout.",
-        )
-
-
-@dataclass
-class _Slot:
-    """An environment and the thread that calls it."""
-
-    worker: Worker
-    instance: Instance = field(default_factory=Instance)
-    timed_out: bool = False
-
-
-def _cancel(workers: Sequence[Worker], wait_for: Sequence[Worker]) -> None:
-    for worker in workers:
-        worker.interrupt()
-    wait([worker.last_call for worker in wait_for if worker.last_call], GRACE_SECONDS)
 
 
 def _result(future: Future) -> Any:

@@ -28,7 +28,10 @@ class StepResult:
 
 @runtime_checkable
 class Environment(Protocol):
-    """One episode's world. It may also have `close()`, and any of the three may be `async`."""
+    """One episode's world. It may also have `reward_at_limit(reason)` and `close()`. Any method may be `async`.
+
+    With `lockstep = False`, on it or its factory, episodes advance at their own pace even on the local sampler.
+    """
 
     def reset(self, row: dict[str, Any], seed: int) -> Prompt | Awaitable[Prompt | None] | None:
         """The opening, or `None` to use the row's prompt. A group's members get the same row and seed."""
@@ -53,6 +56,7 @@ class EpisodeLimits:
         concurrency: The most environment calls that run at once in one process.
         timeout: Seconds that one call may run, not counting its wait for a turn. `None` waits for ever.
         failure_reward: The score of an episode whose environment raised or timed out. `None` leaves it unscored.
+        max_open: The most environments alive at once in one process. By default, all of a rollout's.
     """
 
     max_turns: int = 8
@@ -61,9 +65,10 @@ class EpisodeLimits:
     concurrency: int = 16
     timeout: float | None = 120.0
     failure_reward: float | None = None
+    max_open: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_turns", "max_tokens", "max_observation_tokens", "concurrency"):
+        for name in ("max_turns", "max_tokens", "max_observation_tokens", "concurrency", "max_open"):
             value = getattr(self, name)
             require(value is None or value >= 1, f"limits.{name} must be at least 1, not {value}.")
         require(

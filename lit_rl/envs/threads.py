@@ -4,7 +4,9 @@ A thread of its own lets an environment keep thread-bound resources, and lets a 
 daemon threads, since `concurrent.futures` would join a hung one when Python exits.
 """
 
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -14,18 +16,18 @@ from lit_rl.background import awaited, settle
 
 
 class Worker(threading.Thread):
-    """Runs one environment's calls, in order."""
+    """Runs one environment's calls, in order. The thread starts with the first."""
 
     def __init__(self) -> None:
         super().__init__(name="lit_rl-environment", daemon=True)
         self.last_call: Future | None = None
         self._calls: SimpleQueue[tuple[Future, Callable[[], Any]] | None] = SimpleQueue()
-        self.start()
 
-    def submit(self, function: Callable[[], Any]) -> Future:
-        future = self.last_call = Future()
+    def submit(self, future: Future, function: Callable[[], Any]) -> None:
+        self.last_call = future
         self._calls.put((future, function))
-        return future
+        if self.ident is None:
+            self.start()
 
     @property
     def busy(self) -> bool:
@@ -34,6 +36,10 @@ class Worker(threading.Thread):
     @property
     def awaiting(self) -> bool:
         return self in awaited
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self.ident or 0)
+        return "".join(traceback.format_stack(frame)) if frame else ""
 
     def interrupt(self) -> None:
         """Cancel what the current call awaits. Nothing can interrupt synchronous code."""

@@ -23,7 +23,7 @@ class Tools:
 
     Args:
         tools: A list of functions, or a class whose public methods are the tools. Each episode gets its own instance,
-            whose optional `reset(row, seed)` and `close()` work as an environment's do.
+            whose optional `reset(row, seed)`, `reward_at_limit(reason)` and `close()` work as an environment's do.
         init_args: Keyword arguments for the class.
     """
 
@@ -56,7 +56,7 @@ def _public_methods(cls: type) -> dict[str, Callable]:
     return {
         name: MethodType(method, cls) if inspect.isfunction(inspect.getattr_static(cls, name)) else method
         for name, method in inspect.getmembers(cls, lambda m: inspect.isfunction(m) or inspect.ismethod(m))
-        if not name.startswith("_") and name not in ("reset", "close")
+        if not name.startswith("_") and name not in ("reset", "reward_at_limit", "close")
     }
 
 

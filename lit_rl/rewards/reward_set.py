@@ -1,6 +1,7 @@
 """A module's rewards, called together."""
 
 import copy
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,6 +61,15 @@ class RewardSet:
                 possible.terms[name].on_failure = "unscored" if reward.on_failure == "stop" else reward.on_failure
         return possible
 
+    def split(self, keyword: str) -> tuple["RewardSet", "RewardSet"]:
+        """The rewards whose functions name this argument, and the others. Both use this set's workers and models."""
+        naming, others = parts = copy.copy(self), copy.copy(self)
+        for part in parts:
+            part.terms, part._runners = {}, self._runners
+        for name, reward in self.terms.items():
+            (naming if keyword in inspect.signature(reward.function).parameters else others).terms[name] = reward
+        return parts
+
     def setup(self, device: Any, offload: bool = False) -> None:
         """Load reward models and start workers. With `offload`, the models wait on the CPU between calls."""
         self.close()
@@ -69,8 +79,9 @@ class RewardSet:
 
     def close(self) -> None:
         """End the workers, and abandon any calls in progress."""
-        while self._runners:
-            self._runners.popitem()[1].close()
+        for name in self.terms:
+            if runner := self._runners.pop(name, None):
+                runner.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_runners": {}}

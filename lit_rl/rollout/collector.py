@@ -1,9 +1,9 @@
 """From a batch to scored episodes: each rank plays and rewards its share, and then all hold the whole."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from math import inf
 from typing import Any
 
@@ -16,10 +16,13 @@ from lit_rl.keys import Key
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet, TrainerState
+from lit_rl.rewards.reward_set import Verdicts
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.rollout.interrupts import call_interruptibly
 from lit_rl.samplers import Sampler
 from lit_rl.types import Episode, Sample, Sampling
+
+_REWARDING_EARLY = threading.Lock()  # plays run on several threads, and reward functions needn't be thread-safe
 
 
 @dataclass
@@ -47,11 +50,17 @@ class Collection:
 
 @dataclass
 class Played:
-    """A rank's episodes before their rewards, which may look into the environments. `closing` closes those."""
+    """A rank's episodes before their rewards, which may look into the environments.
+
+    Attributes:
+        closing: Closes the environments.
+        early: The numbers from the rewards that ran during play, because `max_open` had the environments closed then.
+    """
 
     episodes: list[Episode]
     environments: Sequence[Any] | None = None
     closing: ExitStack = field(default_factory=ExitStack)
+    early: Collection = field(default_factory=Collection)
 
 
 @dataclass
@@ -96,6 +105,7 @@ class Collector:
             played = ahead() if ahead else self.play(batch, groups)
             with played.closing, self.phase("reward"):
                 share = self._reward(played.episodes, played.environments)
+            share.add(played.early)
         except (LitRLError, RolloutAbandoned) as error:
             share = error  # every rank raises it, so that together they can still save a checkpoint
         try:
@@ -133,14 +143,16 @@ class Collector:
                 )
             return Played([episode for episode in batch.episodes if episode.group in groups])
         with ExitStack() as closing:
-            pool = None
+            pool, early = None, Collection()
             if self.environment is not None:
                 pool = closing.enter_context(EnvironmentPool(self.environment, self.limits, batch.chat, self.poll))
             with self.phase("sample"):
-                episodes = self._play(batch, groups, pool)
-            return Played(episodes, None if pool is None else pool.environments, closing.pop_all())
+                episodes = self._play(batch, groups, pool, early)
+            return Played(episodes, None if pool is None else pool.environments, closing.pop_all(), early)
 
-    def _play(self, batch: Observation, groups: Sequence[int], pool: EnvironmentPool | None) -> list[Episode]:
+    def _play(
+        self, batch: Observation, groups: Sequence[int], pool: EnvironmentPool | None, early: Collection
+    ) -> list[Episode]:
         tokens = finished = 0
 
         def count(more_tokens: int, more_finished: int) -> None:
@@ -149,43 +161,81 @@ class Collector:
             self.poll()
             self.on_progress(tokens, finished, len(groups) * self.group_size)
 
+        def reward_early(episodes: list[Episode], environments: Sequence[Any]) -> list[Episode]:
+            rewarded = self._reward(episodes, environments, early=True)
+            early.add(replace(rewarded, episodes=[]))
+            return rewarded.episodes
+
         max_tokens = min(self.limits.max_tokens or inf, self.positions or inf)
+        together = 1 if pool is None else self._seen_together([batch.samples[group] for group in groups])
         with self.open_sampler() as sampler:
-            loop = EpisodeLoop(sampler, batch.chat, self.sampling, max_tokens, self.limits, pool, count)
+            loop = EpisodeLoop(
+                sampler, batch.chat, self.sampling, max_tokens, self.limits, pool, count, reward_early, together
+            )
             return loop.play(batch, groups, self.group_size, self.key)
 
-    def _reward(self, episodes: list[Episode], environments: Sequence[Any] | None) -> Collection:
-        whole, wanted = Collection(), [self.rewards.get(each.sample.source, self.rewards[None]) for each in episodes]
+    def _rewards_of(self, sample: Sample) -> RewardSet:
+        return self.rewards.get(sample.source, self.rewards[None])
+
+    def _due(self, rewards: RewardSet, early: bool) -> RewardSet:
+        """Under `max_open`, those that name `environments` run early, as episodes end. All others run in `collect`."""
+        if self.limits.max_open and self.environment is not None:
+            return rewards.split("environments")[0 if early else 1]
+        return RewardSet(None) if early else rewards
+
+    def _seen_together(self, samples: list[Sample]) -> int:
+        """How many environments the early rewards must see alive at once."""
+        most = 1
+        for rewards in filter(None, {*map(self._rewards_of, samples), self.measures}):
+            for name, term in self._due(rewards, early=True).terms.items():
+                if term.whole_batch or term.per_group:
+                    option, groups = ("whole_batch", len(samples)) if term.whole_batch else ("per_group", 1)
+                    most = max(most, groups * self.group_size)
+                    require(
+                        most <= (self.limits.max_open or inf),
+                        f"The reward {name!r} names `environments` and has {option}, so it needs {most} of them alive "
+                        f"at once, but limits.max_open is {self.limits.max_open}. Raise that, or remove {option}.",
+                    )
+        return most
+
+    def _reward(self, episodes: list[Episode], environments: Sequence[Any] | None, early: bool = False) -> Collection:
+        whole, wanted = Collection(list(episodes)), [self._rewards_of(episode.sample) for episode in episodes]
         for rewards in dict.fromkeys(wanted):
-            rows = [row for row, each in enumerate(wanted) if each is rewards]
+            rows = [row for row, each in enumerate(wanted) if each is rewards and episodes[row].error is None]
+            judged = [episodes[row] for row in rows]
             theirs = None if environments is None else [environments[row] for row in rows]
-            whole.add(self._reward_with(rewards, [episodes[row] for row in rows], theirs))
+            verdicts = self._call(rewards, judged, theirs, early)
+            for place, row in enumerate(rows):
+                episode = replace(episodes[row], extras={**episodes[row].extras, **verdicts.extras[place]})
+                for name, results in verdicts.results.items():
+                    weight, score_weight = rewards.terms[name].weight, rewards.terms[name].score_weight
+                    episode = add_reward(episode, name, results[place], weight=weight, score_weight=score_weight)
+                if environments is not None and not early and _lost_every_reward(episode, rewards):
+                    episode = replace(episode, score=None)
+                whole.episodes[row] = episode
+            whole.add(Collection([], verdicts.metrics, verdicts.failures))
+            if self.measures is not None:
+                whole.add(_measured(judged, self._call(self.measures, judged, theirs, early)))
         return whole
 
-    def _reward_with(
-        self, rewards: RewardSet, episodes: list[Episode], environments: Sequence[Any] | None
-    ) -> Collection:
-        rows = [row for row, episode in enumerate(episodes) if episode.error is None]
-        judged = [episodes[row] for row in rows]
-        if environments is not None:
-            environments = [environments[row] for row in rows]
-        verdicts = call_interruptibly(partial(rewards, judged, environments, self.state), self.poll)
-        for place, row in enumerate(rows):
-            episode = replace(episodes[row], extras=verdicts.extras[place])
-            for name, term in rewards.terms.items():
-                result = verdicts.results[name][place]
-                episode = add_reward(episode, name, result, weight=term.weight, score_weight=term.score_weight)
-            if environments is not None and _lost_every_reward(episode, rewards):
-                episode = replace(episode, score=None)
-            episodes[row] = episode
-        collection = Collection(episodes, verdicts.metrics, verdicts.failures)
-        if self.measures is not None:
-            measured = call_interruptibly(partial(self.measures, judged, environments, self.state), self.poll)
-            for name, results in measured.results.items():
-                totals = (add_reward(e, name, result).rewards[name] for e, result in zip(judged, results, strict=True))
-                measured.metrics[name] = [total for total in totals if total is not None]
-            collection.add(Collection([], measured.metrics, measured.failures))
-        return collection
+    def _call(
+        self, rewards: RewardSet, episodes: list[Episode], environments: Sequence[Any] | None, early: bool
+    ) -> Verdicts:
+        due = self._due(rewards, early)
+
+        def call() -> Verdicts:
+            with _REWARDING_EARLY if early and due.terms else nullcontext():
+                return due(episodes, environments, self.state)
+
+        return call_interruptibly(call, self.poll)
+
+
+def _measured(episodes: list[Episode], verdicts: Verdicts) -> Collection:
+    """What functions that are only logged made of the episodes."""
+    for name, results in verdicts.results.items():
+        totals = (add_reward(e, name, result).rewards[name] for e, result in zip(episodes, results, strict=True))
+        verdicts.metrics[name] = [total for total in totals if total is not None]
+    return Collection([], verdicts.metrics, verdicts.failures)
 
 
 def _without_rows(share: Collection) -> Collection:

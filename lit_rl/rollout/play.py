@@ -105,6 +105,23 @@ class Play:
             with self._failing_alone():
                 self._read(step, reply.observation)
 
+    @property
+    def at_limit(self) -> bool:
+        """Whether a limit ended it, so that its environment may have a last reward."""
+        limits = StopReason.MAX_TURNS, StopReason.MAX_TOKENS, StopReason.OBSERVATION_TOO_LONG
+        return self.episode.error is None and self.episode.stop_reason in limits
+
+    def add_last_reward(self, reward: float | Failure | None) -> None:
+        """Add what the environment gave at a limit to the last turn's reward."""
+        if isinstance(reward, Failure):
+            self._end(reward.reason, reward.traceback)
+        elif reward is not None:
+            index = self.episode.steps[-1].turn_index
+            assert index is not None
+            if self.step_outputs and self.step_outputs[-1].step_index == index:
+                reward += self.step_outputs.pop().base_reward
+            self.step_outputs.append(StepOutput(index, reward))
+
     def result(self) -> Episode:
         """The finished episode, with its environment's rewards."""
         if self.has_environment:  # one that rewards only success gives a failure 0

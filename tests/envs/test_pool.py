@@ -16,6 +16,7 @@ from lit_rl.envs.instance import Failure, Opening
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.types import Step, StopReason
+from tests.envs.calling import reset, step
 from tests.rewards.episodes import judge, make_episodes, scores_of
 
 
@@ -55,9 +56,9 @@ class Scripted:
 
 def play(factory, episodes=3, poll=lambda: None, **limits):
     with EnvironmentPool(factory, EpisodeLimits(**limits), None, poll) as pool:
-        openings = pool.reset([({}, number) for number in range(episodes)])
+        openings = reset(pool, [({}, number) for number in range(episodes)])
         started = [index for index, opening in enumerate(openings) if isinstance(opening, Opening)]
-        results = pool.step({index: Step(0, action="go") for index in started})
+        results = step(pool, {index: Step(0, action="go") for index in started})
     return [results.get(index, opening) for index, opening in enumerate(openings)], pool.environments
 
 
@@ -147,7 +148,7 @@ def test_rows_and_messages_are_not_shared():
 
     row = {"messages": []}
     with EnvironmentPool(Meddler, EpisodeLimits(), None) as pool:
-        openings = pool.reset([(row, 7), (row, 7)])
+        openings = reset(pool, [(row, 7), (row, 7)])
         pool.environments[0].messages.clear()
     assert (row, openings) == ({"messages": []}, [Opening([{"role": "user", "content": "7"}])] * 2)
 
@@ -275,8 +276,9 @@ def test_a_hung_call_does_not_keep_python_alive():
     script = """
 import time
 from lit_rl.envs.pool import EnvironmentPool, EpisodeLimits
+from tests.envs.calling import reset
 with EnvironmentPool(lambda: time.sleep(1000), EpisodeLimits(timeout=0.1), None) as pool:
-    print(pool.reset([({}, 0)])[0].reason)
+    print(reset(pool, [({}, 0)])[0].reason)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100, check=True)
     assert done.stdout == "environment_timeout\n"
@@ -291,7 +293,7 @@ def test_a_reward_can_await_what_its_environment_made():
         return [await environments[0].grading]
 
     with EnvironmentPool(Async, EpisodeLimits(), None) as pool:
-        pool.reset([({}, 0)])
+        reset(pool, [({}, 0)])
         assert scores_of(judge(reward, make_episodes("a"), pool.environments)) == [7]
 
 
@@ -300,13 +302,14 @@ def test_an_environment_that_blocks_the_loop_stalls_no_later_reward_or_rollout()
 import asyncio, threading
 from lit_rl.background import resolve
 from lit_rl.envs import pool
+from tests.envs.calling import reset
 
 async def current(): return asyncio.get_running_loop()
 async def block(): release.wait()
 
 pool.GRACE_SECONDS, release, first = 0.1, threading.Event(), resolve(current())
 with pool.EnvironmentPool(block, pool.EpisodeLimits(timeout=0.1), None) as environments:
-    environments.reset([({}, 0)])
+    reset(environments, [({}, 0)])
     assert resolve(current()) is not first
 release.set()
 while resolve(current()) is not first:  # to which users' clients are bound

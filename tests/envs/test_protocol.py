@@ -60,7 +60,14 @@ def test_yaml_always_gives_a_factory(setting, check, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("max_turns", 0), ("max_tokens", 0), ("concurrency", 0), ("timeout", 0), ("failure_reward", math.nan)],
+    [
+        ("max_turns", 0),
+        ("max_tokens", 0),
+        ("concurrency", 0),
+        ("timeout", 0),
+        ("max_open", 0),
+        ("failure_reward", math.nan),
+    ],
 )
 def test_bad_limits_are_refused(name, value):
     with pytest.raises(LitRLError, match=f"limits.{name}"):

@@ -10,6 +10,7 @@ from lit_rl.envs.instance import Opening
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError
 from lit_rl.types import Step
+from tests.envs.calling import reset, step
 from tests.tiny import make_tokenizer
 
 
@@ -97,8 +98,8 @@ def test_each_episode_has_its_own_object_through_the_pool():
     tools, one = Tools(Counter, {"goal": 2}), call("add", amount=1)
     turns = [one * 3, one + call("nothing") + "<|im_end|>", "No call.<|im_end|>"]
     with EnvironmentPool(tools, EpisodeLimits(), ChatFormat(tokenizer)) as pool:
-        assert pool.reset([({"start": 0}, 0)] * 3) == [Opening("Count.", tools.schemas)] * 3
-        results = pool.step({i: Step(0, action_ids=tuple(tokenizer.encode(turn))) for i, turn in enumerate(turns)})
+        assert reset(pool, [({"start": 0}, 0)] * 3) == [Opening("Count.", tools.schemas)] * 3
+        results = step(pool, {i: Step(0, action_ids=tuple(tokenizer.encode(turn))) for i, turn in enumerate(turns)})
     assert [(result.reward, result.done) for result in results.values()] == [(1.0, True), (0.5, False), (None, True)]
     assert contents(results[0]) == ["1", "2"]
     assert [(counter.count, counter.closed) for counter in pool.environments] == [(2, True), (1, True), (0, True)]

@@ -1,0 +1,306 @@
+"""Pace, `max_open` and last rewards, through the collector."""
+
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+
+from lit_rl import LitRLError, LitRLWarning, Observation, Sample, Sampling, StopReason
+from lit_rl.envs import EpisodeLimits, StepResult, Tools
+from lit_rl.errors import RolloutAbandoned
+from lit_rl.rewards import Reward, RewardSet, TrainerState
+from lit_rl.rollout.collector import Collector
+from lit_rl.samplers import Completion, Progress
+from tests.rollout.parts import CHAT, TOKENIZER
+
+TURN = tuple(TOKENIZER.encode("a"))
+
+
+class Engine:
+    """Finishes one turn at each poll, and records which were under way."""
+
+    def __init__(self, lockstep=False):
+        self.lockstep, self.running, self.batches = lockstep, [], []
+
+    def submit(self, request):
+        self.running.append(request.episode)
+
+    def poll(self):
+        self.batches.append(tuple(self.running))
+        turn = Completion(self.running.pop(0), TURN, (0.0,), None, StopReason.LENGTH, (0,))
+        return Progress([turn], 1, len(self.running))
+
+    def forget(self, episode):
+        pass
+
+
+class Server:
+    """Counts the connections to it. A connection plays as many turns as its row says."""
+
+    def __init__(self):
+        self.alive, self.most, self.made = set(), 0, 0
+
+    def __call__(self):
+        self.alive.add(connection := Connection(self))
+        self.most, self.made = max(self.most, len(self.alive)), self.made + 1
+        return connection
+
+
+class Connection:
+    def __init__(self, server):
+        self.server = server
+
+    def reset(self, row, seed):
+        self.turns = self.left = row["turns"]
+        time.sleep(random.random() / 500)
+
+    def step(self, text):
+        time.sleep(random.random() / 500)
+        self.left -= 1
+        return StepResult("c", 1.0, done=not self.left)
+
+    def close(self):
+        time.sleep(random.random() / 500)
+        self.server.alive.remove(self)
+
+
+def batch_of(*turns):
+    return Observation.from_samples([Sample(row, "c", metadata={"turns": n}) for row, n in enumerate(turns)], CHAT)
+
+
+def collector(environment, rewards=None, engine=None, size=2, options=None, **limits):
+    return Collector(
+        open_sampler=lambda: nullcontext(engine or Engine()),
+        sampling=Sampling(1),
+        group_size=size,
+        key=lambda place: (place,),
+        rewards={None: RewardSet(rewards)},
+        state=TrainerState(0, 1, 0),
+        environment=environment,
+        limits=EpisodeLimits(**limits),
+        **options or {},
+    )
+
+
+def collect(collector, *turns):
+    return collector.collect(batch_of(*turns), range(len(turns)))
+
+
+@pytest.mark.parametrize("slow", ["reset", "step", "reward_at_limit", "close"])
+@pytest.mark.parametrize("why", ["sampler", "class", "factory"])
+def test_a_slow_environment_holds_up_no_other(why, slow):
+    last_closed, waits = threading.Event(), []
+
+    class Game:
+        lockstep = why != "class"
+
+        def wait(self, method):
+            if (self.turns, method) == (3, "close"):
+                last_closed.set()
+            elif (self.turns, method) == (1, slow):
+                waits.append(last_closed.wait(10))
+
+        def reset(self, row, seed):
+            self.turns = row["turns"]
+            self.wait("reset")
+
+        def step(self, text):
+            self.wait("step")
+            return StepResult("c", 1.0)
+
+        def reward_at_limit(self, reason):
+            self.wait("reward_at_limit")
+
+        def close(self):
+            self.wait("close")
+
+    factory = partial(Game)
+    factory.lockstep = why != "factory"
+    episodes = collect(collector(factory, None, Engine(why != "sampler"), 1, max_turns=3, max_open=2), 1, 2, 3).episodes
+    assert [episode.total_reward for episode in episodes] == [3.0] * 3
+    assert set(waits) == {True}
+
+
+def test_waiting_for_an_environment_does_not_spin():
+    class Slow(Connection):
+        def step(self, text):
+            time.sleep(0.2)
+            return StepResult(None, done=True)
+
+        def close(self):
+            pass
+
+    polls, start = [], time.monotonic()
+    collect(collector(partial(Slow, None), options={"poll": lambda: polls.append(1)}), 1)
+    assert 3 < len(polls) < 30 + (time.monotonic() - start) / 0.01
+
+
+@pytest.mark.parametrize("max_open", [None, 3])
+def test_in_lockstep_no_clock_decides_what_shares_a_batch(max_open):
+    def batches(concurrency):
+        engine = Engine(lockstep=True)
+        collect(collector(Server(), None, engine, max_open=max_open, concurrency=concurrency), 3, 1, 2, 4, 1)
+        return engine.batches
+
+    expected = batches(1)
+    assert max(map(len, expected)) == (max_open or 10)
+    assert [batches(16) for _ in range(4)] == [expected] * 4
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_max_open_changes_no_reward_and_those_that_name_environments_see_them_alive(lockstep):
+    def looking(environments, log_extra, log_metric, **others):
+        assert set(environments) <= server.alive
+        log_extra("turns", [each.turns for each in environments])
+        for _ in environments:
+            log_metric("looked", 1)
+        return [10.0 * each.turns if each.turns < 4 else None for each in environments]
+
+    def blind(completions, log_extra, **others):
+        assert len(completions) == 8
+        log_extra("place", range(8))
+        return [0.5] * 8
+
+    def seen(environments):
+        return [float(each in server.alive) for each in environments]
+
+    collections = []
+    for max_open in (None, 3):
+        server, rewards = Server(), [Reward(looking, weight=2), blind]
+        options = {"measures": RewardSet(seen)}
+        collections.append(
+            collect(collector(server, rewards, Engine(lockstep), 2, options, max_open=max_open), 3, 1, 4, 2)
+        )
+        assert (server.made, server.alive) == (8, set())
+    assert server.most == 3
+    assert collections[0] == collections[1]
+    assert [episode.total_reward for episode in collections[1].episodes[::2]] == [63.5, 21.5, 4.5, 42.5]
+    assert collections[1].metrics == {"looked": [1.0] * 8, "seen": [1.0] * 8}
+
+
+@pytest.mark.parametrize(("option", "needed"), [("per_group", 3), ("whole_batch", 9)])
+def test_a_reward_that_compares_environments_sees_them_alive_together(option, needed):
+    def judge(environments):
+        return [len(server.alive.intersection(environments))] * len(environments)
+
+    server, reward = Server(), Reward(judge, **{option: True})
+    episodes = collect(collector(server, reward, size=3, max_open=needed + 1), 3, 1, 2).episodes
+    assert [episode.rewards["judge"] for episode in episodes] == [needed] * 9
+    with pytest.raises(LitRLError, match=f"has {option}, so it needs {needed} of them alive"):
+        collect(collector(server, reward, size=3, max_open=needed - 1), 3, 1, 2)
+
+
+def test_the_limits_hold_over_plays_on_several_threads_none_of_which_is_collected_yet():
+    one_call, one_reward, threads = threading.Lock(), threading.Lock(), set()
+
+    def alone(lock):
+        assert lock.acquire(blocking=False)
+        time.sleep(0.001)
+        lock.release()
+
+    def make():
+        alone(one_call)
+        return server()
+
+    def looking(environments):
+        alone(one_reward)
+        return [float(each in server.alive) for each in environments]
+
+    def blind(completions):
+        threads.add(threading.current_thread())
+        return [0.0] * len(completions)
+
+    server, batch = Server(), batch_of(2, 1, 3)
+    shared = collector(make, [Reward(looking, per_group=True), blind], max_open=3, concurrency=1)
+    with ThreadPoolExecutor(4) as executor:
+        plays = [executor.submit(shared.play, batch, range(3)) for _ in range(4)]
+    for play in plays:
+        assert [e.total_reward for e in shared.collect(batch, range(3), play.result).episodes] == [3, 3, 2, 2, 4, 4]
+    assert (server.most, server.made, server.alive, threads) == (3, 24, set(), {threading.current_thread()})
+
+
+def test_an_abandoned_play_makes_no_more_environments_and_leaves_its_room():
+    def poll():
+        if server.made >= 3:
+            raise RolloutAbandoned
+
+    server = Server()
+    with pytest.raises(RolloutAbandoned):
+        collect(collector(server, options={"poll": poll}, max_open=2), *[2] * 9)
+    assert (server.alive, server.made <= 4) == (set(), True)
+    assert len(collect(collector(server, max_open=1), 1).episodes) == 2
+
+
+def test_a_hung_environment_is_closed_before_its_room_is_given_to_the_next(monkeypatch):
+    monkeypatch.setattr("lit_rl.envs.pool.GRACE_SECONDS", 0.05)
+
+    def make():
+        connection = server()
+        if server.made == 1:
+            connection.step = lambda text: release.wait()
+        return connection
+
+    server, release = Server(), threading.Event()
+    with pytest.warns(LitRLWarning, match="environment failed"):
+        episodes = collect(collector(make, size=1, max_open=1, timeout=0.5), 1, 1).episodes
+    release.set()
+    assert [episode.stop_reason for episode in episodes] == [StopReason.ENVIRONMENT_TIMEOUT, StopReason.DONE]
+    assert (server.most, server.alive) == (1, set())
+
+
+class PartialCredit:
+    def __init__(self, reply=None, last=0.25):
+        self.reply, self.last, self.reasons = reply or StepResult("c", 1.0), last, []
+
+    def reset(self, row, seed):
+        pass
+
+    def step(self, text):
+        return self.reply
+
+    async def reward_at_limit(self, reason):
+        self.reasons.append(reason)
+        return self.last
+
+
+@pytest.mark.parametrize(
+    ("game", "limits", "reason", "rewards"),
+    [
+        (PartialCredit(), {"max_turns": 2}, StopReason.MAX_TURNS, [1.0, 1.25]),
+        (PartialCredit(StepResult("c")), {"max_tokens": 5}, StopReason.MAX_TOKENS, [None, 0.25]),
+        (
+            PartialCredit(StepResult("cc", 1, turn_id="x")),
+            {"max_observation_tokens": 1},
+            "observation_too_long",
+            [1.25],
+        ),
+        (PartialCredit(last=None), {"max_turns": 1}, StopReason.MAX_TURNS, [1.0]),
+        (PartialCredit(StepResult("c", 1.0, done=True)), {"max_turns": 1}, StopReason.DONE, [1.0]),
+    ],
+)
+def test_a_limit_asks_for_a_last_reward(game, limits, reason, rewards):
+    (episode,) = collect(collector(lambda: game, size=1, **limits), 0).episodes
+    assert (episode.stop_reason, [step.reward for step in episode.steps]) == (reason, rewards)
+    assert episode.rewards["environment"] == sum(filter(None, rewards))
+    assert game.reasons == ([] if reason == StopReason.DONE else [reason])
+
+
+def test_a_last_reward_that_is_no_number_fails_its_episode():
+    with pytest.warns(LitRLWarning, match="environment failed"):
+        (episode,) = collect(collector(partial(PartialCredit, last="much"), size=1, max_turns=1), 0).episodes
+    assert (episode.total_reward, "What reward_at_limit returns must be" in episode.error) == (None, True)
+
+
+def test_a_last_reward_is_no_tool():
+    class Desk:
+        def look(self):
+            """Look around."""
+
+        def reward_at_limit(self, reason):
+            return 1.0
+
+    assert [schema["function"]["name"] for schema in Tools(Desk).schemas] == ["look"]
