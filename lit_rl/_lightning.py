@@ -3,6 +3,7 @@
 They can change in any minor release, which is why pyproject.toml bounds that.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,22 @@ def undo_compile(module: LightningModule) -> bool:
 
 def has_static_graph(trainer: Trainer) -> bool:
     return bool(getattr(trainer.strategy, "_ddp_kwargs", {}).get("static_graph"))
+
+
+def note_checkpoints(trainer: Trainer) -> None:
+    """Let `coming_checkpoint` answer. Lightning itself tells only after `configure_model`."""
+    vars(trainer)["_run"] = partial(_run_noting_checkpoint, trainer)
+
+
+def _run_noting_checkpoint(trainer: Any, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+    trainer.lit_rl_checkpoint = ckpt_path, weights_only
+    return type(trainer)._run(trainer, model, ckpt_path=ckpt_path, weights_only=weights_only)
+
+
+def coming_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
+    """What this run is about to restore."""
+    path, weights_only = vars(trainer).get("lit_rl_checkpoint", (None, None))
+    return trainer.strategy.load_checkpoint(path, weights_only=weights_only) if path else None
 
 
 def saves_shards(strategy: Any) -> bool:

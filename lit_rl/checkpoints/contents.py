@@ -12,6 +12,9 @@ from lit_rl.checkpoints import hparams, origin, tensors
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
 from lit_rl.models.networks import Networks
+from lit_rl.models.reference import Frozen, Reference
+from lit_rl.ranks import Ranks
+from lit_rl.types import REFERENCE
 
 FORMAT = 1
 
@@ -29,6 +32,11 @@ def header(checkpoint: Any, path: object = "The checkpoint") -> dict[str, Any]:
     return checkpoint["lit_rl"]
 
 
+def is_as_released(checkpoint: dict[str, Any]) -> bool:
+    """Whether its run began under the first release, which loaded some models in another shape."""
+    return header(checkpoint).get("as_released", True)
+
+
 class Contents:
     """Saves and restores one module. Make it before the module trains, as it notes where the models began."""
 
@@ -36,13 +44,18 @@ class Contents:
         self._module = module
         self._networks: Networks = module.networks
         roles = {"policy": self._networks.policy, "critic": self._networks.critic}
+        if type(given := self._networks.reference) is Frozen:
+            roles[REFERENCE] = given.copy
         self._models = {role: origin.identify(network.model) for role, network in roles.items() if network}
+        if self._networks.sharded:
+            self._models = Ranks.of_process().gather(self._models)[0]
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
         if "lit_rl" in checkpoint:
             return
         reference = self._networks.reference and self._networks.reference.state()
-        names = self._reference_names()
+        names, source = self._reference_names(), self._module.source
+        files = origin.hub_files(self._networks.policy.model, self._module.tokenizer, self._run_folders())
         checkpoint["state_dict"] = tensors.compact(self._module, checkpoint["state_dict"])
         if "hyper_parameters" in checkpoint:  # a subclass's own may hold objects
             checkpoint["hyper_parameters"] = hparams.describe(checkpoint["hyper_parameters"])
@@ -51,7 +64,8 @@ class Contents:
             "position": asdict(Position.of(self._module.trainer)),
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
-            "files": origin.hub_files(self._networks.policy.model, self._module.tokenizer, self._run_folders()),
+            "files": files | source.processor_files,
+            "as_released": source.as_released,
             "has_reference": self._networks.reference is not None,
             "reference": {names[name]: weight for name, weight in (reference or {}).items()},
         }
@@ -71,7 +85,7 @@ class Contents:
         for name, weight in weights.items():
             weight.detach().copy_(tensors.laid_out_like(weight, saved[name]))
 
-        if self._networks.reference and own["reference"]:
+        if isinstance(self._networks.reference, Reference) and own["reference"]:
             for name, saved_name in self._reference_names().items():
                 value = tensors.laid_out_like(weights[saved_name], own["reference"][saved_name])
                 self._networks.reference.restore(name, value)
@@ -97,17 +111,20 @@ class Contents:
         if not self.began_alike(checkpoint):
             message = f"The checkpoint's run began from another model than this policy: {_name(own['models'])}."
             require(
-                own["reference"] or not self._networks.reference,
+                own["reference"] or not isinstance(self._networks.reference, Reference),
                 f"{message} The starting policy is the KL reference, so give that one. (A model object is trained in "
                 "place: load it afresh.)",
             )
             warn(f"{message} The checkpoint's weights replace the policy's.")
+        before, now = (_describe_reference(models) for models in (own["models"], self._models))
+        if own.get("has_reference") and self._networks.reference and before[1] != now[1]:
+            warn(f"The checkpoint's run had another reference, {before[0]}. From here on it is {now[0]}.")
         if not trainer.strategy.lightning_restore_optimizer:  # ModelParallelStrategy leaves that to its own loader
             trainer.strategy.load_optimizer_state_dict(checkpoint)
         Position(**own["position"]).resume(trainer, checkpoint)
 
     def _check_models(self, saved: dict[str, Any], mismatch: str | None, fitting: bool) -> None:
-        roles = [role for role in self._models if role in saved] if fitting else ["policy"]
+        roles = [role for role in self._models if role in saved and role != REFERENCE] if fitting else ["policy"]
         problem = mismatch or next(filter(None, (origin.difference(saved[r], self._models[r]) for r in roles)), None)
         require(
             problem is None,
@@ -128,6 +145,12 @@ class Contents:
         return {name: names[weight] for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def _name(models: dict[str, Any]) -> str:
-    policy = models["policy"]
-    return f"'{policy['name']}'" if policy["name"] else f"a {policy['model_type']} model object"
+def _name(models: dict[str, Any], role: str = "policy") -> str:
+    model = models[role]
+    return f"'{model['name']}'" if model["name"] else f"a {model['model_type']} model object"
+
+
+def _describe_reference(models: dict[str, Any]) -> tuple[str, str | None]:
+    """Its name, and its fingerprint if it was given."""
+    given = models.get(REFERENCE)
+    return (_name(models, REFERENCE), given["frozen_weights"]) if given else ("the starting policy", None)

@@ -10,15 +10,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
 from lit_rl.errors import import_extra, require
 from lit_rl.models.lora import unwrap
-from lit_rl.models.precision import cast_weights
+from lit_rl.models.publishing import publish
+from lit_rl.models.quantization import quantization_of
 from lit_rl.models.source import ModelSource
+from lit_rl.models.towers import auto_class
+from lit_rl.models.vocabulary import keep_embeddings, kept_embeddings, resize
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 NAMES_CODE = re.compile("(attn|experts)_implementation|^megatron_")
@@ -51,30 +54,32 @@ def export(
     policy = own["models"]["policy"]
     require(policy["lora"] or not adapter, f"{checkpoint} has no LoRA adapter. Export it whole instead.")
     model = rebuild(contents, base, trust_remote_code, with_base=not adapter)
-    cast_weights(model, getattr(torch, own["policy_dtype"]))
-
-    left_out = {CONFIG, ADAPTER_CONFIG}  # save_pretrained writes the one that applies
-    if adapter:
-        model.save_pretrained(folder, save_embedding_layers=False)
-        left_out.add(GENERATION_CONFIG)
-    else:
-        (model.merge_and_unload() if policy["lora"] else model).save_pretrained(folder)
-    _unpack({name: data for name, data in own["files"].items() if name not in left_out}, folder)
+    tokenizer = stored_tokenizer(own["files"], trust_remote_code)
+    publish(model, tokenizer, folder, adapter, getattr(torch, own["policy_dtype"]))
+    written = CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG
+    _unpack({name: data for name, data in own["files"].items() if name not in written}, folder)
 
 
 def rebuild(
     checkpoint: dict[str, Any], base: str | Path | None, trust_remote_code: bool, with_base: bool = True
 ) -> Any:
-    """The trained policy, from the checkpoint alone but for any frozen weights."""
+    """The trained policy with any towers, from the checkpoint alone but for any frozen weights."""
     own, saved = checkpoint["lit_rl"], tensors.of_role(checkpoint["state_dict"], "policy")
-    policy = own["models"]["policy"]
+    policy, adapter = own["models"]["policy"], _without_code(own["files"].get(ADAPTER_CONFIG, b"{}"))
+    if base:
+        adapter["revision"] = None
     base = str(base or policy["name"])
-    if policy["frozen_weights"] and with_base:
-        model = _load_base(base, policy["frozen_dtype"], trust_remote_code)
-    else:
-        model = _empty_model(own["files"], base, trust_remote_code, "cpu" if with_base else "meta")
+    with _as_source(own["files"], trust_remote_code) as stored:
+        if policy["frozen_weights"] and with_base:
+            source = ModelSource(base, trust_remote_code, "base model", adapter.get("revision"))
+            model = _load_base(source, stored.config, getattr(torch, policy["frozen_dtype"]))
+        else:
+            model = _empty_model(stored, base, "cpu" if with_base else "meta")
+    model.generation_config = GenerationConfig.from_dict(json.loads(own["files"][GENERATION_CONFIG]))
+    if policy.get("keeps_embeddings"):
+        keep_embeddings(model)
     if policy["lora"]:
-        model = _add_adapter(model, own["files"][ADAPTER_CONFIG])
+        model = _add_adapter(model, adapter)
     _fill(model, saved, policy, base, check_frozen=with_base)
     return model
 
@@ -84,15 +89,20 @@ def stored_tokenizer(hub_files: dict[str, bytes], trust_remote_code: bool) -> An
         return source.load_tokenizer()
 
 
-def _load_base(name: str, dtype: str, trust_remote_code: bool) -> Any:
+def _load_base(source: ModelSource, trained: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    """In the class, quantisation and vocabulary that the run had."""
     require(
-        name,
+        source.name,
         "The checkpoint holds no frozen weights, and its policy was a model object that names no source for them. "
         "Save the starting model with save_pretrained and give its folder as `base`, or export the adapter alone.",
     )
-    model = ModelSource(name, trust_remote_code, "base model").load()
+    packing = quantization_of(trained)
+    with torch.device("cpu"):
+        model = source.read(auto_class(trained), (packing and trained.dtype) or torch.float32, packing).eval()
+        resize(model, trained.get_text_config().vocab_size)
     for weight in model.parameters():
-        weight.data = weight.data.to(getattr(torch, dtype)).float()  # rounded as they were in training
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype).float()  # rounded as they were in training
     return model
 
 
@@ -105,20 +115,19 @@ def _as_source(hub_files: dict[str, bytes], trust_remote_code: bool) -> Iterator
         yield ModelSource(folder, trust_remote_code)
 
 
-def _empty_model(hub_files: dict[str, bytes], name: str, trust_remote_code: bool, device: str) -> Any:
+def _empty_model(stored: ModelSource, name: str, device: str) -> Any:
     """On the CPU its buffers are right, and its weights untouched memory."""
-    with _as_source(hub_files, trust_remote_code) as source, torch.device(device), no_init_weights():
-        auto: Any = AutoModelForSeq2SeqLM if source.config.is_encoder_decoder else AutoModelForCausalLM
-        model = auto.from_config(source.config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    options = {"dtype": torch.float32, "trust_remote_code": stored.trust_remote_code}
+    with torch.device(device), no_init_weights():
+        model = auto_class(stored.config).from_config(stored.config, **options)
     model.tie_weights()
-    model.generation_config = GenerationConfig.from_dict(json.loads(hub_files[GENERATION_CONFIG]))
     model.name_or_path = model.config.name_or_path = name  # which an adapter records as its base
     return model
 
 
-def _add_adapter(model: Any, config: bytes) -> Any:
+def _add_adapter(model: Any, config: dict[str, Any]) -> Any:
     peft = import_extra("peft", "lora")
-    settings = _without_code(config) | {"inference_mode": False, "base_model_name_or_path": None}
+    settings = config | {"inference_mode": False, "base_model_name_or_path": None}
     return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings))
 
 
@@ -130,8 +139,9 @@ def _without_code(config: bytes) -> dict[str, Any]:
 
 
 def _fill(model: Any, saved: tensors.Saved, policy: dict[str, Any], base: str, check_frozen: bool) -> None:
+    kept = kept_embeddings(model)
     for name, weight in unwrap(model).named_parameters("policy"):
-        weight.requires_grad_(name in saved)
+        weight.requires_grad_(name in saved and weight not in kept)
     weights = tensors.model_tensors(model, "policy")
     problem = tensors.mismatch(saved, weights)
     if not problem and check_frozen and policy["frozen_weights"]:
@@ -139,8 +149,10 @@ def _fill(model: Any, saved: tensors.Saved, policy: dict[str, Any], base: str, c
     require(problem is None, f"The checkpoint is from another model than '{base}': {problem}. Give its own as `base`.")
     for name, weight in weights.items():
         value = files.join(saved[name])
+        if isinstance(weight, nn.Parameter):
+            value = nn.Parameter(value, weight.requires_grad)
         # A swap fills a weight that has no memory yet, and keeps tied weights tied.
-        torch.utils.swap_tensors(weight, nn.Parameter(value) if isinstance(weight, nn.Parameter) else value)
+        torch.utils.swap_tensors(weight, value)
 
 
 def _unpack(contents: dict[str, bytes], folder: Path) -> None:

@@ -13,6 +13,8 @@ from torch import Tensor
 from lit_rl.errors import LitRLError, summarise
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.sharding import whole
+from lit_rl.models.towers import with_towers
+from lit_rl.models.vocabulary import kept_embeddings
 from lit_rl.ranks import Ranks
 
 VALUES_HASHED = 256
@@ -20,18 +22,20 @@ RANDOM_AT_FIRST = (".lora_A.", ".lora_embedding_B.")  # and without effect, as t
 
 
 def identify(model: Any) -> dict[str, Any]:
-    """Describe a model that has not trained yet. A collective if it is sharded."""
-    base = unwrap(model)
+    """Describe a model that has not trained yet. A collective if it is sharded, and then only rank 0 has towers."""
+    base, kept = unwrap(with_towers(model)), kept_embeddings(model)
     name = base.config.name_or_path
     weights = {key: weight for key, weight in base.named_parameters() if not any(x in key for x in RANDOM_AT_FIRST)}
     frozen = [weight for weight in weights.values() if not weight.requires_grad]
+    frozen_dtype = next((weight.dtype for weight in frozen if weight.is_floating_point()), None)
     adapter = model.active_peft_config if is_adapted(model) else None
     return {
         "name": str(Path(name).resolve()) if name and Path(name).exists() else name,
         "model_type": base.config.model_type,
         "lora": adapter and {"rank": getattr(adapter, "r", None), "alpha": getattr(adapter, "lora_alpha", None)},
-        "frozen_dtype": str(frozen[0].dtype).removeprefix("torch.") if frozen else None,
-        "frozen_weights": _fingerprint(frozen),
+        "frozen_dtype": frozen_dtype and str(frozen_dtype).removeprefix("torch."),
+        "frozen_weights": _fingerprint(weight for weight in frozen if weight not in kept),
+        "keeps_embeddings": bool(kept),
         "starting_weights": _fingerprint(weight for weight in weights.values() if weight.requires_grad),
     }
 
@@ -86,7 +90,7 @@ def _write_and_read(model: Any, tokenizer: Any, place: Path) -> dict[str, bytes]
 def _fingerprint(weights: Iterable[Tensor]) -> str | None:
     """A hash of some values of each weight. It ignores their names, their order, and whether they are fp32 or bf16."""
     samples = []
-    for weight in weights:
+    for weight in (weight for weight in weights if not weight.is_meta):
         values = whole(weight.detach()).flatten()[:: max(1, weight.numel() // VALUES_HASHED)]
         samples.append(values.to(torch.bfloat16).float().cpu().numpy().tobytes())
     return sha256(b"".join(sorted(samples))).hexdigest() if samples else None

@@ -11,15 +11,20 @@ from lit_rl.errors import require
 from lit_rl.models.lora import unwrap
 from lit_rl.models.networks import Networks
 from lit_rl.models.sharding import own_rows
+from lit_rl.models.towers import with_towers
+from lit_rl.models.vocabulary import kept_embeddings
 
 Saved = dict[str, Tensor | Pieces]
 NOT_SAVED = "networks.", "episode_metrics."
 
 
 def model_tensors(model: Any, role: str) -> dict[str, Tensor]:
-    """What trains, tied weights once. If everything does, the buffers too, so that export needs no other source."""
-    model = unwrap(model)
-    tensors = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    """What trains or is not the base's, tied weights once.
+
+    If everything trains, the buffers and the towers too, so that export needs no other source.
+    """
+    model, kept = unwrap(with_towers(model)), kept_embeddings(model)
+    tensors = {name: weight for name, weight in model.named_parameters() if weight.requires_grad or weight in kept}
     if all(weight.requires_grad for weight in model.parameters()):
         persistent = model.state_dict().keys()
         tensors |= {name: buffer for name, buffer in model.named_buffers() if name in persistent}
@@ -43,7 +48,7 @@ def compact(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     if not any(name.startswith("networks.") for name in state):
         return state
     names = {tensor: name for name, tensor in module.state_dict(keep_vars=True).items()}
-    return {name: state[names[tensor]] for name, tensor in module_tensors(module).items()}
+    return {name: state[names[x]] if x in names else x.detach() for name, x in module_tensors(module).items()}
 
 
 def expand(module: Any, state: dict[str, Any], prefix: str) -> None:

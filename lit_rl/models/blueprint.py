@@ -46,6 +46,8 @@ def _copy(structure: nn.Module, source: nn.Module, convert: Callable[[str, Tenso
     for name, parameter in structure.named_parameters():
         memo[id(parameter)] = convert(name, weights[name])
     for ours, theirs in zip(structure.modules(), source.modules(), strict=True):
+        if "quant_state" in vars(theirs):  # a packed weight's scales
+            memo[id(ours.quant_state)] = theirs.quant_state
         for name, hooks in vars(theirs).items():
             if name.startswith("_forward_"):  # a hook that the user adds later must act on sampling too
                 memo[id(vars(ours)[name])] = _users(hooks) if isinstance(theirs, FSDPModule) else hooks

@@ -1,15 +1,24 @@
 """Low-rank adapters, through peft."""
 
 import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from safetensors import SafetensorError
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rl.errors import LitRLError, import_extra, require, warn
+from lit_rl.errors import LitRLError, import_extra, require, summarise, warn
+
+BASE_TYPES = "float32", "bfloat16", "nf4"
+ROUTERS = {"router", "gate", "shared_expert_gate"}
 
 
 @dataclass(frozen=True)
@@ -19,19 +28,21 @@ class LoRA:
     Args:
         rank: The adapters' rank.
         alpha: An adapter's output is scaled by alpha / rank.
-        target_modules: The names of the layers to adapt, or "all-linear" for every linear layer but the head.
+        target_modules: The names of the layers to adapt, or "all-linear" for every linear layer and expert of the
+            language model, but for its head and its routers.
         base_dtype: The type of the frozen weights. By default it is float32, but under mixed precision, matrices that
             were published in its type stay in it, which changes no result. A model object's are never widened.
+            "nf4" packs the linear layers into 4 bits as they load (QLoRA), and needs the qlora extra.
     """
 
     rank: int = 16
     alpha: int = 32
     target_modules: str | list[str] = "all-linear"
-    base_dtype: Literal["float32", "bfloat16"] | None = None
+    base_dtype: Literal["float32", "bfloat16", "nf4"] | None = None
 
     def __post_init__(self) -> None:
         require(self.rank >= 1 and self.alpha > 0, "LoRA's rank and alpha must be positive.")
-        require(self.base_dtype in (None, "float32", "bfloat16"), "LoRA's base_dtype must be float32 or bfloat16.")
+        require(self.base_dtype in (None, *BASE_TYPES), f"LoRA's base_dtype must be one of {', '.join(BASE_TYPES)}.")
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,13 @@ def unwrap(model: Any) -> Any:
     return model.get_base_model() if is_adapted(model) else model
 
 
-def add_adapter(model: Any, lora: LoRA) -> Any:
+def expert_weights(model: nn.Module) -> list[str]:
+    """The names of a mixture's stacked matrices."""
+    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
+
+
+def add_adapter(model: Any, lora: LoRA, towers: Collection[str], as_released: bool, revision: str | None) -> Any:
+    """`as_released` leaves it to peft what the names reach, as the first release did."""
     peft = import_extra("peft", "lora")
     config = peft.LoraConfig(
         r=lora.rank,
@@ -75,24 +92,85 @@ def add_adapter(model: Any, lora: LoRA) -> Any:
     if isinstance(lora, _PeftLoRA):
         task, config = config.task_type, deepcopy(lora.config)  # peft writes into it
         config.task_type, config.inference_mode = task, False
+    elif lora.target_modules == "all-linear" and not as_released:
+        _target_all(config, model, towers)
+    if towers and not as_released:
+        _exclude(config, towers)
     # Every rank must start from the same adapter, whether or not the user seeded torch. peft draws it on the default
     # device, and then moves it to its layer's.
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         try:
-            return peft.get_peft_model(model, config)
+            return peft.get_peft_model(model, config, revision=revision)
         except ValueError as error:
             raise LitRLError(
                 f"LoRA can't adapt {config.target_modules}. Change lora.target_modules. ({error})"
             ) from None
 
 
-def load_adapter(base: Any, name: str) -> Any:
-    return import_extra("peft", "lora").PeftModel.from_pretrained(base, name, is_trainable=True)
+def _target_all(config: Any, model: Any, towers: Collection[str]) -> None:
+    """peft's own "all-linear" adapts some families' routers, and misses others' experts."""
+    in_towers = tuple(f"{name}." for name in towers)
+    experts = [name for name in expert_weights(model) if not name.startswith(in_towers)]
+    config.target_modules = {
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D)
+        and layer is not model.get_output_embeddings()
+        and not name.startswith(in_towers)
+        and not (experts and ROUTERS.intersection(name.split(".")))
+    }
+    if experts:
+        config.target_parameters = sorted({".".join(name.split(".")[-2:]) for name in experts})
+        # Two matrices in one get the rank of both. peft would give it to some families' as it loads the adapter.
+        fused = r".*\.gate_up_proj"
+        config.rank_pattern, config.alpha_pattern = {fused: 2 * config.r}, {fused: 2 * config.lora_alpha}
 
 
-def adapter_base(config_file: str) -> str:
-    """The model that a saved adapter was trained on."""
-    base = json.loads(Path(config_file).read_text(encoding="utf-8")).get("base_model_name_or_path")
-    require(base, f"{config_file} names no base model. Set its base_model_name_or_path.")
-    return base
+def _exclude(config: Any, towers: Collection[str]) -> None:
+    own = config.exclude_modules or []
+    patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(own)]
+    config.exclude_modules = "|".join([*patterns, *(rf"{re.escape(name)}(\..*)?" for name in towers)])
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(settings := json.loads(file.read_bytes()), dict):
+            return settings
+    raise LitRLError(f"{file} holds no JSON object. Mend it, or save the model again.")
+
+
+class SavedAdapter:
+    """A trained adapter, in a folder or on the hub."""
+
+    def __init__(self, name: str, revision: str | None, config_file: Path) -> None:
+        self.name, self._revision = name, revision
+        config = read_settings(config_file)
+        self.base, self.base_revision = config.get("base_model_name_or_path"), config.get("revision")
+        require(self.base, f"{config_file} names no base model. Set its base_model_name_or_path.")
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        try:
+            weights = import_extra("peft", "lora").load_peft_weights(self.name, "cpu", revision=self._revision)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise LitRLError(f"Can't read the weights of the adapter '{self.name}'. ({summarise(error)})") from None
+        return {name: weight.shape for name, weight in weights.items()}
+
+    def vocabulary(self, base: Any) -> int | None:
+        """The size of the embedding or the head that it brings along, if it does."""
+        layers = base.get_input_embeddings(), base.get_output_embeddings()
+        names = "|".join(name.rpartition(".")[2] for name, layer in base.named_modules() if layer in layers)
+        whole = re.compile(rf"\.({names})(\.token_adapter)?(\.base_layer)?\.weight$")
+        return next((shape[0] for name, shape in self.shapes.items() if whole.search(name)), None)
+
+    def apply(self, base: Any, strict: bool) -> Any:
+        options = {"revision": self._revision, "strict_adapter_check": "error" if strict else "warn"}
+        peft = import_extra("peft", "lora")
+        try:
+            return peft.PeftModel.from_pretrained(base, self.name, is_trainable=True, torch_device="cpu", **options)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise LitRLError(
+                f"The adapter '{self.name}' doesn't fit its base '{self.base}', a {type(base).__name__}. Check the "
+                f"base_model_name_or_path and target_modules in its adapter_config.json. ({summarise(error)})"
+            ) from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,8 +16,10 @@ from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.memory import Plan
 from lit_rl.models.network import Network, Scores
 from lit_rl.models.precision import cast_weights, widen_base
+from lit_rl.models.publishing import publish
 from lit_rl.models.reference import Frozen, Reference
 from lit_rl.models.sharding import from_first_rank, shard, whole
+from lit_rl.models.towers import with_towers
 from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE, Episode
 
@@ -30,7 +32,7 @@ class Networks(nn.Module):
         critic: A separate model for the value head, or `None` to put the head on the policy.
         backend: What runs the tuned path. The models move to its device.
         values: Whether to estimate values at all.
-        reference: Whether to keep the starting policy as a reference.
+        reference: Whether to keep the starting policy as a reference. Another is added as a frozen model.
         plain: Use the plain path even if the tuned one would do.
         recompute: Activation checkpointing.
         autocast: The type of mixed precision, if any.
@@ -91,8 +93,8 @@ class Networks(nn.Module):
             network.recompute = plan.recompute
 
     @property
-    def reference(self) -> Reference | None:
-        return cast(Reference | None, self.frozen.get(REFERENCE))
+    def reference(self) -> Frozen | None:
+        return self.frozen.get(REFERENCE)
 
     @property
     def packed(self) -> bool:
@@ -129,7 +131,6 @@ class Networks(nn.Module):
 
     def add_reference(self) -> None:
         """Take the policy as it is now for the reference."""
-        require(not self.sharded, "A sharded policy can't gain a reference. Set kl_coef before the first run.")
         self.frozen[REFERENCE] = Reference(self.policy, self._frozen_copy(None))
 
     def add_frozen(self, name: str, model: Any, plain: bool, mesh: DeviceMesh | None) -> None:
@@ -142,7 +143,7 @@ class Networks(nn.Module):
             )
         self.frozen[name] = Frozen(copy)
 
-    def save_pretrained(self, folder: str | Path, adapter: bool, write: bool) -> None:
+    def save_pretrained(self, folder: str | Path, tokenizer: Any, adapter: bool, write: bool) -> None:
         """Gather the policy, which every rank must help with, and write it where `write` is set."""
         adapted = is_adapted(self.policy.model)
         require(adapted or not adapter, "The policy has no LoRA adapter. Save it whole instead.")
@@ -152,7 +153,8 @@ class Networks(nn.Module):
             None if adapter else self.policy_dtype, clone=merge, device="cpu" if write else "meta"
         )
         if write:
-            (model.merge_and_unload() if merge else model).save_pretrained(folder)
+            publish(with_towers(model, clone=not adapter), tokenizer, Path(folder), adapter, self.policy_dtype)
+            tokenizer.save_pretrained(folder)
 
     @property
     def _copies(self) -> list[Network]:

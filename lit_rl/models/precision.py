@@ -14,15 +14,19 @@ from lit_rl.models.lora import unwrap
 
 
 def weight_types(model: Any, dtype: torch.dtype | None) -> Callable[[str], torch.dtype | None]:
-    """Each weight's type, by its name, in a copy of that `dtype`. Models name those that would overflow or drift."""
+    """Each weight's type, by its name, in a copy of that `dtype`. Models name those that would overflow or drift.
+
+    It is `None`, for no cast, where the weight is packed.
+    """
+    packed = {name for name, weight in model.named_parameters() if not weight.is_floating_point()}
     patterns = [name.replace("*", ".*") for name in unwrap(model)._get_dtype_plan(dtype)]
-    return lambda name: torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
+    return lambda name: None if name in packed else torch.float32 if any(re.search(x, name) for x in patterns) else dtype
 
 
 def cast_weights(model: Any, dtype: torch.dtype) -> None:
     type_of = weight_types(model, dtype)
     for name, weight in model.named_parameters():
-        weight.data = weight.data.to(type_of(name))
+        weight.data = weight.data.to(dtype=type_of(name))
 
 
 def fp32_layers(model: Any, autocast: torch.dtype | None) -> Forwards:
@@ -53,5 +57,9 @@ def narrow_base(model: Any, autocast: torch.dtype) -> None:
 def widen_base(model: Any, autocast: torch.dtype | None) -> None:
     """Undo `narrow_base` if the precision has changed since."""
     if vars(model).get("narrowed_for", autocast) != autocast:
-        model.float()
+        widen(model)
         del model.narrowed_for
+
+
+def widen(model: nn.Module) -> None:
+    nn.Module.float(model)  # which spares packed weights, where transformers' own refuses a model that has any

@@ -8,7 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lit_rl.errors import LitRLError
 from lit_rl.models.network import Network, Scores
+
+STAYS = "A reference that you give stays as it is, so it can't be refreshed. Remove `reference`, or RefreshReference."
 
 
 class Scorer(Protocol):
@@ -25,6 +28,12 @@ class Frozen:
     def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
         assert self.copy is not None
         yield self.copy.to(device)
+
+    def refresh(self) -> None:
+        raise LitRLError(STAYS)
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
 
 
 class Reference(Frozen):

@@ -1,30 +1,46 @@
 """Where a model comes from, and what is known of it before its weights load."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-from transformers.utils import find_adapter_config_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file
 
 from lit_rl.errors import LitRLError, require, warn
+from lit_rl.models import quantization
 from lit_rl.models.blueprint import skeleton
-from lit_rl.models.lora import LoRA, adapter_base, add_adapter, is_adapted, load_adapter
-from lit_rl.models.precision import narrow_base
+from lit_rl.models.lora import LoRA, SavedAdapter, add_adapter, is_adapted, read_settings
+from lit_rl.models.precision import narrow_base, widen
+from lit_rl.models.quantization import FOUR_BIT, UNPACKED, Quantization, method, quantization_of
+from lit_rl.models.towers import PROCESSOR_FILES, auto_class, find_towers, with_towers, without_towers
+from lit_rl.models.vocabulary import keep_embeddings, resize, vocabulary
 from lit_rl.ranks import Ranks
 
 
 class ModelSource:
-    """A hub id, a folder or a model object. The first two may name a trained LoRA adapter."""
+    """A hub id, a folder or a model object. The first two may name a trained LoRA adapter.
 
-    def __init__(self, model: str | Path | nn.Module, trust_remote_code: bool = False, role: str = "policy") -> None:
+    Attributes:
+        as_released: Load it as the first release did, for that release's checkpoints: in `AutoModelForCausalLM`'s
+            class, with LoRA wherever peft puts it, and with no embeddings to keep.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | nn.Module,
+        trust_remote_code: bool = False,
+        role: str = "policy",
+        revision: str | None = None,
+    ) -> None:
         self.given: Any = str(model) if isinstance(model, Path) else model
-        self.trust_remote_code = trust_remote_code
-        self.role = role
+        self.trust_remote_code, self.role, self.revision = trust_remote_code, role, revision
+        self.as_released = False
 
     @property
     def name(self) -> str:
@@ -33,14 +49,18 @@ class ModelSource:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        if not isinstance(self.given, str):
-            return self.given.config
-        config = self._read(AutoConfig, self._base_name)
-        known = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if config.is_encoder_decoder else MODEL_FOR_CAUSAL_LM_MAPPING
+        named = isinstance(self.given, str)
+        config = self._read(AutoConfig, *self._base) if named else self.given.config
         require(
-            type(config) in known or hasattr(config, "auto_map"),
+            not named or type(config) in auto_class(config)._model_mapping or hasattr(config, "auto_map"),
             f"The {self.role} '{self.name}' is a {config.model_type} model, which can't generate text. "
             "Name a causal or an encoder-decoder language model.",
+        )
+        packing = method(quantization_of(config))
+        require(
+            packing in (None, FOUR_BIT, *UNPACKED * named),
+            f"The {self.role} '{self.name}' is quantised with {packing}, which can't be trained. Name an unquantised "
+            "model. To hold it in 4 bits, set lora.base_dtype to nf4.",
         )
         return config
 
@@ -53,17 +73,34 @@ class ModelSource:
             return rope.get("original_max_position_embeddings") or config.max_position_embeddings
         return getattr(config, "max_position_embeddings", None)
 
+    @cached_property
+    def processor_files(self) -> dict[str, bytes]:
+        """What prepares images for a tower. An export needs it, and training doesn't."""
+        names = PROCESSOR_FILES if self.config.get_text_config() is not self.config else ()
+        return {name: path.read_bytes() for name in names if (path := _find(*self._base, name))}
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self._adapter) or is_adapted(self.given)
+
+    def is_quantized(self, lora: LoRA | None) -> bool:
+        """Whether it will be in 4 bits."""
+        if lora and lora.base_dtype == "nf4":
+            return True
+        return method(quantization_of(self.config)) == FOUR_BIT or bool(self._adapters_quantization(lora))
+
     def load_tokenizer(self, name: str | Path | None = None) -> Any:
-        if name is None:
-            require(self.name, f"The {self.role} object names no tokenizer. Pass one as `tokenizer`.")
-            has_own = self._base_name == self.name or (Path(self.name) / "tokenizer_config.json").exists()
-            name = self.name if has_own else self._base_name
-        return self._read(AutoTokenizer, str(name), "tokenizer")
+        if name is not None and str(name) != self.name:
+            return self._read(AutoTokenizer, str(name), None, "tokenizer")
+        require(self.name, f"The {self.role} object names no tokenizer. Pass one as `tokenizer`.")
+        own = self.name, self.revision
+        has_own = not self._adapter or _find(*own, "tokenizer_config.json")
+        return self._read(AutoTokenizer, *own if has_own else self._base, "tokenizer")
 
     def load(self, lora: LoRA | None = None, autocast: torch.dtype | None = None) -> Any:
-        """The model, with fp32 weights wherever it trains. A model object is changed in place."""
+        """The model without its towers, with fp32 weights wherever it trains. A model object is changed in place."""
         with torch.device("cpu"):  # Lightning makes its device the default, and there transformers needs accelerate
-            return self._load(lora, autocast, lambda auto, dtype: self._read(auto, self._base_name, dtype=dtype))
+            return self._load(lora, autocast, self.read)
 
     def load_on_first_rank(self, lora: LoRA | None, autocast: torch.dtype | None, ranks: Ranks) -> Any:
         """As `load`, but by name only rank 0 reads the weights. On the others they are on the meta device."""
@@ -73,71 +110,153 @@ class ModelSource:
         if ranks.rank == 0:
             try:
                 model = self.load(lora, autocast)
-                shared = skeleton(model)
+                shared = skeleton(with_towers(model))
             except LitRLError as error:
                 shared = error
         shared = ranks.gather(shared)[0]
         if isinstance(shared, LitRLError):
             raise shared
-        return shared if model is None else model
+        return without_towers(shared) if model is None else model
+
+    def load_frozen(self, autocast: torch.dtype | None, ranks: Ranks) -> Any:
+        """For a model that only scores. An object keeps its weights as they are, to be copied."""
+        if isinstance(self.given, str):
+            return self.load_on_first_rank(None, autocast, ranks)
+        if self.is_quantized(None):
+            quantization.adopt(self.given)
+        return without_towers(self.given)
 
     def outline(self, lora: LoRA | None, autocast: torch.dtype | None) -> Any:
         """What `load` would give, on the meta device. It reads no weights but a trained adapter's."""
-        options = {"trust_remote_code": self.trust_remote_code}
         with torch.device("meta"):
-            return self._load(lora, autocast, lambda auto, dtype: auto.from_config(self.config, dtype=dtype, **options))
+            return self._load(lora, autocast, self._empty)
 
-    def _load(self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[[Any, torch.dtype], Any]) -> Any:
-        model, narrow = self.given, None
+    def read(self, auto: Any, dtype: torch.dtype, packing: Quantization | None) -> Any:
+        """The model as transformers loads it, without any adapter. `packing` is for one that isn't quantised yet."""
+        published = quantization_of(self.config)
+        require(
+            not (packing and method(published) in UNPACKED),
+            f"The {self.role} '{self.name}' is quantised with {method(published)}, and can't be packed again. Unset "
+            "lora.base_dtype, and it is unpacked as it loads.",
+        )
+        model = self._read(auto, *self._base, dtype=dtype, **quantization.loading_options(published, packing))
+        if quantization.is_quantized(model):
+            quantization.adopt(model)
+        return model
+
+    def _empty(self, auto: Any, dtype: torch.dtype, packing: Quantization | None) -> Any:
+        config, published = deepcopy(self.config), quantization_of(self.config)
+        vars(config).pop("quantization_config", None)
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        if packing := published if method(published) == FOUR_BIT else packing:
+            quantization.imitate(model, packing)
+        return model
+
+    def _load(self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[..., Any]) -> Any:
+        model, narrow, asked = self.given, None, lora and lora.base_dtype
         if isinstance(model, str):
-            auto = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
-            asked, frozen = lora and lora.base_dtype, lora or self._base_name != self.name
-            narrow = autocast if frozen and not asked and autocast == self.config.dtype else None
-            model = make(auto, narrow or getattr(torch, asked or "float32"))
-            if self._base_name != self.name:
-                model = load_adapter(model, self.name)
-        elif lora and lora.base_dtype == "bfloat16":
-            for parameter in model.parameters():
-                if not (is_adapted(model) and parameter.requires_grad):
-                    parameter.data = parameter.data.bfloat16()
+            auto, published, packing = self._auto_class, self.config.dtype, self._adapters_quantization(lora)
+            if asked == "nf4" and not packing:
+                packing = quantization.nf4(self._empty(auto, torch.float32, None))
+            if asked in (None, "nf4") and (lora or self._adapter) and autocast == published:
+                narrow = autocast
+            # Packed from its published type, a base is the same at any precision.
+            dtype = (narrow or self.is_quantized(lora)) and published
+            model = make(auto, torch.bfloat16 if asked == "bfloat16" else dtype or torch.float32, packing)
+            if not narrow and asked != "bfloat16":
+                widen(model)
+            if self._adapter:
+                model = self._with_adapter(model, self._adapter)
+        else:
+            self._prepare_object(asked)
         model = _uncompiled(model)
         require(
             not (is_adapted(model) and model.active_peft_config.is_prompt_learning),
             f"The {self.role}'s adapter learns a prompt, which is not supported. Use a LoRA adapter.",
         )
         if lora and not is_adapted(model):
-            model = add_adapter(model, lora)
+            model = add_adapter(model, lora, find_towers(model), self.as_released, self.revision)
         require(
             any(parameter.requires_grad for parameter in model.parameters()),
             f"Every weight of the {self.role} is frozen. Unfreeze some (load an adapter with is_trainable=True).",
         )
         for parameter in model.parameters():
-            if parameter.requires_grad or not is_adapted(model):
+            if parameter.is_floating_point() and (parameter.requires_grad or not is_adapted(model)):
                 parameter.data = parameter.data.float()
         if narrow:
             narrow_base(model, narrow)
         if "flash" in (model.config._attn_implementation or ""):  # which takes no fp32
             model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
-        return model.eval()
+        return without_towers(model.eval())
+
+    def _with_adapter(self, model: Any, adapter: SavedAdapter) -> Any:
+        if size := adapter.vocabulary(model):
+            resize(model, size)
+            if not self.as_released:
+                keep_embeddings(model)
+        return adapter.apply(model, strict=not self.as_released)
+
+    def _prepare_object(self, base_dtype: str | None) -> None:
+        model = self.given
+        if method(quantization_of(self.config)):
+            quantization.adopt(model)
+        else:
+            require(
+                base_dtype != "nf4",
+                f"base_dtype nf4 packs a model as it loads, and the {self.role} is loaded already. Give its name, or "
+                "load it with BitsAndBytesConfig(load_in_4bit=True).",
+            )
+        for parameter in model.parameters() if base_dtype == "bfloat16" else ():
+            if parameter.is_floating_point() and not (is_adapted(model) and parameter.requires_grad):
+                parameter.data = parameter.data.bfloat16()
+        if not self.as_released and (file := _find(self.name, None, "config.json")):
+            base = read_settings(file)
+            if (base.get("text_config") or base).get("vocab_size", vocabulary(model)) != vocabulary(model):
+                keep_embeddings(model)
+
+    @property
+    def _auto_class(self) -> Any:
+        """An adapter that was trained on the language model alone names its weights for that class."""
+        alone = self._adapter and not any("language_model" in name for name in self._adapter.shapes)
+        causal = type(self.config) in AutoModelForCausalLM._model_mapping and not self.config.is_encoder_decoder
+        return AutoModelForCausalLM if causal and (alone or self.as_released) else auto_class(self.config)
+
+    def _adapters_quantization(self, lora: LoRA | None) -> Quantization | None:
+        """That of the base which a trained adapter was trained on, unless `lora` asks for another type."""
+        if not self._adapter or (lora and lora.base_dtype not in (None, "nf4")):
+            return None
+        file = _find(self.name, self.revision, quantization.FILE)
+        return file and quantization.four_bit_settings(file)
 
     @cached_property
-    def _base_name(self) -> str:
-        try:
-            adapter = isinstance(self.given, str) and find_adapter_config_file(self.given)
-        except (OSError, ValueError):
-            adapter = None  # reading the config gives the better message
-        return adapter_base(adapter) if adapter else self.name
+    def _adapter(self) -> SavedAdapter | None:
+        file = isinstance(self.given, str) and _find(self.given, self.revision, "adapter_config.json")
+        return SavedAdapter(self.given, self.revision, file) if file else None
 
-    def _read(self, auto: Any, name: str, what: str | None = None, **options: Any) -> Any:
+    @property
+    def _base(self) -> tuple[str, str | None]:
+        """The name and revision of the model under any adapter."""
+        return (self._adapter.base, self._adapter.base_revision) if self._adapter else (self.name, self.revision)
+
+    def _read(self, auto: Any, name: str, revision: str | None, what: str | None = None, **options: Any) -> Any:
+        options |= {"revision": revision} if revision else {}
         try:
             return auto.from_pretrained(name, trust_remote_code=self.trust_remote_code, **options)
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
                 raise LitRLError(f"'{name}' runs code of its own. If you trust it, set trust_remote_code.") from None
             raise LitRLError(
-                f"Can't load the {what or self.role} '{name}'. Give a Hugging Face hub id or a folder written by "
-                f"save_pretrained. ({str(error).strip().splitlines()[0]})"
+                f"Can't load the {what or self.role} '{name}'{f' at revision {revision}' if revision else ''}. Give a "
+                f"Hugging Face hub id or a folder written by save_pretrained. ({str(error).strip().splitlines()[0]})"
             ) from None
+
+
+def _find(name: str, revision: str | None, file: str) -> Path | None:
+    """A file of a folder or of the hub. If the name itself is wrong, reading the config gives the better message."""
+    with suppress(OSError, ValueError):
+        return Path(found) if name and (found := cached_file(name, file, revision=revision)) else None
+    return None
 
 
 def _uncompiled(module: Any) -> Any:

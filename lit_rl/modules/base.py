@@ -147,9 +147,9 @@ class RLModule(LightningModule):
         """
         self._load()
         write = self.global_rank == 0
-        self.networks.save_pretrained(folder, adapter, write)
-        if write:
-            self.tokenizer.save_pretrained(folder)
+        self.networks.save_pretrained(folder, self.tokenizer, adapter, write)
+        for name, contents in self.source.processor_files.items() if write else ():
+            Path(folder, name).write_bytes(contents)
 
     load_from_checkpoint = classmethod(loading.load_from_checkpoint)
 
@@ -200,6 +200,8 @@ class RLModule(LightningModule):
         if not hasattr(self, "networks"):
             autocast = strategies.autocast_dtype(trainer) if trainer else self._saved_autocast
             mesh = strategies.sharding_mesh(trainer) if trainer else None
+            if trainer and run and (checkpoint := _lightning.coming_checkpoint(trainer)):
+                self._models.suit(checkpoint)
             with explaining_memory("load"):
                 self.networks = self._models.build(run.backend if run else None, autocast, mesh)
             self._contents = Contents(self)

@@ -1,16 +1,17 @@
 """What is refused as a run starts, before any weights load."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging
 
 from lit_rl import _lightning
+from lit_rl.callbacks import RefreshReference
 from lit_rl.data import RLDataModule
 from lit_rl.errors import LitRLError, require
-from lit_rl.models.source import ModelSource
+from lit_rl.models.reference import STAYS
 from lit_rl.modules import strategies
+from lit_rl.modules.models import Models
 from lit_rl.modules.rates import check_end
 from lit_rl.modules.settings import Settings
 from lit_rl.ranks import Ranks
@@ -52,17 +53,26 @@ def check_callbacks(trainer: Any) -> None:
             _lightning.spare_unchanged_weights(callback)
 
 
-def check_models(policy: ModelSource, others: Sequence[ModelSource], settings: Settings, tokenizer: Any) -> None:
-    seq2seq = policy.config.is_encoder_decoder
+def check_models(models: Models, settings: Settings, tokenizer: Any, trainer: Any) -> None:
+    config = models.policy.config
+    seq2seq, tokens = config.is_encoder_decoder, min(len(tokenizer), config.get_text_config().vocab_size)
     require(
         not (seq2seq and settings.environment),
         "An encoder-decoder policy plays single turns only. Remove the environment, or use a causal model.",
     )
-    for other in others:
+    for other in models.others:
         require(
-            other.config.get_text_config().vocab_size >= len(tokenizer) and other.config.is_encoder_decoder == seq2seq,
+            other.config.get_text_config().vocab_size >= tokens and other.config.is_encoder_decoder == seq2seq,
             f"The {other.role} '{other.name}' can't read the policy's tokens. Use one of the same family.",
         )
+    for source in (models.policy, *models.others):
+        lora = settings.lora if source in (models.policy, models.critic) else None
+        require(
+            not (strategies.shards(trainer) and source.is_quantized(lora)),
+            f"FSDP2 can't shard the {source.role}'s 4-bit weights, and would save nothing, since sampling needs them "
+            "whole on each device. Use DDP: -c configs/ddp.yaml.",
+        )
+    require(not (models.reference and any(isinstance(each, RefreshReference) for each in trainer.callbacks)), STAYS)
 
 
 def check_seeds(seed: int, ranks: Ranks) -> None:

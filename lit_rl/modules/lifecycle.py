@@ -31,6 +31,7 @@ def join(trainer: Any) -> None:
     trainer.callbacks = [*others, Lifecycle(), *saving]
     trainer.log_every_n_steps = min(1, trainer.log_every_n_steps)  # a rollout is rare enough to log each
     _lightning.keep_loaders_whole(trainer)  # the ranks share each batch themselves
+    _lightning.note_checkpoints(trainer)
 
 
 class Lifecycle(Callback):

@@ -19,6 +19,7 @@ from lit_rl.models.source import ModelSource
 PREDICTING = {"environment", "limits", "sampling", "val_sampling", "val_samples", "sampler", "seed"}
 EVALUATING = PREDICTING | {"rewards", "reward_weights", "val_metrics", "pass_reward", "metrics"}
 TRAINING = {"advantage", "objective", "group_size", "spare_prompts", "kl_coef", "kl_in", "kl_estimator", "critic_lr"}
+TRAINING |= {"reference"}
 
 
 def load_from_checkpoint(
@@ -60,8 +61,13 @@ def load_from_checkpoint(
             except LitRLError as reason:
                 lacking[name] = str(reason)
     trust = given.get(hparams.NEVER_STORED, False)
-    if arguments.get("critic") and not _at_hand(arguments["critic"], trust):
-        lacking["critic"] = f"{arguments.pop('critic')!r} can't be loaded"
+    if "policy" in given and given["policy"] != stored.get("policy"):
+        stored = {name: value for name, value in stored.items() if name != "revision"}  # which pinned another
+        arguments.pop("revision", None)
+    pinned = arguments | given
+    for role in ("critic", "reference"):
+        if arguments.get(role) and not _at_hand(arguments[role], pinned, trust):
+            lacking[role] = f"{arguments.pop(role)!r} can't be loaded"
     if "rewards" in lacking:
         arguments.pop("reward_weights", None)
     if cannot_train := lacking.keys() - EVALUATING - {"policy"}:  # and then the rest may not suit the defaults
@@ -73,15 +79,16 @@ def load_from_checkpoint(
         module = _construct(cls, {name: x for name, x in (arguments | models).items() if takes(name)}, given)
         module._saved_autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(own["policy_dtype"])
         module._models.had_reference = own.get("has_reference") and not cannot_train and "kl_coef" not in given
+        module._models.suit(checkpoint)
         module.configure_model()
         return module
 
-    named = "policy" in given or ("lora" not in lacking and _at_hand(arguments.get("policy"), trust))
+    named = "policy" in given or ("lora" not in lacking and _at_hand(arguments.get("policy"), pinned, trust))
     module = build() if named else None
     if module is None or not ("policy" in given or module._contents.began_alike(checkpoint)):
-        if "lora" not in lacking:
+        if "lora" not in lacking and not pinned.get("reference"):
             lacking["policy"] = "the KL reference is the starting policy, which is not at hand"
-        module = build(policy=rebuild(checkpoint, None, trust), lora=None)
+        module = build(policy=rebuild(checkpoint, None, trust), lora=None, revision=None)
     # A subclass may have supplied it again by itself.
     module._lacking = {
         name: why for name, why in lacking.items() if name == "policy" or module.hparams.get(name) != stored[name]
@@ -113,7 +120,8 @@ def require_arguments(lacking: dict[str, str], stage: str, needs_reference: bool
     )
 
 
-def _at_hand(policy: Any, trust: bool) -> bool:
+def _at_hand(model: Any, arguments: dict[str, Any], trust: bool) -> bool:
+    revision = arguments.get("revision") if model == arguments.get("policy") else None
     with suppress(LitRLError):
-        return isinstance(policy, str) and bool(ModelSource(policy, trust).config)
+        return isinstance(model, str) and bool(ModelSource(model, trust, revision=revision).config)
     return False

@@ -1,6 +1,7 @@
 """The language models that a module names, before and as they load."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lit_rl import backends
 from lit_rl.backends.protocol import Backend
+from lit_rl.checkpoints.contents import is_as_released
 from lit_rl.errors import require
 from lit_rl.losses import LossTerm
 from lit_rl.models.networks import Networks
@@ -19,18 +21,23 @@ from lit_rl.types import REFERENCE
 
 
 class Models:
-    """The policy, any critic, and the frozen models of the loss's terms."""
+    """The policy, any critic, any reference that was given, and the frozen models of the loss's terms."""
 
     def __init__(self, settings: Settings, critic: Any, terms: Sequence[LossTerm], values: bool) -> None:
-        self._settings, self._values, trust = settings, values, settings.trust_remote_code
-        self.policy = ModelSource(settings.policy, trust)
-        self.critic = None if critic is None else ModelSource(critic, trust, "critic")
+        self._settings, self._values = settings, values
+        self.policy = self._source(settings.policy, "policy")
+        require(
+            settings.revision is None or (isinstance(settings.policy, str) and not Path(settings.policy).exists()),
+            f"revision {settings.revision!r} pins a model on the hub, but the policy is a folder or an object. Unset it.",
+        )
+        self.critic = None if critic is None else self._source(critic, "critic")
+        self.reference = None if settings.reference is None else self._source(settings.reference, REFERENCE)
         self.frozen: dict[str, ModelSource] = {}
         self.had_reference = False  # in the run that a checkpoint came from, where a callback may have set kl_coef
         known = {"entropy", REFERENCE, *["values"] * values}
         for term in terms:
             for name, model in term.models.items():
-                source = self.frozen.setdefault(name, ModelSource(model, trust, name))
+                source = self.frozen.setdefault(name, self._source(model, name))
                 require(
                     name != REFERENCE and source.given == ModelSource(model).given,
                     f"The loss term {term.name!r} gives the name {name!r} to a second model. Choose another.",
@@ -42,7 +49,12 @@ class Models:
 
     @property
     def others(self) -> list[ModelSource]:
-        return [*filter(None, [self.critic]), *self.frozen.values()]
+        return [*filter(None, [self.critic]), *self.copies.values()]
+
+    @property
+    def copies(self) -> dict[str, ModelSource]:
+        """The frozen models that load beside the policy."""
+        return self.frozen | ({REFERENCE: self.reference} if self.reference and self.needs_reference else {})
 
     @property
     def needs_reference(self) -> bool:
@@ -75,9 +87,20 @@ class Models:
         room = self.episode_tokens - turn if self.episode_tokens else positions
         return min(filter(None, [room, limit and limit - 1]), default=None)
 
+    def suit(self, checkpoint: dict[str, Any]) -> None:
+        """Load the models in the shape that this checkpoint's had."""
+        for source in filter(None, (self.policy, self.critic)):
+            source.as_released = is_as_released(checkpoint)
+
     def build(self, backend: Backend | None, autocast: torch.dtype | None, mesh: DeviceMesh | None) -> Networks:
         """Without a back end, they stay where the policy is."""
         settings, ranks = self._settings, Ranks.of_process() if mesh else Ranks()
+        for source in filter(None, (self.policy, self.critic)):
+            require(
+                settings.lora or source.has_adapter or not source.is_quantized(None),
+                f"The {source.role} '{source.name}' is in bitsandbytes' 4 bits, where only adapters can train. Set "
+                "lora, or name an unquantised model.",
+            )
         policy: Any
         policy, critic = (
             each and each.load_on_first_rank(settings.lora, autocast, ranks) for each in (self.policy, self.critic)
@@ -87,13 +110,27 @@ class Models:
             critic,
             backend=backend or backends.choose(policy.device, settings.compile),
             values=self._values,
-            reference=self.needs_reference,
+            reference=self.needs_reference and not self.reference,
             plain=settings.plain,
             recompute=bool(settings.activation_checkpointing),
             autocast=autocast,
             mesh=mesh,
         )
-        for name, source in self.frozen.items():
-            model = source.load_on_first_rank(None, autocast, ranks) if isinstance(source.given, str) else source.given
-            networks.add_frozen(name, model, settings.plain, mesh)
+        for name, source in self.copies.items():
+            networks.add_frozen(name, source.load_frozen(autocast, ranks), settings.plain, mesh)
         return networks
+
+    def add_reference(self, networks: Networks) -> None:
+        """To networks that were built without one."""
+        require(not networks.sharded, "A sharded policy can't gain a reference. Set kl_coef before the first run.")
+        if self.reference:
+            model = self.reference.load_frozen(networks.autocast, Ranks())
+            networks.add_frozen(REFERENCE, model, self._settings.plain, None)
+        else:
+            networks.add_reference()
+
+    def _source(self, model: Any, role: str) -> ModelSource:
+        """The revision goes with the policy's name, whichever role has it."""
+        settings = self._settings
+        revision = settings.revision if isinstance(model, str) and model == settings.policy else None
+        return ModelSource(model, settings.trust_remote_code, role, revision)

@@ -43,7 +43,7 @@ class Run:
         strategies.check_trainer(trainer)
         checks.check_callbacks(trainer)
         checks.check_seeds(settings.seed, self.ranks)
-        checks.check_models(models.policy, models.others, settings, module.tokenizer)
+        checks.check_models(models, settings, module.tokenizer, trainer)
         Storage(trainer.strategy).install()
         vars(trainer.strategy)["process_dataloader"] = keeping_rows
         if stage == "fit":
@@ -64,7 +64,7 @@ class Run:
         )
         networks.run_on(self.backend, strategies.autocast_dtype(trainer))
         if models.needs_reference and networks.reference is None:
-            networks.add_reference()
+            models.add_reference(networks)
         plan = plan_memory(settings, networks, trainer, self._data, models.positions, self._memory)
         networks.follow(plan)
         listeners = module.poll, module.on_progress

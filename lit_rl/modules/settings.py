@@ -32,6 +32,7 @@ class Arguments:
 
     Args:
         policy: The language model: a hub id, a folder, a trained LoRA adapter's folder, or a model object.
+        revision: The branch, tag or commit to load, where the policy is a hub id.
         tokenizer: A hub id, a folder or a tokenizer object. By default, the policy's.
         rewards: A reward function, a list of them, or a dict of them by name.
         reward_weights: The rewards' weights, by name or in order. By default, 1 each.
@@ -45,6 +46,7 @@ class Arguments:
         aggregation: Turns token losses into one. By default, TokenMean.
         losses: More terms for the loss.
         kl_coef: The weight of the KL term. At 0 there is no reference model, unless a term or a metric needs one.
+        reference: What KL is measured against, given like `policy`. By default, the policy as the run starts.
         kl_in: Whether the KL term is added to the loss or subtracted from each token's reward.
         kl_estimator: How KL is estimated. By default, "kl" in the reward and "low_var_kl" in the loss.
         entropy_coef: The weight of the entropy bonus.
@@ -80,6 +82,7 @@ class Arguments:
 
     policy: str | Path | nn.Module
     _: KW_ONLY
+    revision: str | None = None
     tokenizer: Any = None
     rewards: Rewards | None = None
     reward_weights: dict[str, float] | list[float] | None = None
@@ -93,6 +96,7 @@ class Arguments:
     aggregation: Aggregation | None = None
     losses: list[LossTerm] | None = None
     kl_coef: float
+    reference: str | Path | nn.Module | None = None
     kl_in: Literal["loss", "reward"]
     kl_estimator: KLKind | None = None
     entropy_coef: float = 0.0

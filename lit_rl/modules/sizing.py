@@ -7,6 +7,7 @@ from lightning import Trainer
 from lit_rl.data import RLDataModule
 from lit_rl.models.memory import USUAL_CACHE_BYTES, Asked, Plan, footprint
 from lit_rl.models.networks import Networks
+from lit_rl.models.reference import Frozen, Reference
 from lit_rl.modules.settings import Settings
 
 USUAL_PROMPT_TOKENS = 512
@@ -27,9 +28,9 @@ def plan_memory(
     needs = footprint(
         networks.policy.model,
         networks.critic and networks.critic.model,
-        frozen=[each.copy.model for each in networks.frozen.values() if each.copy and each is not networks.reference],
+        frozen=[each.copy.model for each in networks.frozen.values() if each.copy and type(each) is Frozen],
         autocast=networks.autocast,
-        reference=networks.reference is not None,
+        reference=isinstance(networks.reference, Reference),
         tuned=networks.packed,
         training=trainer.state.fn == "fit",
         ranks=trainer.world_size,

@@ -97,10 +97,10 @@ class Sizing:
             autocast=self._autocast,
             frozen=[
                 source.outline(None, None)
-                for source in self._module._models.frozen.values()
+                for source in self._module._models.copies.values()
                 if isinstance(source.given, str)
             ],
-            reference=self._module._models.needs_reference,
+            reference=self._module._models.needs_reference and not self._module._models.reference,
             tuned=not (self._module.plain or any(map(plain_by_design, models))),
             ranks=choice.ranks,
             sharded=choice.sharded,

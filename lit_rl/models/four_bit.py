@@ -1,0 +1,48 @@
+"""The 4-bit layer. Importing this needs bitsandbytes."""
+
+from typing import Any, Self
+
+import bitsandbytes
+import torch
+from torch import Tensor
+
+
+class Linear4bit(bitsandbytes.nn.Linear4bit):
+    """Computes in the type of mixed precision, and never writes to its weights, which the policy's copies share.
+
+    bitsandbytes' own layer casts its bias in place, and on some processors repacks its weight for a kernel that has no
+    backward. A copy's weight is a plain tensor, so the scales are read from the layer.
+    """
+
+    weight: Any
+    quant_state: Any
+
+    @classmethod
+    def adopt(cls, layer: Any) -> None:
+        layer.state_dict()  # which undoes any such repacking
+        layer.__class__, weight = cls, layer.weight
+        layer.quant_state = weight.quant_state
+        # Packed values may be stored under a floating type, in which a cast would destroy them.
+        weight.data = weight.data.view(torch.uint8).view(-1, 1)
+        layer.quant_storage = weight.quant_storage = torch.uint8
+
+    def forward(self, x: Tensor) -> Tensor:
+        device = x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return bitsandbytes.matmul_4bit(x.to(dtype), self.weight, self.quant_state, bias=bias)
+
+    def unpacked(self) -> Tensor:
+        packed = self.weight.data.to(self.quant_state.absmax.device)
+        return bitsandbytes.functional.dequantize_4bit(packed, self.quant_state).to(self.weight.device, torch.float32)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self.quant_state.to(self.weight.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """bitsandbytes saves the scales under keys that it can't load."""
+        scales = f"{prefix}weight."
+        weights = {name: tensor for name, tensor in state_dict.items() if not name.startswith(scales)}
+        super()._load_from_state_dict(weights, prefix, *args, **kwargs)

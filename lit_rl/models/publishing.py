@@ -1,0 +1,60 @@
+"""A trained policy as a Hugging Face folder, in the class that it came in."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lit_rl.chat import ChatFormat
+from lit_rl.errors import import_extra
+from lit_rl.models import quantization
+from lit_rl.models.lora import is_adapted, unwrap
+from lit_rl.models.precision import cast_weights
+from lit_rl.models.vocabulary import kept_embeddings
+
+
+def publish(model: Any, tokenizer: Any, folder: Path, adapter: bool, dtype: torch.dtype) -> None:
+    """Write the weights and their configs. It uses the model up, which must have its towers."""
+    inner = unwrap(model)
+    generation = deepcopy(inner.generation_config)
+    usual = _listed(generation.eos_token_id)
+    own = getattr(inner.config.get_text_config(), "eos_token_id", None)
+    in_training = {*ChatFormat(tokenizer).turn_end_ids, *_listed(own)}
+    if more := sorted(in_training.difference(usual)):
+        generation.eos_token_id = usual + more
+    if adapter:
+        model.save_pretrained(folder, save_embedding_layers=bool(kept_embeddings(model)))
+        if quantization.is_quantized(model):
+            settings = quantization.quantization_of(model.config)
+            (folder / quantization.FILE).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+    else:
+        cast_weights(model, dtype)
+        (_merged(model) if is_adapted(model) else model).save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def _merged(model: Any) -> Any:
+    if quantization.is_quantized(model):  # merged into 4 bits, the adapter would be rounded away
+        peft, config = import_extra("peft", "lora"), model.active_peft_config
+        trained = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+        base = model.unload()
+        quantization.dequantize(base)
+        model = peft.get_peft_model(base, config)
+        peft.set_peft_model_state_dict(model, trained)
+    inner = unwrap(model)
+    embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
+    if any(hasattr(layer, "lora_A") for layer in (embedding, head)):  # an adapter on one must not reach the other
+        head = getattr(head, "base_layer", head)
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    model = model.merge_and_unload()
+    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+    return model

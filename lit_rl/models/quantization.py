@@ -1,0 +1,100 @@
+"""Quantised checkpoints. Adapters train on bitsandbytes' 4 bits (QLoRA), and two other formats are unpacked."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import AutoQuantizationConfig
+from transformers.quantizers.base import get_keys_to_not_convert
+
+from lit_rl.errors import import_extra, require, warn
+from lit_rl.models.lora import expert_weights, read_settings
+from lit_rl.models.towers import find_towers
+
+Quantization = dict[str, Any]  # as in a model's config.json
+
+FOUR_BIT = "bitsandbytes' 4 bits"
+UNPACKED = "mxfp4", "fp8"  # which nothing trains, but in which gpt-oss and others are published
+FILE = "quantization_config.json"  # beside an adapter, it says how its base was quantised
+
+
+def quantization_of(config: PreTrainedConfig) -> Quantization | None:
+    found: Any = getattr(config, "quantization_config", None)
+    return found.to_dict() if hasattr(found, "to_dict") else found
+
+
+def method(quantization: Quantization | None) -> str | None:
+    if not quantization:
+        return None
+    name = quantization.get("quant_method", "bitsandbytes")
+    if name == "bitsandbytes":
+        return FOUR_BIT if quantization.get("load_in_4bit") else "bitsandbytes' 8 bits"
+    return getattr(name, "value", name)
+
+
+def is_quantized(model: Any) -> bool:
+    return method(quantization_of(model.config)) == FOUR_BIT
+
+
+def nf4(outline: Any) -> Quantization:
+    """QLoRA's settings. The head and the towers of this model, which needs no weights, stay as they are."""
+    skipped = sorted({*get_keys_to_not_convert(outline), *find_towers(outline)})
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": skipped}
+    return BitsAndBytesConfig(load_in_4bit=True, **settings).to_dict()  # type: ignore[arg-type]
+
+
+def four_bit_settings(file: Path) -> Quantization:
+    settings = read_settings(file)
+    require(method(settings) == FOUR_BIT, f"{file} doesn't describe {FOUR_BIT}. Mend it, or delete it.")
+    return settings
+
+
+def loading_options(published: Quantization | None, wanted: Quantization | None) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    if method(published) in UNPACKED:
+        return {"quantization_config": AutoQuantizationConfig.from_dict({**(published or {}), "dequantize": True})}
+    if not (published or wanted):
+        return {}
+    import_extra("bitsandbytes", "qlora")
+    # On the host, so that every machine rounds alike.
+    return {"device_map": "cpu"} | ({} if published else {"quantization_config": BitsAndBytesConfig.from_dict(wanted)})
+
+
+def adopt(model: Any) -> None:
+    """Make a quantised model's layers fit for training and sampling alike."""
+    bitsandbytes = import_extra("bitsandbytes", "qlora")
+    from lit_rl.models.four_bit import Linear4bit
+
+    for layer in model.modules():
+        vars(layer).pop("hf_device_map", None)  # by which peft would spread the model over all devices
+        if isinstance(layer, bitsandbytes.nn.Linear4bit):
+            Linear4bit.adopt(layer)
+    if expert_weights(model):
+        warn("bitsandbytes packs only linear layers, so this mixture's experts, most of its weights, stay unpacked.")
+
+
+def imitate(outline: Any, quantization: Quantization) -> None:
+    """Give the linear layers of a model without weights the size that they would have."""
+    skipped = quantization.get("llm_int8_skip_modules") or get_keys_to_not_convert(outline)
+    for name, layer in outline.named_modules():
+        if type(layer) is nn.Linear and not any(f".{part}." in f".{name}." for part in skipped):
+            layer.weight = nn.Parameter(layer.weight.new_empty(layer.weight.numel() // 2, 1, dtype=torch.uint8), False)
+
+
+def dequantize(model: Any) -> None:
+    """Put the layers of a transformers model back as they were published, in fp32 and with the rounded values."""
+    for name, layer in list(model.named_modules()):
+        if hasattr(layer, "quant_state"):
+            transposed, sizes = getattr(layer, "source_cls", None) is Conv1D, (layer.in_features, layer.out_features)
+            with torch.device("meta"):
+                plain: Any = Conv1D(*sizes[::-1]) if transposed else nn.Linear(*sizes)
+            weight = layer.unpacked()
+            plain.weight, plain.bias = nn.Parameter(weight.T.contiguous() if transposed else weight), layer.bias
+            model.set_submodule(name, plain)
+    for owner in (model, model.config):
+        for name in ("hf_quantizer", "is_quantized", "is_loaded_in_4bit", "quantization_method", "quantization_config"):
+            vars(owner).pop(name, None)
+    model._weight_conversions = None  # those of loading would look for packed weights as they save

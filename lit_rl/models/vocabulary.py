@@ -1,0 +1,44 @@
+"""Tokens that were added to a tokenizer, and embeddings that were resized for them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rl.errors import require
+from lit_rl.models.lora import unwrap
+
+
+def vocabulary(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+def require_known(model: Any, ids: Iterable[int]) -> None:
+    """Only as they occur, since some published tokenizers have tokens to spare."""
+    token, size = max(ids, default=0), vocabulary(model)
+    require(
+        token < size,
+        f"The text has the token with id {token}, but the model has embeddings for only {size} tokens. If you added "
+        "it to the tokenizer, call model.resize_token_embeddings(len(tokenizer)), and give that model as the policy.",
+    )
+
+
+def resize(model: Any, size: int) -> None:
+    """Make room for saved embeddings."""
+    if size != vocabulary(model):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model.resize_token_embeddings(size, mean_resizing=False)
+
+
+def keep_embeddings(model: Any) -> None:
+    """Note that its embeddings are not those of the base that it names. Frozen or not, they are then saved."""
+    unwrap(model).keeps_embeddings = True
+
+
+def kept_embeddings(model: Any) -> set[Tensor]:
+    """The frozen weights that this is true of."""
+    model = unwrap(model)
+    layers = (model.get_input_embeddings(), model.get_output_embeddings()) if "keeps_embeddings" in vars(model) else ()
+    return {weight for layer in layers for weight in layer.parameters() if not weight.requires_grad}

@@ -1,0 +1,142 @@
+"""Adapters on a 4-bit base. The reference is plain transformers with bitsandbytes' own layers."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from lit_rl import GRPO, PPO, LitRLError, LoRA
+from lit_rl.models.source import ModelSource
+from tests import families
+from tests.models.trained import LAST, SAVING, assert_logits, both_exports, policy_logits, train
+from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
+from tests.tiny import save_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+QLORA = LoRA(2, base_dtype="nf4")
+
+
+def in_4_bits(name, auto=AutoModelForCausalLM, **settings):
+    settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True} | settings
+    model = auto.from_pretrained(name, quantization_config=BitsAndBytesConfig(**settings), device_map="cpu")
+    for layer in model.modules():
+        layer.support_avx512bf16_for_cpu = False  # a kernel that rounds to bf16
+    return model
+
+
+def packed(model):
+    return [weight.detach().clone() for weight in model.parameters() if weight.dtype == torch.uint8]
+
+
+@pytest.fixture
+def base():
+    return save_model("base", "qwen2", TOKENIZER)  # which has biases
+
+
+def prequantized(base):
+    in_4_bits(base).save_pretrained("packed")
+    return "packed"
+
+
+GIVEN = {
+    "a name": lambda base: (base, QLORA),
+    "a quantised folder": lambda base: (prequantized(base), LoRA(2)),
+    "an object": lambda base: (in_4_bits(base, bnb_4bit_quant_storage="bfloat16"), LoRA(2)),
+    "an adapted object": lambda base: (get_peft_model(in_4_bits(base), LoraConfig(target_modules=["v_proj"])), None),
+}
+
+
+@pytest.mark.parametrize("given", GIVEN)
+def test_it_trains_and_both_exports_are_the_trained_policy(given, base):
+    policy, lora = GIVEN[given](base)
+    module = train(policy, lora=lora)
+    expected = policy_logits(module)
+    assert not torch.allclose(expected, logits(in_4_bits(base)), atol=1e-3)
+    torch.testing.assert_close(packed(module.networks), packed(in_4_bits(base)), rtol=0, atol=0)
+    for folder in both_exports(module):
+        assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+        assert_logits(AutoModelForCausalLM.from_pretrained(folder), expected)
+    for folder in both_exports(module, adapter=True):
+        settings = json.loads((folder / "quantization_config.json").read_text())
+        assert_logits(PeftModel.from_pretrained(in_4_bits(base, **settings), folder), expected)
+        assert_logits(ModelSource(folder).load(), expected)
+    assert_logits(GRPO.load_from_checkpoint(LAST).networks.policy.model, expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"plain": True}, {"activation_checkpointing": True}], ids=str)
+def test_a_run_is_that_of_lora_on_the_rounded_weights(settings, base):
+    """Its samples, KL from the reference, values and gradients."""
+    rounded = [in_4_bits(base).dequantize() for _ in range(2)]
+    expected = fit(make_module(PPO, rounded[0], critic=rounded[1], lora=LoRA(2), lr=1e-2), max_steps=2)
+    assert_same(fit(make_module(PPO, base, critic=base, lora=QLORA, lr=1e-2, **settings), max_steps=2), expected)
+
+
+def test_a_resumed_run_is_the_unbroken_one(base):
+    whole = fit(make_module(policy=base, lora=QLORA, lr=1e-2), max_steps=2)
+    train(base, lora=QLORA)
+    resumed = fit(make_module(policy=base, lora=QLORA, lr=1e-2), max_steps=2, ckpt_path=LAST)
+    assert resumed.samples == whole.samples[1:]
+    torch.testing.assert_close(resumed.gradients, whole.gradients[1:], rtol=0, atol=0)
+    with pytest.raises(LitRLError, match="its frozen weights were different"):
+        fit(make_module(policy=base, lora=LoRA(2)), max_steps=2, ckpt_path=LAST)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("bf16-true", marks=pytest.mark.slow)])
+def test_no_precision_casts_the_packed_weights(precision):
+    tiny("qwen2").bfloat16().save_pretrained("base")
+    module = make_module(policy="base", lora=QLORA, reference=in_4_bits("base"))
+    record = fit(module, max_steps=1, precision=precision, **SAVING)
+    assert record.metrics[0]["train/logprob_gap"] < 0.05
+    assert abs(record.metrics[0]["train/kl"]) < 0.02
+    fit(module, max_steps=1)
+    for model in (module.networks, module.networks.reference.copy):
+        torch.testing.assert_close(packed(model), packed(in_4_bits("base")), rtol=0, atol=0)
+    module.load_state_dict(module.state_dict())
+    both_exports(module)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Gemma 3", "Qwen3.5", "Qwen3-MoE", "gpt2", "t5"])
+def test_other_kinds_of_model_export_as_they_trained(family):
+    save = families.save_model if family in families.FAMILIES else save_model
+    module = train(save("base", family, TOKENIZER), lora=QLORA)
+    auto = type(module.networks.policy.model.get_base_model())
+    assert packed(module.networks)
+    for folder in both_exports(module):
+        assert_logits(auto.from_pretrained(folder), policy_logits(module))
+
+
+def test_the_outline_has_the_real_size(base):
+    def size(model):
+        return sum(weight.nbytes for weight in model.parameters())
+
+    for name, lora in [(base, QLORA), (prequantized(base), LoRA(2))]:
+        assert size(ModelSource(name).outline(lora, None)) == size(ModelSource(name).load(lora))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "named"),
+    [
+        ({"quant_method": "gptq", "bits": 4}, "gptq"),
+        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes' 8 bits"),
+    ],
+)
+def test_other_quantisations_are_refused_by_name(quantization, named, base):
+    config = Path(base, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": quantization}))
+    given = tiny()
+    given.config.quantization_config = quantization
+    for policy in (base, given):
+        with pytest.raises(LitRLError, match=f"quantised with {named}, which can't be trained"):
+            fit(make_module(policy=policy, lora=LoRA()))
+
+
+def test_what_4_bits_cannot_do_is_refused(base):
+    with pytest.raises(LitRLError, match="only adapters can train. Set lora"):
+        fit(make_module(policy=prequantized(base)))
+    with pytest.raises(LitRLError, match="is loaded already"):
+        fit(make_module(lora=QLORA))
