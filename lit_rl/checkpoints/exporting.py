@@ -97,8 +97,9 @@ def _load_base(source: ModelSource, trained: PreTrainedConfig, dtype: torch.dtyp
         "Save the starting model with save_pretrained and give its folder as `base`, or export the adapter alone.",
     )
     packing = quantization_of(trained)
+    packed_from: Any = packing and trained.dtype
     with torch.device("cpu"):
-        model = source.read(auto_class(trained), (packing and trained.dtype) or torch.float32, packing).eval()
+        model = source.read(auto_class(trained), packed_from or torch.float32, packing).eval()
         resize(model, trained.get_text_config().vocab_size)
     for weight in model.parameters():
         if weight.is_floating_point():

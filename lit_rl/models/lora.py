@@ -146,7 +146,7 @@ class SavedAdapter:
     def __init__(self, name: str, revision: str | None, config_file: Path) -> None:
         self.name, self._revision = name, revision
         config = read_settings(config_file)
-        self.base, self.base_revision = config.get("base_model_name_or_path"), config.get("revision")
+        self.base, self.base_revision = config.get("base_model_name_or_path", ""), config.get("revision")
         require(self.base, f"{config_file} names no base model. Set its base_model_name_or_path.")
 
     @cached_property

@@ -20,7 +20,9 @@ def weight_types(model: Any, dtype: torch.dtype | None) -> Callable[[str], torch
     """
     packed = {name for name, weight in model.named_parameters() if not weight.is_floating_point()}
     patterns = [name.replace("*", ".*") for name in unwrap(model)._get_dtype_plan(dtype)]
-    return lambda name: None if name in packed else torch.float32 if any(re.search(x, name) for x in patterns) else dtype
+    return lambda name: (
+        None if name in packed else torch.float32 if any(re.search(x, name) for x in patterns) else dtype
+    )
 
 
 def cast_weights(model: Any, dtype: torch.dtype) -> None:

@@ -43,7 +43,7 @@ def nf4(outline: Any) -> Quantization:
     """QLoRA's settings. The head and the towers of this model, which needs no weights, stay as they are."""
     skipped = sorted({*get_keys_to_not_convert(outline), *find_towers(outline)})
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": skipped}
-    return BitsAndBytesConfig(load_in_4bit=True, **settings).to_dict()  # type: ignore[arg-type]
+    return BitsAndBytesConfig(load_in_4bit=True, **settings).to_dict()
 
 
 def four_bit_settings(file: Path) -> Quantization:

@@ -154,7 +154,7 @@ class ModelSource:
         return model
 
     def _load(self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[..., Any]) -> Any:
-        model, narrow, asked = self.given, None, lora and lora.base_dtype
+        model, narrow, asked = self.given, None, lora.base_dtype if lora else None
         if isinstance(model, str):
             auto, published, packing = self._auto_class, self.config.dtype, self._adapters_quantization(lora)
             if asked == "nf4" and not packing:
@@ -227,7 +227,7 @@ class ModelSource:
         if not self._adapter or (lora and lora.base_dtype not in (None, "nf4")):
             return None
         file = _find(self.name, self.revision, quantization.FILE)
-        return file and quantization.four_bit_settings(file)
+        return quantization.four_bit_settings(file) if file else None
 
     @cached_property
     def _adapter(self) -> SavedAdapter | None:

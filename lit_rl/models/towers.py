@@ -38,7 +38,7 @@ def find_towers(model: Any) -> Towers:
     text = model.get_decoder(), model.get_output_embeddings()
 
     def beside(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
-        found = {}
+        found: dict[str, nn.Module] = {}
         for name, part in module.named_children():
             if part in text or hasattr(part, "vocab_offset"):  # Gemma 3n embeds some ids outside its language model
                 continue

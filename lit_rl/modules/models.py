@@ -28,7 +28,7 @@ class Models:
         self.policy = self._source(settings.policy, "policy")
         require(
             settings.revision is None or (isinstance(settings.policy, str) and not Path(settings.policy).exists()),
-            f"revision {settings.revision!r} pins a model on the hub, but the policy is a folder or an object. Unset it.",
+            "revision pins a model on the hub, but the policy is a folder or an object. Unset it.",
         )
         self.critic = None if critic is None else self._source(critic, "critic")
         self.reference = None if settings.reference is None else self._source(settings.reference, REFERENCE)

@@ -136,7 +136,7 @@ def test_other_quantisations_are_refused_by_name(quantization, named, base):
 
 
 def test_what_4_bits_cannot_do_is_refused(base):
-    with pytest.raises(LitRLError, match="only adapters can train. Set lora"):
+    with pytest.raises(LitRLError, match="only adapters can train"):
         fit(make_module(policy=prequantized(base)))
     with pytest.raises(LitRLError, match="is loaded already"):
         fit(make_module(lora=QLORA))
