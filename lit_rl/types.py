@@ -137,7 +137,7 @@ class Step:
         system_index: The turn's place in its episode, from 0.
         turn_index: What a `StepOutput` must name to reward this turn: the turn's id if it has one, else its place.
         observation: What was new before the turn: the prompt, or the environment's last reply.
-        action: The turn's text, without special tokens.
+        action: The turn's text, without special tokens but with any reasoning in its tags.
         reward: The weighted sum of the turn's step rewards, or `None` if it got none.
         logprobs: The sampler's log-probability of each action token, if known.
         value: The critic's estimate before the turn's first token.
@@ -149,6 +149,9 @@ class Step:
         versions: For each action token, the rollouts that the weights which drew it had been trained on, if known.
         parent: The turn that this one continues, where that isn't the previous one, as when an agent goes back in its
             history. Its observation then follows that turn. With -1 it follows nothing, and is the whole context.
+        message: The turn as an assistant message: `content`, and any `reasoning_content`, `tool_calls` (in OpenAI's
+            layout, with `arguments` as a dict) and `invalid_tool_calls` (each with an `id` and an `error`).
+        reward_content: What reward functions get as its `content` in place of `action`, by a response template.
     """
 
     system_index: int
@@ -165,6 +168,8 @@ class Step:
     stop_reason: StopReason = StopReason.STOP_TOKEN
     versions: tuple[int, ...] | None = field(default=None, compare=False)
     parent: int | None = None
+    message: Message = field(default_factory=dict, hash=False)
+    reward_content: str | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from lit_rl.chat.clipping import clip
+from lit_rl.chat.parsing import ParsedTurn, TurnParser
 from lit_rl.chat.template import QUESTION, Template, text_of
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
@@ -64,11 +65,6 @@ class ChatFormat:
             ids |= {self._encode(end)[-1] for end in (self._template.turn_end, self._template.call_end) if end}
         return frozenset(ids)
 
-    @cached_property
-    def bare_prompt(self) -> str:
-        """The text of a one-question chat, for parsers that must see what the generation prompt opens."""
-        return self._template.render([QUESTION])
-
     def encode_prompt(self, prompt: Prompt, tools: list[dict] | None = None) -> list[int]:
         """The tokens that open an episode, through the generation prompt."""
         if isinstance(prompt, str) and not tools:
@@ -86,11 +82,13 @@ class ChatFormat:
         observation: Prompt,
         tools: list[dict] | None = None,
         limit: int | None = None,
+        message: Message | None = None,
     ) -> list[int]:
         """What follows `action_ids`: any end-of-turn marker that they lack, the observation, the generation prompt.
 
-        `history` is the opening and all earlier turns and replies, without the action just taken. Of an observation
-        that is far over `limit` tokens, only a start is given, which is still over it.
+        `history` is the opening and all earlier turns and replies, without the action just taken. That is `message`,
+        whose calls name the tool results that have only a `tool_call_id`. Of an observation that is far over `limit`
+        tokens, only a start is given, which is still over it.
         """
         if isinstance(history, str) and not tools:
             if not isinstance(observation, str):
@@ -99,7 +97,8 @@ class ChatFormat:
                     "Reply with text, or open with messages."
                 )
             return self._encode_continuation(clip(observation, limit, self._encode))
-        text = self._template.after_turn(_as_messages(history), _as_messages(observation), tools)
+        reply = _named(_as_messages(observation), message or {})
+        text = self._template.after_turn(_as_messages(history), reply, tools)
         ids = self._encode_continuation(clip(text, limit, self._encode))
         return ids[self._already_written(list(action_ids), ids) :]
 
@@ -121,6 +120,27 @@ class ChatFormat:
                 return ids[: place + 1]
         return ids + self._encode_continuation(template.call_end or template.turn_end)
 
+    def parse_turn(
+        self, ids: Sequence[int], before: Sequence[int], tools: list[dict] | None = None, calls_made: int = 0
+    ) -> ParsedTurn:
+        """Read a sampled turn into what a `Step` keeps of it: its text, and an assistant message.
+
+        Args:
+            ids: The turn.
+            before: The tokens that it follows, which may open it: its prompt, or just the last observation's.
+            tools: The schemas that the model was shown. They give the arguments their types.
+            calls_made: How many calls the episode has had. Their ids count on from there.
+        """
+        return self._parser.parse(list(ids), before, tools or [], calls_made)
+
+    def require_readable_calls(self) -> None:
+        """Raise unless a tool call, as the chat template writes it, can be read back."""
+        require(
+            self._unreadable_call is None,
+            f"This model writes tool calls in a format that lit_rl can't read: {self._unreadable_call!r}. "
+            "Pass a tokenizer whose response_template describes it.",
+        )
+
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         """The text of some tokens. Unless `keep_special`, it has no special tokens and no end-of-turn marker."""
         kept = [token for token in ids if keep_special or token not in self.turn_end_ids]
@@ -129,6 +149,22 @@ class ChatFormat:
     @cached_property
     def _template(self) -> Template:
         return Template(self.tokenizer, self.template_kwargs)
+
+    @cached_property
+    def _parser(self) -> TurnParser:
+        return TurnParser(self, self._template.header)
+
+    @cached_property
+    def _unreadable_call(self) -> str | None:
+        call = {"name": "look_up", "arguments": {"word": "tide"}}
+        parameters = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
+        tools = [
+            {"type": "function", "function": {"name": "look_up", "description": "Look.", "parameters": parameters}}
+        ]
+        calls = [{"id": "call00000", "type": "function", "function": call}]
+        ids = self.encode_action([], {"role": "assistant", "tool_calls": calls}, tools)
+        read = self.parse_turn(ids, (), tools).message.get("tool_calls")
+        return None if read == calls else self.decode(ids, keep_special=True)
 
     @cached_property
     def _encoder(self) -> Any:
@@ -251,12 +287,18 @@ class ChatFormat:
         return encoded["offset_mapping"]
 
 
-def extend(history: Prompt, action: str, observation: Prompt | None) -> Prompt:
+def extend(history: Prompt, action: str | Message, observation: Prompt | None) -> Prompt:
     """The history with one more turn and its reply. Text is concatenated; in a chat, a text reply is the user's."""
+    message = {"role": "assistant", "content": action} if isinstance(action, str) else action
     if isinstance(history, str) and not isinstance(observation, list):
-        return history + action + (observation or "")
+        return history + message["content"] + (observation or "")
     reply = [] if observation is None else _as_messages(observation)
-    return [*_as_messages(history), {"role": "assistant", "content": action}, *reply]
+    return [*_as_messages(history), message, *reply]
+
+
+def _named(reply: list[Message], turn: Message) -> list[Message]:
+    names = {call.get("id"): call.get("function", call).get("name") for call in turn.get("tool_calls") or ()}
+    return [{"name": names[m["tool_call_id"]], **m} if m.get("tool_call_id", "") in names else m for m in reply]
 
 
 def _as_messages(prompt: Prompt) -> list[Message]:

@@ -6,6 +6,7 @@ Templates are arbitrary programs, so everything here is found by rendering a mar
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from lit_rl.chat.parts import OPENER, TAGS
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message
 
 MARK = "Zq7mark7qZ"  # letters and digits survive a template's trimming and escaping
 QUESTION: Message = {"role": "user", "content": "Zq7question7qZ"}
 ANSWER: Message = {"role": "assistant", "content": MARK}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates variously call it
 RESULT: Message = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "Zq7result7qZ"}
 
 TOOLS_INSTRUCTION = """\
@@ -75,6 +78,16 @@ class Template:
             return after_call[max(after_call.find(self.call_end), 0) :]
         require(MARK in text, "The chat template leaves out assistant turns, so it can't hold an episode.")
         return text.rpartition(MARK)[2]
+
+    @cached_property
+    def header(self) -> str:
+        """What an assistant turn follows in a prompt, before any tag that opens it. Empty if nothing tells."""
+        try:
+            prompt = self.render([QUESTION]).rpartition(QUESTION["content"])[2]
+        except LitRLError:
+            return ""
+        header = re.split("|".join([OPENER, *map(re.escape, TAGS.values())]), prompt)[0]
+        return (header.removeprefix(self.turn_end) if self.turn_end else header).strip()
 
     @cached_property
     def turn_start(self) -> str:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lit_rl.background import resolve
-from lit_rl.chat import ChatFormat
-from lit_rl.envs.calls import read_calls
 from lit_rl.envs.protocol import Environment, EnvironmentFactory, StepResult
 from lit_rl.envs.tools import ToolEnvironment
 from lit_rl.errors import require
@@ -60,9 +58,9 @@ class Instance:
         lockstep = all(getattr(each, "lockstep", True) for each in (factory, self.exposed))
         return Opening(None if prompt is None else _checked_prompt(prompt, "What reset returns"), tools, lockstep)
 
-    def step(self, step: Step, chat: ChatFormat) -> StepResult:
+    def step(self, step: Step) -> StepResult:
         if isinstance(self.environment, ToolEnvironment):
-            return _checked_result(self.environment.answer(read_calls(chat, step.action_ids, self.environment.schemas)))
+            return _checked_result(self.environment.answer(step.message))
         return _checked_result(resolve(self.environment.step(step.action)))
 
     def reward_at_limit(self, reason: StopReason) -> float | None:

@@ -16,7 +16,6 @@ from typing import Any, Self
 
 from lit_rl.background import bypass_loop_if_blocked
 from lit_rl.chat import ChatFormat
-from lit_rl.envs.calls import require_readable_calls
 from lit_rl.envs.instance import Failure, Instance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
 from lit_rl.envs.quota import Quota
@@ -68,7 +67,7 @@ class EnvironmentPool:
     Args:
         factory: Makes one environment.
         limits: Gives `max_open`, the concurrency and the time-out.
-        chat: Reads tool calls from a turn's tokens.
+        chat: Must be able to read the calls, if there are tools.
         poll: Called often while waiting. It may raise, to abandon the rollout.
     """
 
@@ -85,8 +84,8 @@ class EnvironmentPool:
             "Pass the class itself, or functools.partial(the_class, its_arguments).",
         )
         if isinstance(factory, Tools):
-            require_readable_calls(chat)
-        self._factory, self._limits, self._chat, self._poll = factory, limits, chat, poll
+            chat.require_readable_calls()
+        self._factory, self._limits, self._poll = factory, limits, poll
         self._room = _OPEN if limits.max_open else Quota()
         self._slots: list[_Slot] = []
         self._calls: dict[int, _Call] = {}  # those yet to be answered
@@ -140,7 +139,7 @@ class EnvironmentPool:
 
     def step(self, place: int, step: Step) -> None:
         """Give an environment its turn. Gives a `StepResult`."""
-        self._call(place, partial(self._slots[place].instance.step, step, self._chat))
+        self._call(place, partial(self._slots[place].instance.step, step))
 
     def reward_at_limit(self, place: int, reason: StopReason) -> None:
         """Ask for the last reward of an episode that a limit ended. Gives a number or `None`."""

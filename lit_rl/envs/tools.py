@@ -1,5 +1,6 @@
 """Python functions as an environment."""
 
+import copy
 import inspect
 import json
 from collections.abc import Callable
@@ -8,11 +9,11 @@ from types import MethodType
 from typing import Any
 
 from lit_rl.background import resolve
-from lit_rl.envs.calls import Call, Calls, Malformed, parse_calls
+from lit_rl.chat.parsing import calls_in, read_text
 from lit_rl.envs.protocol import StepResult
 from lit_rl.envs.schemas import describe, fit_arguments
 from lit_rl.errors import require
-from lit_rl.types import Prompt
+from lit_rl.types import Message, Prompt
 
 
 class Tools:
@@ -71,15 +72,15 @@ class ToolEnvironment:
         return resolve(self.owner.reset(row, seed)) if hasattr(self.owner, "reset") else None
 
     def step(self, text: str) -> StepResult:
-        return self.answer(parse_calls(text))
+        return self.answer(read_text(text, self.schemas, self._calls_made))
 
     def close(self) -> None:
         if hasattr(self.owner, "close"):
             resolve(self.owner.close())
 
-    def answer(self, calls: Calls) -> StepResult:
+    def answer(self, turn: Message) -> StepResult:
         """Run a turn's calls in order, until one ends the episode. Their rewards add up."""
-        if not calls:
+        if not (calls := calls_in(turn)):
             return StepResult(None, done=True)
         messages, reward, turn_id = [], None, None
         for call in calls:
@@ -87,8 +88,8 @@ class ToolEnvironment:
             messages.append(
                 {
                     "role": "tool",
-                    "name": call.name if isinstance(call, Call) else "unknown",
-                    "tool_call_id": f"call{self._calls_made:05}",  # Mistral's templates want nine characters
+                    "name": call["function"]["name"] if "function" in call else "unknown",
+                    "tool_call_id": call["id"],
                     "content": _as_text(result.observation),
                 }
             )
@@ -99,14 +100,15 @@ class ToolEnvironment:
                 break
         return StepResult(messages, reward, result.done, turn_id)
 
-    def _run(self, call: Call | Malformed) -> StepResult:
-        if isinstance(call, Malformed):
-            return StepResult(f"Error: the tool call is malformed: {call.problem}.")
-        schema = next((schema for schema in self.schemas if schema["function"]["name"] == call.name), None)
+    def _run(self, call: dict[str, Any]) -> StepResult:
+        if "error" in call:
+            return StepResult(f"Error: the tool call is malformed: {call['error']}.")
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        schema = next((schema for schema in self.schemas if schema["function"]["name"] == name), None)
         if schema is None:
-            return StepResult(f"Error: there is no tool {call.name!r}. The tools are {list(self.functions)}.")
-        try:
-            value = resolve(self.functions[call.name](**fit_arguments(call.arguments, schema)))
+            return StepResult(f"Error: there is no tool {name!r}. The tools are {list(self.functions)}.")
+        try:  # the episode keeps the call, so the tool gets a copy
+            value = resolve(self.functions[name](**fit_arguments(copy.deepcopy(arguments), schema)))
         except (Exception, SystemExit) as error:
             return StepResult(f"Error: {type(error).__name__}: {error}")
         return value if isinstance(value, StepResult) else StepResult(value)

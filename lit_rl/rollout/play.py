@@ -7,11 +7,13 @@ from dataclasses import replace
 from math import inf
 
 from lit_rl.chat import ChatFormat, PromptTooLong, extend
+from lit_rl.chat.parsing import calls_in
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs import EpisodeLimits, StepResult
 from lit_rl.envs.instance import Failure, Opening
 from lit_rl.errors import require
 from lit_rl.keys import Key
+from lit_rl.observation import tools_of
 from lit_rl.samplers import Completion, Request
 from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
 
@@ -33,13 +35,11 @@ class Play:
         self.history: Prompt = episode.prompt
         self.observation: Prompt = episode.prompt
         self.observation_ids: tuple[int, ...] = ()
-        self.tools: list[dict] | None = None
+        self.context: tuple[int, ...] = ()  # every token after the prompt
+        self.tools = tools_of(episode.sample)
+        self.calls_made = 0
         self.step_outputs: list[StepOutput] = []
         self.has_environment = self.over = False
-
-    @property
-    def context(self) -> tuple[int, ...]:
-        return self.episode.context_ids + self.observation_ids
 
     def begin(self, opening: Opening | Failure) -> None:
         """Take the environment's opening. An episode that gets none is a single turn."""
@@ -50,9 +50,9 @@ class Play:
         with self._failing_alone():
             prompt = self.history = self.observation = opening.prompt or self.episode.prompt
             require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
-            self.tools = opening.tools
+            self.tools = opening.tools or tools_of(replace(self.episode.sample, prompt=prompt))
             try:
-                ids = tuple(self.chat.encode_prompt(prompt, opening.tools))
+                ids = tuple(self.chat.encode_prompt(prompt, self.tools))
             except PromptTooLong:
                 ids = ()
             self.episode = replace(self.episode, prompt=prompt, prompt_ids=ids)
@@ -70,12 +70,16 @@ class Play:
     def act(self, completion: Completion) -> None:
         """Take the sampled turn."""
         index = len(self.episode.steps)
+        before = self.observation_ids if index else self.episode.prompt_ids
+        turn = self.chat.parse_turn(completion.tokens, before, self.tools, self.calls_made)
+        self.calls_made += len(calls_in(turn.message))
+        self.context += completion.tokens
         step = Step(
             system_index=index,
             turn_index=index,
             observation=self.observation,
             observation_ids=self.observation_ids,
-            action=self.chat.decode(completion.tokens),
+            **turn._asdict(),
             action_ids=completion.tokens,
             logprobs=completion.logprobs,
             entropies=completion.entropies,
@@ -139,9 +143,10 @@ class Play:
     def _read(self, step: Step, observation: Prompt) -> None:
         room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
         limit = None if room == inf else int(room)
-        ids = self.chat.encode_observation(self.history, step.action_ids, observation, self.tools, limit)
-        self.history = extend(self.history, step.action, observation)
+        ids = self.chat.encode_observation(self.history, step.action_ids, observation, self.tools, limit, step.message)
+        self.history = extend(self.history, step.message, observation)
         self.observation, self.observation_ids = observation, tuple(ids)
+        self.context += self.observation_ids
         if len(ids) > (self.limits.max_observation_tokens or self.max_tokens):
             self._end(StopReason.OBSERVATION_TOO_LONG)
         elif len(self.episode.prompt_ids) + len(self.context) >= self.max_tokens:

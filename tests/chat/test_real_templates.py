@@ -8,8 +8,6 @@ from transformers import AutoTokenizer
 
 from lit_rl.chat import ChatFormat, extend
 from lit_rl.envs import Tools
-from lit_rl.envs.calls import require_readable_calls
-from lit_rl.errors import LitRLError
 from tests.tiny import make_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -59,19 +57,9 @@ def test_tools_and_their_results_reach_the_model(name):
     assert ("Snow" in text, "Rain" in text, "Zq7" in text) == (True, False, False)
 
 
-@pytest.mark.parametrize("name", READABLE)
+@pytest.mark.parametrize("name", READABLE + NEED_A_RESPONSE_TEMPLATE)
 def test_calls_in_the_common_formats_are_read(name):
-    assert require_readable_calls(ChatFormat(tokenizer_for(name))) is None
-
-
-@pytest.mark.parametrize("name", NEED_A_RESPONSE_TEMPLATE)
-def test_other_formats_are_refused_until_the_tokenizer_has_a_response_template(name):
-    from trl import add_response_schema
-
-    tokenizer = tokenizer_for(name)
-    with pytest.raises(LitRLError, match="response_template"):
-        require_readable_calls(ChatFormat(tokenizer))
-    require_readable_calls(ChatFormat(add_response_schema(tokenizer)))
+    assert ChatFormat(tokenizer_for(name)).require_readable_calls() is None
 
 
 def test_smollm2_turn_by_turn_is_the_whole_conversation():

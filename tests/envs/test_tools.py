@@ -97,9 +97,11 @@ def test_each_episode_has_its_own_object_through_the_pool():
     tokenizer.add_special_tokens({"extra_special_tokens": ["<tool_call>", "</tool_call>"]})
     tools, one = Tools(Counter, {"goal": 2}), call("add", amount=1)
     turns = [one * 3, one + call("nothing") + "<|im_end|>", "No call.<|im_end|>"]
-    with EnvironmentPool(tools, EpisodeLimits(), ChatFormat(tokenizer)) as pool:
+    chat = ChatFormat(tokenizer)
+    messages = [chat.parse_turn(tokenizer.encode(turn), (), tools.schemas).message for turn in turns]
+    with EnvironmentPool(tools, EpisodeLimits(), chat) as pool:
         assert reset(pool, [({"start": 0}, 0)] * 3) == [Opening("Count.", tools.schemas)] * 3
-        results = step(pool, {i: Step(0, action_ids=tuple(tokenizer.encode(turn))) for i, turn in enumerate(turns)})
+        results = step(pool, {i: Step(0, message=message) for i, message in enumerate(messages)})
     assert [(result.reward, result.done) for result in results.values()] == [(1.0, True), (0.5, False), (None, True)]
     assert contents(results[0]) == ["1", "2"]
     assert [(counter.count, counter.closed) for counter in pool.environments] == [(2, True), (1, True), (0, True)]

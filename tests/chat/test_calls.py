@@ -1,10 +1,12 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl.chat import ChatFormat
+from lit_rl.chat.parsing import calls_in, read_text
 from lit_rl.envs import EpisodeLimits, Tools
-from lit_rl.envs.calls import Call, Malformed, parse_calls, read_calls
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError
 from tests.tiny import make_tokenizer
@@ -19,6 +21,15 @@ OWN_FORMAT = (
 
 
 def f(x: str): ...
+
+
+def functions(message):
+    """Each call's name and arguments, or `None` if it is malformed."""
+    return [call.get("function") for call in calls_in(message)]
+
+
+def parse_calls(text, tools=()):
+    return functions(read_text(text, list(tools)))
 
 
 @pytest.mark.parametrize(
@@ -40,14 +51,14 @@ def f(x: str): ...
     ],
 )
 def test_the_common_formats(text, count):
-    assert parse_calls(text) == [Call("f", {"x": "1"})] * count
+    assert parse_calls(text) == [json.loads(JSON)] * count
 
 
 @pytest.mark.parametrize(
     "body", ["", JSON[:-3], "[1]", '{"name": "f", "arguments": [1]}', "<function=f><parameter=x>1"]
 )
 def test_a_malformed_call_spares_its_neighbour(body):
-    assert [type(call) for call in parse_calls(f"<tool_call>{body}</tool_call>{XML}")] == [Malformed, Call]
+    assert parse_calls(f"<tool_call>{body}</tool_call>{XML}") == [None, json.loads(JSON)]
 
 
 @given(st.lists(st.sampled_from([JSON, "[ARGS]", "<function=f>", "<parameter=", "null", *'{}[]":,f ']), max_size=8))
@@ -71,8 +82,8 @@ def test_another_format_is_refused_until_the_tokenizer_describes_it():
     EnvironmentPool(tools, EpisodeLimits(), chat)
 
     def read(text):
-        return read_calls(chat, tokenizer.encode(text), tools.schemas)
+        return functions(chat.parse_turn(tokenizer.encode(text), (), tools.schemas).message)
 
-    assert read(f"So <<{JSON}>><|im_end|>") == [Call("f", {"x": "1"})]
+    assert read(f"So <<{JSON}>><|im_end|>") == [json.loads(JSON)]
     assert read("No call.<|im_end|>") == []
-    assert [type(call) for call in read("<<{oops>>")] == [Malformed]
+    assert read("<<{oops>>") == [None]

@@ -1,0 +1,92 @@
+"""Splitting a turn's text into thoughts, tool calls and words, by the markers of the families that lit_rl knows."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lit_rl.chat.calls import BARE_JSON, CHANNELS, FORMATS, Calls
+
+TAGS = {  # around reasoning
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",  # Mistral
+    "<|channel>thought": "<channel|>",  # Gemma 4
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",  # Kimi
+    "<|START_THINKING|>": "<|END_THINKING|>",  # Command
+}
+HEADERS = {  # of a message that holds reasoning. Their ends also end other messages, so alone they say nothing.
+    "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
+    "<|content_thinking|>": "<|end_message|>",  # Inkling
+    " to=self<|message|>": "<|eom|>",  # Muse
+}
+CLOSERS = TAGS | HEADERS
+OPENER = "|".join(map(re.escape, CLOSERS))
+_OTHER_HEADERS = r"(?:<\|end\|>)?<\|start\|>assistant| to=user<\|message\|>|<\|channel\|>[^<]*(?:<\|message\|>)?"
+_MARKERS = [OPENER, *map(re.escape, TAGS.values()), *(each.opener for each in FORMATS), _OTHER_HEADERS]
+_NEXT_MARKER = re.compile("|".join(_MARKERS))
+_ENDING = re.compile("|".join([*map(re.escape, CLOSERS.values()), *(each.closer for each in FORMATS if each.closer)]))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a turn. A thought's `text` has its tags, and its `inner` text hasn't."""
+
+    kind: Literal["thought", "calls", "words", "header"]
+    text: str
+    inner: str = ""
+    calls: Calls = field(default_factory=list)
+    closed: bool = True
+    keeps_markers: bool = False
+
+
+def split(text: str, bare_calls: bool = False) -> list[Part]:
+    """The parts, which join to the text. With `bare_calls`, a turn that is just JSON with a name is a call."""
+    parts: list[Part] = []
+    for part in _scan(text, bare_calls):
+        if part.text in TAGS.values() and not any(each.kind == "thought" for each in parts):
+            thought = "".join(each.text for each in parts)  # it was never opened, so it is all that came before
+            parts = [Part("thought", thought + part.text, thought, keeps_markers=True)]
+        else:
+            parts.append(part)
+    return parts
+
+
+def after_reasoning(text: str) -> str | None:
+    """What follows the last thought, less one that is left open. `None` if the text has no thought."""
+    parts = split(text)
+    if not any(part.kind == "thought" for part in parts):
+        return None
+    start = max((place for place, part in enumerate(parts) if part.kind == "thought" and part.closed), default=0)
+    return "".join(part.text for part in parts[start:] if part.kind != "thought").lstrip()
+
+
+def is_closer(token: str) -> bool:
+    return bool(_ENDING.fullmatch(token))
+
+
+def _scan(text: str, bare_calls: bool) -> Iterator[Part]:
+    start = 0
+    while start < len(text):
+        marker = _NEXT_MARKER.search(text, start)
+        end = marker.start() if marker else len(text)
+        if bare_calls and re.match(BARE_JSON.opener, text[start:end].lstrip(), re.DOTALL):
+            calls, end = BARE_JSON.read(text, text.index("{", start))
+            part = Part("calls", text[start:end], calls=calls)
+        else:
+            part = _part_at(text, marker) if marker and end == start else Part("words", text[start:end])
+        yield part
+        start += len(part.text)
+
+
+def _part_at(text: str, marker: re.Match) -> Part:
+    start = marker.start()
+    if closer := CLOSERS.get(marker[0]):
+        inner, closed, _ = text[marker.end() :].partition(closer)
+        return Part("thought", marker[0] + inner + closed, inner, closed=bool(closed), keeps_markers=True)
+    for each in FORMATS:
+        if re.compile(each.opener).match(text, start):
+            calls, end = each.read(text, start)
+            # Without its markers, a channel's header would run together with the arguments.
+            return Part("calls", text[start:end], calls=calls, keeps_markers=each is CHANNELS)
+    return Part("words", marker[0], keeps_markers=True) if marker[0] in TAGS.values() else Part("header", marker[0])
