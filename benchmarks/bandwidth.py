@@ -1,6 +1,6 @@
 """The bytes that decoding must read."""
 
-from lit_rl.models.memory import cached_bytes
+from lit_rl.models.layers import cached_bytes
 from lit_rl.models.network import blocks_of
 
 

@@ -14,7 +14,7 @@ from lit_rl.functional import KLKind, kl_penalty, value_loss
 from lit_rl.objectives import Objective
 from lit_rl.types import REFERENCE, Rollout
 
-__all__ = ["LossTerm", "MicroBatch"]
+__all__ = ["LossTerm", "MicroBatch", "RouterBalance"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class MicroBatch:
         rollout: All the step's episodes.
         rows: The places of these among them.
         mask: The tokens that count.
-        scores: The policy's present `logprobs`, and its `entropy` and `values` if a term needs them, with gradients.
+        scores: The policy's present `logprobs`, and its other scores that a term needs, with gradients.
     """
 
     rollout: Rollout
@@ -50,6 +50,11 @@ class MicroBatch:
     @property
     def values(self) -> Tensor:
         return self._needed(self.scores, "values")
+
+    @property
+    def router_balance(self) -> Tensor:
+        """At each token, the balance loss of its episode."""
+        return self._needed(self.scores, "router_balance")
 
     @property
     def old_logprobs(self) -> Tensor:
@@ -77,7 +82,7 @@ class LossTerm(ABC):
 
     Attributes:
         weight: Multiplies the term. It is read at each step, and at 0 the term is left out.
-        needs: Any of "entropy", "values" (PPO's) and "reference", beside the log-probabilities.
+        needs: Any of "entropy", "values" (PPO's), "router_balance" and "reference", beside the log-probabilities.
         models: Frozen models that score the policy's tokens, by name. Each is a hub id, a folder or a model object.
     """
 
@@ -138,6 +143,21 @@ class Entropy(LossTerm):
 
     def __call__(self, batch: MicroBatch) -> Tensor:
         return -batch.entropy
+
+
+@dataclass
+class RouterBalance(LossTerm):
+    """Has a mixture of experts spread each episode's tokens, its prompt's too, evenly over the experts.
+
+    Args:
+        weight: What transformers calls `router_aux_loss_coef`.
+    """
+
+    weight: float = 0.001
+    needs = ("router_balance",)
+
+    def __call__(self, batch: MicroBatch) -> Tensor:
+        return batch.router_balance
 
 
 @dataclass

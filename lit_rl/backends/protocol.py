@@ -17,24 +17,45 @@ Draws = tuple[Tensor, Tensor, Tensor]  # each row's token, its log-probability, 
 
 @dataclass(frozen=True)
 class Layer:
-    """One attention layer's settings. Compiled blocks share their code, so there its `index` is `None`."""
+    """One attention layer's settings. Compiled blocks share their code, so there its `index` is `None`.
+
+    `sinks` has a score for each query head, which joins the softmax as a key without a value would.
+    """
 
     index: int | None
     scale: float
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = None
+
+    @property
+    def ordinary(self) -> bool:
+        """Whether its softmax is the one that fused kernels take."""
+        return self.softcap is None and self.sinks is None
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
+    def drain(self, outputs: Tensor, masses: Tensor) -> Tensor:
+        """What the sinks leave of `[..., heads, dim]` outputs, whose scores have the log-sum-exps `[..., heads, 1]`."""
+        return outputs if self.sinks is None else (outputs * (masses - self.sinks[:, None]).sigmoid()).to(outputs.dtype)
+
 
 class AttentionCall(NamedTuple):
-    """What a layer hands to attention for one token, which shows the shapes and types that it needs."""
+    """What a layer hands to attention for one token, which shows the shapes and types that it needs.
+
+    `owner` is the index of the layer that made the keys and values: its own, or an earlier one's.
+    """
 
     layer: Layer
     query: Tensor
     key: Tensor
     value: Tensor
+    owner: int | None
+
+    @property
+    def owns(self) -> bool:
+        return self.owner == self.layer.index
 
 
 @dataclass(frozen=True)
@@ -122,6 +143,15 @@ class Cache(Protocol):
         """The pass that feeds each row one token."""
 
 
+class Pages(Cache, Protocol):
+    """A `Cache` whose passes are one row, which holds the branches' tokens in order and then perhaps padding."""
+
+    prefill_tokens: int
+
+    def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Layout]:
+        """With at `most` so many tokens of each branch, and `prefill_tokens` in a pass."""
+
+
 class Backend(Protocol):
     """The operations that differ by hardware. `Portable` does each in plain torch, and the others build on it.
 
@@ -186,6 +216,9 @@ class Backend(Protocol):
 
     def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
         """A cache for these layers, whose branches will have at most this `size`."""
+
+    def pages(self, calls: Sequence[AttentionCall], tokens: int) -> Pages:
+        """Likewise, and paged."""
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
         """Faster forwards for a frozen model, until its weights change. Only `blocks` are given a `Cache`'s layouts."""

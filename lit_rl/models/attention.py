@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 from lit_rl.backends.portable.attention import TreeLayout
 from lit_rl.backends.protocol import AttentionCall, Forwards, Layer, Layout
 from lit_rl.backends.tree import PrefixTree
+from lit_rl.models.routers import recording
 
 IMPLEMENTATION = "lit_rl"
 
@@ -41,24 +42,26 @@ def standing_in(forwards: Forwards) -> Iterator[None]:
                 vars(part)["forward"] = own
 
 
-def hidden_states(model: Any, layout: Layout) -> Tensor:
-    """The last layer's output, `[tokens, width]`."""
+def run_body(model: Any, layout: Layout, routers: bool = False) -> Any:
+    """The outputs of all but the head. A layout for a hybrid model brings the `states` of its recurrent layers."""
     inputs = {"input_ids": layout.ids, "position_ids": layout.positions, "attention_mask": torch.ones_like(layout.ids)}
+    states = {"cache": layout.states, "use_cache": True} if hasattr(layout, "states") else {"use_cache": False}
     with layout_attention(model):
-        return model.base_model(**inputs, use_cache=False, layout=layout).last_hidden_state.flatten(0, 1)
+        return model.base_model(**inputs, **states, **recording(model, routers), layout=layout)
 
 
 @torch.no_grad()
 def attention_calls(model: Any) -> list[AttentionCall]:
     """What each layer hands to attention, found by running one token."""
-    calls = []
+    calls: list[AttentionCall] = []
 
     class Recorder(TreeLayout):
         def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            calls.append(AttentionCall(layer, query, key, value))
+            owner = next((call.owner for call in calls if call.value is value), layer.index)
+            calls.append(AttentionCall(layer, query, key, value, owner))
             return super().attend(layer, query, key, value)
 
-    hidden_states(model, Recorder(PrefixTree([(0,)]), model.device))
+    run_body(model, Recorder(PrefixTree([(0,)]), model.device))
     return calls
 
 
@@ -76,10 +79,8 @@ def _attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if s_aux is not None:  # in bf16, their effect is too small for the start-up check to see
-        raise NotImplementedError("its attention has sinks")
     index = None if torch.compiler.is_compiling() else module.layer_idx
-    layer = Layer(index, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    layer = Layer(index, scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     return layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from lit_rl.backends.portable import Portable
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import LitRLError, summarise
 from lit_rl.models.attention import attention_calls
+from lit_rl.models.layers import caching_layers
 from lit_rl.models.lora import unwrap
 from lit_rl.models.network import Network
 from lit_rl.ranks import Ranks
@@ -20,10 +20,19 @@ Fault = Callable[[], str | None]  # runs something, and says how its result is w
 
 
 def plain_by_design(model: Any) -> bool:
-    """Whether the model is an encoder-decoder or has recurrent layers, which the tuned path doesn't cover."""
-    return model.config.is_encoder_decoder or any(
-        hasattr(layer, "recurrent_states") for layer in DynamicCache(config=model.config).layers
-    )
+    """Whether the model is an encoder-decoder or has no attention at all, which the tuned path doesn't cover."""
+    return model.config.is_encoder_decoder or not caching_layers(model.config)
+
+
+def describe_path(policy: Network, asked_for_plain: bool) -> str:
+    name, backend = type(unwrap(policy.model)).__name__, policy.backend.name
+    if policy.tuned:
+        hybrid = "" if policy.packed else " Its recurrent layers are trained on padded batches."
+        return f"{name} takes the tuned path, on the {backend} back end.{hybrid}"
+    if asked_for_plain:
+        return f"{name} takes the plain path, as `plain` is set."
+    reason = "covers only decoders with attention" if plain_by_design(policy.model) else "failed its start-up check"
+    return f"{name} takes the plain path, as the tuned one {reason}."
 
 
 @torch.no_grad()
@@ -41,8 +50,8 @@ def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
         with torch.autocast(backend.device.type, autocast, enabled=bool(autocast)):
             windows = {call.layer.index: call.layer.window for call in attention_calls(inner)}
         # A window is far wider than the probe episodes, so ask the layers whether they know of theirs.
-        sliding = DynamicCache(config=model.config).is_sliding
-        if sliding != [windows.get(index, 0) is not None for index in range(len(sliding))]:
+        layers = caching_layers(model.config).items()
+        if any(layer.is_sliding != (windows.get(index, 0) is not None) for index, layer in layers):
             return "it limits attention in a way that it doesn't report"
         found = Network(model, backend, tuned=True)(episodes, autocast=autocast).logprobs
         return logprob_gap(found, expected, tolerance(model, autocast))

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lit_rl.models.layers import cached_bytes
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.network import blocks_of
+from lit_rl.models.routers import experts_per_token
 
 USABLE = 0.85  # of a device's free memory. The rest is for fragments, workspaces and what the estimate misses
 TOKEN_STEP, MOST_TOKENS = 512, 16_384  # larger micro-batches are no faster
@@ -108,17 +110,9 @@ def footprint(
     )
 
 
-def cached_bytes(config: Any, itemsize: int) -> int:
-    """The size of one token's keys and values, over all layers."""
-    config = config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_dim * itemsize
-
-
 def _activations(model: Any, width: int, recompute: bool) -> float:
     config = model.config.get_text_config()
-    experts = getattr(config, "num_experts_per_tok", None) or 1
+    experts = experts_per_token(config) or 1
 
     def features(block: Any) -> int:
         matrices = (weight for name, weight in block.named_parameters() if weight.ndim > 1 and "lora_" not in name)

@@ -14,11 +14,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lit_rl.backends.hooks import hooked
 from lit_rl.backends.protocol import Backend, Forwards, LogitShape
 from lit_rl.backends.tree import PrefixTree
+from lit_rl.errors import require
 from lit_rl.functional import entropy_from_logits
-from lit_rl.models.attention import hidden_states, layout_attention, standing_in
+from lit_rl.models.attention import layout_attention, run_body, standing_in
+from lit_rl.models.layers import has_states
 from lit_rl.models.lora import unwrap
-from lit_rl.models.padded import distinct, forward_padded
+from lit_rl.models.padded import Pass, distinct, forward_padded
 from lit_rl.models.precision import fp32_layers
+from lit_rl.models.routers import balance_losses
 from lit_rl.types import Episode
 
 HOOKED_HEAD_LOGITS = 2**26  # at a time
@@ -30,6 +33,7 @@ class Scores(NamedTuple):
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
     values: Tensor | None = None
+    router_balance: Tensor | None = None  # its episode's, at each token
 
 
 class ValueHead(nn.Module):
@@ -56,7 +60,13 @@ class Network(nn.Module):
         tuned: Whether to score on the tuned path.
         value_head: Whether to estimate values.
         recompute: Whether to recompute each block's activations in backward instead of keeping them.
+
+    Attributes:
+        packed: Whether episodes share a row. A recurrent layer would run from one into the next.
+        routers: Whether to find each episode's balance loss.
     """
+
+    routers = False
 
     def __init__(
         self, model: Any, backend: Backend, tuned: bool, value_head: bool = False, recompute: bool = False
@@ -64,7 +74,7 @@ class Network(nn.Module):
         super().__init__()
         self.model = model
         self.backend = backend
-        self.tuned = tuned
+        self.tuned, self.packed = tuned, tuned and not has_states(model.config)
         self.recompute = recompute
         head = unwrap(model).get_output_embeddings().weight
         self.value_head = ValueHead(head.shape[1], head.device) if value_head else None
@@ -96,19 +106,15 @@ class Network(nn.Module):
             standing_in(self._stand_ins(model, autocast)),
             torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False),
         ):
-            if not self.tuned:
-                logits, hidden = forward_padded(model, episodes, device)
-                tokens = torch.tensor([token for episode in episodes for token in episode.action_ids], device=device)
-                scores = _from_logits(logits.float() / temperature, tokens, entropy) if logprobs else (None, None)
-                return Scores(scores[0], scores[1], self._values(hidden))
-            hidden, tokens, index = self._forward_packed(model, episodes, device, pad_to or self.backend.length_unit)
-            scores = self._score(model, hidden, tokens, temperature, entropy) if logprobs else (None, None)
-            return Scores(*(x if x is None else x.index_select(0, index) for x in (*scores, self._values(hidden))))
+            if self.packed:
+                run = self._forward_packed(model, episodes, device, pad_to or self.backend.length_unit)
+            else:
+                run = forward_padded(model, episodes, device, head=not self.tuned, routers=self.routers)
+            scores = (*(self._score(model, run, temperature, entropy) if logprobs else (None, None)), self._values(run))
+        fanned = (x if x is None or run.fan_out is None else x.index_select(0, run.fan_out) for x in scores)
+        return Scores(*fanned)._replace(router_balance=self._router_balance(run, episodes))
 
-    def _forward_packed(
-        self, model: Any, episodes: Sequence[Episode], device: torch.device, unit: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The head's input and the token for each distinct action, and which of those each action token is."""
+    def _forward_packed(self, model: Any, episodes: Sequence[Episode], device: torch.device, unit: int) -> Pass:
         # An episode's last token predicts nothing, so it isn't fed.
         tree = PrefixTree([episode.prompt_ids + episode.context_ids[:-1] for episode in episodes])
         actions = [
@@ -122,12 +128,13 @@ class Network(nn.Module):
         places, tokens = torch.tensor(unique, device=device).T
         tree.read = sorted({place for place, _ in unique})
         tree.pad(unit)
-        return hidden_states(model, self.backend.tree(tree)).index_select(0, places), tokens, index
+        outputs = run_body(model, self.backend.tree(tree), self.routers)
+        return Pass(outputs, tree.paths, outputs.last_hidden_state[0].index_select(0, places), tokens, index)
 
-    def _score(
-        self, model: Any, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        head, shape = model.get_output_embeddings(), LogitShape.of(model)
+    def _score(self, model: Any, run: Pass, temperature: float, entropy: bool) -> tuple[Tensor, Tensor | None]:
+        if run.logits is not None:
+            return _from_logits(run.logits.float() / temperature, run.tokens, entropy)
+        head, shape, hidden, tokens = model.get_output_embeddings(), LogitShape.of(model), run.hidden, run.tokens
         if not hooked(head):
             return self.backend.score(head, shape, hidden, tokens, temperature, entropy)
 
@@ -135,23 +142,31 @@ class Network(nn.Module):
             return _from_logits(shape.apply(head(hidden).float(), temperature), tokens, entropy)
 
         size = max(1, HOOKED_HEAD_LOGITS // len(head.weight))
-        run = partial(checkpoint, by_calling_it, use_reentrant=False) if len(hidden) > size else by_calling_it
-        logprobs, entropies = zip(*map(run, hidden.split(size), tokens.split(size)), strict=True)
+        score = partial(checkpoint, by_calling_it, use_reentrant=False) if len(hidden) > size else by_calling_it
+        logprobs, entropies = zip(*map(score, hidden.split(size), tokens.split(size)), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
 
-    def _values(self, hidden: Tensor) -> Tensor | None:
-        return None if self.value_head is None else self.value_head(hidden)
+    def _values(self, run: Pass) -> Tensor | None:
+        return None if self.value_head is None else self.value_head(run.hidden)
+
+    def _router_balance(self, run: Pass, episodes: Sequence[Episode]) -> Tensor | None:
+        if not self.routers:
+            return None
+        logits = getattr(run.outputs, "router_logits", None) or ()
+        require(logits, f"{type(unwrap(self.model)).__name__} records no router's logits. Remove RouterBalance.")
+        losses = balance_losses(self.model.config, logits, run.paths)
+        return torch.cat([loss.expand(len(each.action_ids)) for loss, each in zip(losses, episodes, strict=True)])
 
     def _stand_ins(self, model: Any, autocast: torch.dtype | None) -> Forwards:
         """Forwards that are faster or checkpointed. transformers checkpoints only in training mode, with dropout."""
         blocks = self.blocks()
         forwards = fp32_layers(model, autocast) | (
-            self.backend.stand_ins(model, blocks, autocast) if self.tuned else {}
+            self.backend.stand_ins(model, blocks if self.packed else (), autocast) if self.tuned else {}
         )
         inner = {part: forward for part, forward in forwards.items() if part not in blocks}
 
         def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # in backward too
-            with layout_attention(model) if self.tuned else nullcontext(), standing_in(inner):
+            with layout_attention(model) if self.packed else nullcontext(), standing_in(inner):
                 return forward(*args, **kwargs)
 
         for block in blocks if self.recompute and torch.is_grad_enabled() else ():

@@ -97,8 +97,12 @@ class Networks(nn.Module):
         return self.frozen.get(REFERENCE)
 
     @property
-    def packed(self) -> bool:
+    def tuned(self) -> bool:
         return all(network.tuned for network in filter(None, (self.policy, self.critic, *self._copies)))
+
+    @property
+    def packed(self) -> bool:
+        return all(network.packed for network in filter(None, (self.policy, self.critic, *self._copies)))
 
     @property
     def value_head(self) -> nn.Module | None:

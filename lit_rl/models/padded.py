@@ -1,13 +1,34 @@
-"""The plain path: padded batches through the model's own forward. It suits any model, and checks the tuned one."""
+"""Padded batches through the model's own forward. That suits any model, and checks the tuned path."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from lit_rl.models.routers import recording
 from lit_rl.types import Episode
+
+
+class Pass(NamedTuple):
+    """A model's forward pass over some episodes, padded or packed.
+
+    Attributes:
+        outputs: The model's.
+        paths: For each episode, the places of its tokens among all that were fed.
+        hidden: The head's input before each of `tokens`.
+        tokens: The actions to score.
+        fan_out: Which of those each action token is, if episodes share some.
+        logits: The head's output for `hidden`, if it has run.
+    """
+
+    outputs: Any
+    paths: Sequence[Sequence[int]]
+    hidden: Tensor
+    tokens: Tensor
+    fan_out: Tensor | None = None
+    logits: Tensor | None = None
 
 
 def pad(
@@ -36,24 +57,35 @@ def encode(model: Any, prompts: Sequence[tuple[int, ...]], device: torch.device)
     return model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[index], mask[index]
 
 
-def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The logits and the head's input before each action token, `[actions, vocabulary]` and `[actions, width]`."""
+def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device, head: bool, routers: bool) -> Pass:
+    """The whole model, or without `head` all but that, on a row for each episode."""
     seq2seq = model.config.is_encoder_decoder
     openings = [(model.config.decoder_start_token_id,) if seq2seq else e.prompt_ids for e in episodes]
     pairs = list(zip(openings, episodes, strict=True))
-    ids, mask = pad([(*opening, *e.context_ids[:-1]) for opening, e in pairs], device)
+    rows = [(*opening, *e.context_ids[:-1]) for opening, e in pairs]
+    ids, mask = pad(rows, device)
     keep = pad([(*[0] * (len(opening) - 1), *e.action_mask) for opening, e in pairs], device)[0].bool()
-    inputs: dict[str, Any]
+    tokens = torch.tensor([token for episode in episodes for token in episode.action_ids], device=device)
+    paths = [range(row * ids.shape[1], row * ids.shape[1] + len(fed)) for row, fed in enumerate(rows)]
+    inputs: dict[str, Any] = {"use_cache": False, **recording(model, routers)}
+    if not head:  # no token sees the padding after it, and a mask would take tokens × tokens
+        outputs = model.base_model(input_ids=ids, **inputs)
+        return Pass(outputs, paths, outputs.last_hidden_state[keep], tokens)
     if seq2seq:
         encoded, encoder_mask = encode(model, [e.prompt_ids for e in episodes], device)
-        inputs = {"encoder_outputs": BaseModelOutput(encoded), "attention_mask": encoder_mask, "decoder_input_ids": ids}
+        inputs |= {
+            "encoder_outputs": BaseModelOutput(encoded),
+            "attention_mask": encoder_mask,
+            "decoder_input_ids": ids,
+        }
     else:
         positions = torch.arange(ids.shape[1], device=device).expand_as(ids)
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **keeping(model, keep)}
+        inputs |= {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **keeping(model, keep)}
     seen: list[Tensor] = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-        logits = model(**inputs, use_cache=False).logits
-    return (logits, seen[-1]) if logits.ndim == 2 else (logits[keep], seen[-1][keep])
+        outputs = model(**inputs)
+    hidden, logits = (x if outputs.logits.ndim == 2 else x[keep] for x in (seen[-1], outputs.logits))
+    return Pass(outputs, paths, hidden, tokens, logits=logits)
 
 
 def keeping(model: Any, places: Tensor) -> dict[str, Tensor]:

@@ -8,8 +8,11 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Sto
 from lit_rl import _lightning
 from lit_rl.callbacks import RefreshReference
 from lit_rl.data import RLDataModule
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, require, warn
+from lit_rl.losses import RouterBalance
 from lit_rl.models.reference import STAYS
+from lit_rl.models.routers import asks_for_balance, experts_per_token
+from lit_rl.models.source import ModelSource
 from lit_rl.modules import strategies
 from lit_rl.modules.models import Models
 from lit_rl.modules.rates import check_end
@@ -73,6 +76,22 @@ def check_models(models: Models, settings: Settings, tokenizer: Any, trainer: An
             "whole on each device. Use DDP: -c configs/ddp.yaml.",
         )
     require(not (models.reference and any(isinstance(each, RefreshReference) for each in trainer.callbacks)), STAYS)
+
+
+def check_routers(policy: ModelSource, settings: Settings) -> bool:
+    """Whether a term needs the routers' balance."""
+    terms = [term.name for term in settings.losses if "router_balance" in term.needs]
+    require(
+        not terms or experts_per_token(policy.config),
+        f"'{policy.name}' is no mixture of experts, so it has no router to balance. Remove {terms} from losses.",
+    )
+    if asks_for_balance(policy.config) and not terms:
+        weight = getattr(policy.config.get_text_config(), "router_aux_loss_coef", RouterBalance.weight)
+        warn(
+            f"The config of '{policy.name}' sets output_router_logits, but its routers' balance loss is left out. To "
+            f"train on it, add lit_rl.losses.RouterBalance(weight={weight}) to losses."
+        )
+    return bool(terms)
 
 
 def check_seeds(seed: int, ranks: Ranks) -> None:

@@ -34,7 +34,7 @@ class Models:
         self.reference = None if settings.reference is None else self._source(settings.reference, REFERENCE)
         self.frozen: dict[str, ModelSource] = {}
         self.had_reference = False  # in the run that a checkpoint came from, where a callback may have set kl_coef
-        known = {"entropy", REFERENCE, *["values"] * values}
+        known = {"entropy", "router_balance", REFERENCE, *["values"] * values}
         for term in terms:
             for name, model in term.models.items():
                 source = self.frozen.setdefault(name, self._source(model, name))

@@ -10,7 +10,8 @@ from lit_rl import backends
 from lit_rl.checkpoints.storage import Storage
 from lit_rl.data import RecordedBatch, RLDataModule
 from lit_rl.data.rows import keeping_rows, observation_of, rows_of
-from lit_rl.errors import require
+from lit_rl.errors import inform, require
+from lit_rl.models.check import describe_path
 from lit_rl.modules import checks, strategies
 from lit_rl.modules.evaluator import Evaluator
 from lit_rl.modules.learner import Learner
@@ -48,6 +49,7 @@ class Run:
         vars(trainer.strategy)["process_dataloader"] = keeping_rows
         if stage == "fit":
             checks.check_training_data(self._data, settings)
+        self._routers = stage == "fit" and checks.check_routers(models.policy, settings)
         self.scoring = Scoring(module.rewards, module.val_metrics, self._data, stage, settings)
         self.scoring.setup(trainer.strategy.root_device, offload=strategies.shards(trainer))
         self.backend = backends.choose(trainer.strategy.root_device, settings.compile)
@@ -67,6 +69,8 @@ class Run:
             models.add_reference(networks)
         plan = plan_memory(settings, networks, trainer, self._data, models.positions, self._memory)
         networks.follow(plan)
+        networks.policy.routers = self._routers
+        inform(describe_path(networks.policy, settings.plain))
         listeners = module.poll, module.on_progress
         self.source = RolloutSource(settings, networks, models.episode_tokens, plan.cache_bytes, *listeners)
 

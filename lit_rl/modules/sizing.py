@@ -31,7 +31,7 @@ def plan_memory(
         frozen=[each.copy.model for each in networks.frozen.values() if each.copy and type(each) is Frozen],
         autocast=networks.autocast,
         reference=isinstance(networks.reference, Reference),
-        tuned=networks.packed,
+        tuned=networks.tuned,
         training=trainer.state.fn == "fit",
         ranks=trainer.world_size,
         sharded=networks.sharded,

@@ -15,6 +15,7 @@ from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
 from lit_rl.samplers.batching import Batcher
 from lit_rl.samplers.decoders import divide_memory
+from lit_rl.samplers.hybrid import tuned_decoder
 from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.samplers.turn import Turn, drawing_of
@@ -40,7 +41,7 @@ def check_decoding(policy: PolicyCopy, like: Request) -> None:
 
 
 def _fault(policy: PolicyCopy, like: Request) -> str | None:
-    decoder = TunedDecoder(policy)
+    decoder = tuned_decoder(policy)
     for rows in _batch_sizes(policy) or [0]:
         decoder.least_rows = rows
         if problem := _decoding_fault(policy, decoder, like):
@@ -69,7 +70,7 @@ def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request) ->
     sampled = [replace(episode, steps=(step,)) for episode, step in zip(episodes, steps, strict=True)]
     temperature = sampling.temperature or 1.0
     expected = Network(policy.model, policy.backend, tuned=False)(sampled, temperature).logprobs
-    found = expected.new_tensor([logprob for turn in turns for logprob in turn.completion(0).logprobs])
+    found = expected.new_tensor([logprob for turn in turns for logprob in turn.completion(0).logprobs or ()])
     return logprob_gap(found, expected, tolerance(policy.model, None) / min(1, temperature))
 
 

@@ -9,9 +9,9 @@ from lit_rl.keys import Key
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.samplers.batching import Batcher
 from lit_rl.samplers.check import check_decoding
+from lit_rl.samplers.hybrid import tuned_decoder
 from lit_rl.samplers.plain import PlainDecoder
 from lit_rl.samplers.protocol import Progress, Request, Sampler
-from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.samplers.turn import Turn, end_tokens
 
 
@@ -34,7 +34,7 @@ class LocalSampler(Sampler):
         with self._decoding() as policy:
             check_decoding(policy, request)
             if self._batcher is None:
-                decoder = TunedDecoder(policy) if policy.tuned else PlainDecoder(policy)
+                decoder = tuned_decoder(policy) if policy.tuned else PlainDecoder(policy)
                 self._batcher = Batcher(decoder, policy.backend.steps_between_reads)
         self._batcher.submit(Turn(request, request.chat.turn_end_ids | self._end_tokens))
 

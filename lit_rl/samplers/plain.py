@@ -10,9 +10,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from lit_rl.backends.protocol import Draws, LogitShape
 from lit_rl.keys import Key
 from lit_rl.models.attention import standing_in
-from lit_rl.models.memory import cached_bytes
+from lit_rl.models.layers import cached_bytes
 from lit_rl.models.padded import distinct, encode, keeping, pad
 from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.routers import recording
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
 from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.turn import Turn
@@ -26,7 +27,7 @@ class PlainDecoder:
     def __init__(self, policy: PolicyCopy) -> None:
         self._model, self._backend, self._device = policy.model, policy.backend, policy.backend.device
         self.most_rows, memory = divide_memory(policy)
-        self._budget = memory / cached_bytes(self._model.config, self._model.dtype.itemsize)
+        self._budget = memory / max(1, cached_bytes(self._model.config, self._model.dtype.itemsize))
         self._forwards = self._backend.decoding_stand_ins(self._model, (), policy.may_copy)
         self._last_position = last_position(self._model)
         self._lengths: list[tuple[int, int]] = []  # of the next wave's given tokens, and of its turns
@@ -91,6 +92,7 @@ class PlainDecoder:
             # An index, since the slice for `logits_to_keep=1` makes a CPU copy the head's weights for every row.
             last = torch.full((1,), ids.shape[1] - 1, device=self._device)
             inputs = {"input_ids": ids, "position_ids": positions, **keeping(self._model, last)}
+            inputs |= recording(self._model, False)
         else:
             inputs = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(self._encoded)}
         output = self._model(**inputs, attention_mask=self._mask, cache=self._cache, use_cache=True)

@@ -65,7 +65,7 @@ def assert_matches_naive(model, episodes, paths, temperature=1.0, **options):
     for network in networks:
         network.value_head = value_head
         network.train().zero_grad()  # as Lightning may, and dropout must stay off
-        actual = torch.stack(list(network(episodes, temperature, entropy=True)))
+        actual = torch.stack(network(episodes, temperature, entropy=True)[:3])
         (mix * actual).sum().backward()
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
         assert_same_gradient(gradients(network), expected_gradient)
@@ -74,8 +74,7 @@ def assert_matches_naive(model, episodes, paths, temperature=1.0, **options):
 @pytest.mark.parametrize(("turns", "temperature"), [(1, 1.0), (3, 0.7)])
 @pytest.mark.parametrize("family", [*TUNED, "lfm2"])
 def test_scores_and_gradients(family, turns, temperature):
-    paths = [True, False] if family in TUNED else [False]
-    assert_matches_naive(build(family), random_episodes(VOCABULARY, turns), paths, temperature)
+    assert_matches_naive(build(family), random_episodes(VOCABULARY, turns), [True, False], temperature)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
@@ -103,7 +102,7 @@ def test_the_pad_token_may_be_the_eos_token(family):
     tokenizer = make_tokenizer(FEW_CHARACTERS, pad_token="<eos>")
     episodes = random_episodes(3, prompts=(6, 2))
     assert all(tokenizer.eos_token_id in episode.prompt_ids + episode.action_ids for episode in episodes[1:3])
-    assert_matches_naive(build(family, tokenizer), episodes, [True, False] if family in TUNED else [False])
+    assert_matches_naive(build(family, tokenizer), episodes, [False] if family == "t5" else [True, False])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "phi"])
@@ -226,7 +225,8 @@ def test_a_prompt_runs_once_for_its_group(family):
     assert 60 <= (fed[0] if family == "t5" else sum(fed)) <= 60 + (0 if family == "t5" else continuations)
 
 
-def test_tokens_by_vocabulary_never_exists(monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_tokens_by_vocabulary_never_exists(monkeypatch, family):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -236,7 +236,7 @@ def test_tokens_by_vocabulary_never_exists(monkeypatch):
             return result
 
     monkeypatch.setattr(SmallHead, "chunk_logits", 8 * 4000)
-    model, episodes = build("llama", vocab_size=4000), random_episodes(4000, group_size=12)
+    model, episodes = build(family, vocab_size=4000, block_auto_adjust_ff_dim=False), random_episodes(4000, group_size=12)
     assert sum(len(episode.action_ids) for episode in episodes) > 4 * model.config.hidden_size
     with Largest() as largest:
         scores = make_network(model, True)(episodes, entropy=True)

@@ -22,7 +22,7 @@ def naive_logprobs(model):
 def test_known_families_get_their_path_without_a_word(family):
     with warnings.catch_warnings():
         warnings.simplefilter("error", LitRLWarning)
-        assert make_networks(build(family)).policy.tuned == (family in TUNED)
+        assert make_networks(build(family)).policy.tuned == (family != "t5")
 
 
 class RoundedProducts(TorchDispatchMode):

@@ -9,9 +9,11 @@ from torch.utils.data import DataLoader
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
+from lit_rl.losses import RouterBalance
+from tests import families
 from tests.data.test_mixtures import mixture
 from tests.modules.test_parts import Between, Tokens
-from tests.scaling.runs import PROMPTS, Echo, early_letters, make_data, make_module, tiny
+from tests.scaling.runs import PROMPTS, TOKENIZER, Echo, early_letters, make_data, make_module, tiny
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 PRESETS = ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"]
@@ -96,7 +98,21 @@ def recomputed():
     return make_module(PPO, activation_checkpointing=True, micro_batch_tokens=16, epochs=2), make_data()
 
 
-def plain_hybrid():
+def routed():
+    policy, terms = families.make_model("Qwen3-MoE", TOKENIZER), [RouterBalance(1.0)]
+    return make_module(policy=policy, losses=terms, activation_checkpointing=True, micro_batch_tokens=24), make_data()
+
+
+def shared_keys():
+    policy = families.make_model("Gemma 4", TOKENIZER)
+    return make_module(policy=policy, activation_checkpointing=True), make_data()
+
+
+def sinks():
+    return make_module(policy=families.make_model("gpt-oss", TOKENIZER)), make_data()
+
+
+def hybrid():
     return make_module(policy=tiny("lfm2"), activation_checkpointing=True, micro_batch_tokens=24), make_data()
 
 
@@ -133,6 +149,7 @@ def preset(name):
 
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
-SLOW = [multi_turn_ppo, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed, plain_hybrid]
+SLOW = [multi_turn_ppo, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed]
+SLOW += [routed, shared_keys, sinks, hybrid]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded, own_parts, sources]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}

@@ -17,7 +17,7 @@ LEAST_WIDTH = 16
 
 
 def suits_cache(call: AttentionCall) -> bool:
-    return suits_kernels(*call) and builds("cache", **_macros(call.query, call.key))
+    return call.owns and suits_kernels(*call[:4]) and builds("cache", **_macros(call.query, call.key))
 
 
 def _macros(query: Tensor, key: Tensor) -> dict[str, torch.dtype | int]:
@@ -28,7 +28,7 @@ class _Slots:
     """For each layer, `[2, slots, heads, width, dim]` with keys first. The kernel reads only what was written."""
 
     def __init__(self, calls: Sequence[AttentionCall]) -> None:
-        self.stores = {layer.index: key.new_empty(2, 0, key.shape[1], 0, key.shape[3]) for layer, _, key, _ in calls}
+        self.stores = {layer.index: key.new_empty(2, 0, key.shape[1], 0, key.shape[3]) for layer, _, key, *_ in calls}
         self.count = self.width = 0
         self.of: dict[Branch | None, int] = {}
 

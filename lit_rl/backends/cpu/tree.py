@@ -21,7 +21,7 @@ def suits_kernels(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> bo
     """Whether the kernels for attention can take these, which have their heads in dimension 1."""
     ours, theirs = query.shape, key.shape
     fit = theirs == value.shape and ours[0] == theirs[0] and ours[1] % theirs[1] == 0 and ours[2:] == theirs[2:]
-    return fit and layer.softcap is None and has_kernels(value)
+    return fit and layer.ordinary and has_kernels(value)
 
 
 class KernelTree(TreeLayout):

@@ -22,12 +22,13 @@ from lit_rl.backends.cuda.head import CompiledHead
 from lit_rl.backends.hooks import replaceable
 from lit_rl.backends.portable import PREFILL_TOKENS, Portable
 from lit_rl.backends.portable.draw import draw
-from lit_rl.backends.protocol import AttentionCall, Cache, Drawing, Draws, Forwards, Layout, LogitShape
+from lit_rl.backends.protocol import AttentionCall, Drawing, Draws, Forwards, Layout, LogitShape, Pages
 from lit_rl.backends.tree import PrefixTree
 
 HEAD, TREE, BLOCKS = "compiled head", "flex attention", "compiled blocks"
 DRAW, PAGES, STEP, GRAPHS = "compiled draw", "paged flex attention", "compiled decoding", "CUDA graphs"
 NEEDED_BY = {TREE: [BLOCKS], PAGES: [STEP, GRAPHS]}
+ROUTER_LOGITS = "router_logits"
 LENGTHS = 4  # of packed rows, up to micro_batch_tokens
 
 
@@ -89,9 +90,9 @@ class Cuda(Portable):
         logprobs, entropies = zip(*(compiled.score(head, *tile, entropy) for tile in tiles), strict=True)
         return torch.cat(logprobs)[:tokens], torch.cat(entropies)[:tokens] if entropy else None
 
-    def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
+    def pages(self, calls: Sequence[AttentionCall], tokens: int) -> Pages:
         if PAGES in self.off:
-            return super().cache(calls, tokens)
+            return super().pages(calls, tokens)
         return FlexCache(calls, tokens, min(PREFILL_TOKENS, self._unit), Compiler(self, PAGES))
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
@@ -111,18 +112,33 @@ class Cuda(Portable):
 
     def _compiled_blocks(self, blocks: Sequence[nn.Module], path: str) -> Forwards:
         """Block by block, so that they share their compiled code. A whole model would take as many times as long."""
+        routed: set[nn.Module] = set()  # a block that is recomputed in backward must run the same code again
 
         def forward(index: int, block: nn.Module, *args: Any, layout: Layout, **kwargs: Any) -> Any:
             if isinstance(layout, FlexPages):
                 layout = layout.of_layer(index)
-            return Compiler(self, path)(_block_forward, block, *args, layout=layout, **kwargs)
+            recorded = (output_capturing._active_collector.get() or {}).get(ROUTER_LOGITS)
+            if recorded is None and block not in routed:
+                return Compiler(self, path)(_block_forward, block, *args, layout=layout, **kwargs)
+            routed.add(block)
+            outputs, logits = Compiler(self, path)(_routed_forward, block, *args, layout=layout, **kwargs)
+            output_capturing._active_collector.reset(None)  # compiled code leaves it set to this block's list
+            if recorded is not None:
+                recorded += logits
+            return outputs
 
         return {block: partial(forward, index, block) for index, block in enumerate(blocks) if replaceable(block)}
 
 
-def _block_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    # Once asked for hidden states, transformers leaves hooks behind, which compile only after this is set.
-    token = output_capturing._active_collector.set(None)
+def _block_forward(block: nn.Module, *args: Any, recorded: dict[str, list[Tensor]] | None = None, **kwargs: Any) -> Any:
+    # transformers records outputs by hooks, which stay once they have been used, and compile only after this is set.
+    token = output_capturing._active_collector.set(recorded)
     outputs = type(block).forward(block, *args, **kwargs)
     output_capturing._active_collector.reset(token)
     return outputs
+
+
+def _routed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
+    """With its router's logits in a list of their own. Adding to the model's list would compile each block anew."""
+    logits: list[Tensor] = []
+    return _block_forward(block, *args, recorded={ROUTER_LOGITS: logits}, **kwargs), logits

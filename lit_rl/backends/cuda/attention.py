@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from lit_rl.backends.cuda.compiler import Compiler
 from lit_rl.backends.portable.attention import TreeLayout
@@ -32,8 +32,12 @@ def _attend(layout: FlexTree, layer: Layer, query: Tensor, key: Tensor, value: T
             return score
         return torch.where(positions[row, q] - positions[row, k] < layer.window, score, -torch.inf)
 
-    outputs: Tensor = flex_attention(query, key, value, adjust, layout.mask, layer.scale, enable_gqa=True)
-    return outputs.transpose(1, 2)
+    arguments = query, key, value, adjust, layout.mask, layer.scale
+    if layer.sinks is None:
+        return flex_attention(*arguments, enable_gqa=True).transpose(1, 2)
+    outputs, more = flex_attention(*arguments, enable_gqa=True, return_aux=AuxRequest(lse=True))
+    assert more.lse is not None
+    return layer.drain(outputs.transpose(1, 2), more.lse.mT[..., None])
 
 
 def _block_mask(ends: Tensor) -> BlockMask:

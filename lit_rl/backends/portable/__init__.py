@@ -14,7 +14,7 @@ from lit_rl.backends.portable.cache import PagedCache
 from lit_rl.backends.portable.draw import draw
 from lit_rl.backends.portable.gradients import sparing_lookup
 from lit_rl.backends.portable.head import Head
-from lit_rl.backends.protocol import AttentionCall, Backend, Cache, Drawing, Draws, Forwards, Layout, LogitShape
+from lit_rl.backends.protocol import AttentionCall, Backend, Cache, Drawing, Draws, Forwards, Layout, LogitShape, Pages
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.errors import warn
 
@@ -85,6 +85,9 @@ class Portable(Backend):
         return Head(self, shape, temperature).score(head, hidden, targets, entropy)
 
     def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
+        return self.pages(calls, tokens)
+
+    def pages(self, calls: Sequence[AttentionCall], tokens: int) -> Pages:
         return PagedCache(calls, tokens, min(PREFILL_TOKENS, self.micro_batch_tokens))
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:

@@ -50,7 +50,7 @@ class TreeLayout:
 
     @torch.compiler.disable  # for blocks that the user has compiled
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.softcap is None or not torch.is_grad_enabled():
+        if layer.ordinary or not torch.is_grad_enabled():
             return self._attend(layer, query, key, value)
         # Plain products would keep their weights for backward, and those grow quadratically.
         return checkpoint(self._attend, layer, query, key, value, use_reentrant=False, preserve_rng_state=False)
@@ -61,7 +61,7 @@ class TreeLayout:
             self._biases[kind] = self._block_biases(*kind, query.dtype)
         keys, values = (tensor.index_select(2, blocks.keys).split(blocks.key_counts, dim=2) for tensor in (key, value))
         parts = zip(query.split(blocks.query_counts, dim=2), keys, values, self._biases[kind], strict=True)
-        return torch.cat([_attention(layer, *part).transpose(1, 2) for part in parts], dim=1)
+        return torch.cat([_attention(layer, *part) for part in parts], dim=1)
 
     def _block_biases(self, window: int | None, group: int, dtype: torch.dtype) -> list[Tensor]:
         positions, biases = self.positions[0], []
@@ -85,10 +85,13 @@ def _block_end(depths: list[int], start: int) -> int:
 def _attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     # Heads that share a key become extra queries of it: CUDA's fused kernels take grouped heads or a bias, not both.
     grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
-    if layer.softcap is None:
-        outputs = scaled_dot_product_attention(grouped, key, value, bias, scale=layer.scale)
-    else:
-        with torch.autocast(query.device.type, enabled=False):
-            scores = layer.cap(grouped.float() @ key.float().mT * layer.scale) + bias
-        outputs = scores.softmax(dim=-1).to(value.dtype) @ value
-    return outputs.reshape(*query.shape[:3], -1)
+
+    def by_token(results: Tensor) -> Tensor:
+        return results.reshape(*query.shape[:3], -1).transpose(1, 2)
+
+    if layer.ordinary:
+        return by_token(scaled_dot_product_attention(grouped, key, value, bias, scale=layer.scale))
+    with torch.autocast(query.device.type, enabled=False):
+        scores = layer.cap(grouped.float() @ key.float().mT * layer.scale) + bias
+    outputs = by_token(scores.softmax(dim=-1).to(value.dtype) @ value)
+    return outputs if layer.sinks is None else layer.drain(outputs, by_token(scores.logsumexp(dim=-1)))

@@ -12,13 +12,13 @@ MOST_TILE_TOKENS = 128
 
 
 class PagedCache:
-    """A `Cache` that deals pages from one pool, which grows as it is needed. Page 0 takes what idle rows write."""
+    """`Pages` dealt from one pool, which grows as it is needed. Page 0 takes what idle rows write."""
 
     page_tokens = 32
 
     def __init__(self, calls: Sequence[AttentionCall], tokens: int, prefill_tokens: int) -> None:
         self._most_pages = 1 + tokens // self.page_tokens
-        self._prefill_tokens = prefill_tokens
+        self.prefill_tokens = prefill_tokens
         self._pool = Pool(calls, self.page_tokens)
         self._numbers: dict[Branch | None, int] = {None: NOBODY}
         self._new_numbers = count()
@@ -49,14 +49,14 @@ class PagedCache:
                 dealt.append((pages[-1], self._numbers[branch], branch.start + place * self.page_tokens))
         self._pool.assign(dealt, self._free)
 
-    def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
+    def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Layout]:
         tokens: list[tuple[int, ...]] = [
             (token, branch.start + place, *self._index(branch))
             for branch in branches
-            for place, token in enumerate(branch.tokens[branch.known :], start=branch.known)
+            for place, token in enumerate(branch.tokens[branch.known :][:most], start=branch.known)
         ]
-        for start in range(0, len(tokens), self._prefill_tokens):
-            yield self._prefill_pass(tokens[start : start + self._prefill_tokens])
+        for start in range(0, len(tokens), self.prefill_tokens):
+            yield self._prefill_pass(tokens[start : start + self.prefill_tokens])
 
     def arrange(self, branches: Sequence[Branch], rows: int) -> tuple[list[Branch], torch.Tensor]:
         order = sorted(branches, key=lambda branch: self._numbers[branch.prompt])  # so that neighbours share a prompt

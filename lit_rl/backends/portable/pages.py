@@ -20,20 +20,23 @@ class Pool:
     """Every layer's keys and values, each `[1, heads, pages · page_tokens, dim]`, and what each page holds.
 
     Attributes:
+        stores: By the layer's index. Layers that share keys and values share a store.
         owners: The number of each page's branch.
         firsts: The position of each page's first token.
     """
 
     def __init__(self, calls: Sequence[AttentionCall], page_tokens: int) -> None:
         self.page_tokens, self.pages = page_tokens, 0
-        self.stores = {call.layer.index: (call.key[:, :, :0], call.value[:, :, :0]) for call in calls}
+        # Lists, which grow in place.
+        made = {call.owner: [call.key[:, :, :0], call.value[:, :, :0]] for call in calls}
+        self._distinct, self.stores = made.values(), {call.layer.index: made[call.owner] for call in calls}
         self.owners, self.firsts = (calls[0].key.new_empty(0, dtype=torch.long) for _ in range(2))
 
     def grow(self, pages: int) -> None:
         more, self.pages = pages - self.pages, pages
         spare = (0, 0, 0, more * self.page_tokens)  # zeros, since a weight of 0 would not hide a NaN
-        for index, (keys, values) in self.stores.items():
-            self.stores[index] = pad(keys, spare).contiguous(), pad(values, spare).contiguous()
+        for store in self._distinct:
+            store[:] = [pad(tensor, spare).contiguous() for tensor in store]
         self.owners, self.firsts = pad(self.owners, (0, more), value=FREE), pad(self.firsts, (0, more))
 
     def assign(self, dealt: list[tuple[int, int, int]], free: list[int]) -> None:
@@ -122,7 +125,8 @@ class PagedLayout:
                 found.append(result.unflatten(2, tiled.shape[2:4]).transpose(1, 2).flatten(2, 3).flatten(0, 1)[:tokens])
         own, own_mass, prompt, prompt_mass = found
         share = (prompt_mass - own_mass).sigmoid().nan_to_num(0.0)  # an idle row reads nothing at all
-        return torch.lerp(own.float(), prompt.float(), share).to(value.dtype)[None]
+        outputs = torch.lerp(own.float(), prompt.float(), share)
+        return layer.drain(outputs, torch.logaddexp(own_mass, prompt_mass)).to(value.dtype)[None]
 
     def visible(self, layer: Layer, part: Part, tile: Tensor, token: Tensor, place: Tensor) -> Tensor:
         """Whether a token of a tile sees a place in the pool."""

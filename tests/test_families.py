@@ -1,0 +1,105 @@
+"""Each family in the manual's table trains, equals its own forward, and comes out as it went in."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+
+from lit_rl import LoRA
+from lit_rl.checkpoints import export
+from lit_rl.models.attention import attention_calls
+from lit_rl.models.layers import cached_bytes
+from tests import families
+from tests.models.naive import assert_same_gradient, gradients, naive_scores
+from tests.models.trained import LAST, SAVING
+from tests.modules.runs import Run
+from tests.scaling.runs import TOKENIZER, Echo, fit, make_data, make_module, tiny
+
+pytestmark = pytest.mark.filterwarnings("error:.*slow:lit_rl.LitRLWarning")  # a fallback gives right results too
+
+PAGE = (Path(__file__).parents[1] / "docs/families.md").read_text(encoding="utf-8")
+TABLE = {name: row for name, *row in re.findall(r"^\| (.+?) \| `(\w+)` \| (\w+) \|", PAGE, re.MULTILINE)}
+QUICK = {("Gemma 4", "all"), ("gpt-oss", "LoRA"), ("DeepSeek-V3", "all"), ("Qwen3.5", "LoRA")}
+KINDS = ["Gemma 4", "Gemma 4 MoE", "gpt-oss", "DeepSeek-V3", "Qwen3.5"]  # of attention, which back ends must know
+CASES = [(name, weights, "cpu") for name in families.FAMILIES for weights in ("all", "LoRA")]
+CASES += [(name, "all", backend) for name in KINDS for backend in ("portable", "cuda")]
+CASES += [("Qwen3-MoE", "LoRA", "cuda")]
+
+
+class Nudged(Run):
+    """As in the middle of a run: no adapter is 0, and no norm is 1."""
+
+    def on_train_start(self, trainer, module):
+        rng = torch.Generator().manual_seed(0)
+        for weight in filter(lambda weight: weight.requires_grad, module.parameters()):
+            weight.data += 0.05 * torch.randn(weight.shape, generator=rng)
+        super().on_train_start(trainer, module)
+
+
+@pytest.fixture
+def said(monkeypatch):
+    lines = []
+    monkeypatch.setattr("lit_rl.modules.run.inform", lines.append)
+    return lines
+
+
+def logprobs(model, episodes):
+    return torch.cat([naive_scores(model, episode, 0.9)[0] for episode in episodes])
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_the_table_has_every_family():
+    assert list(TABLE) == list(families.FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "backend"),
+    [pytest.param(*case, marks=() if case[:2] in QUICK and case[2] == "cpu" else pytest.mark.slow) for case in CASES],
+)
+def test_a_family(on_backend, said, name, weights, backend):
+    on_backend(backend)
+    (published, path), load = TABLE[name], families.FAMILIES[name].auto.from_pretrained
+    folder, lora, run = families.save_model("model", name, TOKENIZER), LoRA(2) if weights == "LoRA" else None, Nudged()
+    module = make_module(policy=folder, lora=lora, environment=Echo, group_size=3, kl_coef=0, lr=1e-2)
+    fit(module, make_data(["a", "hah bed cafe fad"], batch_size=2), run, max_steps=1, **SAVING)
+    assert f"{published} takes the tuned path, on the {backend} back end." in said[0]
+    assert ("recurrent layers" in said[0]) == (path == "hybrid")
+
+    (rollout,), start = run.rollouts, run.start[0]
+    episodes, expected = rollout.episodes, logprobs(start, rollout.episodes)
+    assert {len(episode.steps) for episode in episodes} == {2}
+    assert_close(rollout.sampler_logprobs[rollout.mask], expected)
+    assert_close(rollout.old_logprobs[rollout.mask], expected)
+    (-rollout.advantages[rollout.mask] * expected).mean().backward()
+    assert_same_gradient(run.gradients[0], gradients(start))
+
+    with torch.no_grad():
+        trained = logprobs(module.networks.policy.model, episodes)
+        assert (trained - expected).abs().max() > 0.01
+        export(LAST, "whole")
+        assert load("whole").config.architectures == [published]
+        assert_close(logprobs(load("whole"), episodes), trained)
+        if lora:
+            export(LAST, "adapter", adapter=True)
+            assert_close(logprobs(PeftModel.from_pretrained(load(folder), "adapter"), episodes), trained)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"), [("llama", {"plain": True}, "`plain` is set"), ("t5", {}, "covers only decoders")]
+)
+def test_a_run_on_the_plain_path_says_why(said, family, settings, reason):
+    fit(make_module(policy=tiny(family), **settings), max_steps=1)
+    assert len(said) == 1
+    assert re.search(f"takes the plain path.*{reason}", said[0])
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_the_estimate_of_the_cache_is_what_attention_is_handed(name):
+    model = families.make_model(name, TOKENIZER)
+    distinct = {call.value: call.key.nbytes + call.value.nbytes for call in attention_calls(model)}
+    assert cached_bytes(model.config, 4) == sum(distinct.values())
