@@ -75,6 +75,10 @@ class ChatFormat:
         ids = self._encode(text)
         return self._cut_messages(messages, tools) if self._excess(ids) else ids
 
+    def encode_chat(self, messages: list[Message], tools: list[dict] | None, limit: int | None) -> list[int]:
+        """Like `encode_prompt`, but never cut to fit. Of a chat far over `limit` tokens, a start that is over it."""
+        return self._encode(clip(self._template.render(messages, tools), limit, self._encode))
+
     def encode_observation(
         self,
         history: Prompt,

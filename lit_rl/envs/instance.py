@@ -68,6 +68,10 @@ class Instance:
             return None
         return _checked_reward(resolve(self.exposed.reward_at_limit(reason)), "What reward_at_limit returns")
 
+    def stack(self) -> str:
+        """Where the user's code is, if it runs on another thread than the call that waits for it."""
+        return ""
+
     def close(self) -> None:
         if hasattr(self.environment, "close") and not self.closed:
             self.closed = True

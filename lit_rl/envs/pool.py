@@ -16,6 +16,8 @@ from typing import Any, Self
 
 from lit_rl.background import bypass_loop_if_blocked
 from lit_rl.chat import ChatFormat
+from lit_rl.envs.agent import Agent
+from lit_rl.envs.agent.instance import AgentInstance
 from lit_rl.envs.instance import Failure, Instance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
 from lit_rl.envs.quota import Quota
@@ -69,6 +71,7 @@ class EnvironmentPool:
         limits: Gives `max_open`, the concurrency and the time-out.
         chat: Must be able to read the calls, if there are tools.
         poll: Called often while waiting. It may raise, to abandon the rollout.
+        positions: The model's limit on the tokens of one of an agent's calls.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class EnvironmentPool:
         limits: EpisodeLimits,
         chat: ChatFormat,
         poll: Callable[[], None] = lambda: None,
+        positions: int | None = None,
     ) -> None:
         require(
             callable(factory),
@@ -86,6 +90,10 @@ class EnvironmentPool:
         if isinstance(factory, Tools):
             chat.require_readable_calls()
         self._factory, self._limits, self._poll = factory, limits, poll
+        self.holds_agents = isinstance(factory, Agent)
+        self._new_instance = partial(AgentInstance, chat, limits, positions) if self.holds_agents else Instance
+        # Agents may wait for each other, as at a semaphore, so none may have to wait for its reply.
+        self._concurrency = inf if self.holds_agents else limits.concurrency
         self._room = _OPEN if limits.max_open else Quota()
         self._slots: list[_Slot] = []
         self._calls: dict[int, _Call] = {}  # those yet to be answered
@@ -131,7 +139,7 @@ class EnvironmentPool:
         """Make and reset an environment for each (row, seed), in order, as `max_open` allows. Gives `Opening`s."""
         starts: dict[Hashable, Callable[[], None]] = {}
         for place, (row, seed) in enumerate(requests, start=len(self._slots)):
-            self._slots.append(slot := _Slot(Instance()))
+            self._slots.append(slot := _Slot(self._new_instance()))
             self._calls[place] = _Call(place, partial(slot.instance.open, self._factory, row, seed))
             self._unopened.add(place)
             starts[slot] = partial(self._queue, self._calls[place])
@@ -177,7 +185,7 @@ class EnvironmentPool:
         self._unopened.discard(call.place)
         call.future.add_done_callback(lambda _: self._finished.put(call))
         call.future.add_done_callback(lambda _: _RUNNING.release(call))
-        _RUNNING.join({call: partial(self._start, call)}, self._limits.concurrency)
+        _RUNNING.join({call: partial(self._start, call)}, self._concurrency)
 
     def _start(self, call: _Call) -> None:
         call.deadline = time.monotonic() + (self._limits.timeout or inf)
@@ -194,7 +202,7 @@ class EnvironmentPool:
         for call in late:
             slot = self._slots[call.place]
             problem = f"The environment did not answer within {self._limits.timeout} s."
-            text = f"{slot.worker.stack()}{problem} If it is only slow, raise limits.timeout."
+            text = f"{slot.instance.stack() or slot.worker.stack()}{problem} If it is only slow, raise limits.timeout."
             failures[call.place] = Failure(StopReason.ENVIRONMENT_TIMEOUT, text)
             slot.cancel()
         if late:

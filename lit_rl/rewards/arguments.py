@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from inspect import Parameter
+from itertools import takewhile
 from typing import Any
 
 from lit_rl.chat import extend
 from lit_rl.errors import LitRLError, require
 from lit_rl.rewards.reward import Reward
-from lit_rl.types import Episode, Prompt, StopReason
+from lit_rl.types import Episode, Prompt, Step, StopReason
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,18 @@ class TrainerState:
 
 def completion_of(episode: Episode) -> Prompt:
     """All that follows the opening, up to the last turn: text after a text prompt, messages after a chat."""
-    replies = [*(step.observation for step in episode.steps[1:]), None]
+    replies = [*map(_reply_before, episode.steps[1:]), None]
     completion: Prompt = [] if any(isinstance(part, list) for part in [episode.prompt, *replies]) else ""
     for step, reply in zip(episode.steps, replies, strict=True):
         completion = extend(completion, step.action, reply)
     return completion
+
+
+def _reply_before(step: Step) -> Prompt:
+    """Without any history that an agent has rewritten, so that each assistant message is a turn."""
+    if step.parent is None or isinstance(step.observation, str):
+        return step.observation
+    return list(takewhile(lambda message: message["role"] != "assistant", reversed(step.observation)))[::-1]
 
 
 _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {

@@ -17,6 +17,7 @@ from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet, TrainerState
 from lit_rl.rewards.reward_set import Verdicts
+from lit_rl.rollout.agent_play import AGENT
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.rollout.interrupts import call_interruptibly
 from lit_rl.samplers import Sampler
@@ -145,7 +146,8 @@ class Collector:
         with ExitStack() as closing:
             pool, early = None, Collection()
             if self.environment is not None:
-                pool = closing.enter_context(EnvironmentPool(self.environment, self.limits, batch.chat, self.poll))
+                pool = EnvironmentPool(self.environment, self.limits, batch.chat, self.poll, self.positions)
+                closing.enter_context(pool)
             with self.phase("sample"):
                 episodes = self._play(batch, groups, pool, early)
             return Played(episodes, None if pool is None else pool.environments, closing.pop_all(), early)
@@ -252,6 +254,6 @@ def _with_rows(episodes: list[Episode], batch: Observation | RecordedBatch, grou
 
 
 def _lost_every_reward(episode: Episode, rewards: RewardSet) -> bool:
-    """Whether every reward function dropped its term, and the environment rewarded no turn."""
-    given = [*(episode.rewards[name] for name in rewards.terms), *(step.reward for step in episode.steps)]
+    """Whether every reward function dropped its term, and the environment or the agent gave no reward either."""
+    given = [*map(episode.rewards.get, [*rewards.terms, AGENT]), *(step.reward for step in episode.steps)]
     return bool(rewards.terms) and all(reward is None for reward in given)

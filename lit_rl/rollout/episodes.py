@@ -12,6 +12,7 @@ from lit_rl.envs.instance import Opening
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.keys import Key, generator
 from lit_rl.observation import Observation
+from lit_rl.rollout.agent_play import AgentPlay
 from lit_rl.rollout.play import Play
 from lit_rl.samplers import Completion, Sampler
 from lit_rl.types import Episode, Sampling
@@ -42,11 +43,12 @@ class EpisodeLoop:
     def play(self, batch: Observation, groups: Sequence[int], size: int, key: Callable[[int], Key]) -> list[Episode]:
         """`size` episodes of each of these prompts of the batch. `key` names a group's random numbers."""
         plays: list[Play] = []
+        kind = AgentPlay if self.pool is not None and self.pool.holds_agents else Play
         for group in groups:
             sample = batch.samples[group]
             start = Episode(sample, group, sample.prompt, batch.prompt_tokens(group))
             for member in range(size):
-                plays.append(Play((*key(group), member), start, self.chat, self.sampling, self.max_tokens, self.limits))
+                plays.append(kind((*key(group), member), start, self.chat, self.sampling, self.max_tokens, self.limits))
         return _Scheduler(self, plays).run()
 
 
@@ -84,14 +86,15 @@ class _Scheduler:
         if pool is not None:
             play.begin((yield))
         while not play.over:
-            self._sampling[play.key] = place
-            self._sampler.submit(play.request())
+            request = play.request()
+            self._sampling[request.episode] = place
+            self._sampler.submit(request)
             play.act((yield))
             if pool is not None:
                 pool.step(place, play.episode.steps[-1])
                 play.observe((yield))
-        if play.episode.steps:
-            self._sampler.forget(play.key)
+            if play.over or play.key != request.episode:
+                self._sampler.forget(request.episode)
         if pool is not None and play.at_limit:
             pool.reward_at_limit(place, play.episode.stop_reason)
             play.add_last_reward((yield))

@@ -37,6 +37,7 @@ class Play:
         self.observation_ids: tuple[int, ...] = ()
         self.context: tuple[int, ...] = ()  # every token after the prompt
         self.tools = tools_of(episode.sample)
+        self.parent: int | None = None  # of the next turn
         self.calls_made = 0
         self.step_outputs: list[StepOutput] = []
         self.has_environment = self.over = False
@@ -85,6 +86,7 @@ class Play:
             entropies=completion.entropies,
             versions=completion.versions,
             stop_reason=completion.stop_reason,
+            parent=self.parent,
         )
         self.episode = replace(self.episode, steps=(*self.episode.steps, step), final_observation=None)
         if not self.has_environment:
@@ -128,10 +130,9 @@ class Play:
 
     def result(self) -> Episode:
         """The finished episode, with its environment's rewards."""
-        if self.has_environment:  # one that rewards only success gives a failure 0
-            self.episode = replace(self.episode, rewards={"environment": 0.0})
-            with self._failing_alone():  # two turns may have one id
-                self.episode = add_reward(self.episode, "environment", EvaluateResult(0.0, self.step_outputs))
+        if self.has_environment:
+            with self._failing_alone():  # two turns may have one id, or one turn two rewards
+                self._add_own_rewards()
         episode = self.episode
         if episode.error is not None:
             episode = replace(episode, score=None)
@@ -139,6 +140,11 @@ class Play:
             penalty = 0.0 if episode.error is None else self.limits.failure_reward  # GDPO compares term by term
             episode = add_reward(episode, "environment_failure", EvaluateResult(penalty))
         return episode
+
+    def _add_own_rewards(self) -> None:
+        """An environment that rewards only success gives a failure 0."""
+        self.episode = replace(self.episode, rewards={"environment": 0.0})
+        self.episode = add_reward(self.episode, "environment", EvaluateResult(0.0, self.step_outputs))
 
     def _read(self, step: Step, observation: Prompt) -> None:
         room = min(self.limits.max_observation_tokens or inf, self.max_tokens)

@@ -1,0 +1,178 @@
+"""An agent's calls as tokens. A call that continues an earlier one continues its very tokens; any other starts anew."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple
+
+from lit_rl.chat import ChatFormat
+from lit_rl.chat.parsing import calls_in
+from lit_rl.chat.parts import after_reasoning
+from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
+from lit_rl.envs.instance import Opening
+from lit_rl.envs.protocol import EpisodeLimits
+from lit_rl.errors import LitRLError
+from lit_rl.types import NO_PARENT, EvaluateResult, Message, Step, StopReason
+
+
+class LimitReached(ApiError):
+    def __init__(self, reason: StopReason, message: str, code: str = "context_length_exceeded") -> None:
+        super().__init__(message, code=code)
+        self.reason = reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context(Opening):
+    """What the policy reads for a call: the `parent` turn's tokens, and then the `ids` of the messages in `prompt`.
+
+    Attributes:
+        length: The number of all those tokens.
+        room: The most tokens that the limits leave for the turn.
+    """
+
+    prompt: list[Message]
+    lockstep: bool = False
+    request: ChatRequest
+    parent: int
+    ids: tuple[int, ...]
+    length: int
+    room: float
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What comes in place of a next call: the function has returned, or has given up at a limit."""
+
+    reason: StopReason
+    verdict: EvaluateResult | None
+
+
+class _Gist(NamedTuple):
+    """What stays of a message when a client sends it back. Clients trim text, rewrite JSON and rename calls."""
+
+    role: str
+    name: str | None
+    content: str
+    calls: list[tuple[str, Any]]
+    reasoning: str
+
+    @classmethod
+    def of(cls, message: Message) -> "_Gist":
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = [(function["name"], _parsed(function["arguments"])) for function in functions]
+        content, reasoning = message["content"] or "", message.get("reasoning_content", "")
+        if message["role"] == "assistant":
+            return cls("assistant", None, content.strip(), calls, reasoning.strip())
+        return cls(message["role"], message.get("name"), content, calls, reasoning)
+
+    def echoes(self, earlier: "_Gist") -> bool:
+        return self[:-1] == earlier[:-1] and self.reasoning in ("", earlier.reasoning)  # most drop the reasoning
+
+
+@dataclass(frozen=True)
+class _Turn:
+    conversation: list[_Gist]  # through the turn itself
+    tools: list[dict] | None
+    action_ids: tuple[int, ...]
+    length: int
+
+
+class Conversations:
+    """The turns of one episode, which form a forest. `positions` bound each context, and `limits` all together."""
+
+    def __init__(self, chat: ChatFormat, limits: EpisodeLimits, positions: int | None) -> None:
+        self._chat, self._limits, self._positions = chat, limits, positions or inf
+        self._turns: list[_Turn] = []
+        self._tokens_left = limits.max_tokens or inf
+
+    def context_of(self, request: ChatRequest) -> Context:
+        """Raises an `ApiError` if the call can't become a turn."""
+        if len(self._turns) == self._limits.max_turns:
+            cause = f"The episode has had all of its {len(self._turns)} turns (limits.max_turns)."
+            raise LimitReached(StopReason.MAX_TURNS, cause, "max_turns_exceeded")
+        parent = self._parent_of(request)
+        turn = None if parent == NO_PARENT else self._turns[parent]
+        seen, before = (len(turn.conversation), turn.length) if turn else (0, 0)
+        room = min(self._positions - before, self._tokens_left)
+        limit = None if room == inf else max(int(room), 1)
+        messages, tools = request.messages, request.tools
+        try:
+            if tools:
+                self._chat.require_readable_calls()
+            if turn:
+                ids = self._chat.encode_observation(
+                    messages[: seen - 1], turn.action_ids, messages[seen:], tools, limit
+                )
+            else:
+                ids = self._chat.encode_chat(messages, tools, limit)
+        except LitRLError as error:
+            raise ApiError(str(error), param="messages") from error
+        if len(ids) >= room:
+            raise LimitReached(
+                StopReason.MAX_TOKENS,
+                f"This model's maximum context length is {before + room} tokens, and the messages have at least "
+                f"{before + len(ids)}. Shorten them, or raise limits.max_tokens if that is what bounds them.",
+            )
+        if turn and len(ids) > (self._limits.max_observation_tokens or inf):
+            cause = f"The new messages have {len(ids)} tokens, which is over limits.max_observation_tokens."
+            raise LimitReached(StopReason.OBSERVATION_TOO_LONG, cause)
+        return Context(
+            prompt=messages[seen:],
+            tools=tools,
+            request=request,
+            parent=parent,
+            ids=tuple(ids),
+            length=before + len(ids),
+            room=room - len(ids),
+        )
+
+    def reply(self, context: Context, step: Step) -> ChatReply:
+        """Take the turn that was sampled in this context."""
+        request, written = context.request, len(step.action_ids)
+        message = _as_served(step, request)
+        conversation = [] if context.parent == NO_PARENT else self._turns[context.parent].conversation
+        conversation = [*conversation, *map(_Gist.of, [*context.prompt, message])]
+        self._turns.append(_Turn(conversation, request.tools, step.action_ids, context.length + written))
+        self._tokens_left -= len(context.ids) + written
+        ending = "tool_calls" if "tool_calls" in message else "stop"
+        reason = "length" if step.stop_reason == StopReason.LENGTH else ending
+        return ChatReply(f"chatcmpl-{step.system_index}", message, reason, context.length, written)
+
+    def _parent_of(self, request: ChatRequest) -> int:
+        """The turn that the call continues: the deepest in its conversation, and of equal ones the latest."""
+        gists = [_Gist.of(message) for message in request.messages]
+        depths = [(len(turn.conversation), place) for place, turn in enumerate(self._turns)]
+        for depth, place in sorted(depths, reverse=True):
+            turn = self._turns[place]
+            if depth < len(gists) and turn.tools == request.tools and all(map(_Gist.echoes, gists, turn.conversation)):
+                return place
+        return NO_PARENT
+
+
+def _as_served(step: Step, request: ChatRequest) -> Message:
+    """The turn's message. Calls stay in its text if the request had no tools, or if none of them is well formed."""
+    turn = step.message
+    calls, content = turn.get("tool_calls", []) if request.tools else [], turn["content"]
+    if calls_in(turn) and not calls:
+        content = after_reasoning(step.action) or step.action
+    if step.stop_reason == StopReason.STOP_STRING:
+        for stop in request.stop:  # parsing may have trimmed its end
+            content = content.partition(stop)[0] if stop in content else content.removesuffix(stop.rstrip())
+    message: Message = {"role": "assistant", "content": content}
+    if turn.get("reasoning_content"):
+        message["reasoning_content"] = turn["reasoning_content"]
+    if calls:
+        message |= {"content": content or None, "tool_calls": [_with_json_arguments(call) for call in calls]}
+    return message
+
+
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _parsed(arguments: Any) -> Any:
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(arguments)
+    return arguments

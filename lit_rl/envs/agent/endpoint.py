@@ -1,0 +1,138 @@
+"""The chat endpoint: one server on loopback for each process, which puts each call in the inbox that its key names."""
+
+import asyncio
+import os
+import secrets
+import socket
+import threading
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cache
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
+
+LARGEST_BODY = 2**24  # bytes, which is room for some millions of tokens
+
+_starting = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class _Waiting:
+    """A request whose caller waits for a reply, or for an `ApiError`."""
+
+    request: ChatRequest
+    answer: Future[ChatReply | ApiError] = field(default_factory=Future)
+
+
+class Inbox:
+    """One episode's key, and the calls made with it that wait for an answer. Any thread may use it."""
+
+    def __init__(self) -> None:
+        with _starting:
+            self._server = _server_of(os.getpid())
+        self.base_url, self.api_key = self._server.base_url, f"sk-{secrets.token_hex(24)}"
+        self._calls: deque[_Waiting] = deque()
+        self._changed, self._closed = threading.Condition(), False
+        self._server.inboxes[self.api_key] = self
+
+    def put(self, call: _Waiting) -> None:
+        with self._changed:
+            if self._closed:  # while the call's body was read
+                raise _bad_key()
+            self._calls.append(call)
+            self._changed.notify()
+
+    def oldest(self) -> ChatRequest | None:
+        """Wait for a call. `None` once the inbox is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._calls or self._closed)
+            return self._calls[0].request if self._calls else None
+
+    def answer(self, answer: ChatReply | ApiError) -> None:
+        """Answer the oldest call, unless closing did."""
+        with self._changed:
+            if self._calls:
+                self._calls.popleft().answer.set_result(answer)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._server.inboxes.pop(self.api_key, None)
+            while self._calls:
+                self.answer(_bad_key())
+            self._changed.notify_all()
+
+
+def _bad_key() -> ApiError:
+    cure = "Use the api_key that the agent's function was given, which ends with its episode."
+    return ApiError(f"Incorrect API key. {cure}", 401, "invalid_api_key")
+
+
+class _Server:
+    """It has an event loop of its own, because an agent may block the one that users' code runs on."""
+
+    def __init__(self) -> None:
+        self.inboxes: dict[str, Inbox] = {}
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="lit_rl-endpoint", daemon=True).start()
+        asyncio.run_coroutine_threadsafe(self._start(listener), loop).result()
+
+    async def _start(self, listener: socket.socket) -> None:
+        app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_errors])
+        app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()  # a rollout's agents all call at once
+
+    def _inbox(self, http: web.Request) -> Inbox:
+        scheme, _, key = http.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or (inbox := self.inboxes.get(key)) is None:
+            raise _bad_key()
+        return inbox
+
+    async def _chat(self, http: web.Request) -> web.Response:
+        inbox = self._inbox(http)
+        call = _Waiting(ChatRequest.parse(await http.read()))
+        inbox.put(call)
+        answer = await asyncio.wrap_future(call.answer)
+        if isinstance(answer, ApiError):
+            return _error(answer)
+        if call.request.stream:
+            return web.Response(text="".join(answer.events(call.request)), content_type="text/event-stream")
+        return web.json_response(answer.whole(call.request))
+
+    async def _models(self, http: web.Request) -> web.Response:
+        self._inbox(http)
+        model = {"id": ChatRequest.model, "object": "model", "created": 0, "owned_by": "lit_rl"}
+        return web.json_response({"object": "list", "data": [model]})
+
+
+@cache
+def _server_of(process: int) -> _Server:
+    """By process, because a forked one has lost its parent's threads."""
+    return _Server()
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        return _error(error)
+    except web.HTTPRequestEntityTooLarge:
+        return _error(ApiError(f"The request's body is over {LARGEST_BODY:,} bytes.", 413, "request_too_large"))
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        cure = "Set the agent to use the Chat Completions API: POST /v1/chat/completions."
+        return _error(ApiError(f"{request.method} {request.path} is not served. {cure}", error.status, "unknown_url"))
+    except (web.RequestPayloadError, ConnectionError) as error:
+        return _error(ApiError(f"The request's body could not be read: {error}"))
+
+
+def _error(error: ApiError) -> web.Response:
+    return web.json_response(error.body, status=error.status)

@@ -1,0 +1,87 @@
+"""One run of the user's function, seen as an environment: each of its calls asks for a turn."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from typing import Any
+
+from lit_rl.background import resolve
+from lit_rl.envs.agent.conversations import Context, Conversations, Ending, LimitReached
+from lit_rl.envs.agent.endpoint import Inbox
+from lit_rl.envs.agent.wire import ApiError
+from lit_rl.envs.threads import Worker
+from lit_rl.errors import LitRLError, require
+from lit_rl.types import A_REWARD, EvaluateResult, Step, StopReason, TurnIndex, is_reward
+
+CLEAN_UP_SECONDS = 1.0  # how long closing waits for a function that is still running
+
+
+class AgentEpisode:
+    """`begin` and `answer` wait until the function makes its next call or ends. Calls that overlap take turns."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._inbox, self._worker = function, Inbox(), Worker()
+        self._run: Future = Future()
+        self._places: dict[TurnIndex, int] = {}  # of the turns, by their replies' ids
+        self._refusal: ApiError | None = None  # of the latest call
+
+    def begin(self, row: dict[str, Any], conversations: Conversations) -> Context:
+        inbox, self._conversations = self._inbox, conversations
+        self._run.add_done_callback(lambda _: inbox.close())
+        self._worker.submit(self._run, lambda: resolve(self._function(row, inbox.base_url, inbox.api_key)))
+        self._worker.retire()
+        if (context := self._next_call()) is not None:
+            return context
+        self._run.result()
+        cure = "Point its client at the base_url and api_key that it is given."
+        raise LitRLError(f"The agent's function returned before any call became a turn. {self._refusal or cure}")
+
+    def answer(self, step: Step) -> Context | Ending:
+        reply = self._conversations.reply(self._context, step)
+        self._places[reply.id] = step.system_index
+        self._inbox.answer(reply)
+        if (context := self._next_call()) is not None:
+            return context
+        if not isinstance(self._refusal, LimitReached):
+            return Ending(StopReason.DONE, self._verdict())
+        # Few agents expect a limit, and to run into one is the policy's doing, so that episode must count.
+        return Ending(self._refusal.reason, EvaluateResult(0.0) if self._run.exception() else self._verdict())
+
+    def stack(self) -> str:
+        return self._worker.stack()
+
+    def close(self) -> None:
+        self._inbox.close()
+        if self._worker.busy:
+            self._worker.interrupt()
+            wait([self._run], CLEAN_UP_SECONDS)
+
+    def _next_call(self) -> Context | None:
+        """A call that is refused costs no turn, so the agent may try again with less."""
+        while request := self._inbox.oldest():
+            try:
+                self._context, self._refusal = self._conversations.context_of(request), None
+                return self._context
+            except ApiError as error:
+                self._refusal = error
+                self._inbox.answer(error)
+        return None
+
+    def _verdict(self) -> EvaluateResult | None:
+        value = self._run.result()
+        if value is None:
+            return None
+        is_record = isinstance(value, Mapping) or hasattr(value, "score")
+        if (verdict := EvaluateResult.from_record(value) if is_record else EvaluateResult(value)) is None:
+            return None
+        outputs = verdict.step_outputs or ()
+        require(
+            all(map(is_reward, [verdict.score, *(output.base_reward for output in outputs)])),
+            f"The agent's function returned {value!r:.80}. It must return {A_REWARD}, an EvaluateResult of such "
+            "numbers, or None.",
+        )
+        outputs = [
+            replace(o, step_index=self._places.get(o.step_index, o.step_index), base_reward=float(o.base_reward))
+            for o in outputs
+        ]
+        return EvaluateResult(float(verdict.score), outputs)

@@ -1,0 +1,159 @@
+"""OpenAI's forms for chat completions: the request, the reply whole or in chunks, and errors."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lit_rl.chat.template import text_of
+from lit_rl.errors import LitRLError, warn
+from lit_rl.types import Message
+
+Json = dict[str, Any]
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+class ApiError(Exception):
+    """What a caller gets in place of a reply."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """What counts in a request. Its messages have text for content, and no null or unknown fields."""
+
+    messages: list[Message]
+    tools: list[dict] | None = None
+    stop: tuple[str, ...] = ()
+    model: str = "policy"
+    stream: bool = False
+    include_usage: bool = False
+
+    @classmethod
+    def parse(cls, body: bytes) -> "ChatRequest":
+        try:
+            # JSON can hold half of a surrogate pair, which tokenizers refuse.
+            fields = json.loads(json.dumps(json.loads(body), ensure_ascii=False).encode("utf-8", "replace"))
+        except (ValueError, RecursionError) as error:
+            raise ApiError(f"The request's body is not valid JSON: {error}.", code="invalid_json") from None
+        _expect(isinstance(fields, dict), None, "The request's body must be a JSON object.")
+        fields = {name: value for name, value in fields.items() if value is not None}
+        _expect(fields.get("n", 1) == 1, "n", "A call is one turn, so n must be 1. Make a call for each reply.")
+        _expect("functions" not in fields, "functions", "The functions argument is deprecated. Pass tools instead.")
+        for name, usual in [("tool_choice", "auto"), ("response_format", {"type": "text"})]:
+            if fields.get(name, usual) != usual:
+                warn(f"The agent sets {name}, which is not enforced, since the policy samples freely in training.")
+        options = fields.get("stream_options")
+        return cls(
+            _messages(fields.get("messages")),
+            _tools(fields.get("tools", [])),
+            _stop(fields.get("stop", [])),
+            str(fields.get("model", cls.model)),
+            bool(fields.get("stream")),
+            isinstance(options, dict) and bool(options.get("include_usage")),
+        )
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    """A turn as its caller gets it. The arguments of the message's tool calls are JSON text."""
+
+    id: str
+    message: Message
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+    def whole(self, request: ChatRequest) -> Json:
+        choice = {"index": 0, "message": self.message, "logprobs": None, "finish_reason": self.finish_reason}
+        return self._head("chat.completion", request) | {"choices": [choice], "usage": self._usage}
+
+    def events(self, request: ChatRequest) -> Iterator[str]:
+        """Server-sent events, with a chunk for each part of the message."""
+        message, head = self.message, self._head("chat.completion.chunk", request)
+        deltas: list[Json] = [{"role": "assistant", "content": ""}]
+        deltas += [{part: message[part]} for part in ("reasoning_content", "content") if message.get(part)]
+        deltas += [{"tool_calls": [{"index": i, **call}]} for i, call in enumerate(message.get("tool_calls", ()))]
+        for delta, reason in [*((delta, None) for delta in deltas), ({}, self.finish_reason)]:
+            choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}
+            yield f"data: {json.dumps(head | {'choices': [choice]})}\n\n"
+        if request.include_usage:
+            yield f"data: {json.dumps(head | {'choices': [], 'usage': self._usage})}\n\n"
+        yield "data: [DONE]\n\n"
+
+    def _head(self, kind: str, request: ChatRequest) -> Json:
+        return {"id": self.id, "object": kind, "created": int(time.time()), "model": request.model}
+
+    @property
+    def _usage(self) -> Json:
+        read, written = self.prompt_tokens, self.completion_tokens
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _expect(condition: object, param: str | None, message: str) -> None:
+    if not condition:
+        raise ApiError(message, param=param)
+
+
+def _messages(given: Any) -> list[Message]:
+    _expect(given and isinstance(given, list), "messages", "messages must be a list of at least one message.")
+    messages = [_message(each, f"messages[{place}]") for place, each in enumerate(given)]
+    called: dict[str | None, str] = {}
+    for message in messages:  # OpenAI's results name only their call's id, and some templates write the tool's name
+        called |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())}
+        if message["role"] == "tool" and message.get("tool_call_id") in called:
+            message.setdefault("name", called[message.get("tool_call_id")])
+    return messages
+
+
+def _message(given: Any, where: str) -> Message:
+    _expect(
+        isinstance(given, dict) and str(given.get("role")) in ROLES,
+        where,
+        f"{where} must be an object whose role is one of {', '.join(ROLES)}.",
+    )
+    try:
+        message: Message = {"role": ROLES[given["role"]], "content": text_of(given)}
+    except (LitRLError, TypeError):
+        raise ApiError(f"The content of {where} must be text, or parts that are all text.", param=where) from None
+    given.setdefault("reasoning_content", given.get("reasoning"))
+    message |= _texts(given, "name", "tool_call_id", "reasoning_content")
+    if calls := given.get("tool_calls"):
+        _expect(_are_functions(calls), where, f"The tool_calls of {where} must each have a function with a name.")
+        message["tool_calls"] = [
+            {
+                **_texts(call, "id"),
+                "type": "function",
+                "function": {"name": call["function"]["name"], "arguments": call["function"].get("arguments") or "{}"},
+            }
+            for call in calls
+        ]
+    return message
+
+
+def _texts(fields: Json, *names: str) -> dict[str, str]:
+    return {name: fields[name] for name in names if fields.get(name) and isinstance(fields[name], str)}
+
+
+def _tools(given: Any) -> list[dict] | None:
+    _expect(_are_functions(given), "tools", "tools must be a list, and each must have a function with a name.")
+    return given or None
+
+
+def _are_functions(items: Any) -> bool:
+    return isinstance(items, list) and all(
+        isinstance(item, dict) and isinstance(item.get("function"), dict) and _texts(item["function"], "name")
+        for item in items
+    )
+
+
+def _stop(given: Any) -> tuple[str, ...]:
+    strings = [given] if isinstance(given, str) else given
+    valid = isinstance(strings, list) and all(isinstance(each, str) for each in strings)
+    _expect(valid, "stop", "stop must be text, or a list of texts.")
+    return tuple(filter(None, strings))
