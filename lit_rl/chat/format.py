@@ -33,12 +33,14 @@ class ChatFormat:
         max_prompt_tokens: The most tokens in a prompt, markers included.
         overlong: Whether a longer prompt raises `PromptTooLong`, or loses its start or its end. A cut takes only the
             prompt's own words, and a system message's last of all: markers, BOS and EOS stay.
+        limit_cause: What sets `max_prompt_tokens` and how to raise it, if the user did not set it.
     """
 
     tokenizer: Any
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_prompt_tokens: int | None = None
     overlong: Literal["error", "cut_left", "cut_right"] = "error"
+    limit_cause: str | None = None
 
     def __post_init__(self) -> None:
         limit = self.max_prompt_tokens
@@ -229,16 +231,16 @@ class ChatFormat:
         return excess
 
     def _too_long(self, count: int | str) -> PromptTooLong:
-        return PromptTooLong(
-            f"A prompt has {count} tokens, but max_prompt_tokens is {self.max_prompt_tokens}. "
-            "Raise that limit, or set overlong to cut such prompts."
-        )
+        return PromptTooLong(f"A prompt has {count} tokens, but {self._limit}, or set overlong to cut such prompts.")
 
     def _no_room(self) -> PromptTooLong:
-        return PromptTooLong(
-            f"max_prompt_tokens is {self.max_prompt_tokens}, which leaves no room for a prompt's words beside its "
-            "markers and tool descriptions. Raise that limit."
-        )
+        return PromptTooLong(f"A prompt's markers and tool descriptions leave no room for its words, as {self._limit}.")
+
+    @property
+    def _limit(self) -> str:
+        if self.limit_cause:
+            return f"only {self.max_prompt_tokens} fit: {self.limit_cause}"
+        return f"max_prompt_tokens is {self.max_prompt_tokens}. Raise that limit"
 
     def _encode_text(self, text: str) -> list[int]:
         encoded = self._encoder(self._clip_prompt(text), return_special_tokens_mask=True, verbose=False)

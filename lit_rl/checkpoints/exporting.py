@@ -15,8 +15,8 @@ from transformers.initialization import no_init_weights
 
 from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
-from lit_rl.errors import import_extra, require
-from lit_rl.models.lora import unwrap
+from lit_rl.errors import require
+from lit_rl.models.lora import from_settings, unwrap
 from lit_rl.models.publishing import publish
 from lit_rl.models.quantization import quantization_of
 from lit_rl.models.source import ModelSource
@@ -79,7 +79,7 @@ def rebuild(
     if policy.get("keeps_embeddings"):
         keep_embeddings(model)
     if policy["lora"]:
-        model = _add_adapter(model, adapter)
+        model = from_settings(model, adapter)
     _fill(model, saved, policy, base, check_frozen=with_base)
     return model
 
@@ -124,12 +124,6 @@ def _empty_model(stored: ModelSource, name: str, device: str) -> Any:
     model.tie_weights()
     model.name_or_path = model.config.name_or_path = name  # which an adapter records as its base
     return model
-
-
-def _add_adapter(model: Any, config: dict[str, Any]) -> Any:
-    peft = import_extra("peft", "lora")
-    settings = config | {"inference_mode": False, "base_model_name_or_path": None}
-    return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings))
 
 
 def _without_code(config: bytes) -> dict[str, Any]:

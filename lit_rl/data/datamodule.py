@@ -15,6 +15,7 @@ from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Recordings
+from lit_rl.data.rows import limit_cause
 from lit_rl.data.samples import PromptOptions, Samples
 from lit_rl.data.sources import Source, read_source
 from lit_rl.data.stream import Passes, Stream
@@ -45,6 +46,7 @@ class _Settings:
     max_prompt_tokens: int | None
     decoder_start_token_id: int | None = None
     has_environment: bool = False
+    limit_cause: str | None = None
 
 
 @dataclass(frozen=True)
@@ -234,7 +236,9 @@ class RLDataModule(LightningDataModule):
             return _Settings(self.tokenizer, self.max_prompt_tokens)
         limits = [limit for limit in (self.max_prompt_tokens, policy.max_prompt_tokens) if limit is not None]
         tokenizer = policy.tokenizer if self.tokenizer is None else self.tokenizer
-        return _Settings(tokenizer, min(limits, default=None), policy.decoder_start_token_id, policy.has_environment)
+        limit = min(limits, default=None)
+        cause = limit_cause(policy) if limit == policy.max_prompt_tokens else None
+        return _Settings(tokenizer, limit, policy.decoder_start_token_id, policy.has_environment, cause)
 
     def _origin(self, stage: Stage) -> Stage:
         """The source that a stage's rows come from."""
@@ -249,7 +253,7 @@ class RLDataModule(LightningDataModule):
                 options = each.options(options)
             settings = self._settings = self._settings or self._current_settings()
             overlong = "error" if self.overlong == "drop" else self.overlong
-            chat = ChatFormat(settings.tokenizer, self.chat_template_kwargs, settings.max_prompt_tokens, overlong)
+            chat = ChatFormat(settings.tokenizer, self.chat_template_kwargs, settings.max_prompt_tokens, overlong, settings.limit_cause)
             try:
                 samples = Samples(read_source(source.data, origin, options.fields), options, settings.has_environment)
                 prompts = Prompts(samples, chat, self.overlong == "drop", settings.decoder_start_token_id)

@@ -22,10 +22,7 @@ from lit_rl.types import Message, Prompt
 
 UP_FRONT_BYTES = 4_000_000  # a few seconds of tokenising
 MARGIN = 4  # tokens a message, for tokenizers that add a space or split differently next to a marker
-OVERLONG_CHOICES = (
-    "overlong can be drop, cut_left or cut_right. The limit is never more than the model's positions less "
-    "max_new_tokens, so you may have to lower max_new_tokens."
-)
+OVERLONG_CHOICES = "overlong can be drop, cut_left or cut_right."
 
 
 class Prompts:

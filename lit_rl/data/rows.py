@@ -56,9 +56,14 @@ def rows_of(batch: Any) -> list[Any]:
     )
 
 
+def limit_cause(policy: Any) -> str | None:
+    """Why a module takes no longer prompts. A user's own module needn't say."""
+    return getattr(policy, "_prompt_limit_cause", None)
+
+
 def observation_of(rows: Sequence[Any], policy: Any, has_environment: bool, **template: Any) -> Observation:
     """As `RLDataModule` would make it with its default settings."""
     samples = Samples(read_rows(rows, "batch's"), PromptOptions(), has_environment)
     require(not samples.recorded, "Recorded episodes are grouped over all their rows. Give them to an RLDataModule.")
-    chat = ChatFormat(policy.tokenizer, template, policy.max_prompt_tokens, "error")
+    chat = ChatFormat(policy.tokenizer, template, policy.max_prompt_tokens, "error", limit_cause(policy))
     return Prompts(samples, chat, False, policy.decoder_start_token_id).observation(range(len(rows)))

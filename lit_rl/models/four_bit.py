@@ -1,5 +1,6 @@
 """The 4-bit layer. Importing this needs bitsandbytes."""
 
+from copy import copy
 from typing import Any, Self
 
 import bitsandbytes
@@ -33,8 +34,10 @@ class Linear4bit(bitsandbytes.nn.Linear4bit):
         return bitsandbytes.matmul_4bit(x.to(dtype), self.weight, self.quant_state, bias=bias)
 
     def unpacked(self) -> Tensor:
-        packed = self.weight.data.to(self.quant_state.absmax.device)
-        return bitsandbytes.functional.dequantize_4bit(packed, self.quant_state).to(self.weight.device, torch.float32)
+        state = copy(self.quant_state)
+        state.dtype = torch.float32  # and not the type that it was packed from, which would round it again
+        packed = self.weight.data.to(state.absmax.device)
+        return bitsandbytes.functional.dequantize_4bit(packed, state).to(self.weight.device)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)

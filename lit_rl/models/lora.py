@@ -133,6 +133,13 @@ def _exclude(config: Any, towers: Collection[str]) -> None:
     config.exclude_modules = "|".join([*patterns, *(rf"{re.escape(name)}(\..*)?" for name in towers)])
 
 
+def from_settings(base: Any, settings: dict[str, Any]) -> Any:
+    """The base with a trainable adapter as a saved config describes it, whose weights are yet to be filled in."""
+    peft = import_extra("peft", "lora")
+    settings = settings | {"inference_mode": False, "base_model_name_or_path": None}
+    return peft.get_peft_model(base, peft.PeftConfig.from_peft_type(**settings))
+
+
 def read_settings(file: Path) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(settings := json.loads(file.read_bytes()), dict):
@@ -145,7 +152,7 @@ class SavedAdapter:
 
     def __init__(self, name: str, revision: str | None, config_file: Path) -> None:
         self.name, self._revision = name, revision
-        config = read_settings(config_file)
+        config = self._settings = read_settings(config_file)
         self.base, self.base_revision = config.get("base_model_name_or_path", ""), config.get("revision")
         require(self.base, f"{config_file} names no base model. Set its base_model_name_or_path.")
 
@@ -165,12 +172,23 @@ class SavedAdapter:
         return next((shape[0] for name, shape in self.shapes.items() if whole.search(name)), None)
 
     def apply(self, base: Any, strict: bool) -> Any:
-        options = {"revision": self._revision, "strict_adapter_check": "error" if strict else "warn"}
-        peft = import_extra("peft", "lora")
+        """Unless told not to be `strict`, every weight must find a place, and every place a weight."""
         try:
-            return peft.PeftModel.from_pretrained(base, self.name, is_trainable=True, torch_device="cpu", **options)
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise LitRLError(
-                f"The adapter '{self.name}' doesn't fit its base '{self.base}', a {type(base).__name__}. Check the "
-                f"base_model_name_or_path and target_modules in its adapter_config.json. ({summarise(error)})"
-            ) from None
+            model = from_settings(base, self._settings)
+            options = {"revision": self._revision, "torch_device": "cpu", "strict_adapter_check": "ignore"}
+            loaded = model.load_adapter(self.name, "default", is_trainable=True, **options)
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise self._misfit(base, summarise(error)) from None
+        # peft saves a layer that trains whole twice, if it is also a resized embedding.
+        stray = [name for name in loaded.unexpected_keys if ".modules_to_save." not in name]
+        if strict and stray:
+            raise self._misfit(base, f"{len(stray)} of its weights find no place, such as {stray[0]}")
+        if strict and loaded.missing_keys:
+            raise self._misfit(base, f"it lacks {loaded.missing_keys[0]}")
+        return model
+
+    def _misfit(self, base: Any, problem: str) -> LitRLError:
+        return LitRLError(
+            f"The adapter '{self.name}' doesn't fit its base '{self.base}', a {type(base).__name__}: {problem}. Check "
+            "the base_model_name_or_path and target_modules in its adapter_config.json."
+        )

@@ -10,6 +10,7 @@ import torch
 from lit_rl.models.layers import cached_bytes
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.network import blocks_of
+from lit_rl.models.quantization import packed_shapes
 from lit_rl.models.routers import experts_per_token
 
 USABLE = 0.85  # of a device's free memory. The rest is for fragments, workspaces and what the estimate misses
@@ -43,6 +44,7 @@ class Footprint:
         update: What an update adds, but for its activations.
         activations: Those of one token of a micro-batch, by whether blocks are recomputed.
         cached: One token's keys and values.
+        folded: The copies of a mixture's experts that peft adds adapters to. They stay unless blocks are recomputed.
     """
 
     resident: float
@@ -50,13 +52,15 @@ class Footprint:
     update: float
     activations: dict[bool, float]
     cached: float
+    folded: float = 0
 
     def fill(self, asked: Asked, memory: float, longest: int, most_cached: float = inf) -> Plan:
         """Settle a plan for this much free memory, an episode of `longest` tokens, and `most_cached` in all."""
         for_update, for_cache = (USABLE * memory - self.resident - phase for phase in (self.update, self.sampling))
         recompute, tokens, cache_bytes = asked
         if recompute is None:
-            recompute = max(longest, tokens or 0) * self.activations[False] > for_update
+            recompute = max(longest, tokens or 0) * self.activations[False] + self.folded > for_update
+        for_update -= 0 if recompute else self.folded
         most = int(for_update // (self.activations[recompute] * TOKEN_STEP) * TOKEN_STEP)
         # In whole GB, so that shapes repeat from run to run and compiled code is found again. Logits need room too.
         room = min(for_cache, most_cached * self.cached + USUAL_CACHE_BYTES) // 1e9 * 1e9
@@ -68,6 +72,7 @@ class Footprint:
         """While sampling, and in the update. The longest episode runs whole, whatever the plan."""
         sampling = self.sampling + max(plan.cache_bytes, longest * self.cached)
         update = self.update + max(plan.micro_batch_tokens, longest) * self.activations[plan.recompute]
+        update += 0 if plan.recompute else self.folded
         return self.resident + sampling, self.resident + update
 
 
@@ -90,7 +95,10 @@ def footprint(
     width = (autocast or policy.dtype).itemsize
 
     def copied(model: Any, all_of_it: bool) -> int:
-        return sum(weight.numel() * width for weight in model.parameters() if all_of_it or weight.itemsize != width)
+        sizes = ((x, x.numel() * width if x.is_floating_point() else x.nbytes) for x in model.parameters())
+        return sum(size for weight, size in sizes if all_of_it or size != weight.nbytes)
+
+    folded = [_folded(block) for model in models for block in blocks_of(model)] or [0]
 
     buckets = trained if ranks > 1 and not sharded else 0  # DDP's
     copies = [*frozen, *[policy] * (reference and not is_adapted(policy))]
@@ -101,13 +109,18 @@ def footprint(
     logits = 0 if tuned else 16 * len(head)
     return Footprint(
         resident=(sum(weight.nbytes for weight in weights) + 2 * trained + frozen_bytes) / shards + buckets,
-        sampling=copied(policy, sharded) + head.numel() * width * (not is_adapted(policy)),  # the centred head
-        update=trained / shards + casts + HEAD_BYTES,
+        sampling=copied(policy, sharded) + max(folded) + head.numel() * width * (not is_adapted(policy)),  # the centred head
+        update=trained / shards + casts + 2 * max(folded) + HEAD_BYTES,
         activations={
             again: sum(_activations(model, width, again) for model in models) + logits for again in (False, True)
         },
         cached=cached_bytes(policy.config, width),
+        folded=sum(folded),
     )
+
+
+def _folded(block: Any) -> int:
+    return sum(layer.get_param().nbytes for layer in block.modules() if hasattr(layer, "get_param"))
 
 
 def _activations(model: Any, width: int, recompute: bool) -> float:
@@ -116,7 +129,8 @@ def _activations(model: Any, width: int, recompute: bool) -> float:
 
     def features(block: Any) -> int:
         matrices = (weight for name, weight in block.named_parameters() if weight.ndim > 1 and "lora_" not in name)
-        return sum(sum(weight.shape[-2:]) * (experts if weight.ndim == 3 else 1) for weight in matrices)
+        shapes = [weight.shape for weight in matrices if weight.is_floating_point()] + packed_shapes(block)
+        return sum(sum(shape[-2:]) * (experts if len(shape) == 3 else 1) for shape in shapes)
 
     factor = BYTES_A_FEATURE.get(width, 10.0) * (LORA_FACTOR if is_adapted(model) else 1)
     kept = [factor * features(block) for block in blocks_of(model) or [model]]

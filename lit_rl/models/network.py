@@ -22,6 +22,7 @@ from lit_rl.models.lora import unwrap
 from lit_rl.models.padded import Pass, distinct, forward_padded
 from lit_rl.models.precision import fp32_layers
 from lit_rl.models.routers import balance_losses
+from lit_rl.models.vocabulary import require_known
 from lit_rl.types import Episode
 
 HOOKED_HEAD_LOGITS = 2**26  # at a time
@@ -101,6 +102,7 @@ class Network(nn.Module):
         episodes = [sequence for episode in episodes for sequence in episode.sequences]
         model = unwrap(self.model)
         device = model.get_output_embeddings().weight.device
+        require_known(model, (max(episode.prompt_ids + episode.context_ids) for episode in episodes))
         # Autocast's cache would keep casts of weights that have since been updated.
         with (
             standing_in(self._stand_ins(model, autocast)),

@@ -84,6 +84,12 @@ def imitate(outline: Any, quantization: Quantization) -> None:
             layer.weight = nn.Parameter(layer.weight.new_empty(layer.weight.numel() // 2, 1, dtype=torch.uint8), False)
 
 
+def packed_shapes(model: nn.Module) -> list[tuple[int, int]]:
+    """Those of the matrices that its packed weights stand for."""
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    return [(layer.out_features, layer.in_features) for layer in layers if not layer.weight.is_floating_point()]
+
+
 def dequantize(model: Any) -> None:
     """Put the layers of a transformers model back as they were published, in fp32 and with the rounded values."""
     for name, layer in list(model.named_modules()):

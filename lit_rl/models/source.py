@@ -73,6 +73,15 @@ class ModelSource:
             return rope.get("original_max_position_embeddings") or config.max_position_embeddings
         return getattr(config, "max_position_embeddings", None)
 
+    def describe_positions(self) -> str:
+        declared = self.config.get_text_config().max_position_embeddings
+        if self.positions == declared:
+            return f"the {self.role} has {declared} positions"
+        return (
+            f"the {self.role} trains on {self.positions} of its {declared} positions, since beyond them LongRoPE makes "
+            "a token's probability depend on the longest episode beside it"
+        )
+
     @cached_property
     def processor_files(self) -> dict[str, bytes]:
         """What prepares images for a tower. An export needs it, and training doesn't."""

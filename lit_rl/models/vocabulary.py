@@ -16,7 +16,7 @@ def vocabulary(model: Any) -> int:
 
 def require_known(model: Any, ids: Iterable[int]) -> None:
     """Only as they occur, since some published tokenizers have tokens to spare."""
-    token, size = max(ids, default=0), vocabulary(model)
+    token, size = max(ids, default=0), len(model.get_input_embeddings().weight)
     require(
         token < size,
         f"The text has the token with id {token}, but the model has embeddings for only {size} tokens. If you added "

@@ -180,7 +180,11 @@ class RLModule(LightningModule):
     @property
     def max_prompt_tokens(self) -> int | None:
         """The longest prompt that leaves room for a whole turn."""
-        return self._models.max_prompt_tokens
+        return self._models.prompt_limit[0]
+
+    @property
+    def _prompt_limit_cause(self) -> str | None:
+        return self._models.prompt_limit[1]
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:

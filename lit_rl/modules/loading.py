@@ -47,6 +47,8 @@ def load_from_checkpoint(
     checkpoint = files.read_any(checkpoint_path, weights_only is not False)
     own = header(checkpoint, checkpoint_path)
     stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else checkpoint.get("hyper_parameters", {})
+    if given.get("policy", stored.get("policy")) != stored.get("policy"):
+        stored = {name: value for name, value in stored.items() if name != "revision"}  # which pinned another
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
@@ -61,9 +63,6 @@ def load_from_checkpoint(
             except LitRLError as reason:
                 lacking[name] = str(reason)
     trust = given.get(hparams.NEVER_STORED, False)
-    if "policy" in given and given["policy"] != stored.get("policy"):
-        stored = {name: value for name, value in stored.items() if name != "revision"}  # which pinned another
-        arguments.pop("revision", None)
     pinned = arguments | given
     for role in ("critic", "reference"):
         if arguments.get(role) and not _at_hand(arguments[role], pinned, trust):
@@ -86,7 +85,9 @@ def load_from_checkpoint(
     named = "policy" in given or ("lora" not in lacking and _at_hand(arguments.get("policy"), pinned, trust))
     module = build() if named else None
     if module is None or not ("policy" in given or module._contents.began_alike(checkpoint)):
-        if "lora" not in lacking and not pinned.get("reference"):
+        if pinned.get("reference"):
+            lacking.pop("policy", None)
+        elif "lora" not in lacking:
             lacking["policy"] = "the KL reference is the starting policy, which is not at hand"
         module = build(policy=rebuild(checkpoint, None, trust), lora=None, revision=None)
     # A subclass may have supplied it again by itself.

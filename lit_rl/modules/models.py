@@ -73,7 +73,8 @@ class Models:
         return None if self.policy.config.is_encoder_decoder else self.positions
 
     @property
-    def max_prompt_tokens(self) -> int | None:
+    def prompt_limit(self) -> tuple[int | None, str | None]:
+        """The most tokens in a prompt, and why, with the cure."""
         settings, positions = self._settings, self.positions
         turn, limit = (
             max(settings.sampling.max_new_tokens, settings.val_sampling.max_new_tokens),
@@ -84,8 +85,13 @@ class Models:
             f"max_new_tokens is {turn}, but the model has only {positions} positions for a prompt and its completion. "
             "Lower max_new_tokens.",
         )
-        room = self.episode_tokens - turn if self.episode_tokens else positions
-        return min(filter(None, [room, limit and limit - 1]), default=None)
+        limits = [(limit - 1, f"limits.max_tokens is {limit}. Raise that")] if limit and limit > 1 else []
+        if positions:
+            shortest = next(source for source in (self.policy, *self.others) if source.positions == positions)
+            cause = shortest.describe_positions()
+            in_a_row = positions - turn, f"{cause}, and max_new_tokens takes {turn} of them. Lower max_new_tokens"
+            limits.append(in_a_row if self.episode_tokens else (positions, f"{cause}. Shorten it"))
+        return min(limits, default=(None, None))
 
     def suit(self, checkpoint: dict[str, Any]) -> None:
         """Load the models in the shape that this checkpoint's had."""

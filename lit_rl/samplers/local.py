@@ -7,6 +7,7 @@ import torch
 
 from lit_rl.keys import Key
 from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.vocabulary import require_known
 from lit_rl.samplers.batching import Batcher
 from lit_rl.samplers.check import check_decoding
 from lit_rl.samplers.hybrid import tuned_decoder
@@ -32,6 +33,7 @@ class LocalSampler(Sampler):
 
     def submit(self, request: Request) -> None:
         with self._decoding() as policy:
+            require_known(policy.model, request.prompt + request.context)
             check_decoding(policy, request)
             if self._batcher is None:
                 decoder = tuned_decoder(policy) if policy.tuned else PlainDecoder(policy)

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lit_rl import GRPO, PPO, LitRLError, LoRA
 from lit_rl.models.source import ModelSource
 from tests import families
-from tests.models.trained import LAST, SAVING, assert_logits, both_exports, policy_logits, train
+from tests.models.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
 from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.tiny import save_model
 
@@ -84,18 +85,20 @@ def test_a_resumed_run_is_the_unbroken_one(base):
         fit(make_module(policy=base, lora=LoRA(2)), max_steps=2, ckpt_path=LAST)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("bf16-true", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["bf16-mixed", slow("bf16-true")])
 def test_no_precision_casts_the_packed_weights(precision):
     tiny("qwen2").bfloat16().save_pretrained("base")
     module = make_module(policy="base", lora=QLORA, reference=in_4_bits("base"))
-    record = fit(module, max_steps=1, precision=precision, **SAVING)
+    record = fit(module, max_steps=1, precision=precision)
     assert record.metrics[0]["train/logprob_gap"] < 0.05
     assert abs(record.metrics[0]["train/kl"]) < 0.02
     fit(module, max_steps=1)
     for model in (module.networks, module.networks.reference.copy):
         torch.testing.assert_close(packed(model), packed(in_4_bits("base")), rtol=0, atol=0)
     module.load_state_dict(module.state_dict())
-    both_exports(module)
+    module.save_pretrained("merged")
+    if precision == "bf16-mixed":
+        assert_logits(AutoModelForCausalLM.from_pretrained("merged"), policy_logits(module))
 
 
 @pytest.mark.slow
@@ -140,3 +143,48 @@ def test_what_4_bits_cannot_do_is_refused(base):
         fit(make_module(policy=prequantized(base)))
     with pytest.raises(LitRLError, match="is loaded already"):
         fit(make_module(lora=QLORA))
+
+
+def in_mxfp4(weights):
+    """Replaces the experts by random 4-bit floats, of which each 32 share a power of two. Gives their values."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = {}
+    for name in [name for name, weight in weights.items() if weight.ndim == 3]:
+        codes = torch.randint(16, weights.pop(name).mT.shape)
+        weights[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).unsqueeze(2).to(torch.uint8)
+        weights[f"{name}_scales"] = torch.full((*codes.shape[:2], 1), 127 - 4, dtype=torch.uint8)
+        values[name] = torch.cat([magnitudes, -magnitudes])[codes].mT / 16
+    return values
+
+
+def in_fp8(weights):
+    values = {}
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[name] = (4 * weights[name]).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = torch.full([size // 16 for size in weights[name].shape], 0.25)
+        values[name] = weights[name].float() / 4
+    return values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, LoRA(2)])
+@pytest.mark.parametrize(
+    ("family", "pack", "quantization"),
+    [
+        ("gpt-oss", in_mxfp4, {"quant_method": "mxfp4"}),
+        ("Qwen3", in_fp8, {"quant_method": "fp8", "weight_block_size": [16, 16]}),
+    ],
+)
+def test_mxfp4_and_fp8_are_unpacked_as_they_load(family, pack, quantization, lora):
+    model = families.make_model(family, TOKENIZER, intermediate_size=32)
+    model.config.quantization_config = quantization
+    model.save_pretrained("base")
+    weights = load_file("base/model.safetensors")
+    model.load_state_dict(pack(weights), strict=False)
+    save_file(weights, "base/model.safetensors", {"format": "pt"})
+    assert_logits(ModelSource("base").load(lora), logits(model))
+    module = train("base", lora=lora)
+    for folder in both_exports(module):
+        assert_logits(AutoModelForCausalLM.from_pretrained(folder), policy_logits(module))
+    with pytest.raises(LitRLError, match="can't be packed again"):
+        ModelSource("base").load(QLORA)

@@ -11,15 +11,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from lit_rl import GRPO, PPO, LoRA
 from tests import families
-from tests.models.trained import LAST, assert_logits, both_exports, policy_logits, train
+from tests.models.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
 from tests.scaling.runs import TOKENIZER, logits, make_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 load = AutoModelForImageTextToText.from_pretrained
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def in_tower(name):

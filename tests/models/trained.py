@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from lit_rl import GRPO
@@ -10,6 +11,10 @@ from tests.scaling.runs import fit, logits, make_module
 
 LAST = "checkpoints/last.ckpt"
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def train(policy, algorithm=GRPO, trainer=None, **settings):

@@ -33,9 +33,9 @@ from tests.tiny import make_model
         (GRPO, {"rewards": None}, "Nothing gives a reward"),
         (GRPO, {"family": "t5", "environment": Echo}, "single turns only"),
         (GRPO, {"sampling": Sampling(max_new_tokens=512)}, "Lower max_new_tokens"),
-        (GRPO, {"sampling": Sampling(max_new_tokens=508)}, "lower .*max_new_tokens"),
-        (GRPO, {"limits": EpisodeLimits(max_tokens=9)}, "max_prompt_tokens is 8"),
-        (PPO, {"critic": make_model("gpt2", n_positions=12)}, "max_prompt_tokens is 6"),
+        (GRPO, {"sampling": Sampling(max_new_tokens=508)}, "Lower max_new_tokens"),
+        (GRPO, {"limits": EpisodeLimits(max_tokens=9)}, "only 8 fit: limits.max_tokens is 9"),
+        (PPO, {"critic": make_model("gpt2", n_positions=12)}, "only 6 fit: the critic has 12 positions"),
     ],
 )
 def test_what_makes_no_sense_is_refused_with_the_reason(algorithm, settings, reason):

@@ -25,6 +25,7 @@ from lit_rl.backends.portable import Portable
 from lit_rl.checkpoints import tensors
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
+from tests import families
 from tests.conftest import use_backend
 from tests.modules.test_parts import Between
 from tests.released import runs as released
@@ -140,6 +141,28 @@ def by_name(folder, **trainer):
     return records, len(reads), max(shares, default=1)
 
 
+def with_tower(folder, **trainer):
+    """Runs by name that resume, the last of which is exported both ways."""
+    ranks, records = Ranks.of_process(), []
+    name = ranks.gather(families.save_model(folder / f"base{ranks.rank}", "Gemma 3", TOKENIZER))[0]
+    for kind, lora in {"whole": None, "lora": LoRA(rank=2)}.items():
+        for steps, checkpoint in [(1, None), (2, folder / f"{kind}.ckpt")]:
+            module = make_module(policy=name, lora=lora, reference=lora and families.make_model("Gemma 3", TOKENIZER, 1))
+            records.append(fit(module, max_steps=steps, ckpt_path=checkpoint, **trainer))
+            module.trainer.save_checkpoint(folder / f"{kind}{'-resumed' * bool(checkpoint)}.ckpt")
+        module.save_pretrained(folder / kind)
+    return records
+
+
+def in_4_bits(folder, **trainer):
+    ranks = Ranks.of_process()
+    name = ranks.gather(save_model(folder / f"base{ranks.rank}", "llama", TOKENIZER))[0]
+    try:
+        return [fit(make_module(policy=name, lora=LoRA(rank=2, base_dtype="nf4"), lr=1e-2), max_steps=2, **trainer)]
+    except LitRLError as refusal:
+        return [str(refusal)]
+
+
 def late_rank(folder, **trainer):
     """One rank's reward takes longer than a collective on the devices may."""
 
@@ -180,6 +203,7 @@ def as_released(folder, strategy, devices, **_):
 
 
 JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code, as_released]
+JOBS += [with_tower, in_4_bits]
 JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 

@@ -8,8 +8,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_rl import PPO
+from lit_rl.checkpoints import export
 from tests.released.runs import assert_logs
-from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, mixed, play, saved
+from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, in_4_bits, mixed, play, saved, with_tower
 from tests.scaling.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.scaling.scenarios import FAST, SCENARIOS
 
@@ -150,3 +151,26 @@ def test_a_mistake_on_one_rank_is_raised_on_all(pair, strategy):
     for reward, seeds in pair("refusals").results("refusals", strategy):
         assert "ZeroDivisionError" in reward
         assert "seeds are [0, 1]" in seeds
+
+
+@pytest.mark.slow
+@either_strategy
+def test_a_model_with_a_tower_trains_resumes_and_exports_on_two_ranks(pair, strategy, tmp_path):
+    expected = with_tower(tmp_path)
+    for records in pair("with_tower").results("with_tower", strategy):
+        for found, wanted in zip(records, expected, strict=True):
+            assert_same(found, wanted)
+    folder, load = pair("with_tower").folder / "with_tower" / strategy, AutoModelForCausalLM.from_pretrained
+    for kind in ("whole", "lora"):
+        export(folder / f"{kind}-resumed.ckpt", tmp_path / f"{kind}-exported")
+        for written in (folder / kind, tmp_path / f"{kind}-exported"):
+            torch.testing.assert_close(load(written).state_dict(), load(tmp_path / kind).state_dict(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_qlora_runs_under_ddp_and_fsdp2_refuses_it(pair, tmp_path):
+    (expected,) = in_4_bits(tmp_path)
+    for (record,) in pair("in_4_bits").results("in_4_bits", "ddp"):
+        assert_same(record, expected)
+    for (refusal,) in pair("in_4_bits").results("in_4_bits", "fsdp2"):
+        assert "can't shard the policy's 4-bit weights" in refusal

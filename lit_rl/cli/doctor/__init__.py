@@ -21,7 +21,7 @@ from lit_rl.cli.training import parse
 from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require, summarise
 
-PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetrics", "peft", "numpy"
+PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetrics", "peft", "bitsandbytes", "numpy"
 VARIABLES = "CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # by how their names begin
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning import Trainer
 
@@ -19,6 +19,7 @@ from lit_rl.modules.base import RLModule
 from lit_rl.modules.sizing import asked, long_episode, most_cached
 
 DEVICE_COUNTS = 2, 4, 8, 16
+BASE_TYPES = {"bfloat16": ["peft"], "nf4": ["peft", "bitsandbytes"]}  # and what each needs
 
 
 class Choice(NamedTuple):
@@ -26,7 +27,7 @@ class Choice(NamedTuple):
 
     ranks: int
     sharded: bool
-    bf16_lora: bool
+    base_dtype: Any  # LoRA's, or None for the config's own
     recompute: bool | None
     micro_batch_tokens: int | None
     cache_bytes: float | None
@@ -35,7 +36,7 @@ class Choice(NamedTuple):
 FLAGS = (  # for each of its fields
     "--trainer.devices {}",
     "-c configs/fsdp2.yaml",
-    "--model.lora.base_dtype bfloat16",
+    "--model.lora.base_dtype {}",
     "--model.activation_checkpointing null",
     "--model.micro_batch_tokens null",
     "--model.cache_gb null",
@@ -51,11 +52,11 @@ class Sizing:
         )
         self._most_cached = partial(most_cached, module._settings, data, module._models.positions)
         self._outlines = cache(self._outline)
-        self._given = Choice(trainer.world_size, strategies.shards(trainer), False, *asked(module._settings))
+        self._given = Choice(trainer.world_size, strategies.shards(trainer), None, *asked(module._settings))
 
     def findings(self) -> Iterator[Finding]:
         (resident, plan, (sampling, update)), fits = self._estimate(self._given), self._fits(self._given)
-        weights = sum(weight.numel() for weight in self._outlines(False)[0].parameters())
+        weights = sum(x.numel() * (1 if x.is_floating_point() else 2) for x in self._outlines(None)[0].parameters())
         yield Finding(f"{self._module.source.name} has {weights / 1e9:.2f}B weights. Reward models are not counted")
         yield Finding(f"On each of {self._given.ranks} device(s), for episodes of up to {self._longest:,} tokens:")
         yield Finding(f"{resident / 1e9:6.1f} GB for weights, reference and optimizer")
@@ -79,19 +80,22 @@ class Sizing:
         """Flags that make it fit, and of which none could be left out."""
         given, found = self._given, list[set[int]]()
         counts = [given.ranks, *(count for count in DEVICE_COUNTS if count > given.ranks)]
-        others = True, bool(find_spec("peft")), None, None, None
-        for choice in map(Choice._make, product(counts, *zip(given[1:], others, strict=True))):
+        types = [None, *(name for name, needs in BASE_TYPES.items() if all(map(find_spec, needs)))]
+        memory = ([each, None] for each in given[3:])
+        for choice in map(Choice._make, product(counts, [given.sharded, True], types, *memory)):
             changed = {field for field in range(len(given)) if choice[field] != given[field]}
             if not any(fewer <= changed for fewer in found) and self._fits(choice):
                 found.append(changed)
                 yield " ".join(FLAGS[field].format(choice[field]) for field in sorted(changed, reverse=True))
 
     def _fits(self, choice: Choice) -> bool:
+        if choice.sharded and self._module.source.is_quantized(self._lora(choice.base_dtype)):
+            return False
         return max(self._estimate(choice)[2]) <= USABLE * self._memory
 
     def _estimate(self, choice: Choice) -> tuple[float, Plan, tuple[float, float]]:
         """The resident bytes, the plan that a run would settle on, and its peaks."""
-        models = self._outlines(choice.bf16_lora)
+        models = self._outlines(choice.base_dtype)
         needs = footprint(
             *models,
             autocast=self._autocast,
@@ -108,7 +112,9 @@ class Sizing:
         plan = needs.fill(choice[3:], self._memory, self._longest, self._most_cached(choice.ranks))
         return needs.resident, plan, needs.peaks(plan, self._longest)
 
-    def _outline(self, bf16_lora: bool) -> list:
-        lora = replace(self._module.lora or LoRA(), base_dtype="bfloat16") if bf16_lora else self._module.lora
+    def _lora(self, base_dtype: Any) -> LoRA | None:
+        return replace(self._module.lora or LoRA(), base_dtype=base_dtype) if base_dtype else self._module.lora
+
+    def _outline(self, base_dtype: str | None) -> list:
         sources = self._module.source, self._module._models.critic
-        return [source.outline(lora, self._autocast) for source in sources if source]
+        return [source.outline(self._lora(base_dtype), self._autocast) for source in sources if source]
