@@ -6,6 +6,7 @@ from typing import Any
 
 from lit_rl.background import resolve
 from lit_rl.envs.protocol import Environment, EnvironmentFactory, StepResult
+from lit_rl.envs.threads import Worker
 from lit_rl.envs.tools import ToolEnvironment
 from lit_rl.errors import require
 from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
@@ -37,7 +38,8 @@ class Failure:
 class Instance:
     """One episode's environment. Its methods block, so the pool calls them on a thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, factory: EnvironmentFactory) -> None:
+        self.factory = factory
         self.environment: Any = None
         self.closed = False
 
@@ -46,8 +48,8 @@ class Instance:
         """What reward functions see: the environment, or for tools the user's object. `None` if it was never made."""
         return self.environment.owner if isinstance(self.environment, ToolEnvironment) else self.environment
 
-    def open(self, factory: EnvironmentFactory, row: dict, seed: int) -> Opening:
-        environment = self.environment = resolve(factory())
+    def open(self, row: dict, seed: int) -> Opening:
+        environment = self.environment = resolve(self.factory())
         require(
             isinstance(environment, Environment),
             f"An environment needs reset(row, seed) and step(text), but the factory made {environment!r:.80}. "
@@ -55,27 +57,31 @@ class Instance:
         )
         prompt = resolve(environment.reset(copy.deepcopy(row), seed))
         tools = environment.schemas if isinstance(environment, ToolEnvironment) else None
-        lockstep = all(getattr(each, "lockstep", True) for each in (factory, self.exposed))
+        lockstep = all(getattr(each, "lockstep", True) for each in (self.factory, self.exposed))
         return Opening(None if prompt is None else _checked_prompt(prompt, "What reset returns"), tools, lockstep)
 
     def step(self, step: Step) -> StepResult:
         if isinstance(self.environment, ToolEnvironment):
             return _checked_result(self.environment.answer(step.message))
-        return _checked_result(resolve(self.environment.step(step.action)))
+        text = step.action if getattr(self.environment, "reads_reasoning", True) else step.message["content"]
+        return _checked_result(resolve(self.environment.step(text)))
 
     def reward_at_limit(self, reason: StopReason) -> float | None:
         if not hasattr(self.exposed, "reward_at_limit"):
             return None
         return _checked_reward(resolve(self.exposed.reward_at_limit(reason)), "What reward_at_limit returns")
 
-    def stack(self) -> str:
-        """Where the user's code is, if it runs on another thread than the call that waits for it."""
-        return ""
+    def stack(self, caller: Worker) -> str:
+        """Where the user's code is, during a call on this thread."""
+        return caller.stack()
 
     def close(self) -> None:
         if hasattr(self.environment, "close") and not self.closed:
             self.closed = True
             resolve(self.environment.close())
+
+    def kill(self) -> None:
+        """Only an environment in a process of its own can be killed."""
 
 
 def _checked_prompt(prompt: Any, what: str) -> Prompt:

@@ -19,6 +19,7 @@ from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent import Agent
 from lit_rl.envs.agent.instance import AgentInstance
 from lit_rl.envs.instance import Failure, Instance
+from lit_rl.envs.process import ForkServer, ProcessInstance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
 from lit_rl.envs.quota import Quota
 from lit_rl.envs.threads import Worker
@@ -41,7 +42,7 @@ class _Slot:
         cancellations: How often its last call was cancelled. That call may clean up until `grace_ends`.
     """
 
-    instance: Instance
+    instance: Instance | ProcessInstance
     worker: Worker = field(default_factory=Worker)
     cancellations: int = 0
     grace_ends: float = 0.0
@@ -68,7 +69,7 @@ class EnvironmentPool:
 
     Args:
         factory: Makes one environment.
-        limits: Gives `max_open`, the concurrency and the time-out.
+        limits: Says how many may be open or running, for how long, and where.
         chat: Must be able to read the calls, if there are tools.
         poll: Called often while waiting. It may raise, to abandon the rollout.
         positions: The model's limit on the tokens of one of an agent's calls.
@@ -91,10 +92,13 @@ class EnvironmentPool:
             chat.require_readable_calls()
         self._factory, self._limits, self._poll = factory, limits, poll
         self.holds_agents = isinstance(factory, Agent)
-        self._new_instance = partial(AgentInstance, chat, limits, positions) if self.holds_agents else Instance
+        self._new_instance: Callable[[], Instance] = partial(Instance, factory)
+        if self.holds_agents:
+            self._new_instance = partial(AgentInstance, factory, chat, limits, positions)
         # Agents may wait for each other, as at a semaphore, so none may have to wait for its reply.
         self._concurrency = inf if self.holds_agents else limits.concurrency
         self._room = _OPEN if limits.max_open else Quota()
+        self._server: ForkServer | None = None
         self._slots: list[_Slot] = []
         self._calls: dict[int, _Call] = {}  # those yet to be answered
         self._to_close: list[int] = []
@@ -105,6 +109,8 @@ class EnvironmentPool:
         self._finished: SimpleQueue[_Call] = SimpleQueue()
 
     def __enter__(self) -> Self:
+        if self._limits.own_process or getattr(self._factory, "own_process", False):
+            self._server = ForkServer(self._new_instance, self._poll)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -112,6 +118,8 @@ class EnvironmentPool:
             self._abandon()
             self._finish_closing()
         finally:
+            if self._server is not None:
+                self._server.close()
             for call in self._calls.values():
                 _RUNNING.withdraw(call)
                 _RUNNING.release(call)
@@ -139,8 +147,9 @@ class EnvironmentPool:
         """Make and reset an environment for each (row, seed), in order, as `max_open` allows. Gives `Opening`s."""
         starts: dict[Hashable, Callable[[], None]] = {}
         for place, (row, seed) in enumerate(requests, start=len(self._slots)):
-            self._slots.append(slot := _Slot(self._new_instance()))
-            self._calls[place] = _Call(place, partial(slot.instance.open, self._factory, row, seed))
+            instance = ProcessInstance(self._server, self._limits.timeout) if self._server else self._new_instance()
+            self._slots.append(slot := _Slot(instance))
+            self._calls[place] = _Call(place, partial(instance.open, row, seed))
             self._unopened.add(place)
             starts[slot] = partial(self._queue, self._calls[place])
         self._room.join(starts, self._limits.max_open or inf)
@@ -202,9 +211,10 @@ class EnvironmentPool:
         for call in late:
             slot = self._slots[call.place]
             problem = f"The environment did not answer within {self._limits.timeout} s."
-            text = f"{slot.instance.stack() or slot.worker.stack()}{problem} If it is only slow, raise limits.timeout."
+            text = f"{slot.instance.stack(slot.worker)}{problem} If it is only slow, raise limits.timeout."
             failures[call.place] = Failure(StopReason.ENVIRONMENT_TIMEOUT, text)
             slot.cancel()
+            slot.instance.kill()
         if late:
             bypass_loop_if_blocked(GRACE_SECONDS)  # before the next calls start
         for call in late:
@@ -220,6 +230,7 @@ class EnvironmentPool:
             if slot.worker.awaiting and slot.cancellations < 2:  # it may have caught the first
                 slot.cancel()
                 return False
+            slot.instance.kill()
             stuck, slot.worker = slot.worker, Worker()
             if slot.instance.exposed is None:  # the factory may yet return something to close
                 stuck.submit(Future(), slot.instance.close)

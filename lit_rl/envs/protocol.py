@@ -30,7 +30,8 @@ class StepResult:
 class Environment(Protocol):
     """One episode's world. It may also have `reward_at_limit(reason)` and `close()`. Any method may be `async`.
 
-    With `lockstep = False`, on it or its factory, episodes advance at their own pace even on the local sampler.
+    With `lockstep = False`, on it or its factory, episodes advance at their own pace even on the local sampler. With
+    `reads_reasoning = False`, `step` gets the turn without its reasoning.
     """
 
     def reset(self, row: dict[str, Any], seed: int) -> Prompt | Awaitable[Prompt | None] | None:
@@ -57,6 +58,7 @@ class EpisodeLimits:
         timeout: Seconds that one call may run, not counting its wait for a turn. `None` waits for ever.
         failure_reward: The score of an episode whose environment raised or timed out. `None` leaves it unscored.
         max_open: The most environments alive at once in one process. By default, all of a rollout's.
+        own_process: Run each environment in a process of its own, which is killed at a time-out.
     """
 
     max_turns: int = 8
@@ -66,6 +68,7 @@ class EpisodeLimits:
     timeout: float | None = 120.0
     failure_reward: float | None = None
     max_open: int | None = None
+    own_process: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_turns", "max_tokens", "max_observation_tokens", "concurrency", "max_open"):

@@ -10,11 +10,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from lit_rl.callbacks import signals
-from lit_rl.envs import pool
+from lit_rl.envs import EpisodeLimits, StepResult, pool
 from lit_rl.rewards import Reward
 from tests.checkpoints.job import last_saved, run, train
 from tests.scaling.runs import Echo, early_letters
@@ -145,6 +146,29 @@ def test_a_signal_during_an_environment_saves_the_step_before(tmp_path, monkeypa
     monkeypatch.setattr(pool, "CLOSING_SECONDS", 0.2)
     assert status_after(signal.SIGTERM, tmp_path, rewards=reward, environment=Troubled) == 143
     assert last_saved(tmp_path)[0] == 2
+
+
+@slow
+def test_a_signal_kills_an_environment_that_is_frozen_in_its_own_process(tmp_path):
+    class Calculator:
+        def reset(self, row, seed):
+            pass
+
+        def step(self, text):
+            if Path("second step").exists():
+                Path(f"{os.getpid()}.pid").touch()
+                Path("waiting").touch()
+                eval("9**9**9**9")
+            return StepResult(None, len(text), done=True)
+
+    def reward(completions):
+        Path("second step").touch()
+        return early_letters(completions)
+
+    limits = EpisodeLimits(own_process=True, timeout=None, concurrency=2)
+    assert status_after(signal.SIGTERM, tmp_path, rewards=reward, environment=Calculator, limits=limits) == 143
+    assert last_saved(tmp_path)[0] == 1
+    assert {psutil.pid_exists(int(path.stem)) for path in Path().glob("*.pid")} == {False}
 
 
 @slow

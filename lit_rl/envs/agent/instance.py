@@ -7,20 +7,21 @@ from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent.conversations import Context, Conversations
 from lit_rl.envs.instance import Instance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
+from lit_rl.envs.threads import Worker
 from lit_rl.types import Step
 
 
 class AgentInstance(Instance):
-    def __init__(self, chat: ChatFormat, limits: EpisodeLimits, positions: int | None) -> None:
-        super().__init__()
+    def __init__(self, factory: EnvironmentFactory, chat: ChatFormat, limits: EpisodeLimits, positions: int | None) -> None:
+        super().__init__(factory)
         self._conversations = Conversations(chat, limits, positions)
 
-    def open(self, factory: EnvironmentFactory, row: dict, seed: int) -> Context:
-        self.environment = factory()
+    def open(self, row: dict, seed: int) -> Context:
+        self.environment = self.factory()
         return self.environment.begin(copy.deepcopy(row), self._conversations)
 
     def step(self, step: Step) -> Any:
         return self.environment.answer(step)
 
-    def stack(self) -> str:
-        return self.environment.stack() if self.environment else ""
+    def stack(self, caller: Worker) -> str:
+        return self.environment.stack() if self.environment else caller.stack()
