@@ -23,6 +23,7 @@ PUBLIC = "", ".advantages", ".aggregations", ".envs", ".losses", ".metrics", ".o
 DEEPEST, LONGEST = 12, 1000  # beyond which a value is data, and no setting
 ANY_TEXT = "any text"
 NEVER_STORED = "trust_remote_code"
+REACH_OUTSIDE = {f"lit_rl.envs.{name}" for name in ("OpenEnv", "ReasoningGym", "TextArena")}
 
 
 def record(module: LightningModule, arguments: dict[str, Any]) -> None:
@@ -100,6 +101,7 @@ def _revive(description: Any, trusted: bool) -> Any:
 
 def _find(path: str, trusted: bool) -> Any:
     require(trusted or path in _public(), f"{path} is code from outside lit_rl")
+    require(trusted or path not in REACH_OUTSIDE, f"{path} runs code from outside lit_rl, or calls a server")
     return _public()[path] if path in _public() else resolve_name(path)
 
 

@@ -236,7 +236,10 @@ def test_tokens_by_vocabulary_never_exists(monkeypatch, family):
             return result
 
     monkeypatch.setattr(SmallHead, "chunk_logits", 8 * 4000)
-    model, episodes = build(family, vocab_size=4000, block_auto_adjust_ff_dim=False), random_episodes(4000, group_size=12)
+    model, episodes = (
+        build(family, vocab_size=4000, block_auto_adjust_ff_dim=False),
+        random_episodes(4000, group_size=12),
+    )
     assert sum(len(episode.action_ids) for episode in episodes) > 4 * model.config.hidden_size
     with Largest() as largest:
         scores = make_network(model, True)(episodes, entropy=True)

@@ -12,7 +12,9 @@ from lit_rl.types import Step
 
 
 class AgentInstance(Instance):
-    def __init__(self, factory: EnvironmentFactory, chat: ChatFormat, limits: EpisodeLimits, positions: int | None) -> None:
+    def __init__(
+        self, factory: EnvironmentFactory, chat: ChatFormat, limits: EpisodeLimits, positions: int | None
+    ) -> None:
         super().__init__(factory)
         self._conversations = Conversations(chat, limits, positions)
 

@@ -1,0 +1,30 @@
+"""Other projects' environments, and what their adapters share."""
+
+from typing import Any
+
+from lit_rl.errors import require
+from lit_rl.types import Message, Prompt
+
+Choices = str | list[str] | dict[str, dict[str, Any] | None]  # names, perhaps each with its options
+
+
+def options_by_name(choices: Choices, what: str) -> dict[str, dict[str, Any]]:
+    require(choices, f"{what} is empty. Name at least one.")
+    if isinstance(choices, dict):
+        return {name: options or {} for name, options in choices.items()}
+    return {name: {} for name in ([choices] if isinstance(choices, str) else choices)}
+
+
+def seed_of(row: dict[str, Any], seed: int) -> int:
+    """The row's own seed comes first, so that held-out rows are held-out problems."""
+    return seed if row.get("seed") is None else int(row["seed"])
+
+
+def opening(row: dict[str, Any], text: str) -> list[Message]:
+    """The row's prompt, if it has one, and then the environment's text in the user's name."""
+    prompt: Prompt = row.get("prompt") or []
+    messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
+        text = "\n\n".join(filter(None, [messages.pop()["content"], text]))  # many templates want roles to alternate
+    require(messages or text, "The environment opened with no text, and the row has no prompt. Give the rows one.")
+    return [*messages, {"role": "user", "content": text}] if text else messages

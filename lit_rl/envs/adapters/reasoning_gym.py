@@ -1,0 +1,72 @@
+"""reasoning-gym's generated problems."""
+
+import random
+from contextlib import suppress
+from difflib import get_close_matches
+from typing import Any
+
+from lit_rl.envs.adapters import Choices, opening, options_by_name, seed_of
+from lit_rl.envs.process import seed_globals
+from lit_rl.envs.protocol import StepResult
+from lit_rl.errors import LitRLError, import_extra, require, summarise
+from lit_rl.types import Message
+
+
+class ReasoningGym:
+    """An `environment` of one turn: a generated problem, whose answer its own task scores from 0 to 1.
+
+    Each has a process of its own, as some tasks evaluate the answer, which can take for ever.
+
+    Args:
+        tasks: A task's name, a list of names to draw from, or a dict from names to their options.
+        system_prompt: Must ask for the answer in `<answer>` tags. By default, reasoning-gym's. "" gives none.
+    """
+
+    own_process = True
+
+    def __init__(self, tasks: Choices, system_prompt: str | None = None) -> None:
+        self.tasks, self.system_prompt = tasks, system_prompt
+        self._gym = gym = import_extra("reasoning_gym", "reasoning-gym")
+        self._options = options_by_name(tasks, "tasks")
+        for name, options in self._options.items():
+            hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, gym.factory.DATASETS, n=1))
+            require(name in gym.factory.DATASETS, f"reasoning-gym has no task {name!r}.{hint}")
+            require(
+                not {"seed", "size"} & set(options), f"The data's rows give {name!r} its seed and size. Remove them."
+            )
+            try:
+                gym.create_dataset(name, seed=0, size=1, **options)
+            except Exception as error:
+                raise LitRLError(f"The task {name!r} refuses its options: {summarise(error)}") from error
+
+    def __call__(self) -> "Problem":
+        default = self._gym.utils.SYSTEM_PROMPTS["default"]
+        return Problem(self._gym, self._options, default if self.system_prompt is None else self.system_prompt)
+
+
+class Problem:
+    """One episode. `entry` is reasoning-gym's, with its `question`, `answer` and `metadata`."""
+
+    reads_reasoning = False
+
+    def __init__(self, gym: Any, options: dict[str, dict[str, Any]], system_prompt: str) -> None:
+        self._gym, self._options, self._system_prompt = gym, options, system_prompt
+
+    def reset(self, row: dict[str, Any], seed: int) -> list[Message]:
+        seed = seed_of(row, seed)
+        seed_globals(seed)
+        # A task draws from Random(seed) too, so the same draw here would give each task only part of its range.
+        self.name = random.Random(f"task {seed}").choice(list(self._options))
+        self._dataset = self._gym.create_dataset(self.name, seed=seed, size=1, **self._options[self.name])
+        self.entry = self._dataset[0]
+        messages = opening(row, self.entry["question"])
+        if self._system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._system_prompt})
+        return messages
+
+    def step(self, text: str) -> StepResult:
+        score = 0.0
+        if answer := self._gym.utils.extract_answer(text):
+            with suppress(Exception):  # some tasks raise at an answer of the wrong form, which is just a wrong answer
+                score = self._dataset.score_answer(answer, self.entry)
+        return StepResult(None, score, done=True)

@@ -1,0 +1,110 @@
+"""TextArena's games."""
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from difflib import get_close_matches
+from pkgutil import resolve_name
+from typing import Any
+
+from lit_rl.envs.adapters import Choices, opening, options_by_name, seed_of
+from lit_rl.envs.process import seed_globals
+from lit_rl.envs.protocol import StepResult
+from lit_rl.errors import LitRLError, import_extra, require, summarise
+from lit_rl.types import Message, StopReason
+
+# TextArena has no common way to ask how far a game has got. Its games use these methods at their own turn limits.
+PROGRESS = "_get_percentage_completion", "_calculate_progress", "_progress"
+
+
+class TextArena:
+    """An `environment` that plays TextArena's games, each in a process of its own, as they draw from `random` itself.
+
+    Args:
+        games: A game's id, a list of ids to draw from, or a dict from ids to their options.
+        opponent: For two-player games, a function from all that the other player has seen to its move, such as one of
+            TextArena's agents. The seed decides who moves first.
+    """
+
+    own_process = True
+
+    def __init__(self, games: Choices, opponent: Callable[[str], str] | None = None) -> None:
+        self.games, self.opponent = games, opponent
+        registry = import_extra("textarena.envs.registration", "textarena").ENV_REGISTRY
+        self._specs = []
+        for name, options in options_by_name(games, "games").items():
+            hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, registry, n=1))
+            require(name in registry, f"TextArena has no game {name!r}.{hint}")
+            spec = replace(registry[name], kwargs=registry[name].kwargs | options)
+            state = random.getstate()
+            try:
+                if isinstance(spec.entry_point, str):  # imported once, and not by each episode's process
+                    spec.entry_point = resolve_name(spec.entry_point)
+                spec.make().reset(num_players=2 if opponent else 1)
+            except Exception as error:
+                raise LitRLError(
+                    f"The game {name!r} can't start with {'two players' if opponent else 'one player'} "
+                    f"({summarise(error)}). Check its options, and give an opponent only to two-player games."
+                ) from error
+            finally:
+                random.setstate(state)
+            self._specs.append(spec)
+
+    def __call__(self) -> "Match":
+        return Match(self._specs, self.opponent)
+
+
+class Match:
+    """One episode. `game` is TextArena's object without its wrappers, in which the policy is `player`."""
+
+    reads_reasoning = False  # a game takes the first move that it finds
+
+    def __init__(self, specs: list[Any], opponent: Callable[[str], str] | None) -> None:
+        self._specs, self._opponent = specs, opponent
+
+    def reset(self, row: dict[str, Any], seed: int) -> list[Message]:
+        seed = seed_of(row, seed)
+        seed_globals(seed)
+        players, spec = 2 if self._opponent else 1, random.choice(self._specs)
+        self.name, self.player, self.game = spec.id, random.randrange(players), spec.make()
+        self._wrapped = self.game
+        for wrapper in spec.default_wrappers or ():
+            self._wrapped = wrapper(self._wrapped)
+        self._wrapped.reset(num_players=players, seed=seed)
+        require(not self._let_opponent_move(), "The opponent ended the game before the policy's first move. Mend it.")
+        return opening(row, self._news())
+
+    def step(self, text: str) -> StepResult:
+        done, _ = self._wrapped.step(text)
+        if not (done or self._let_opponent_move()):
+            return StepResult(self._news())
+        rewards, outcomes = self._wrapped.close()
+        last_words = f"{self._news()}\n{outcomes[self.player].get('reason') or ''}".strip()
+        reward = (rewards or {}).get(self.player)
+        # At an invalid move, some games swap their reason and their partial credit.
+        return StepResult(last_words, self._progress() if isinstance(reward, str) else reward, done=True)
+
+    def reward_at_limit(self, reason: StopReason) -> float | None:
+        return self._progress()
+
+    def _progress(self) -> float | None:
+        name = next((name for name in PROGRESS if hasattr(self.game, name)), None)
+        return getattr(self.game, name)() if name and not self._opponent else None
+
+    def _let_opponent_move(self) -> bool:
+        """Whether that ends the game."""
+        done = False
+        while self._opponent and not done and self.game.state.current_player_id != self.player:
+            done, _ = self._wrapped.step(self._opponent(self._wrapped.get_observation()[1]))
+        return done
+
+    def _news(self) -> str:
+        """Only what is new, without the policy's own moves. TextArena's wrappers repeat the whole game each turn."""
+        state = self.game.state
+        news, state.observations[self.player] = state.observations[self.player], []
+        return "\n".join(
+            f"[{state.role_mapping.get(sender, f'Player {sender}')}] {text}" if sender == 1 - self.player else text
+            for sender, text, kind in news
+            # Some games record the player's move with its arguments out of order, which puts a number for the text.
+            if isinstance(text, str) and not (sender == self.player and kind.name == "PLAYER_ACTION")
+        )
