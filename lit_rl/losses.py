@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lit_rl.errors import LitRLError
 from lit_rl.functional import KLKind, kl_penalty, value_loss
+from lit_rl.functional.importance import importance
 from lit_rl.objectives import Objective
 from lit_rl.types import REFERENCE, Rollout
 
@@ -106,20 +107,26 @@ class LossTerm(ABC):
 
 @dataclass
 class Policy(LossTerm):
-    """The objective, on the tokens of highest entropy, and weighed by importance up to `cap`."""
+    """The objective, on the tokens of highest entropy, and corrected for whatever drew them."""
+
+    SHARES = "capped_tokens", "masked_tokens", "masked_sequences"
 
     objective: Objective
     cap: float | None
+    max_token_ratio: float | None = None
+    max_sequence_ratio: float | None = None
 
     def __call__(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         rollout, old, present = batch.rollout, batch.old_logprobs, batch.logprobs.detach()
         losses = self.objective(batch.logprobs, old, batch.advantages, batch.mask)
-        if self.cap is not None:  # the trainer's probability over that of whatever drew the token, if that is known
-            losses = losses * (old - rollout.sampler_logprobs[batch.rows]).nan_to_num(0.0).exp().clamp(max=self.cap)
+        rules = self.cap, self.max_token_ratio, self.max_sequence_ratio
+        weights, *acted = importance(old, rollout.sampler_logprobs[batch.rows], batch.mask, *rules)
+        shares = {name: tokens for name, tokens, rule in zip(self.SHARES, acted, rules, strict=True) if rule}
+        losses = losses * weights
         if rollout.entropy_threshold is not None:
             losses = losses.where(rollout.entropy[batch.rows] >= rollout.entropy_threshold, 0)
         clipped = self.objective.clipped(present, old, batch.advantages, batch.mask)
-        return losses, {"clip_fraction": clipped, "policy_kl": kl_penalty(old, present, "low_var_kl")}
+        return losses, {"clip_fraction": clipped, "policy_kl": kl_penalty(old, present, "low_var_kl"), **shares}
 
     def reaches(self, rollout: Rollout) -> Tensor:
         assert rollout.advantages is not None

@@ -1,5 +1,7 @@
 """The processes of a run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -7,6 +9,8 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
+
+from lit_rl.errors import LitRLError, RolloutAbandoned
 
 T = TypeVar("T")
 
@@ -35,6 +39,17 @@ class Ranks:
                 _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=PATIENCE)
             dist.all_gather_object(items, item, _host_groups[dist.group.WORLD])
         return items
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If any rank fails inside, all raise, so that together they can still save a checkpoint."""
+        try:
+            yield
+        except (LitRLError, RolloutAbandoned) as error:
+            self.gather(error)
+            raise
+        if failure := next(filter(None, self.gather(None)), None):
+            raise failure
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -62,6 +62,10 @@ class Sampling:
         require(all(self.stop_strings), "An empty stop string would end every turn at once. Remove it from stop.")
 
     @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+    @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 

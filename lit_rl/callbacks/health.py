@@ -6,6 +6,7 @@ always runs to its limit. So a check looks at a window of steps, and at what the
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf, isfinite, nan, sqrt
 from statistics import correlation, fmean, median
 from typing import Any, Literal
@@ -15,7 +16,18 @@ from lightning import Callback, LightningModule, Trainer
 from lit_rl import journal
 from lit_rl.errors import require, warn
 
-Check = Literal["unscored", "truncated", "equal_groups", "entropy", "kl", "logprob_gap", "critic"]
+Check = Literal[
+    "unscored",
+    "truncated",
+    "equal_groups",
+    "entropy",
+    "kl",
+    "logprob_gap",
+    "critic",
+    "capped_tokens",
+    "masked_tokens",
+    "masked_sequences",
+]
 
 WATCHED = (
     "reward",
@@ -28,7 +40,12 @@ WATCHED = (
     "kl",
     "logprob_gap",
     "explained_variance",
+    "staleness",
+    "capped_tokens",
+    "masked_tokens",
+    "masked_sequences",
 )
+MOST_CORRECTED = {"capped_tokens": 0.05, "masked_tokens": 0.1, "masked_sequences": 0.3}
 FEW_STEPS = 3  # enough for a symptom that no healthy run shows
 
 
@@ -123,11 +140,20 @@ def _kl(run: History) -> str | None:
 
 
 def _logprob_gap(run: History) -> str | None:
-    if (gap := run.recent("logprob_gap", FEW_STEPS, median)) > 0.1:
+    if (gap := run.recent("logprob_gap", FEW_STEPS, median)) > 0.1 and not run.recent("staleness", FEW_STEPS) > 0:
         return (
             f"The sampler and the trainer disagree by {gap:.2g} nats a token, which is more than rounding explains, so "
             'the gradient is biased. Try the trainer\'s precision="32-true" or plain=True. If the episodes were '
             "recorded from another policy, a gap is expected, and importance_cap bounds its correction."
+        )
+    return None
+
+
+def _off_policy(name: str, what: str, setting: str, run: History) -> str | None:
+    if (share := run.recent(name, FEW_STEPS, median)) > MOST_CORRECTED[name]:
+        return (
+            f"{share:.0%} of tokens {what}, so the gradient is far from the policy's own. The sampler's weights are "
+            f"too far from the trainer's: lower max_staleness or lr, or raise {setting}."
         )
     return None
 
@@ -151,6 +177,9 @@ CHECKS: dict[Check, Callable[[History], str | None]] = {
     "kl": _kl,
     "logprob_gap": _logprob_gap,
     "critic": _critic,
+    "capped_tokens": partial(_off_policy, "capped_tokens", "have their importance weight capped", "importance_cap"),
+    "masked_tokens": partial(_off_policy, "masked_tokens", "are masked", "max_token_ratio"),
+    "masked_sequences": partial(_off_policy, "masked_sequences", "lie in masked episodes", "max_sequence_ratio"),
 }
 
 

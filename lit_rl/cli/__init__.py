@@ -24,6 +24,7 @@ OTHER_COMMANDS = {
     "init": "Start a project: configs, sample data and a reward function to edit.",
     "export": "Write a checkpoint as a Hugging Face folder.",
     "report": "Write one HTML page about one or more runs.",
+    "serve": "Start a vLLM server for a config's policy.",
     "doctor": "Check that this machine trains correctly, and whether a config fits its memory.",
 }
 
@@ -63,6 +64,12 @@ def _dispatch(argv: list[str]) -> None:
         from lit_rl.cli.doctor import examine
 
         examine(settings, options.memory_gb)
+    elif command == "serve":
+        ours = argv[: argv.index("--")] if "--" in argv else argv
+        options, settings = build_parser().parse_known_args(ours)
+        from lit_rl.cli.serve import serve
+
+        serve(settings, options.host, options.port, argv[len(ours) + 1 :])
     else:
         options = build_parser().parse_args([command, *arguments])
         options.action(options)
@@ -97,6 +104,12 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="A run's folder. Several are overlaid.")
     report.add_argument("-o", "--output", metavar="FILE", type=Path, help="Default: report.html in the first run.")
     report.set_defaults(action=_report)
+
+    serve = commands["serve"]
+    serve.usage = "%(prog)s -c CONFIG [--SETTING VALUE ...] [--host HOST] [--port PORT] [-- VLLM_FLAG ...]"
+    serve.epilog = "Configs and settings are those of `fit`. What follows -- goes to `vllm serve`."
+    serve.add_argument("--host", default="127.0.0.1", help="Whoever reaches it can replace the server's weights.")
+    serve.add_argument("--port", type=int, help="Default: that of the config's sampler, or 8000.")
 
     doctor = commands["doctor"]
     doctor.usage = "%(prog)s [-c CONFIG ...] [--SETTING VALUE ...] [--memory_gb GB]"

@@ -67,11 +67,15 @@ class TrainingLoader:
     def __iter__(self) -> Iterator[Any]:
         start, self._resumed_at = self._resumed_at, 0
         for _ in range(start, len(self)):
-            first = self.state_dict()["position"]
-            positions = [x % self._period if self._period else x for x in range(first, first + self.batch_size)]
-            batch = self.collate(self.stream.batch(positions))
+            batch = self.peek()
             self._yielded += 1
             yield batch
+
+    def peek(self, steps: int = 0) -> Any:
+        """The batch that comes so many steps after the present one."""
+        first = self.state_dict()["position"] + steps * self.batch_size
+        positions = [x % self._period if self._period else x for x in range(first, first + self.batch_size)]
+        return self.collate(self.stream.batch(positions))
 
     def state_dict(self) -> dict[str, Any]:
         step = self._yielded if self.trainer is None else self.trainer.global_step

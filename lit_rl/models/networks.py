@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from lit_rl.backends.portable import Portable
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import require, warn
 from lit_rl.models.blueprint import Blueprint
@@ -126,6 +127,15 @@ class Networks(nn.Module):
         return scores._replace(
             values=self.critic(episodes, logprobs=False, autocast=self.autocast, pad_to=pad_to).values
         )
+
+    def score_portably(self, episodes: Sequence[Episode], temperature: float) -> Any:
+        """The policy's log-probabilities and entropies, without fast paths, which only `fit` checks and compiles."""
+        self.policy.backend = Portable(self.backend.device)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return self.policy(episodes, temperature, entropy=True, autocast=self.autocast)
+        finally:
+            self.policy.backend = self.backend
 
     def close(self) -> None:
         """Leave the device and spare memory to others. Lightning moves the submodules off it."""

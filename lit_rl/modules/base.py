@@ -41,7 +41,7 @@ from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet
 from lit_rl.types import Episode, Prompt, Rollout, Sampling, StepReport
 
-RECORDED_IMPORTANCE_CAP = 2.0
+OFF_POLICY_CAP = 2.0
 
 
 class Predictions(list[Episode]):
@@ -86,14 +86,14 @@ class RLModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> StepReport:
         run, settings, networks = self._run, self._settings, self.networks
-        batch, phase = run.batch(batch), Phases(networks.backend, self.trainer)
+        step, batch, phase = self.global_step, run.batch(batch), Phases(networks.backend, self.trainer)
         terms = [term for term in self._terms(recorded=isinstance(batch, RecordedBatch)) if term.weight]
         statistics: Any = self.episode_metrics["fit"]
         statistics.reset()
         # Only the forward passes run in mixed precision, and they see to that themselves.
         with networks.backend.running(), torch.autocast(self.device.type, enabled=False):
             self.collecting = True
-            collection = run.source.rollout(self.global_step, batch, run.scoring.rewards["train"], self.trainer, phase)
+            collection = run.source.rollout(step, batch, run.scoring.rewards["train"], self.trainer, phase)
             self.collecting = False
             rollout = Rollout.from_episodes(collection.episodes, self.device, run.scoring.weights)
             with phase("score"):
@@ -102,6 +102,7 @@ class RLModule(LightningModule):
             with phase("update"):
                 rollout, learned = run.learner.learn(rollout, head_start, terms, batch_idx)
             statistics.update(rollout, collection)
+            statistics.update_staleness(rollout, step)
         metrics = statistics.compute() | learned | {"kl_coef": self.kl_coef}
         metrics = {f"train/{name}": float(value) for name, value in metrics.items()}
         metrics |= phase.metrics(sum(len(episode.action_ids) for episode in rollout.episodes), run.ranks)
@@ -254,8 +255,9 @@ class RLModule(LightningModule):
     def _terms(self, recorded: bool = False) -> list[LossTerm]:
         """The loss, by the settings as they are now."""
         settings = self._settings
+        cap = settings.importance_cap or (OFF_POLICY_CAP if recorded or settings.max_staleness else None)
         return [
-            Policy(settings.objective, settings.importance_cap or (RECORDED_IMPORTANCE_CAP if recorded else None)),
+            Policy(settings.objective, cap, settings.max_token_ratio, settings.max_sequence_ratio),
             KL(settings.kl_coef * (settings.kl_in == "loss"), settings.kl_estimator),
             Entropy(settings.entropy_coef),
             *settings.losses,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rl.backends.portable import Portable
 from lit_rl.errors import require
 from lit_rl.functional import kl_penalty
 from lit_rl.losses import LossTerm
@@ -16,6 +17,7 @@ from lit_rl.models.network import Scores
 from lit_rl.models.networks import Networks
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import Splitter, spread
+from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE, Episode, Rollout
 
 HeadStart = dict[tuple[int, ...], Scores]  # a micro-batch's rows, and scores for them that can still be differentiated
@@ -36,14 +38,24 @@ def score(
         with networks.frozen[name].scorer(rollout.mask.device, networks.autocast) as scorer:
             frozen[name] = _score_all(partial(scorer, temperature=temperature), rollout, split)[0].logprobs
     rollout = replace(rollout, ref_logprobs=frozen.get(REFERENCE), frozen_logprobs=frozen)
-    recorded = bool(rollout.entropy[rollout.mask].isnan().any())
-    if recorded or needs_old_policy(networks, settings):
+    unknown = bool(rollout.entropy[rollout.mask].isnan().any())  # in recorded episodes, and in an engine's
+    if unknown or needs_old_policy(networks, settings):
         keep = settings.minibatches == 1 and not networks.sharded  # where all ranks would have to agree to use it
-        policy = partial(networks, temperature=temperature, entropy=recorded or needs_entropy(terms))
+        policy = partial(networks, temperature=temperature, entropy=unknown or needs_entropy(terms))
         old, head_start = _score_all(policy, rollout, split, keep)
-        entropy = old.entropy if recorded and old.entropy is not None else rollout.entropy
+        entropy = old.entropy if unknown and old.entropy is not None else rollout.entropy
         rollout = replace(rollout, old_logprobs=old.logprobs, values=old.values, entropy=entropy)
     return rollout, head_start
+
+
+def with_entropy(rollout: Rollout, networks: Networks, temperature: float, ranks: Ranks) -> Rollout:
+    """An evaluation's rollout, with the trainer's entropies if the sampler gave none."""
+    if not rollout.entropy[rollout.mask].isnan().any():
+        return rollout
+    budget = min(networks.backend.micro_batch_tokens, Portable(networks.backend.device).micro_batch_tokens)
+    scorer = partial(networks.score_portably, temperature=temperature or 1.0)
+    entropy: Any = _score_all(scorer, rollout, Splitter(ranks, budget, networks.packed))[0].entropy
+    return replace(rollout, entropy=entropy)
 
 
 def needs_old_policy(networks: Networks, settings: Settings) -> bool:

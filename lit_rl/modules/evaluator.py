@@ -9,6 +9,7 @@ from lightning import Trainer
 from torch import nn
 
 from lit_rl.keys import Stream
+from lit_rl.modules.credit import with_entropy
 from lit_rl.modules.scoring import Scoring
 from lit_rl.modules.source import RolloutSource
 from lit_rl.modules.statistics import EvaluationStatistics
@@ -61,6 +62,8 @@ class Evaluator:
         self._played += len(collection.episodes)
         self._failed.errors += collection.errors
         rollout = Rollout.from_episodes(collection.episodes, backend.device)
+        if self._statistics:
+            rollout = with_entropy(rollout, self._source.networks, settings.val_sampling.temperature, collector.ranks)
         for statistics in (*self._statistics[:1], *self._statistics[1 + loader : 2 + loader]):
             statistics.update(rollout, collection)
         return rollout

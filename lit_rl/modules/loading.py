@@ -15,8 +15,9 @@ from lit_rl.checkpoints.exporting import rebuild, stored_tokenizer
 from lit_rl.errors import LitRLError, require
 from lit_rl.models.source import ModelSource
 
+OF_THE_MACHINES = "sampler", "max_staleness"  # so a stranger's file can't send weights anywhere
 # What each stage reads, beside the models. `fit` reads all, and the last are those that must suit each other.
-PREDICTING = {"environment", "limits", "sampling", "val_sampling", "val_samples", "sampler", "seed"}
+PREDICTING = {"environment", "limits", "sampling", "val_sampling", "val_samples", "seed"}
 EVALUATING = PREDICTING | {"rewards", "reward_weights", "val_metrics", "pass_reward", "metrics"}
 TRAINING = {"advantage", "objective", "group_size", "spare_prompts", "kl_coef", "kl_in", "kl_estimator", "critic_lr"}
 TRAINING |= {"reference"}
@@ -57,7 +58,7 @@ def load_from_checkpoint(
 
     arguments, lacking = {}, {}
     for name, description in stored.items():
-        if takes(name) and name not in ("tokenizer", hparams.NEVER_STORED):
+        if takes(name) and name not in ("tokenizer", hparams.NEVER_STORED, *OF_THE_MACHINES):
             try:
                 arguments[name] = hparams.revive(description, trusted)
             except LitRLError as reason:

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.losses import LossTerm, MicroBatch
+from lit_rl.losses import LossTerm, MicroBatch, Policy
 from lit_rl.models.network import Scores
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import spread
 from lit_rl.types import Rollout
 
 SHORT_NAMES = {
-    "losses/policy/clip_fraction": "clip_fraction",
-    "losses/policy/policy_kl": "policy_kl",
+    **{f"losses/policy/{name}": name for name in ("clip_fraction", "policy_kl", *Policy.SHARES)},
     "losses/value": "value_loss",
 }
 

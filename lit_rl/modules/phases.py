@@ -16,6 +16,8 @@ from lit_rl.ranks import Ranks
 CURES = {
     "load": "Set lora with base_dtype bfloat16, or shard with configs/fsdp2.yaml.",
     "sample": "Lower cache_gb, micro_batch_tokens or sampling.max_new_tokens.",
+    "sync": "Lower cache_gb, or use a VLLMServer.",
+    "wait": "Lower max_staleness.",
     "reward": "Lower the reward model's batch_size, or give it dtype bfloat16.",
     "score": "Lower micro_batch_tokens.",
     "update": "Lower micro_batch_tokens, or set activation_checkpointing or lora, or shard with configs/fsdp2.yaml.",
@@ -32,11 +34,13 @@ class Phases:
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        start = perf_counter()
+        """A phase inside another is not counted in it."""
+        start, counted = perf_counter(), sum(self._seconds.values())
         with self._profiler.profile(f"[lit_rl]{name}"), explaining_memory(name):
             yield
             self._backend.synchronize()
-        self._seconds[name] += perf_counter() - start
+        inner = sum(self._seconds.values()) - counted
+        self._seconds[name] += perf_counter() - start - inner
 
     def metrics(self, tokens: int, ranks: Ranks) -> dict[str, float]:
         """For a step that has this many action tokens on all ranks."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning import Trainer
 
 from lit_rl import backends
@@ -17,10 +19,11 @@ from lit_rl.modules.evaluator import Evaluator
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.loading import require_arguments
 from lit_rl.modules.scoring import Scoring
-from lit_rl.modules.sizing import plan_memory
+from lit_rl.modules.sizing import most_tokens, plan_memory
 from lit_rl.modules.source import RolloutSource
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
+from lit_rl.samplers.protocol import RunInfo
 
 if TYPE_CHECKING:
     from lit_rl.modules.base import RLModule
@@ -73,12 +76,26 @@ class Run:
         inform(describe_path(networks.policy, settings.plain))
         listeners = module.poll, module.on_progress
         self.source = RolloutSource(settings, networks, models.episode_tokens, plan.cache_bytes, *listeners)
+        settings.sampler.setup(
+            RunInfo(
+                source=models.policy,
+                model=networks.policy.model,
+                dtype=networks.autocast or torch.float32,
+                tokenizer=module.tokenizer,
+                max_tokens=most_tokens(settings, self._data, models.positions),
+                folder=Path(trainer.default_root_dir),
+                ranks=self.ranks,
+                poll=self.source.tell_waiting,
+                score=lambda episodes, temperature: networks.score_portably(episodes, temperature).logprobs,
+            )
+        )
 
     def start_fit(self) -> None:
         self.learner = self._module._build_learner(self.ranks)
         self.learner.warm_up(self._module._terms())
 
     def start_evaluation(self) -> None:
+        self.source.prepare_evaluation()
         self.evaluator = Evaluator(self._trainer, self.source, self.scoring, self._module.episode_metrics)
 
     def end_evaluation(self) -> None:
@@ -108,4 +125,5 @@ class Run:
     def close(self) -> None:
         self.scoring.close()
         if hasattr(self, "source"):
+            self.source.close()
             self._module.networks.close()

@@ -20,6 +20,8 @@ from lit_rl.models.lora import LoRA, from_peft
 from lit_rl.objectives import Clipped, Objective
 from lit_rl.rewards import Rewards
 from lit_rl.samplers import LocalSampler, Sampler
+from lit_rl.samplers.engines.engine import Engine
+from lit_rl.samplers.protocol import RemoteSampler
 from lit_rl.types import Sampling
 
 SCHEDULES = "constant", "linear", "cosine"
@@ -52,7 +54,10 @@ class Arguments:
         entropy_coef: The weight of the entropy bonus.
         top_entropy_fraction: Only this share of tokens, those of highest entropy, keep their policy term. 1 is off.
         mask_truncated: Leave episodes that a token limit cut off out of the loss. They still count in baselines.
-        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. None is off.
+        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. By default it is
+            2 with `max_staleness` and for recorded episodes, and off otherwise.
+        max_token_ratio: A token loses its policy term if those two probabilities differ by more than this factor.
+        max_sequence_ratio: So does a whole episode, if they do in their geometric mean.
         epochs: Passes over each rollout.
         minibatches: Updates in each pass.
         lr: The policy's learning rate. It overrides that of `optimizer`.
@@ -73,7 +78,8 @@ class Arguments:
             By default, what fits a GPU's memory, up to 16,384. It is 1,536 on a CPU, and 4,096 on other devices.
         cache_gb: The memory for keys, values and logits while sampling, on each device. By default, what the models
             leave of a GPU's memory, and 4 elsewhere.
-        sampler: What draws the turns. By default, a LocalSampler.
+        sampler: What draws the turns: a LocalSampler (the default), VLLM or VLLMServer.
+        max_staleness: How many rollouts may be sampled ahead while training goes on. Above 0, it needs a VLLMServer.
         compile: Use the device's fast paths, which are compiled at start-up. Without them, steps run in plain torch.
         plain: Use padded batches and the model's own forward, which is slower and gives the same results.
         trust_remote_code: Let a model on the hub run its own code.
@@ -103,6 +109,8 @@ class Arguments:
     top_entropy_fraction: float = 1.0
     mask_truncated: bool = False
     importance_cap: float | None = None
+    max_token_ratio: float | None = None
+    max_sequence_ratio: float | None = None
     epochs: int = 1
     minibatches: int = 1
     lr: float = 1e-5
@@ -120,6 +128,7 @@ class Arguments:
     micro_batch_tokens: int | None = None
     cache_gb: float | None = None
     sampler: Sampler | None = None
+    max_staleness: int = 0
     compile: bool = True
     plain: bool = False
     trust_remote_code: bool = False
@@ -163,6 +172,7 @@ class Settings(Arguments):
         self._check_kinds()
         self._check_numbers()
         self._check_algorithm()
+        self.check_sampler()
 
     def check_credit(self, several_turns: bool) -> None:
         credit = self.advantage.credit
@@ -172,11 +182,25 @@ class Settings(Arguments):
             f"credit for each {credit}. Use another objective, or GroupNormalized(credit='episode').",
         )
 
+    def check_sampler(self) -> None:
+        require(
+            not self.max_staleness or isinstance(self.sampler, RemoteSampler),
+            f"max_staleness samples while the trainer's devices train, and {_name(self.sampler)} needs those. "
+            "Set sampler to a VLLMServer, or max_staleness to 0.",
+        )
+        corrected = self.max_staleness or self.importance_cap or self.max_token_ratio or self.max_sequence_ratio
+        require(
+            not (corrected and self.sampling.truncates and isinstance(self.sampler, Engine)),
+            "vLLM reports probabilities after top_p and top_k, which would bias the importance weights that "
+            "max_staleness, importance_cap and the two ratios use. Set sampling.top_p to 1 and top_k to 0.",
+        )
+
     def _check_kinds(self) -> None:
         parts: list[tuple[str, Any, type]] = [
             ("objective", self.objective, Objective),
             ("advantage", self.advantage, Advantage),
             ("aggregation", self.aggregation, Aggregation),
+            ("sampler", self.sampler, Sampler),
             *(("Each of losses", term, LossTerm) for term in self.losses),
         ]
         for name, given, kind in parts:
@@ -193,13 +217,14 @@ class Settings(Arguments):
             "val_samples": 1,
             "spare_prompts": 0,
             "warmup_steps": 0,
+            "max_staleness": 0,
             "seed": 0,
         }.items():
             value = getattr(self, name)
             require(value >= least, f"{name} must be {'at least 1' if least else '0 or more'}, not {value}.")
         for name in ("max_grad_norm", "cache_gb"):
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0, or None.")
-        for name in ("micro_batch_tokens", "importance_cap"):
+        for name in ("micro_batch_tokens", "importance_cap", "max_token_ratio", "max_sequence_ratio"):
             require(getattr(self, name) is None or getattr(self, name) >= 1, f"{name} must be at least 1, or None.")
         require(self.epochs >= 1 and self.minibatches >= 1, "epochs and minibatches must each be at least 1.")
         require(self.lr >= 0 and self.kl_coef >= 0, "lr and kl_coef must be 0 or more.")

@@ -58,3 +58,11 @@ def long_episode(settings: Settings, data: RLDataModule | None, positions: int |
     turns, limit = settings.limits.max_turns if settings.environment else 1, settings.limits.max_tokens
     usual = ((data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS) + turns * settings.sampling.max_new_tokens
     return min(filter(None, [limit if limit and turns > 1 else usual, limit, positions]))
+
+
+def most_tokens(settings: Settings, data: RLDataModule | None, positions: int | None) -> int | None:
+    """The longest episode, if the settings bound it."""
+    turn = max(settings.sampling.max_new_tokens, settings.val_sampling.max_new_tokens)
+    single = data.max_prompt_tokens + turn if data and data.max_prompt_tokens and not settings.environment else None
+    bound = min(filter(None, [single, settings.limits.max_tokens]), default=None)
+    return bound and min(bound, positions or bound)

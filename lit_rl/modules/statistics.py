@@ -119,6 +119,10 @@ class TrainingStatistics(Statistics):
             errors = [episode.error for episode in part.episodes if episode.error is not None]
             self.sources[self._source_names.index(name)]._update(part, Collection(errors=errors))
 
+    def update_staleness(self, rollout: Rollout, step: int) -> None:
+        steps = (turn for episode in rollout.episodes for turn in episode.steps)
+        self.means.update("staleness", [step - version for turn in steps for version in turn.versions or ()])
+
     def _update(self, rollout: Rollout, collection: Collection) -> None:
         super().update(rollout, collection)
         mask, old, sampled = rollout.mask, rollout.old_logprobs, rollout.sampler_logprobs

@@ -40,7 +40,7 @@ CHARTS = {
     },
     "Time": {
         "Seconds a step": ["time/step"],
-        "Seconds by phase": ["time/sample", "time/reward", "time/score", "time/update"],
+        "Seconds by phase": ["time/sync", "time/sample", "time/wait", "time/reward", "time/score", "time/update"],
         "Tokens a second": ["perf/tokens_per_second", "perf/sampled_tokens_per_second"],
         "Peak memory, GB": ["perf/peak_memory_gb"],
     },

@@ -1,6 +1,8 @@
 """What draws the policy's turns."""
 
+from lit_rl.samplers.engines.colocated import VLLM
+from lit_rl.samplers.engines.server import VLLMServer
 from lit_rl.samplers.local import LocalSampler
 from lit_rl.samplers.protocol import Completion, Progress, Request, Sampler
 
-__all__ = ["Completion", "LocalSampler", "Progress", "Request", "Sampler"]
+__all__ = ["VLLM", "Completion", "LocalSampler", "Progress", "Request", "Sampler", "VLLMServer"]

@@ -24,7 +24,7 @@ class Turn:
         self.request, self.drawing = request, drawing_of(request)
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None
-        self._stop_tokens = stop_tokens
+        self.stop_tokens = stop_tokens
         self._logprobs: list[float] = []
         self._entropies: list[float] = []
 
@@ -66,7 +66,7 @@ class Turn:
         return generator(key).random(self.request.sampling.max_new_tokens, np.float32)
 
     def _stop(self) -> StopReason | None:
-        if self.tokens[-1] in self._stop_tokens:
+        if self.tokens[-1] in self.stop_tokens:
             return StopReason.STOP_TOKEN
         if self.request.sampling.stop:
             stops = self.request.sampling.stop_strings

@@ -3,7 +3,7 @@
 from copy import deepcopy
 from dataclasses import dataclass
 from math import exp, inf, sqrt
-from statistics import fmean, stdev, variance
+from statistics import fmean, geometric_mean, stdev, variance
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class Token:
     value: float
     advantage: float = 0.0
     target: float = 0.0
+    masked: bool = False
 
 
 @dataclass
@@ -50,6 +51,8 @@ class NaiveLearner:
     top_entropy_fraction: float = 1.0
     mask_truncated: bool = False
     importance_cap: float | None = None
+    max_token_ratio: float = inf
+    max_sequence_ratio: float = inf
     max_grad_norm: float | None = 1.0
 
     def __post_init__(self):
@@ -90,6 +93,10 @@ class NaiveLearner:
                 tokens.append(Token(turn, -self.kl_coef * penalty, old[t], reference[t], sampled, seen, values[t]))
             tokens[-1].reward += step.reward or 0.0
         tokens[-1].reward += episode.score
+        ratios = [1.0 if token.sampled is None else exp(token.old - token.sampled) for token in tokens]
+        for token, ratio in zip(tokens, ratios, strict=True):
+            bounds = (ratio, self.max_token_ratio), (geometric_mean(ratios), self.max_sequence_ratio)
+            token.masked = any(not 1 / most <= ratio <= most for ratio, most in bounds)
         return tokens
 
     def _gae(self, played):
@@ -131,7 +138,7 @@ class NaiveLearner:
         loss = -min(ratio * token.advantage, ratio.clamp(1 - self.epsilon, 1 + self.epsilon) * token.advantage)
         if self.importance_cap and token.sampled is not None:
             loss = loss * min(exp(token.old - token.sampled), self.importance_cap)
-        if token.entropy < threshold:
+        if token.entropy < threshold or token.masked:
             loss = 0.0
         if self.kl_in == "loss":
             loss = loss + self.kl_coef * ESTIMATORS[self.kl_estimator](logprob - token.reference)

@@ -116,7 +116,7 @@ def test_truncated_episodes_can_be_masked(algorithm):
     assert 0 < check(algorithm, mask_truncated=True).logged("truncated")[0] < 1
 
 
-def test_the_importance_weight_is_capped():
+def test_the_importance_weight_is_capped_and_masked():
     class Astray(LocalSampler):
         def poll(self):
             progress = super().poll()
@@ -128,6 +128,9 @@ def test_the_importance_weight_is_capped():
 
     assert check(GRPO, module={"sampler": Astray()}, importance_cap=1.5).logged("logprob_gap")[0] > 0.4
     check(GRPO, module={"sampler": Astray()})
+    for name, bound in {"token": 1.5, "sequence": 1.15}.items():
+        run = check(GRPO, module={"sampler": Astray()}, importance_cap=1.5, **{f"max_{name}_ratio": bound})
+        assert 0 < run.logged(f"masked_{name}s")[0] < 1
 
 
 @BOTH

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,16 @@ from transformers import AutoModelForCausalLM
 
 from lit_rl import PPO, LitRLError, LoRA
 from lit_rl.backends.portable import Portable
-from lit_rl.checkpoints import tensors
+from lit_rl.checkpoints import find_last_checkpoint, tensors
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
+from lit_rl.samplers import VLLM, VLLMServer
 from tests import families
 from tests.conftest import use_backend
 from tests.modules.test_parts import Between
 from tests.released import runs as released
+from tests.samplers.engines import ON_ENGINES, SMALL, save_policy
+from tests.samplers.stand_in import StandIn
 from tests.scaling.runs import (
     TOKENIZER,
     early_letters,
@@ -187,6 +190,26 @@ def unequal_cards(folder, **trainer):
     return module.micro_batch_tokens, *caches
 
 
+def served(folder, **trainer):
+    """Runs on rank 0's server, of which one samples ahead, and one in which it fails. None may copy the policy."""
+    with ExitStack() as stack:
+        stack.enter_context(pytest.MonkeyPatch.context()).delattr(PolicyCopy, "refresh")
+        server = None if dist.get_rank() else stack.enter_context(StandIn(save_policy(folder / "policy")))
+        name, url = Ranks.of_process().gather(server and (server.name, server.url))[0]
+        records = [fit(*run(name, VLLMServer(url)), max_steps=2, val_check_interval=2, **trainer) for run in ON_ENGINES]
+        if server:
+            server.fault = lambda path, body: path == "/collective_rpc" and len(server.bodies(path)) > 1 and (400, {})
+            server.calls.clear()
+        with pytest.raises(LitRLError, match="refused /collective_rpc"):
+            fit(make_module(policy=name, sampler=VLLMServer(url), max_staleness=1), enable_checkpointing=True, **trainer)
+        return records, find_last_checkpoint(folder).resolve().stem
+
+
+def colocated(folder, **trainer):
+    name = Ranks.of_process().gather(None if dist.get_rank() else save_policy(folder / "policy"))[0]
+    return [fit(*run(name, VLLM(SMALL)), max_steps=2, val_check_interval=2, **trainer) for run in ON_ENGINES[:2]]
+
+
 def on_cuda_code(folder, **trainer):
     with pytest.MonkeyPatch.context() as patch:
         use_backend(patch, "cuda")
@@ -203,7 +226,7 @@ def as_released(folder, strategy, devices, **_):
 
 
 JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code, as_released]
-JOBS += [with_tower, in_4_bits]
+JOBS += [with_tower, in_4_bits, served, colocated]
 JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 

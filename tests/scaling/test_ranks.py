@@ -9,7 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_rl import PPO
 from lit_rl.checkpoints import export
+from lit_rl.samplers import VLLMServer
 from tests.released.runs import assert_logs
+from tests.samplers.engines import ON_ENGINES, logged, save_policy
+from tests.samplers.stand_in import StandIn
 from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, in_4_bits, mixed, play, saved, with_tower
 from tests.scaling.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.scaling.scenarios import FAST, SCENARIOS
@@ -174,3 +177,21 @@ def test_qlora_runs_under_ddp_and_fsdp2_refuses_it(pair, tmp_path):
         assert_same(record, expected)
     for (refusal,) in pair("in_4_bits").results("in_4_bits", "fsdp2"):
         assert "can't shard the policy's 4-bit weights" in refusal
+def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strategy, tmp_path):
+    with StandIn(save_policy(tmp_path)) as server:
+        expected = [fit(*run(server.name, VLLMServer(server.url)), max_steps=2, val_check_interval=2) for run in ON_ENGINES]
+    for records, saved in pair("served").results("served", strategy):
+        assert saved.endswith("1")
+        for found, alone in zip(records, expected, strict=True):
+            for metrics in (*found.metrics, *alone.metrics):
+                assert metrics.pop("train/staleness") <= 1
+            assert_same(found, alone)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@either_strategy
+def test_each_rank_has_an_engine_that_samples_what_it_scores(pair, strategy):
+    pytest.importorskip("vllm")
+    for records in pair("colocated").results("colocated", strategy):
+        assert max(gap for record in records for gap in logged(record, "logprob_gap")) < 1e-4

@@ -1,0 +1,1 @@
+"""Sampling with vLLM, as a server or in the trainer's process."""

@@ -1,0 +1,76 @@
+"""What the tests of the stand-in server and of the real vLLM share."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lit_rl import GRPO, PPO, LoRA
+from tests.scaling.runs import TOKENIZER, Echo, make_data, make_module
+from tests.tiny import save_model
+
+SMALL = {"enforce_eager": True, "kv_cache_memory_bytes": 2**25, "max_num_seqs": 32}
+
+
+def save_policy(folder, family="llama", **overrides):
+    """With heads of a size that vLLM's kernels take, and tied weights, whose transfer can go wrong unseen."""
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    return save_model(folder, family, TOKENIZER, **sizes | overrides)
+
+
+@contextmanager
+def real_server(folder, policy, *flags, **settings):
+    """Started by `lit-rl serve`."""
+    if shutil.which("vllm") is None:
+        pytest.skip("needs vLLM")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        url = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    sampler = {"class_path": "lit_rl.samplers.VLLMServer", "init_args": {"url": url}}
+    arguments = {"policy": policy, "rewards": "lit_rl.rewards.last_number", "sampler": sampler, **settings}
+    config = {"model": {"class_path": "lit_rl.GRPO", "init_args": arguments}, "trainer": {"precision": "32-true"}}
+    (folder / "run.yaml").write_text(yaml.safe_dump(config))
+    small = [f"--{name}" if value is True else f"--{name}={value}" for name, value in SMALL.items()]
+    command = [sys.executable, "-m", "lit_rl", "serve", "-c", folder / "run.yaml", "--", *small, *flags]
+    with (folder / "log.txt").open("w") as log:
+        root = Path(__file__).parents[2]
+        process = subprocess.Popen(command, cwd=root, stdout=log, stderr=log, start_new_session=True)
+    try:
+        while not _answers(url):
+            assert process.poll() is None, (folder / "log.txt").read_text()[-5000:]
+            time.sleep(0.5)
+        yield url
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _answers(url):
+    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health"):
+        return True
+    return False
+
+
+def logged(record, name):
+    return [metrics[f"train/{name}"] for metrics in record.metrics]
+
+
+def _run(algorithm, policy, sampler, **settings):
+    return make_module(algorithm, policy, sampler=sampler, group_size=2, **settings), make_data(validate=True)
+
+
+ON_ENGINES = [  # LoRA comes first, as it needs a server's starting weights. Stale draws repeat only if no weight moves
+    partial(_run, GRPO, lora=LoRA(rank=2), lr=1e-2),
+    partial(_run, PPO, environment=Echo),
+    partial(_run, GRPO, max_staleness=1, lr=0.0),
+]
