@@ -3,5 +3,5 @@ trainer:
   callbacks+:
     - class_path: lit_rl.callbacks.Health
       init_args:
-        ignore: []  # any of: unscored, truncated, equal_groups, entropy, kl, logprob_gap, critic
+        ignore: []  # checks by name, such as truncated or equal_groups
         window: 10  # steps that a symptom is averaged over

@@ -10,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer, Qwen3Config
 
-from benchmarks import gpu
+from benchmarks import gpu, staleness
 from benchmarks.bandwidth import decoding_bytes
 from benchmarks.flops import forward_flops
 from benchmarks.processes import JobFailed, run_job
@@ -135,3 +135,8 @@ def test_the_toy_size_fills_every_row():
         assert empty == (of_training if name == "generate_batch" else set()), row
     assert "fast paths on" in rows["full", "lit_rl"]["Notes"]
     assert "compile is false" in rows["small", "portable"]["Notes"]
+
+
+def test_the_staleness_benchmark_runs(capsys):
+    staleness.main(["--seconds", "0.01", "--steps", "1"])
+    assert capsys.readouterr().out.count("steps a minute") == 3

@@ -19,9 +19,8 @@ from lit_rl.losses import LossTerm
 from lit_rl.models.lora import LoRA, from_peft
 from lit_rl.objectives import Clipped, Objective
 from lit_rl.rewards import Rewards
-from lit_rl.samplers import LocalSampler, Sampler
+from lit_rl.samplers import LocalSampler, RemoteSampler, Sampler
 from lit_rl.samplers.engines.engine import Engine
-from lit_rl.samplers.protocol import RemoteSampler
 from lit_rl.types import Sampling
 
 SCHEDULES = "constant", "linear", "cosine"

@@ -24,8 +24,7 @@ from lit_rl.rollout.ahead import Ahead
 from lit_rl.rollout.collector import Collection, Collector, Played
 from lit_rl.rollout.dynamic import collect_with_spares
 from lit_rl.rollout.episodes import EpisodeLoop
-from lit_rl.samplers import LocalSampler, Sampler
-from lit_rl.samplers.protocol import RemoteSampler
+from lit_rl.samplers import LocalSampler, RemoteSampler, Sampler
 from lit_rl.types import Episode, Sampling
 
 BySource = Mapping[str | None, RewardSet]

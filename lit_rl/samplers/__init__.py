@@ -3,6 +3,6 @@
 from lit_rl.samplers.engines.colocated import VLLM
 from lit_rl.samplers.engines.server import VLLMServer
 from lit_rl.samplers.local import LocalSampler
-from lit_rl.samplers.protocol import Completion, Progress, Request, Sampler
+from lit_rl.samplers.protocol import Completion, Progress, RemoteSampler, Request, Sampler
 
-__all__ = ["VLLM", "Completion", "LocalSampler", "Progress", "Request", "Sampler", "VLLMServer"]
+__all__ = ["VLLM", "Completion", "LocalSampler", "Progress", "RemoteSampler", "Request", "Sampler", "VLLMServer"]

@@ -29,7 +29,7 @@ def save_policy(folder, family="llama", **overrides):
 
 
 @contextmanager
-def real_server(folder, policy, *flags, **settings):
+def real_server(folder, policy, **settings):
     """Started by `lit-rl serve`."""
     if shutil.which("vllm") is None:
         pytest.skip("needs vLLM")
@@ -40,7 +40,17 @@ def real_server(folder, policy, *flags, **settings):
     config = {"model": {"class_path": "lit_rl.GRPO", "init_args": arguments}, "trainer": {"precision": "32-true"}}
     (folder / "run.yaml").write_text(yaml.safe_dump(config))
     small = [f"--{name}" if value is True else f"--{name}={value}" for name, value in SMALL.items()]
-    command = [sys.executable, "-m", "lit_rl", "serve", "-c", folder / "run.yaml", "--", *small, *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "lit_rl",
+        "serve",
+        "-c",
+        folder / "run.yaml",
+        "--",
+        *small,
+        "--distributed-executor-backend=uni",
+    ]
     with (folder / "log.txt").open("w") as log:
         root = Path(__file__).parents[2]
         process = subprocess.Popen(command, cwd=root, stdout=log, stderr=log, start_new_session=True)

@@ -84,7 +84,7 @@ def test_a_server_ends_turns_where_the_local_sampler_does(policy, server, lora):
     greedy = Sampling(6, temperature=0)
     for ours, local in zip(episodes(VLLMServer(server), greedy), episodes(None, greedy), strict=True):
         assert (ours.action_ids, ours.stop_reason) == (local.action_ids, local.stop_reason)
-    steps = episodes(VLLMServer(server), Sampling(40, temperature=5, stop=["b", "c", "fg"]))
+    steps = episodes(VLLMServer(server), Sampling(40, temperature=2, stop=["b", "c", "fg"]))
     assert {step.stop_reason for step in steps} == {StopReason.STOP_STRING, StopReason.STOP_TOKEN}
     for step in steps:
         assert not {"b", "c"} & set(step.action[:-1])

@@ -201,7 +201,9 @@ def served(folder, **trainer):
             server.fault = lambda path, body: path == "/collective_rpc" and len(server.bodies(path)) > 1 and (400, {})
             server.calls.clear()
         with pytest.raises(LitRLError, match="refused /collective_rpc"):
-            fit(make_module(policy=name, sampler=VLLMServer(url), max_staleness=1), enable_checkpointing=True, **trainer)
+            fit(
+                make_module(policy=name, sampler=VLLMServer(url), max_staleness=1), enable_checkpointing=True, **trainer
+            )
         return records, find_last_checkpoint(folder).resolve().stem
 
 

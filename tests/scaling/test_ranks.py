@@ -179,7 +179,9 @@ def test_qlora_runs_under_ddp_and_fsdp2_refuses_it(pair, tmp_path):
         assert "can't shard the policy's 4-bit weights" in refusal
 def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strategy, tmp_path):
     with StandIn(save_policy(tmp_path)) as server:
-        expected = [fit(*run(server.name, VLLMServer(server.url)), max_steps=2, val_check_interval=2) for run in ON_ENGINES]
+        expected = [
+            fit(*run(server.name, VLLMServer(server.url)), max_steps=2, val_check_interval=2) for run in ON_ENGINES
+        ]
     for records, saved in pair("served").results("served", strategy):
         assert saved.endswith("1")
         for found, alone in zip(records, expected, strict=True):

@@ -90,6 +90,8 @@ class Engine(Sampler):
             check_engine(self, link.run, self._engine_count)
 
     def submit(self, request: Request) -> None:
+        temperature = request.sampling.temperature
+        require(not temperature or 0.01 <= temperature <= 2, f"vLLM can't apply {temperature=}. Use 0, or 0.01 to 2.")
         self._open += 1
         self._ask(Job(Turn(request, request.chat.turn_end_ids | self._link.end_tokens), self._link.label))
 
@@ -150,7 +152,7 @@ class Engine(Sampler):
         """Extend the turn, and say by how many tokens."""
         versions = {text: _version(text, job.label, reply.engine) for text in set(reply.labels)}
         # To draw again where an id names no token is to leave such ids out of the draw.
-        words = len(self._link.run.tokenizer)
+        words = job.turn.request.chat.vocabulary_size
         named = next((place for place, token in enumerate(reply.tokens) if token >= words), len(reply.tokens))
         logprobs = [nan if logprob <= NOT_FINITE else logprob for logprob in reply.logprobs]
         count = job.turn.extend(reply.tokens[:named], logprobs, ())
