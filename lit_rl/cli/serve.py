@@ -45,5 +45,5 @@ def serve(settings: list[str], host: str, port: int | None, flags: list[str]) ->
 def _as_flags(arguments: dict[str, Any]) -> Iterator[str]:
     for name, value in arguments.items():
         flag = f"--{name.replace('_', '-')}"
-        if value is not False:
+        if value:
             yield flag if value is True else f"{flag}={value}"

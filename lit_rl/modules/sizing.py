@@ -1,16 +1,21 @@
 """Filling in the settings that the user left to the device's memory."""
 
+from dataclasses import replace
 from math import inf
+from typing import Any
 
+import torch
 from lightning import Trainer
 
 from lit_rl.data import RLDataModule
-from lit_rl.models.memory import USUAL_CACHE_BYTES, Asked, Plan, footprint
+from lit_rl.models.memory import USUAL_CACHE_BYTES, Asked, Footprint, Plan, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.reference import Frozen, Reference
 from lit_rl.modules.settings import Settings
+from lit_rl.samplers import VLLM, RemoteSampler
 
 USUAL_PROMPT_TOKENS = 512
+ENGINE_BYTES = 4e9  # a guess at vLLM's graphs and workspaces, of which half may stay while it sleeps
 
 
 def plan_memory(
@@ -36,8 +41,19 @@ def plan_memory(
         ranks=trainer.world_size,
         sharded=networks.sharded,
     )
+    needs = with_sampler(needs, settings, networks.policy.model, networks.autocast)
     most = most_cached(settings, data, positions, trainer.world_size)
     return needs.fill(asked(settings), memory, long_episode(settings, data, positions), most)
+
+
+def with_sampler(needs: Footprint, settings: Settings, policy: Any, autocast: torch.dtype | None) -> Footprint:
+    """`footprint` counts the local sampler, which shares what weights it can."""
+    if isinstance(settings.sampler, RemoteSampler):
+        return replace(needs, sampling=0, cached=0)
+    if isinstance(settings.sampler, VLLM):
+        weights = sum(weight.numel() for weight in policy.parameters()) * (autocast or torch.float32).itemsize
+        return replace(needs, resident=needs.resident + ENGINE_BYTES / 2, sampling=weights + ENGINE_BYTES / 2)
+    return needs
 
 
 def most_cached(settings: Settings, data: RLDataModule | None, positions: int | None, ranks: int) -> float:

@@ -159,4 +159,4 @@ def test_an_engine_in_the_process_serves_ppo_environments_validation_and_predict
     record = fit(module, data, max_steps=2, val_check_interval=2)
     assert max(logged(record, "logprob_gap")) < 1e-4
     assert record.evaluations[0]["val/entropy"] > 0
-    assert samples(make_trainer().predict(module, data)[0]) == record.validated[:3]
+    assert samples(make_trainer().predict(module, data)[0]) == record.validated

@@ -31,14 +31,15 @@ either_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """Gives the pair of processes that ran a job. There is one for the fast jobs and one for the slow."""
+    """Gives the pair of processes that ran a job. The fast jobs share one, and so do most of the slow."""
+    engines = [["served"], ["colocated"]]
+    lots = [FAST_JOBS, *engines, [job for job in JOBS if job not in FAST_JOBS and [job] not in engines]]
 
     @cache
-    def run(fast):
-        jobs = [job for job in JOBS if (job in FAST_JOBS) == fast]
-        return Pair(tmp_path_factory.mktemp("pair"), jobs, timeout=280 if fast else 800)
+    def run(lot):
+        return Pair(tmp_path_factory.mktemp("pair"), lots[lot], timeout=800 if lot else 280)
 
-    return lambda job: run(job in FAST_JOBS)
+    return lambda job: run(next(lot for lot, jobs in enumerate(lots) if job in jobs))
 
 
 @either_strategy

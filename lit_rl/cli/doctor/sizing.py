@@ -16,7 +16,7 @@ from lit_rl.models.check import plain_by_design
 from lit_rl.models.memory import USABLE, Plan, footprint
 from lit_rl.modules import strategies
 from lit_rl.modules.base import RLModule
-from lit_rl.modules.sizing import asked, long_episode, most_cached
+from lit_rl.modules.sizing import asked, long_episode, most_cached, with_sampler
 
 DEVICE_COUNTS = 2, 4, 8, 16
 BASE_TYPES = {"bfloat16": ["peft"], "nf4": ["peft", "bitsandbytes"]}  # and what each needs
@@ -109,6 +109,7 @@ class Sizing:
             ranks=choice.ranks,
             sharded=choice.sharded,
         )
+        needs = with_sampler(needs, self._module._settings, models[0], self._autocast)
         plan = needs.fill(choice[3:], self._memory, self._longest, self._most_cached(choice.ranks))
         return needs.resident, plan, needs.peaks(plan, self._longest)
 

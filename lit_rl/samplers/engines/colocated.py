@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import ExitStack, closing
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lit_rl.errors import LitRLError, import_extra, require, summarise
+from lit_rl.errors import Ignoring, LitRLError, import_extra, require, summarise
 from lit_rl.models.lora import is_adapted
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.weights import published_weights, write_weights
@@ -44,7 +45,7 @@ class VLLM(Engine):
         self._llm: Any = None
         self._adapter: Any = None
         self._jobs: dict[str, Job] = {}
-        self._numbers, self._awake, self._own_group = count(), False, False
+        self._numbers, self._awake, self._undo = count(), False, ExitStack()
         self._folder = Path(run.folder, f"{self._link.label.run}-{run.ranks.rank}").resolve()
 
     def release(self) -> None:
@@ -60,8 +61,7 @@ class VLLM(Engine):
         shutil.rmtree(self._folder, ignore_errors=True)
         if self._llm is not None:
             self._llm.llm_engine.engine_core.shutdown()
-        if self._own_group and dist.is_initialized():
-            dist.destroy_process_group()
+        self._undo.close()
         self._llm = self._adapter = None
         super().teardown()
 
@@ -97,7 +97,8 @@ class VLLM(Engine):
         os.environ.update(RANK=str(run.ranks.rank), LOCAL_RANK=str(device.index or 0))
         if not dist.is_initialized():
             dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-            self._own_group = True
+            self._undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+            self._undo.enter_context(closing(Ignoring("It is recommended to use `self.log")))  # as Lightning sees it
         arguments = engine_arguments(run.source, run.model, run.dtype, run.max_tokens) | {
             "distributed_executor_backend": "external_launcher",
             "weight_transfer_config": {"backend": "inproc"},
