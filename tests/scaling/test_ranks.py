@@ -109,8 +109,8 @@ def test_all_ranks_take_the_defaults_of_the_smallest_card(pair, strategy):
 
 @either_strategy
 def test_two_ranks_log_and_resume_as_the_first_release_did(pair, strategy):
-    for record, logged in pair("as_released").results("as_released", strategy)[0].items():
-        assert_logs(logged, record)
+    for record, logs in pair("as_released").results("as_released", strategy)[0].items():
+        assert_logs(logs, record)
 
 
 @pytest.mark.slow
@@ -183,8 +183,8 @@ def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strat
         expected = [
             fit(*run(server.name, VLLMServer(server.url)), max_steps=2, val_check_interval=2) for run in ON_ENGINES
         ]
-    for records, saved in pair("served").results("served", strategy):
-        assert saved.endswith("1")
+    for records, last in pair("served").results("served", strategy):
+        assert last.endswith("1")
         for found, alone in zip(records, expected, strict=True):
             for metrics in (*found.metrics, *alone.metrics):
                 assert metrics.pop("train/staleness") <= 1
