@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.chat import ChatFormat
+from lit_rl.chat.schemas import read_schemas
 from lit_rl.errors import require
 from lit_rl.types import Prompt, Sample
 
@@ -182,10 +183,7 @@ def encode_sample(sample: Sample, chat: ChatFormat) -> Tokens:
 
 def tools_of(sample: Sample) -> list[dict[str, Any]] | None:
     """The JSON schemas in a chat sample's `tools` column, which go to the chat template."""
-    tools = sample.metadata.get("tools")
-    if isinstance(sample.prompt, str) or not isinstance(tools, list):
-        return None
-    return tools if tools and all(isinstance(tool, dict) for tool in tools) else None
+    return None if isinstance(sample.prompt, str) else read_schemas(sample.metadata.get("tools"))
 
 
 def left_pad(rows: Sequence[Sequence[float]], fill: float, dtype: torch.dtype) -> Tensor:

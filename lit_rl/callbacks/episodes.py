@@ -82,6 +82,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
             "turn_id": step.turn_index,
             "observation": step.observation if place else None,
             "action": step.action,
+            "message": step.message or None,
             "reward": step.reward,
             "stop_reason": step.stop_reason,
             "length": len(step.action_ids),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +12,10 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from lit_rl.chat.clipping import clip
+from lit_rl.chat.messages import named, text_of
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
-from lit_rl.chat.template import QUESTION, Template, text_of
+from lit_rl.chat.parts import TAG, TAGS
+from lit_rl.chat.template import QUESTION, Template
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
 
@@ -29,7 +32,8 @@ class ChatFormat:
 
     Args:
         tokenizer: A Hugging Face tokenizer.
-        template_kwargs: Arguments for the chat template, such as Qwen3's `enable_thinking`.
+        template_kwargs: Arguments for the chat template, such as Qwen3's `enable_thinking`. Messages that end with the
+            assistant's words are continued, unless `continue_final_message` is false.
         max_prompt_tokens: The most tokens in a prompt, markers included.
         overlong: Whether a longer prompt raises `PromptTooLong`, or loses its start or its end. A cut takes only the
             prompt's own words, and a system message's last of all: markers, BOS and EOS stay.
@@ -103,7 +107,7 @@ class ChatFormat:
                     "Reply with text, or open with messages."
                 )
             return self._encode_continuation(clip(observation, limit, self._encode))
-        reply = _named(_as_messages(observation), message or {})
+        reply = named(_as_messages(observation), message or {})
         text = self._template.after_turn(_as_messages(history), reply, tools)
         ids = self._encode_continuation(clip(text, limit, self._encode))
         return ids[self._already_written(list(action_ids), ids) :]
@@ -113,12 +117,15 @@ class ChatFormat:
         template = self._template
         if not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
             # Not rendered, because templates drop or add reasoning blocks.
-            text = text_of(message)
-            start = "" if "</think>" in text else template.turn_start  # which may close a block that the text closes
+            text = template.without_opening_tag(text_of(message))
+            closes = any(closer in text for closer in TAGS.values())
+            start = "" if closes else template.turn_start  # which may close a block that the text closes
             return self._encode_continuation(start + text + (template.turn_end or self.tokenizer.eos_token or ""))
         # After a bare question, the template has no earlier turn to rewrite.
-        prompt = self._encode(template.render([QUESTION], tools))
-        whole = self._encode(template.render([QUESTION, message], tools, prompt=False))
+        before, after = template.render([QUESTION], tools), template.render([QUESTION, message], tools, prompt=False)
+        while not after.startswith(before) and (tag := re.search(rf"(?:{TAG}|\s)\Z", before)):
+            before = before[: tag.start()]  # the prompt opens or closes a thought that this turn doesn't have
+        prompt, whole = self._encode(before), self._encode(after)
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False)))
         ids = whole[shared:]
         for place, token in enumerate(ids):
@@ -158,7 +165,7 @@ class ChatFormat:
 
     @cached_property
     def _parser(self) -> TurnParser:
-        return TurnParser(self, self._template.header)
+        return TurnParser(self, self._template.generation_prompt)
 
     @cached_property
     def _unreadable_call(self) -> str | None:
@@ -210,7 +217,8 @@ class ChatFormat:
             closing = self._encode_continuation(self._template.turn_end)
             if closing and closing[-1] == action[-1] and ids[: len(closing)] == closing:
                 return len(closing)
-        return next((n for n in range(min(len(action), len(ids)), 0, -1) if action[-n:] == ids[:n]), 0)
+        lengths = range(min(len(action), len(ids)), 0, -1)
+        return next((n for n in lengths if action[-n] == ids[0] and action[-n:] == ids[:n]), 0)
 
     def _clip(self, text: str) -> str:
         """The text, or as much of it as a cut to `max_prompt_tokens` has to look at."""
@@ -244,14 +252,18 @@ class ChatFormat:
 
     def _encode_text(self, text: str) -> list[int]:
         encoded = self._encoder(self._clip_prompt(text), return_special_tokens_mask=True, verbose=False)
-        ids = encoded["input_ids"]
+        ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+        start = sum(takewhile(bool, added))
+        own = [token for token, is_added in zip(ids, added, strict=True) if not is_added]
+        if start and own[:start] == ids[:start]:  # a chat template rendered it, with BOS and all
+            ids, added = own, [place < start for place in range(len(own))]
         if not ids:
             starts = [i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None]
             require(starts, "A prompt is empty, and the tokenizer has no BOS or EOS to start from. Give it some text.")
             return starts[:1]
         if not (excess := self._excess(ids)):
             return ids
-        words = [place for place, special in enumerate(encoded["special_tokens_mask"]) if not special]
+        words = [place for place, special in enumerate(added) if not special]
         if excess >= len(words):
             raise self._no_room()
         cut = set(words[:excess] if self.overlong == "cut_left" else words[-excess:])
@@ -300,11 +312,6 @@ def extend(history: Prompt, action: str | Message, observation: Prompt | None) -
         return history + message["content"] + (observation or "")
     reply = [] if observation is None else _as_messages(observation)
     return [*_as_messages(history), message, *reply]
-
-
-def _named(reply: list[Message], turn: Message) -> list[Message]:
-    names = {call.get("id"): call.get("function", call).get("name") for call in turn.get("tool_calls") or ()}
-    return [{"name": names[m["tool_call_id"]], **m} if m.get("tool_call_id", "") in names else m for m in reply]
 
 
 def _as_messages(prompt: Prompt) -> list[Message]:

@@ -10,12 +10,13 @@ from itertools import dropwhile, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lit_rl.chat.calls import Call, Calls, Malformed, from_record, typed
-from lit_rl.chat.parts import OPENER, Part, is_closer, split
-from lit_rl.chat.template import REASONING_KEYS
+from lit_rl.chat.parts import OPENER, TAG, Part, is_closer, split
 from lit_rl.types import Message
 
 if TYPE_CHECKING:
     from lit_rl.chat.format import ChatFormat
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as response templates variously call it
 
 
 class ParsedTurn(NamedTuple):
@@ -31,11 +32,11 @@ class TurnParser:
     """Reads the turns of one model.
 
     Attributes:
-        header: The text of the template that an assistant turn follows. Empty if there is none.
+        generation_prompt: What its template writes between a question and the turn. Empty if it has none.
     """
 
     chat: ChatFormat
-    header: str
+    generation_prompt: str
 
     def parse(self, ids: list[int], before: Sequence[int], tools: list[dict], calls_made: int) -> ParsedTurn:
         begun = self._begun(before)
@@ -52,9 +53,13 @@ class TurnParser:
         if self._response_template:
             parsed, more = self._by_response_template(ids, before, tools)
             content = parsed["content"]
-            # Its word is last, but for what it gets wrong: a thought that was cut off, and calls that are known here.
+            # It has the last word, but for what it gets wrong: cut-off thoughts, and markers in or around known calls.
             if not calls and all(part.closed for part in parts):
-                message, calls = {**message, **parsed}, more
+                if any(part.kind == "thought" for part in parts):
+                    parsed.pop("reasoning_content", None)
+                message, calls = message | parsed, more
+            if "reasoning_content" in message and self._reasoning_field:  # where a reward written for TRL looks
+                message[self._reasoning_field.name] = message["reasoning_content"]
         return ParsedTurn(action, with_calls(message, calls, tools, calls_made), content)
 
     def _begun(self, before: Sequence[int]) -> str:
@@ -62,10 +67,10 @@ class TurnParser:
         ends = self.chat.turn_end_ids
         last = list(takewhile(lambda token: token not in ends, reversed(before)))[::-1]
         text = self.chat.decode(last, keep_special=True)
-        if not self.header or self.header not in text:
+        if not self._header or self._header not in text:
             opening = re.search(rf"(?:{OPENER})\s*\Z", text)
             return opening[0] if opening else ""
-        parts = self._split(text.rpartition(self.header)[2], False)
+        parts = self._split(text.rpartition(self._header)[2], False)
         # A template that turns thinking off writes an empty thought, which is no part of the turn.
         begun = dropwhile(lambda part: part.kind == "header" or (part.closed and not _says_something(part)), parts)
         return "".join(part.text for part in begun).lstrip()
@@ -80,7 +85,7 @@ class TurnParser:
             return parts
         closing = field.close_re and field.close_re.search(text, opening.end())
         inner, end = closing.span() if closing else (len(text), len(text))
-        thought = Part("thought", text[:end], text[opening.end() : inner], closed=bool(closing), keeps_markers=True)
+        thought = Part("thought", text[:end], text[: opening.end()], text[opening.end() : inner], bool(closing))
         return [thought, *split(text[end:], bare_calls)]
 
     def _by_response_template(self, ids: list[int], before: Sequence[int], tools: list[dict]) -> tuple[Message, Calls]:
@@ -98,7 +103,7 @@ class TurnParser:
         if calls and not self._ends_well(ids):
             calls[-1] = Malformed("it was cut off")
         parsed["content"] = str(parsed.get("content") or "").removesuffix(tokenizer.eos_token or "")
-        if reasoning := next(filter(None, map(parsed.get, REASONING_KEYS)), None):
+        if reasoning := next(filter(None, [parsed.pop(key, None) for key in REASONING_KEYS]), None):
             parsed["reasoning_content"] = reasoning
         return parsed, calls
 
@@ -112,6 +117,16 @@ class TurnParser:
 
     def _only_ends(self, token: int) -> bool:
         return token in self._unshown and (token in self.chat.turn_end_ids or not is_closer(self._unshown[token]))
+
+    @cached_property
+    def _header(self) -> str:
+        """The generation prompt from the last token that can end a turn, up to any tag of a thought."""
+        header = re.split(TAG, self.generation_prompt)[0]
+        if self._reasoning_field and (tag := self._reasoning_field.open_re.search(header)) and tag[0].strip():
+            header = header[: tag.start()]
+        for end in self.chat.turn_end_ids:
+            header = header.rpartition(self._unshown[end])[2]
+        return header.strip()
 
     @cached_property
     def _unshown(self) -> dict[int, str]:
@@ -175,18 +190,17 @@ def _action(parts: list[Part], begun: int, unshown: list[str]) -> str:
     for part in parts:
         written, sampled = part.text[:begun], replace(part, text=part.text[begun:])
         begun -= len(written)
-        if part.kind == "thought" and sampled.text and (tag := re.match(rf"(?:{OPENER})\s*", written)):
-            pieces.append(tag[0])
+        if part.kind == "thought" and sampled.text:
+            pieces.append(written[: len(part.opener) + len(part.inner) - len(part.inner.lstrip())])
         if part.kind != "header":
             pieces.append(_shown(sampled, unshown))
     return "".join(pieces)
 
 
 def _shown(part: Part, unshown: list[str]) -> str:
-    if part.kind != "thought":
-        return part.text if part.keeps_markers else _without(part.text, unshown)
-    before, inner, after = part.text.partition(part.inner or part.text)
-    return before + _without(inner, unshown) + after if part.inner else part.text
+    if part.kind == "thought" and part.inner:
+        return part.text.replace(part.inner, _without(part.inner, unshown), 1)
+    return part.text if part.kind == "thought" or part.keeps_markers else _without(part.text, unshown)
 
 
 def _without(text: str, tokens: Sequence[str]) -> str:

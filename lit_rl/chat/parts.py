@@ -22,21 +22,23 @@ HEADERS = {  # of a message that holds reasoning. Their ends also end other mess
 }
 CLOSERS = TAGS | HEADERS
 OPENER = "|".join(map(re.escape, CLOSERS))
+TAG = "|".join([OPENER, *map(re.escape, TAGS.values())])
 _OTHER_HEADERS = r"(?:<\|end\|>)?<\|start\|>assistant| to=user<\|message\|>|<\|channel\|>[^<]*(?:<\|message\|>)?"
-_MARKERS = [OPENER, *map(re.escape, TAGS.values()), *(each.opener for each in FORMATS), _OTHER_HEADERS]
+_MARKERS = [TAG, *(each.opener for each in FORMATS), _OTHER_HEADERS]
 _NEXT_MARKER = re.compile("|".join(_MARKERS))
 _ENDING = re.compile("|".join([*map(re.escape, CLOSERS.values()), *(each.closer for each in FORMATS if each.closer)]))
 
 
 @dataclass(frozen=True)
 class Part:
-    """A stretch of a turn. A thought's `text` has its tags, and its `inner` text hasn't."""
+    """A stretch of a turn. A thought's `text` is its `opener`, its `inner` text and, if it is `closed`, a tag."""
 
     kind: Literal["thought", "calls", "words", "header"]
     text: str
+    opener: str = ""
     inner: str = ""
-    calls: Calls = field(default_factory=list)
     closed: bool = True
+    calls: Calls = field(default_factory=list)
     keeps_markers: bool = False
 
 
@@ -46,7 +48,7 @@ def split(text: str, bare_calls: bool = False) -> list[Part]:
     for part in _scan(text, bare_calls):
         if part.text in TAGS.values() and not any(each.kind == "thought" for each in parts):
             thought = "".join(each.text for each in parts)  # it was never opened, so it is all that came before
-            parts = [Part("thought", thought + part.text, thought, keeps_markers=True)]
+            parts = [Part("thought", thought + part.text, inner=thought)]
         else:
             parts.append(part)
     return parts
@@ -83,7 +85,7 @@ def _part_at(text: str, marker: re.Match) -> Part:
     start = marker.start()
     if closer := CLOSERS.get(marker[0]):
         inner, closed, _ = text[marker.end() :].partition(closer)
-        return Part("thought", marker[0] + inner + closed, inner, closed=bool(closed), keeps_markers=True)
+        return Part("thought", marker[0] + inner + closed, marker[0], inner, bool(closed))
     for each in FORMATS:
         if re.compile(each.opener).match(text, start):
             calls, end = each.read(text, start)

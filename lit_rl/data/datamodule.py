@@ -116,7 +116,10 @@ class RLDataModule(LightningDataModule):
         self._sources = {
             stage: named_sources(given, stage) for stage, given in zip(SOURCES, (train, val, test), strict=True)
         }
-        self._options = PromptOptions(prompt_column, prompt_template, system_prompt, as_chat, reference_column)
+        continues = bool((chat_template_kwargs or {}).get("continue_final_message"))
+        self._options = PromptOptions(
+            prompt_column, prompt_template, system_prompt, as_chat, reference_column, continues
+        )
         require(self._options.fields, "prompt_template names no column, so all prompts would be alike. Add {a_column}.")
         self.batch_size = batch_size
         self.val_batch_size = val_batch_size
@@ -253,7 +256,13 @@ class RLDataModule(LightningDataModule):
                 options = each.options(options)
             settings = self._settings = self._settings or self._current_settings()
             overlong = "error" if self.overlong == "drop" else self.overlong
-            chat = ChatFormat(settings.tokenizer, self.chat_template_kwargs, settings.max_prompt_tokens, overlong, settings.limit_cause)
+            chat = ChatFormat(
+                settings.tokenizer,
+                self.chat_template_kwargs,
+                settings.max_prompt_tokens,
+                overlong,
+                settings.limit_cause,
+            )
             try:
                 samples = Samples(read_source(source.data, origin, options.fields), options, settings.has_environment)
                 prompts = Prompts(samples, chat, self.overlong == "drop", settings.decoder_start_token_id)

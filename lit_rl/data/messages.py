@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from lit_rl.chat.messages import text_of
 from lit_rl.errors import LitRLError
 from lit_rl.types import Message
 
@@ -76,18 +77,13 @@ def _clean(message: Any) -> Message:
     cleaned = {key: value for key, value in message.items() if value is not None and key not in ANNOTATIONS}
     if "content" not in cleaned and message["role"] != "assistant":
         raise LitRLError(f'a message has no "content": {message!r:.80}. Give it its text.')
-    cleaned["content"] = _text(cleaned.get("content", ""))
+    try:
+        cleaned["content"] = text_of(cleaned)
+    except LitRLError as error:  # it follows the row's place, in the middle of a sentence
+        raise LitRLError(f"a{str(error).removeprefix('A')}") from None
     if calls := cleaned.pop("tool_calls", None):
         cleaned["tool_calls"] = _tool_calls(calls)
     return cleaned
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        return "".join(part["text"] for part in content)
-    raise LitRLError(f"a message's content must be text, not {content!r:.80}.")
 
 
 def _tool_calls(calls: Any) -> list[dict[str, Any]]:

@@ -57,7 +57,7 @@ class DataSource:
 
     def options(self, inherited: PromptOptions) -> PromptOptions:
         own: dict[str, Any] = {
-            field.name: x for field in fields(inherited) if (x := getattr(self, field.name)) is not None
+            field.name: x for field in fields(inherited) if (x := getattr(self, field.name, None)) is not None
         }
         if "prompt_column" in own:
             own.setdefault("prompt_template", None)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl.chat import ChatFormat, PromptTooLong
+from lit_rl.chat.schemas import read_schemas
 from lit_rl.data.samples import Samples
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Observation, encode_sample
@@ -35,6 +36,8 @@ class Prompts:
     """
 
     def __init__(self, samples: Samples, chat: ChatFormat, drop: bool, decoder_start_token_id: int | None) -> None:
+        if samples.recorded:  # every recorded turn was a message of its own
+            chat = replace(chat, template_kwargs={**chat.template_kwargs, "continue_final_message": False})
         self.samples = samples
         self.chat = chat
         self.decoder_start_token_id = decoder_start_token_id
@@ -50,7 +53,7 @@ class Prompts:
         for index in range(len(table)):
             row = samples.row(index)
             prompt = samples.prompt(index, row)
-            self._bounds[index] = self._token_bound(index, prompt, row.get("tools"))
+            self._bounds[index] = self._token_bound(index, prompt, read_schemas(row.get("tools")))
             if samples.recorded:
                 opening = json.dumps([prompt, row.get("tools") or None], sort_keys=True, default=str)
                 self.groups.setdefault(first_with_opening.setdefault(opening, index), []).append(index)

@@ -112,9 +112,10 @@ class Recordings:
         for place, turn_index, ordinal in _turns(row["messages"]):
             seen = messages[previous + 1 : place]
             try:
-                between = (
-                    chat.encode_observation(messages[:previous], steps[-1].action_ids, seen, tools) if steps else ()
-                )
+                between: Sequence[int] = ()
+                if steps:
+                    last = steps[-1].action_ids
+                    between = chat.encode_observation(messages[:previous], last, seen, tools, None, messages[previous])
                 encoded = chat.encode_action(messages[:place], messages[place], tools)
                 ids, logprobs = action_tokens(row, place, ordinal, encoded, chat, self.table.name)
             except LitRLError as error:
@@ -124,7 +125,7 @@ class Recordings:
                     system_index=len(steps),
                     turn_index=turn_index,
                     observation=seen,
-                    action=chat.decode(ids),
+                    **chat.parse_turn(ids, between if steps else prompt_ids, tools)._asdict(),
                     logprobs=logprobs,
                     observation_ids=tuple(between),
                     action_ids=ids,

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.cells import parse_cell
+from lit_rl.data.images import refuse_images
 from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
@@ -29,6 +31,7 @@ class PromptOptions:
     system_prompt: str | None = None
     as_chat: bool = False
     reference_column: str | list[str] | None = None
+    continue_final_message: bool = False
 
     @property
     def fields(self) -> list[str]:
@@ -82,6 +85,10 @@ class Samples:
     def row(self, index: int) -> Row:
         """The table's row, with the messages and tools that a CSV can hold only as text made lists again."""
         row = self.table[index]
+        if isinstance(tools := row.get("tools"), str) and "{'" in tools[:20] and self.table.has_text_cells(index):
+            row["tools"] = parse_cell(tools) or tools  # as pandas writes a list
+        if "tools" in row:
+            row["tools"] = without_nulls(row["tools"])
         column = self._prompt_path[0] if len(self._prompt_path) == 1 else ""
         if not (column and isinstance(text := row.get(column), str) and text.lstrip()[:1] == "["):
             return row
@@ -99,6 +106,7 @@ class Samples:
 
     def prompt(self, index: int, row: Row) -> Prompt:
         try:
+            refuse_images(row)
             prompt = self._own_prompt(row)
         except LitRLError as error:
             raise self.table.error(index, error) from None
@@ -124,6 +132,8 @@ class Samples:
         messages = clean_messages(value)
         if self.recorded:
             messages = messages[: opening_length(value)]
+        elif self._options.continue_final_message:
+            return messages
         elif messages[-1]["role"] == "assistant" and (self._holds_whole_chats or is_sharegpt(value[-1])):
             messages.pop()  # a conversation with its answer, which the policy is to write itself
         require(messages, "the conversation has no message before the assistant's. Add a user or system message.")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.csv_files import read_csv
 from lit_rl.data.json_files import read_json, read_json_lines
 from lit_rl.data.table import NumberedRows, Row, Table, suggest
@@ -126,7 +127,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
     try:
         with open_bytes(path) as file:
             for batch in parquet.ParquetFile(file).iter_batches(batch_size=1024):
-                yield from batch.to_pylist()
+                yield from _arrow_rows(batch)
     except (arrow.ArrowException, EOFError) as error:
         raise LitRLError(f"{path} is not a whole Parquet file ({error}). Write or fetch it again.") from None
 
@@ -179,12 +180,21 @@ def _object_rows(data: Any, stage: str) -> Iterator[Any]:
     )
     if hasattr(data, "with_format"):  # a datasets.Dataset, which is many times quicker to read in batches
         for batch in data.with_format("arrow").iter(batch_size=1024):
-            yield from batch.to_pylist()
+            yield from _arrow_rows(batch)
     elif hasattr(data, "iloc"):  # a pandas table, over which a loop would give the columns' names
         data = data.astype(object).where(data.notna(), None)
         yield from data.to_dict("records") if data.ndim == 2 else data
     else:
         yield from map(_plain_row, data)
+
+
+def _arrow_rows(batch: Any) -> list[Row]:
+    """Arrow gives each tool call the arguments of all the others, as nulls."""
+    rows = batch.to_pylist()
+    for column in (field.name for field in batch.schema if "arguments: struct" in str(field.type)):
+        for row in rows:
+            row[column] = without_nulls(row[column])
+    return rows
 
 
 def _plain_row(row: Any) -> Any:

@@ -1,6 +1,7 @@
 """One episode's environment: making it, calling it, and checking what it returns."""
 
 import copy
+import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,7 +65,9 @@ class Instance:
         if isinstance(self.environment, ToolEnvironment):
             return _checked_result(self.environment.answer(step.message))
         text = step.action if getattr(self.environment, "reads_reasoning", True) else step.message["content"]
-        return _checked_result(resolve(self.environment.step(text)))
+        wants_message = "message" in list(inspect.signature(self.environment.step).parameters)[1:]
+        more = {"message": copy.deepcopy(step.message)} if wants_message else {}
+        return _checked_result(resolve(self.environment.step(text, **more)))
 
     def reward_at_limit(self, reason: StopReason) -> float | None:
         if not hasattr(self.exposed, "reward_at_limit"):

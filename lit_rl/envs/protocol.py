@@ -38,7 +38,7 @@ class Environment(Protocol):
         """The opening, or `None` to use the row's prompt. A group's members get the same row and seed."""
 
     def step(self, text: str) -> StepResult | Awaitable[StepResult]:
-        """Answer the policy's turn."""
+        """Answer the policy's turn. A second argument named `message` gets it parsed, as in `Step.message`."""
 
 
 # jsonargparse turns an environment's class and `init_args` into a factory for the first member. The second admits

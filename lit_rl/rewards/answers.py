@@ -1,4 +1,4 @@
-"""Rewards for the right answer: 1 if the completion agrees with any of the sample's references, else 0."""
+"""Rewards for the right answer: 1 if what follows any reasoning agrees with any of the sample's references, else 0."""
 
 import re
 from collections.abc import Sequence

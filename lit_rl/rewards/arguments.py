@@ -11,7 +11,7 @@ from typing import Any
 from lit_rl.chat import extend
 from lit_rl.errors import LitRLError, require
 from lit_rl.rewards.reward import Reward
-from lit_rl.types import Episode, Prompt, Step, StopReason
+from lit_rl.types import Episode, Message, Prompt, Step, StopReason
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def completion_of(episode: Episode) -> Prompt:
     replies = [*map(_reply_before, episode.steps[1:]), None]
     completion: Prompt = [] if any(isinstance(part, list) for part in [episode.prompt, *replies]) else ""
     for step, reply in zip(episode.steps, replies, strict=True):
-        completion = extend(completion, step.action, reply)
+        completion = extend(completion, step.action if isinstance(completion, str) else _message_of(step), reply)
     return completion
 
 
@@ -37,6 +37,13 @@ def _reply_before(step: Step) -> Prompt:
     if step.parent is None or isinstance(step.observation, str):
         return step.observation
     return list(takewhile(lambda message: message["role"] != "assistant", reversed(step.observation)))[::-1]
+
+
+def _message_of(step: Step) -> Message:
+    """The turn's parsed parts, beside a `content` that is all its text unless a response template cuts it down."""
+    content = step.action if step.reward_content is None else step.reward_content
+    message = {"role": "assistant", **step.message, "content": content}
+    return message if content == step.action else {**message, "text": step.action}
 
 
 _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {

@@ -8,7 +8,7 @@ from itertools import count, groupby
 from typing import TYPE_CHECKING, Any, Literal
 
 from lit_rl.errors import LitRLError, require, warn
-from lit_rl.rewards.texts import content_of
+from lit_rl.rewards.texts import content_of, whole_text
 from lit_rl.types import Prompt
 
 if TYPE_CHECKING:
@@ -150,7 +150,11 @@ class Classifier:
         if isinstance(prompt, str) and isinstance(completion, str) and not self.chat_template:
             return (prompt + completion if self.include_prompt else completion), False
         messages = _as_messages(prompt, "user") if self.include_prompt else []
-        messages = [*messages, *_as_messages(completion, "assistant")]
+        turns = list(map(_as_written, _as_messages(completion, "assistant")))
+        if messages and turns and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            turns[0] = {**turns[0], "content": content_of(messages[-1]) + content_of(turns[0])}  # its first words
+            messages = messages[:-1]
+        messages = [*messages, *turns]
         if not (self.chat_template or self._tokenizer.chat_template):
             return "\n".join(map(content_of, messages)), False
         return self._tokenizer.apply_chat_template(messages, chat_template=self.chat_template, tokenize=False), True
@@ -194,6 +198,11 @@ class Classifier:
 
 def _as_messages(turns: Prompt, role: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
+
+
+def _as_written(message: dict[str, Any]) -> dict[str, Any]:
+    """A sampled turn's text holds its reasoning and calls already, and a template would write them a second time."""
+    return {"role": "assistant", "content": whole_text(message)} if message.get("role") == "assistant" else message
 
 
 def _label_index(label: int | str | None, labels: dict[int, str]) -> int:

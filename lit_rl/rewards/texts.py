@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from lit_rl.chat.parts import after_reasoning
 from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
 
@@ -12,22 +13,40 @@ def content_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
+def whole_text(message: Message) -> str:
+    """All that a message says, with its reasoning and calls, even where a response template took them out."""
+    return message["text"] if "text" in message else content_of(message)
+
+
 def text_of(completion: Prompt) -> str:
-    """A text completion itself, or a chat's last assistant turn."""
+    """A text completion itself, or all of a chat's last assistant turn."""
+    return whole_text(_last_turn(completion))
+
+
+def answer_of(completion: Prompt) -> str:
+    """What follows the reasoning in `text_of`. A thought that was cut off leaves nothing."""
+    turn = _last_turn(completion)
+    answer = after_reasoning(whole_text(turn))
+    if answer is not None:
+        return answer
+    return content_of(turn) if "reasoning_content" in turn else whole_text(turn)  # in tags of a response template's own
+
+
+def _last_turn(completion: Prompt) -> Message:
     if isinstance(completion, str):
-        return completion
-    return next((content_of(m) for m in reversed(completion) if m.get("role", "assistant") == "assistant"), "")
+        return {"content": completion}
+    return next((m for m in reversed(completion) if m.get("role", "assistant") == "assistant"), {})
 
 
 def with_references(
     completions: Sequence[Prompt], references: Sequence[Any] | None, answer: Sequence[Any] | None
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each completion's text, with its sample's references, or else its answer."""
+    """Each completion's answer, with its sample's references, or else its `answer` column."""
     absent = [None] * len(completions)
     for completion, given, fallback in zip(completions, references or absent, answer or absent, strict=True):
         expected = _as_texts(given) or _as_texts(fallback)
         require(expected, "The sample has nothing to compare with. Give every row `references` or an `answer`.")
-        yield text_of(completion), expected
+        yield answer_of(completion), expected
 
 
 def _as_texts(cell: Any) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lit_rl.background import resolve
 from lit_rl.errors import require
-from lit_rl.rewards.texts import content_of
+from lit_rl.rewards.texts import whole_text
 from lit_rl.types import Prompt
 
 
@@ -57,7 +57,7 @@ class VerlScore:
         )
         arguments = {
             "data_source": data_source,
-            "solution_str": completion if isinstance(completion, str) else "\n".join(map(content_of, completion)),
+            "solution_str": completion if isinstance(completion, str) else "\n".join(map(whole_text, completion)),
             "ground_truth": reward_model["ground_truth"],
             "extra_info": extra_info or {},
         }

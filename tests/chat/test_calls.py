@@ -44,6 +44,16 @@ def parse_calls(text, tools=()):
         (f"<|python_tag|>{LLAMA}; {LLAMA}", 2),
         (f"[TOOL_CALLS] [{JSON}, {JSON}]", 2),
         ('[TOOL_CALLS]f[ARGS]{"x": "1"}' * 2, 2),
+        (f"<tool_call>[{JSON}, {JSON}]</tool_call>", 2),
+        (f"<tool_call>{JSON}\n{JSON}</tool_call>", 2),
+        (XML.replace("</tool_call>", XML.removeprefix("<tool_call>")), 2),
+        ('<|tool_call>call:f{x:<|"|>1<|"|>}<tool_call|>' * 2, 2),
+        ('<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": "1"}', 1),
+        ('<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{"x": "1"}\n```<｜tool▁call▁end｜>', 1),
+        ('<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"x": "1"}<｜tool▁call▁end｜>', 1),
+        ("<|tool_call_start|>[f(x='1'), f(x='1')]<|tool_call_end|>", 2),
+        (f"{XML}</think>{XML}", 1),
+        (f"[THINK]{XML}[/THINK]{LLAMA}", 1),
         (f"<think>{XML}</think>{XML}", 1),
         (f"<think>{XML}", 0),
         ('{"name": "Ada", "born": 1815}', 0),
@@ -59,6 +69,56 @@ def test_the_common_formats(text, count):
 )
 def test_a_malformed_call_spares_its_neighbour(body):
     assert parse_calls(f"<tool_call>{body}</tool_call>{XML}") == [None, json.loads(JSON)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<tool_call>f",
+        "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n",
+        "<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value><arg_key>y</arg_key></tool_call>",
+        "<tool_call><function=f>\n<parameter=x>\n1\n<parameter=y>\n2\n</parameter></function></tool_call>",
+        '<|tool_call>call:f{x:<|"|>1<|"|>,',
+        '<tool_call>{"name": "f", "arguments": {"x": ' + "[" * 200 + "]" * 200 + "}}</tool_call>",
+    ],
+)
+def test_a_call_that_is_not_whole_does_not_run(text):
+    assert parse_calls(text) == [None]
+
+
+@pytest.mark.parametrize("value", ["</tool_call>", "<think>", "</think>", "<tool_call>", "[TOOL_CALLS]", "  a\n"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda value: f"<tool_call>{json.dumps({'name': 'f', 'arguments': {'x': value}})}</tool_call>",
+        lambda value: f"[TOOL_CALLS]f[ARGS]{json.dumps({'x': value})}",
+        lambda value: XML.replace("1", value),
+        lambda value: f"<tool_call>f<arg_key>x</arg_key><arg_value>{value}</arg_value></tool_call>",
+        lambda value: f'<|tool_call>call:f{{x:<|"|>{value}<|"|>}}<tool_call|>',
+    ],
+)
+def test_a_marker_in_an_argument_is_text(write, value):
+    assert parse_calls(write(value)) == [{"name": "f", "arguments": {"x": value}}]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "75001", "75001"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"type": "number"}, "7", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "boolean"}, "False", False),
+        ({"anyOf": [{"type": "array"}, {"type": "null"}]}, "[None, 'a']", [None, "a"]),
+        ({"type": "array"}, "[{1, 2}]", "[{1, 2}]"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"$ref": "#/$defs/Point"}, '{"x": 1}', {"x": 1}),
+    ],
+)
+def test_a_value_written_as_text_gets_the_type_of_its_schema(schema, text, value):
+    (call,) = parse_calls(XML.replace("1", text), [{"name": "f", "parameters": {"properties": {"x": schema}}}])
+    assert repr(call["arguments"]) == repr({"x": value})
 
 
 @given(st.lists(st.sampled_from([JSON, "[ARGS]", "<function=f>", "<parameter=", "null", *'{}[]":,f ']), max_size=8))
@@ -85,5 +145,6 @@ def test_another_format_is_refused_until_the_tokenizer_describes_it():
         return functions(chat.parse_turn(tokenizer.encode(text), (), tools.schemas).message)
 
     assert read(f"So <<{JSON}>><|im_end|>") == [json.loads(JSON)]
+    assert read(f"<<{JSON}>><<{JSON}") == [json.loads(JSON), None]
     assert read("No call.<|im_end|>") == []
     assert read("<<{oops>>") == [None]

@@ -28,6 +28,15 @@ CALLS_FIRST = (
     "{% elif loop.previtem.tool_calls %}{{ m.name }}={{ m.content }};{% else %}{{ raise_exception('No call') }}"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+# Like Mistral's: roles must alternate, apart from calls and their results. Like DeepSeek's: arguments must be text.
+COUNTS_ROLES = (
+    "{% set seen = namespace(count=0) %}{% for m in messages %}{% if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('Roles must alternate') if m.role != ['user', 'assistant'][seen.count % 2] }}"
+    "{% set seen.count = seen.count + 1 %}{% endif %}{% if m.role != 'assistant' %}({{ m.content }}){% else %}"
+    "{{ m.content }}{% for c in m.tool_calls %}{{ '[TOOL_CALLS]' + c.function.name + '[ARGS]' + c.function.arguments }}"
+    "{% endfor %}{{ eos_token }}{% endif %}{% endfor %}"
+)
+OPENS_A_THOUGHT = CHATML + "{{ '<think>\\n' if add_generation_prompt }}"
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}\n--\n{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": {}}}]
 NEXT_TURN = "\n<|im_start|>user\nMore<|im_end|>\n<|im_start|>assistant\n"
@@ -172,6 +181,72 @@ def test_a_refusal_by_the_template_names_the_roles():
         chat_with(ALTERNATING).encode_prompt([user("a"), user("b")])
 
 
+@pytest.mark.parametrize("limit", [None, 5])
+def test_text_that_the_template_rendered_gets_no_second_bos(limit):
+    tokenizer = sentencepiece(ALTERNATING)
+    chat = ChatFormat(tokenizer, max_prompt_tokens=limit, overlong="cut_left")
+    ids = tokenizer.apply_chat_template([user("ab")], return_dict=False)
+    expected = ids[:1] + ids[-4:] if limit else ids
+    assert chat.encode_prompt(tokenizer.apply_chat_template([user("ab")], tokenize=False)) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "arguments", "words", "ending"),
+    [
+        (CHATML, {}, "It is", "It is"),
+        (CHATML, {"continue_final_message": True}, "It is ", "It is "),
+        (CHATML, {"continue_final_message": False}, "It is", "It is<|im_end|>\n<|im_start|>assistant\n"),
+        (CHATML, {}, "", ""),
+        (REWRITING, {}, "It is", "<think></think>It is"),
+        (REWRITING, {}, "<think>First", "<think>First"),
+        (OPENS_A_THOUGHT, {}, "<think>\nFirst", "<think>\nFirst"),
+    ],
+)
+def test_a_prompt_that_ends_with_the_assistants_words_is_continued(template, arguments, words, ending):
+    chat, start = (
+        chat_with(template, template_kwargs=arguments),
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n",
+    )
+    assert chat.decode(chat.encode_prompt([user("Hi"), assistant(words)]), keep_special=True) == start + ending
+    assert chat.decode(chat.encode_prompt([user("Hi")]), keep_special=True).startswith(start)
+    assert after(chat, "Yes", [user("Hi"), assistant(words)]) == "<|im_end|>\n" + start + ending
+
+
+def test_first_words_and_their_turn_are_one_message_to_the_template():
+    assert after(chat_with(ALTERNATING), "4<eos>", "More", [user("Hi"), assistant("It is")]) == "[INST] More [/INST]"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        user([{"type": "text", "text": "What is it?"}, {"type": "image", "text": None}]),
+        user([{"type": "image_url", "image_url": {"url": "cat.png"}}]),
+        user([{"text": "What is it?", "image": "cat.png"}]),
+        {**user("What is it?"), "images": ["cat.png"]},
+    ],
+)
+def test_images_are_refused(message):
+    with pytest.raises(LitRLError, match="not image input: lit_rl trains on text only"):
+        CHAT.encode_prompt([message])
+
+
+def test_turns_of_calls_in_a_row_keep_the_roles_alternating():
+    chat, history = chat_with(COUNTS_ROLES), [user("Hi")]
+    for reply in [[result("1")], [result("2"), result("3")], [user("4")], [result("5"), user("6")], [result("7")]]:
+        assert after(chat, "x<eos>", reply, history, TOOLS) == "".join(f"({each['content']})" for each in reply)
+        history = extend(history, "a call, or words", reply)
+
+
+def test_a_template_that_lists_no_tools_is_asked_for_its_own_calls():
+    text = chat_with(COUNTS_ROLES).decode(chat_with(COUNTS_ROLES).encode_prompt("Hi", TOOLS))
+    assert 'write:\n[TOOL_CALLS]tool_name[ARGS]{"argument_name": "its value"}' in text
+
+
+def test_schemas_without_their_wrapper_get_one_if_the_template_needs_it():
+    chat = chat_with("{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}" + CHATML)
+    assert chat.decode(chat.encode_prompt("Hi", [TOOLS[0]["function"]])).startswith("add;")
+
+
 @pytest.mark.parametrize("template", [CHATML, ALTERNATING])
 @pytest.mark.parametrize("prompt", ["Hi", [user("Hi")]])
 def test_tools_that_the_template_ignores_are_described(template, prompt):
@@ -207,6 +282,7 @@ def test_a_template_that_needs_the_call_before_its_result():
     [
         (REWRITING, assistant("Yes"), "Yes"),
         (REWRITING, assistant("<think>hm</think>Yes"), "<think>hm</think>Yes"),
+        (OPENS_A_THOUGHT, assistant("<think>\nhm</think>Yes"), "hm</think>Yes"),
         (CHATML, assistant([{"type": "text", "text": "Yes"}]), "Yes"),
         (
             CHATML,

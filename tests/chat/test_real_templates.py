@@ -1,65 +1,215 @@
 """The templates of real models, as TRL ships them, against each template's own rendering of a whole conversation."""
 
+import json
 import re
+from functools import cache
 from importlib.resources import files
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lit_rl.chat import ChatFormat, extend
-from lit_rl.envs import Tools
+from lit_rl.chat.parts import CLOSERS
+from lit_rl.errors import LitRLError
+from lit_rl.rewards import exact_match
+from lit_rl.rewards.arguments import completion_of
+from lit_rl.types import Episode, Sample, Step
 from tests.tiny import make_tokenizer
 
 pytestmark = pytest.mark.slow
 
-READABLE = [
-    *("cohere", "cohere2", "deepseek_r1_distill", "deepseekv3", "gemma", "gemma3", "glm4moe", "glm4_7", "llama3"),
-    *("llama3_1", "llama3_2", "mistral", "mistral_v3", "mistral_large_4", "nemotron_3_nano", "phi3", "phi4"),
-    *("phi4_mini", "qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "smollm2"),
+FOLDER = files("trl") / "chat_templates"
+WITH_CALLS = [  # of their own, which lit_rl reads
+    *("qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_coder", "qwen3_coder_v2", "nemotron_3_nano"),
+    *("llama3_1", "llama3_2", "mistral_large_4", "mistral_medium_3_5", "glm4moe", "glm4_7", "glm5_1", "gptoss"),
+    *("gemma4", "gemma4_v2", "gemma4_v10", "deepseekv3", "deepseekv3_v2", "deepseekv3_v5", "deepseekv4_1_flash"),
+    "lfm2_2_5_v3",
 ]
-NEED_A_RESPONSE_TEMPLATE = ["gemma4", "gptoss", "lfm2_2_5"]
-MARKER = r"<[|｜][\w▁:]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call)>"
+ALL = sorted(
+    path.name.removesuffix(".jinja")
+    for path in FOLDER.iterdir()
+    if path.name.endswith(".jinja") and not re.search("_training|idefics|llava|smolvlm", path.name)
+)
+REFUSED = r"inkling|muse_|olmo3_instruct"
+MARKER = r"""<[|｜][\w▁:"]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|assistant)>|｜DSML｜"""
 OPENING = [{"role": "user", "content": "Hi"}]
+TYPES = {"text": "string", "count": "integer", "size": "number", "flag": "boolean", "rows": "array", "map": "object"}
+PROPERTIES = {name: {"type": kind, "description": "."} for name, kind in TYPES.items()}
+PROPERTIES["limit"] = {"type": "integer", "nullable": True, "description": "."}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": []}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": ".", "parameters": PARAMETERS}}
+    for name in ("weather", "look_up")
+]
 
 
-def tokenizer_for(name):
-    template = (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
-    tokenizer = make_tokenizer(chat_template=template)
+@cache
+def chat_for(name, response_template=False):
+    """With a character to a token, and each of the template's markers a special token."""
+    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    characters = dict.fromkeys([*map(chr, range(32, 127)), *"\n\té😀", *template])
+    tokenizer = make_tokenizer(characters, chat_template=template)
     tokenizer.add_special_tokens({"bos_token": "<bos>"})
-    tokenizer.add_tokens(sorted(set(re.findall(MARKER, template))))
-    return tokenizer
+    tokenizer.add_tokens(sorted(set(re.findall(MARKER, template))), special_tokens=True)
+    if response_template:
+        from trl import add_response_schema
+
+        add_response_schema(tokenizer)
+    return ChatFormat(tokenizer)
 
 
-@pytest.mark.parametrize("name", READABLE + NEED_A_RESPONSE_TEMPLATE)
-def test_what_follows_a_turn_is_what_the_template_writes(name):
-    chat = ChatFormat(tokenizer_for(name))
-    history = extend(OPENING, "First", "Go on")
-    whole = chat.tokenizer.apply_chat_template(
-        extend(history, "Second", "More"), tokenize=False, add_generation_prompt=True
-    )
-    expected = chat.tokenizer.encode(whole.partition("Second")[2])
-    assert chat.encode_observation(history, chat.tokenizer.encode("Second"), "More") == expected
-
-    end = chat.encode_action(history, {"role": "assistant", "content": "Second"})[-1]
-    assert end in chat.turn_end_ids
-    written = name != "gptoss"  # it ends a last turn with <|return|>, but an earlier one with <|end|>
-    assert chat.encode_observation(history, [end], "More") == expected[written:]
+def render(chat, messages, tools=TOOLS, **ending):
+    """By the template alone. DeepSeek-V3's take arguments as JSON text."""
+    messages = json.loads(json.dumps(messages))
+    if "tool▁call▁begin" in chat.tokenizer.chat_template:
+        for call in (call for message in messages for call in message.get("tool_calls", ())):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return chat.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **ending)
 
 
-@pytest.mark.parametrize("name", READABLE + NEED_A_RESPONSE_TEMPLATE)
-def test_tools_and_their_results_reach_the_model(name):
-    def weather(city: str): ...
-
-    chat, tools = ChatFormat(tokenizer_for(name)), Tools([weather]).schemas
-    first, second = ([{"role": "tool", "name": "weather", "content": text}] for text in ("Rain", "Snow"))
-    text = chat.decode(chat.encode_observation(extend(OPENING, "x", first), [9], second, tools))
-    assert "weather" in chat.decode(chat.encode_prompt(OPENING, tools))
-    assert ("Snow" in text, "Rain" in text, "Zq7" in text) == (True, False, False)
+def calling(*calls, first=0):
+    records = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    calls = [{"id": f"call{n:05}", "type": "function", "function": each} for n, each in enumerate(records, first)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-@pytest.mark.parametrize("name", READABLE + NEED_A_RESPONSE_TEMPLATE)
-def test_calls_in_the_common_formats_are_read(name):
-    assert ChatFormat(tokenizer_for(name)).require_readable_calls() is None
+def sampled(chat, message):
+    """The prompt's tokens, and those that a model would write after them to say this message."""
+    prompt = render(chat, OPENING, add_generation_prompt=True)
+    whole = render(chat, [*OPENING, message])
+    if not whole.startswith(prompt):  # the prompt opens or closes a thought that the finished turn doesn't show
+        prompt = prompt[: re.search(r"(</?think>|<\|channel>thought)[\s\S]{0,12}$", prompt).start()]
+    assert whole.startswith(prompt)
+    ids = chat.tokenizer.encode(whole[len(prompt) :])
+    ends = [place for place, token in enumerate(ids) if token in chat.turn_end_ids]
+    return chat.tokenizer.encode(prompt), ids[: ends[0] + 1] if ends else ids
+
+
+WORDS = st.text("ab 4.é😀\n", max_size=12).map(str.strip)
+PIECES = [*"a 7\n\"'\\{}[],:<>é", "null", "True", "  x", "```", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
+PIECES += ["<think>", "</think>", "</parameter>", "</function>", "</arg_value>", "<tool_call|>", "<|channel|>"]
+# These have no escapes, so some texts can't be told from the end of the value or the call.
+AMBIGUOUS = r"</parameter>\s*</function>|</arg_value>\s*</tool_call>|</tool_call>\s*<tool_call>"
+TEXTS = st.lists(st.sampled_from(PIECES), max_size=5).map("".join).filter(lambda text: not re.search(AMBIGUOUS, text))
+SCALARS = st.none() | st.booleans() | st.integers(-99, 99) | TEXTS
+VALUES = {
+    "text": TEXTS,
+    "count": st.integers(-99, 99),
+    "size": st.sampled_from([0.5, -2.0, 3, 1e-07]),
+    "flag": st.booleans(),
+    "rows": st.lists(SCALARS, max_size=3),
+    "map": st.dictionaries(st.sampled_from(["k", "a b"]), SCALARS | st.lists(SCALARS, max_size=2)),
+    "limit": st.none() | st.just(3),
+}
+CALLS = st.tuples(st.sampled_from(["weather", "look_up"]), st.fixed_dictionaries({}, optional=VALUES))
+
+
+@pytest.mark.parametrize("response_template", [False, True])
+@pytest.mark.parametrize("name", WITH_CALLS)
+@settings(max_examples=30)
+@given(content=WORDS, reasoning=WORDS, calls=st.lists(CALLS, max_size=3))
+def test_rendering_parsing_and_rendering_again_gives_the_same_text(name, response_template, content, reasoning, calls):
+    chat = chat_for(name, response_template and not re.match("mistral|deepseekv4", name))  # TRL has none for these
+    if re.match("llama|gptoss", name) and calls:  # one call, and no words beside it
+        calls, content = calls[:1], ""
+    message = calling(*calls) if calls else {"role": "assistant"}
+    message |= {"content": content or ("" if calls else "4")} | ({"reasoning_content": reasoning} if reasoning else {})
+    prompt, ids = sampled(chat, message)
+
+    parsed = chat.parse_turn(ids, prompt, TOOLS).message
+    assert parsed.get("tool_calls") == message.get("tool_calls")
+    assert "invalid_tool_calls" not in parsed
+    assert render(chat, [*OPENING, parsed]) == render(chat, [*OPENING, message])
+
+
+@pytest.mark.parametrize("response_template", [False, True])
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_a_turn_cut_off_anywhere_runs_its_whole_call_or_none(name, response_template):
+    chat = chat_for(name, response_template and not re.match("mistral|deepseekv4", name))
+    message = calling(("weather", {"text": "Oslo", "count": 12})) | {"reasoning_content": "Hm"}
+    prompt, ids = sampled(chat, message)
+    read = [chat.parse_turn(ids[:end], prompt, TOOLS).message.get("tool_calls") for end in range(1, len(ids) + 1)]
+    assert read[-1] == message["tool_calls"]
+    assert [calls for calls in read if calls not in (None, read[-1])] == []
+
+
+@pytest.mark.parametrize("response_template", [False, True])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4moe", "glm4_7", "gptoss", "gemma4_v5"]
+)
+def test_rewards_get_the_reasoning_in_its_tags_or_else_what_trl_gives(name, response_template):
+    from trl.chat_template_utils import parse_response
+
+    chat = chat_for(name, response_template)
+    prompt, ids = sampled(chat, {"role": "assistant", "content": "4", "reasoning_content": "It is 7"})
+    for turn, right in [(ids, 1.0), (ids[: ids.index(chat.tokenizer.encode("7")[0]) + 1], 0.0)]:
+        step = Step(0, **chat.parse_turn(turn, prompt)._asdict())
+        completion = completion_of(Episode(Sample(0, OPENING), 0, OPENING, (), (step,)))
+        opener = next(tag for tag in CLOSERS if step.action.lstrip().startswith(tag))
+        assert (CLOSERS[opener] in step.action, completion[0]["reasoning_content"]) == (right, "It is 7")
+        expected = parse_response(chat.tokenizer, turn, prompt)["content"] if response_template else step.action
+        assert completion[0]["content"] == expected
+        assert exact_match([completion] * 2, answer=["4", "It is 7"]) == [right, 0.0]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_template_has_its_calls_read_or_is_refused(name):
+    chat = chat_for(name)
+    if re.match(REFUSED, name):
+        with pytest.raises(LitRLError, match="response_template"):
+            chat.require_readable_calls()
+        return
+    chat.require_readable_calls()
+    assert "weather" in chat.decode(chat.encode_prompt(OPENING, TOOLS))
+    history = OPENING
+    for number, text in enumerate(["Rain", "Snow", "Hail"]):
+        turn = calling(("weather", {}), first=number)
+        reply = [{"role": "tool", "name": "weather", "tool_call_id": f"call{number:05}", "content": text}]
+        shown = chat.decode(chat.encode_observation(history, [9], reply, TOOLS), keep_special=True)
+        assert re.findall("Rain|Snow|Hail|Zq7", shown) == [text]
+        history = extend(history, turn, reply)
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_what_follows_each_turn_of_a_long_episode_is_what_the_template_writes(name):
+    chat, history = chat_for(name), [{"role": "system", "content": "Be brief."}, *OPENING]
+    for number, kind in enumerate("ccwwcwccw"):
+        if kind == "c":
+            turn, last = calling(("weather", {"text": "Zed"}), first=number), "Zed"
+            reply = [{"role": "tool", "tool_call_id": f"call{number:05}", "content": f"Rain {number}"}]
+        else:
+            turn, last, reply = {"role": "assistant", "content": "Zed"}, "Zed", [{"role": "user", "content": "More"}]
+        named = [{"name": "weather", **reply[0]}] if kind == "c" else reply
+        rest = render(chat, [*history, turn, *named], add_generation_prompt=True).rpartition(last)[2]
+        if kind == "c":  # from the token at which sampling stops
+            rest = rest[
+                min(rest.find(end) % 999 for end in chat.tokenizer.convert_ids_to_tokens(list(chat.turn_end_ids))) :
+            ]
+        ids = chat.encode_observation(history, [9], reply, TOOLS, message=turn)
+        assert chat.decode(ids, keep_special=True) == rest
+        history = extend(history, turn, reply)
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if not re.match("olmo3_instruct$", name)])
+def test_no_real_template_needs_the_whole_history_to_go_on(name, monkeypatch):
+    chat = chat_for(name)
+    history = [*OPENING, *[{"role": "assistant", "content": "So"}, {"role": "user", "content": "And?"}] * 20]
+    whole = render(chat, extend(history, "Second", "More"), None, add_generation_prompt=True)
+    chat.encode_observation(history, [9], "More")  # it tries the template out once
+    sizes, apply = [], chat.tokenizer.apply_chat_template
+    monkeypatch.setattr(chat.tokenizer, "apply_chat_template", lambda m, **k: sizes.append(len(m)) or apply(m, **k))
+    assert chat.encode_observation(history, [9], "More") == chat.tokenizer.encode(whole.partition("Second")[2])
+    assert sizes == [5]
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_first_words_are_continued_as_transformers_does(name):
+    chat, prompt = chat_for(name), [*OPENING, {"role": "assistant", "content": "It is"}]
+    ids = chat.encode_prompt(prompt)
+    assert ids == chat.tokenizer.encode(render(chat, prompt, None, continue_final_message=True))
+    assert chat.parse_turn(chat.tokenizer.encode(" 4"), ids)[:2] == (" 4", {"role": "assistant", "content": "It is 4"})
 
 
 def test_smollm2_turn_by_turn_is_the_whole_conversation():
@@ -68,6 +218,7 @@ def test_smollm2_turn_by_turn_is_the_whole_conversation():
     ids = chat.encode_prompt(history)
     for text, end, reply in [("It is 5.", "<|im_end|>", "Add 4."), ("Cut o", "", "Où ça? 😀")]:
         action = tokenizer.encode(text + end)
+        assert chat.parse_turn(action, ids)[:2] == (text, {"role": "assistant", "content": text})
         ids += action + chat.encode_observation(history, action, reply)
         history = extend(history, text, reply)
     assert ids == tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=False)

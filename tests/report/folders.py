@@ -10,11 +10,18 @@ from lit_rl.callbacks import EpisodeLog, Health
 from tests.callbacks.replay import make_episode, make_report, make_step, replay
 
 MARKUP = "</script><!--<script>document.title='changed'</script><img src=x> $title &amp;"
+MESSAGE = {
+    "role": "assistant",
+    "content": MARKUP,
+    "reasoning_content": "Hm",
+    "tool_calls": [{"id": "call00000", "type": "function", "function": {"name": "<b>", "arguments": {"x": 1}}}],
+    "invalid_tool_calls": [{"id": "call00001", "error": "it is empty"}],
+}
 
 
 def make_run(folder, steps=4, lr=1e-5):
     def report(step):
-        turns = (make_step(MARKUP, reward=0.25), make_step("ok", 1, observation=[{"role": "tool", "content": MARKUP}]))
+        turns = (make_step(MARKUP, reward=0.25), make_step("ok", 1, observation=[{"role": "tool", "content": MARKUP}], message=MESSAGE))
         episodes = [make_episode(prompt=MARKUP, steps=turns, score=1.0), make_episode("no", prompt=MARKUP)]
         episodes.append(make_episode(prompt=MARKUP, steps=(), score=None, error=MARKUP))
         metrics = {"train/reward": step / 4, "train/entropy": 0.7, "train/kl": 0.0, "train/logprob_gap": 0.5}

@@ -51,6 +51,7 @@ def test_two_runs_are_drawn_and_their_text_stays_text(tmp_path):
           curves: all("#curves figure").map((node) => [node.firstChild.textContent, lines(node)]),
           prompts: texts(".prompt"),
           action: texts(".action")[0],
+          read: texts(".pane:first-child .reading"),
           marked: texts(".pane:first-child .episode:nth-child(2) .above"),
           findings: texts(".finding"),
           time: texts("#time figcaption span")[0],
@@ -75,6 +76,7 @@ def test_two_runs_are_drawn_and_their_text_stays_text(tmp_path):
     assert found["curves"] == [["Reward", 2], ["Entropy", 2], ["KL from the reference", 2]]
     assert found["prompts"] == ["prompt" + MARKUP] * 2
     assert found["action"] == MARKUP + "turn reward 0.25"
+    assert found["read"] == ["answer" + MARKUP, 'call<b> {"x":1}', "invalid callit is empty"]
     assert found["marked"] == ["o"]
     assert [finding[:20] for finding in found["findings"]] == ["Step 3, logprob_gap."]
     assert found["time"] == "sampling 3 s (75%)"

@@ -103,6 +103,14 @@ def test_what_the_model_reads(prompt, own_template, settings, expected):
     assert tokenizer.decode(seen[-1][0]) == expected
 
 
+def test_the_model_reads_a_turn_once_and_with_its_first_words():
+    model, template = make_classifier(), "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }};{% endfor %}"
+    seen, tokenizer = record_inputs(model), make_tokenizer(chat_template=template)
+    turn = {"role": "assistant", "content": "4", "reasoning_content": "7", "text": "7</think>4"}
+    Classifier(model, tokenizer, 1)([[*CHAT, {"role": "assistant", "content": "So "}]], [[turn]])
+    assert tokenizer.decode(seen[-1][0]) == "Hi;So 7</think>4;"
+
+
 def with_markers(tokenizer):
     template = processors.TemplateProcessing("<unk> $A <eos>", special_tokens=[("<unk>", 2), ("<eos>", 1)])
     tokenizer.backend_tokenizer.post_processor = template

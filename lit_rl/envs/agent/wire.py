@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lit_rl.chat.template import text_of
+from lit_rl.chat.messages import text_of
 from lit_rl.errors import LitRLError, warn
 from lit_rl.types import Message
 

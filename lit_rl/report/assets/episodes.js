@@ -39,6 +39,16 @@ function tokenSpans(tokens, paint) {
   });
 }
 
+/** What a turn was read as, where that is more than its text. Older records have no message. */
+function reading(message) {
+  const line = (label, text, kind = "") => el("div", { class: `reading ${kind}` }, el("span", { class: "role" }, label), text);
+  return [
+    message?.reasoning_content && line("answer", message.content || "none"),
+    message?.tool_calls?.map((call) => line("call", `${call.function.name} ${JSON.stringify(call.function.arguments)}`)),
+    message?.invalid_tool_calls?.map((call) => line("invalid call", call.error, "bad")),
+  ];
+}
+
 function episodeCard(episode, paint) {
   const sources = Object.entries(episode.rewards).map(([name, value]) => `${name} ${number(value)}`);
   const turns = episode.turns.map((turn) => [
@@ -49,6 +59,7 @@ function episodeCard(episode, paint) {
       tokenSpans(turn.tokens, paint),
       turn.reward != null && el("span", { class: "turn-reward" }, `turn reward ${number(turn.reward)}`),
     ),
+    reading(turn.message),
   ]);
   const ending = episode.truncated ? "cut off" : episode.stop_reason.replaceAll("_", " ");
   return el(

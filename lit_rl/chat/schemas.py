@@ -1,0 +1,48 @@
+"""Tools' JSON schemas, from the forms in which data sets store them."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+NESTED = ("function", "parameters", "properties")  # which files often hold as JSON text, as their keys vary
+
+
+def read_schemas(cell: Any) -> list[dict[str, Any]] | None:
+    """The schemas in a `tools` cell. `None` if it holds something else, such as names."""
+    tools = _loaded(cell)
+    tools = list(map(_loaded, tools)) if isinstance(tools, list | tuple) else []
+    if not tools or not all(isinstance(tool, dict) for tool in tools):
+        return None
+    return [without_nulls(_unpacked(tool)) for tool in tools]
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet and `datasets` write null for each key that only other rows have."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # pandas reads Parquet's lists as arrays
+    if isinstance(value, list):
+        return list(map(without_nulls, value))
+    if not isinstance(value, dict):
+        return value
+    meant = ("default",) if _takes_null(value) else ()
+    return {key: without_nulls(item) for key, item in value.items() if item is not None or key in meant}
+
+
+def _takes_null(schema: dict) -> bool:
+    return schema.get("nullable") is True or "'null'" in str([schema.get("type"), schema.get("anyOf")])
+
+
+def _unpacked(schema: dict) -> dict:
+    for key in NESTED:
+        part = _loaded(schema.get(key))
+        if isinstance(part, list) and all(isinstance(pair, tuple) for pair in part):  # Arrow's map
+            part = dict(part)
+        if isinstance(part, dict):
+            schema = {**schema, key: part if key == "properties" else _unpacked(part)}
+    return schema
+
+
+def _loaded(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value

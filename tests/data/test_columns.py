@@ -1,0 +1,98 @@
+"""A `tools` column gives the same prompt however it was stored, and images are refused."""
+
+import json
+
+import datasets
+import numpy as np
+import pandas
+import pytest
+
+from lit_rl import LitRLError, RLDataModule
+from tests.data.test_layouts import assistant, user
+from tests.tiny import CHATML, make_tokenizer
+
+TEMPLATE = "{{ tools | tojson if tools }}{{ messages | selectattr('tool_calls') | list | tojson }}" + CHATML
+
+
+def tool(name, **properties):
+    return {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": properties}}}
+
+
+def row(schema, **arguments):
+    call = {"type": "function", "function": {"name": schema["function"]["name"], "arguments": arguments}}
+    return {"prompt": [user("a"), {**assistant(""), "tool_calls": [call]}, user("b")], "tools": [schema]}
+
+
+ROWS = [
+    row(tool("add", a={"type": "integer"}), a=1),
+    row(tool("find", word={"type": "string", "enum": ["x"]}, page={"type": "integer", "default": 1}), word="x"),
+    row(tool("wait", page={"type": "integer", "default": None, "nullable": True}), page=2),
+]
+
+
+def prompts(source, **options):
+    data = RLDataModule(val=source, tokenizer=make_tokenizer(chat_template=TEMPLATE), batch_size=3, **options)
+    data.setup("validate")
+    return next(iter(data.val_dataloader())).prompt_text
+
+
+def rendered(text):
+    """The schemas and the turns of calls that the template got."""
+    tools, end = json.JSONDecoder().raw_decode(text)
+    return tools, json.JSONDecoder().raw_decode(text, end)[0]
+
+
+def with_tools(change):
+    return [{**each, "tools": change(each["tools"])} for each in ROWS]
+
+
+def saved(write, name):
+    write(name)
+    return name
+
+
+def parameters_as_text(schema):
+    return {**schema, "function": {**schema["function"], "parameters": json.dumps(schema["function"]["parameters"])}}
+
+
+STORES = {
+    "rows": lambda: ROWS,
+    "dataset": lambda: datasets.Dataset.from_list(ROWS),
+    "parquet": lambda: saved(pandas.DataFrame(ROWS).to_parquet, "a.parquet"),
+    "csv": lambda: saved(pandas.DataFrame(ROWS).to_csv, "a.csv"),
+    "text": lambda: with_tools(json.dumps),
+    "texts": lambda: with_tools(lambda tools: list(map(json.dumps, tools))),
+    "parameters as text": lambda: with_tools(lambda tools: list(map(parameters_as_text, tools))),
+    "arrays": lambda: with_tools(np.array),
+}
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_each_row_keeps_its_own_schemas_and_arguments(store):
+    assert list(map(rendered, prompts(STORES[store]()))) == [(each["tools"], each["prompt"][1:2]) for each in ROWS]
+
+
+@pytest.mark.parametrize("tools", [["add"], "add", "[add]", [], None])
+def test_a_tools_column_without_schemas_is_only_data(tools):
+    assert prompts([{"prompt": [user("a")], "tools": tools}]) == prompts([{"prompt": [user("a")]}])
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"image": {"bytes": b"\x89PNG", "path": None}},
+        {"images": ["cats/1.JPG"]},
+        {"image": np.zeros((2, 2, 3))},
+        {"prompt": [user([{"type": "image"}, {"type": "text", "text": "What is it?"}])]},
+    ],
+)
+def test_a_row_with_an_image_is_refused(more):
+    with pytest.raises(LitRLError, match=r"row 2: .*image.*lit_rl trains on text only"):
+        prompts([{"prompt": "a", "image": "python:3.11", "images": []}, {"prompt": "b", **more}])
+
+
+@pytest.mark.parametrize(("column", "asked", "kept"), [("prompt", 0, 1), ("messages", 0, 0), ("messages", 1, 1)])
+def test_a_conversations_last_words_are_its_answer_unless_they_are_to_be_continued(column, asked, kept):
+    options = {"chat_template_kwargs": {"continue_final_message": True}} if asked else {}
+    (text,) = prompts([{column: [user("a"), assistant("It is")]}], **options)
+    assert text.endswith("a<|im_end|>\n<|im_start|>assistant\n" + "It is" * kept)
