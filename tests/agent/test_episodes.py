@@ -294,3 +294,16 @@ def test_max_open_bounds_the_functions_that_run():
 def test_a_function_that_cannot_be_called_is_refused_at_once(function):
     with pytest.raises(LitRLError, match=r"calls function\(row, base_url, api_key\)"):
         Agent(function)
+
+
+@pytest.mark.slow
+def test_an_agent_in_its_own_process_plays_the_same_episode_and_can_be_killed():
+    def agent(row, *api):
+        if row["prompt"] == "frozen":
+            ask(*api, [user("a")])
+            eval("9**9**9**9")
+        return rewriting(row, *api)
+
+    fine, frozen = play(agent, prompts=["a", "frozen"], own_process=True, timeout=10)
+    assert fine == play(rewriting)
+    assert frozen.stop_reason == StopReason.ENVIRONMENT_TIMEOUT
