@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_rl import PPO, LitRLError, LoRA
+from lit_rl import PPO, EpisodeLimits, LitRLError, LoRA
 from lit_rl.callbacks import Checkpoints, RefreshReference
 from tests.scaling.runs import Echo, early_letters, fit, make_data, make_module, tiny
 from tests.scaling.scenarios import controller, recorded
@@ -24,6 +24,10 @@ def multi_turn_lora():
     return module, make_data(), RefreshReference(2), controller()
 
 
+def scarce_environments():
+    return make_module(environment=Echo, limits=EpisodeLimits(max_open=3), group_size=2), make_data(validate=True)
+
+
 def refreshed_reference():
     return make_module(group_size=2), make_data(), RefreshReference(2)
 
@@ -32,7 +36,10 @@ def names(folder="checkpoints"):
     return sorted(path.name for path in Path(folder).iterdir())
 
 
-@pytest.mark.parametrize("scenario", [ppo, multi_turn_lora, refreshed_reference, recorded])
+@pytest.mark.parametrize(
+    "scenario",
+    [ppo, multi_turn_lora, refreshed_reference, recorded, pytest.param(scarce_environments, marks=pytest.mark.slow)],
+)
 def test_a_run_resumes_bit_for_bit_from_every_step(scenario):
     options = {"max_steps": STEPS, "val_check_interval": 2}
     module, *rest = scenario()

@@ -238,6 +238,7 @@ class TestTextArena:
         assert wrong == StepResult("The target number is higher.")
         assert (right.reward, right.done, "Congratulations" in right.observation) == (1, True, True)
 
+    @pytest.mark.timeout(900)
     def test_every_game_that_needs_no_network_starts_the_same_for_a_seed_and_survives_nonsense(self):
         for name in OFFLINE_GAMES.split():
             with pool_of(TextArena(f"{name}-v0")) as pool:

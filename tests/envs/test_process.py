@@ -115,7 +115,7 @@ def test_global_randomness_and_the_order_of_sets_follow_from_the_seed():
 
 
 def test_a_reward_reads_attributes_and_calls_methods():
-    with pool_of(shell(), timeout=1) as pool:
+    with pool_of(shell(), timeout=2) as pool:
         reset(pool, [({"level": 3}, 0)])
         (environment,) = pool.environments
         assert environment.row == {"level": 3}

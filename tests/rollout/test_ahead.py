@@ -7,7 +7,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch.utils.data import DataLoader
 
-from lit_rl import LitRLError, LitRLWarning
+from lit_rl import EpisodeLimits, LitRLError, LitRLWarning
 from lit_rl.checkpoints import find_last_checkpoint
 from lit_rl.samplers import VLLMServer
 from tests.samplers.engines import logged, save_policy
@@ -58,6 +58,27 @@ def test_with_weights_that_stay_put_staleness_changes_nothing(server):
         return fit(module, make_data(batch_size=3), max_steps=3).samples
 
     assert run(2) == run(0)
+
+
+@pytest.mark.slow
+def test_max_open_holds_over_the_rollouts_ahead_and_validation(server):
+    alive, counts = set(), []
+
+    class Counted(Echo):
+        def __init__(self):
+            alive.add(self)
+            counts.append(len(alive))
+
+        def close(self):
+            alive.remove(self)
+
+    def is_alive(environments):
+        return [float(each in alive) for each in environments]
+
+    module = ahead(server, 2, environment=Counted, rewards=is_alive, limits=EpisodeLimits(max_open=3))
+    record = fit(module, make_data(batch_size=3, validate=True), max_steps=5, val_check_interval=2)
+    assert (max(counts), alive, logged(record, "rewards/is_alive")) == (3, set(), [1] * 5)
+    assert len(record.evaluations) >= 2
 
 
 def test_a_resume_skips_no_prompt_and_trains_on_none_twice(server, tmp_path):
