@@ -1,12 +1,13 @@
 """The shipped configs teach real models, run as a user runs them."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from lit_rl.data.tasks import arithmetic
 from lit_rl.rewards import last_number
@@ -36,19 +37,35 @@ def train(*files, settings=()):
     return lambda name: [row[name] for row in history("run") if name in row]
 
 
+def demo_accuracy(model, folder):
+    """In plain transformers."""
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    rows = arithmetic("val")
+    options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+    inputs = tokenizer.apply_chat_template([row["prompt"] for row in rows], **options)
+    replies = model.generate(**inputs, max_new_tokens=20, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    answers = [[row["answer"]] for row in rows]
+    return fmean(last_number(tokenizer.batch_decode(replies, skip_special_tokens=True), answers))
+
+
 def test_the_demo_learns_and_its_export_scores_what_validation_reported():
     accuracy = train("configs/grpo.yaml", settings=["--trainer.val_check_interval=1000"])("val/reward")
     assert accuracy[-1] - accuracy[0] >= 0.35
 
     lit_rl("export", "run/checkpoints/last.ckpt", "model")
     model = AutoModelForCausalLM.from_pretrained("model")
-    tokenizer = AutoTokenizer.from_pretrained("model", padding_side="left")
-    rows = arithmetic("val")
-    options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
-    inputs = tokenizer.apply_chat_template([row["prompt"] for row in rows], **options)
-    replies = model.generate(**inputs, max_new_tokens=20, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    scores = last_number(tokenizer.batch_decode(replies, skip_special_tokens=True), [[row["answer"]] for row in rows])
-    assert fmean(scores) == pytest.approx(accuracy[-1], abs=0.03)  # rounding can flip a few answers
+    assert demo_accuracy(model, "model") == pytest.approx(accuracy[-1], abs=0.03)  # rounding can flip a few answers
+
+
+def test_the_demo_learns_with_qlora_and_its_adapter_scores_what_validation_reported():
+    logged = train("configs/grpo.yaml", "configs/qlora.yaml", settings=["--trainer.val_check_interval=1000"])
+    accuracy = logged("val/reward")
+    assert accuracy[-1] - accuracy[0] >= 0.25
+
+    lit_rl("export", "run/checkpoints/last.ckpt", "adapter", "--adapter")
+    packing = BitsAndBytesConfig.from_dict(json.loads(Path("adapter/quantization_config.json").read_text()))
+    model = AutoModelForCausalLM.from_pretrained("adapter", quantization_config=packing, dtype="float32")
+    assert demo_accuracy(model, "adapter") == pytest.approx(accuracy[-1], abs=0.03)
 
 
 def test_ppo_reaches_its_reward_at_its_kl_with_a_critic_that_learns():

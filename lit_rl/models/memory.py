@@ -107,9 +107,10 @@ def footprint(
     # Autocast's casts stay until backward. FSDP2 instead gathers the embedding and the head, with their gradients.
     casts = 4 * head.nbytes * len(models) if sharded else sum(copied(model, False) for model in models)
     logits = 0 if tuned else 16 * len(head)
+    centred_head = head.numel() * width * (not is_adapted(policy))
     return Footprint(
         resident=(sum(weight.nbytes for weight in weights) + 2 * trained + frozen_bytes) / shards + buckets,
-        sampling=copied(policy, sharded) + max(folded) + head.numel() * width * (not is_adapted(policy)),  # the centred head
+        sampling=copied(policy, sharded) + max(folded) + centred_head,
         update=trained / shards + casts + 2 * max(folded) + HEAD_BYTES,
         activations={
             again: sum(_activations(model, width, again) for model in models) + logits for again in (False, True)

@@ -1,0 +1,69 @@
+"""The recipes for each size of card run with a tiny model of their family, and quote the package's own estimate."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from lit_rl.cli import main
+from lit_rl.cli.doctor.sizing import Sizing
+from lit_rl.cli.training import parse
+from tests import families
+from tests.models.trained import slow
+from tests.scaling.test_launch import history
+
+ROOT = Path(__file__).parents[1]
+QWEN3_5_4B = {"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True}
+# The family, the card's GB, and the published sizes where they differ from transformers' defaults for that family.
+RECIPES = {
+    "gpu_16gb": ("Qwen3.5", 16, {"text_config": QWEN3_5_4B, "tie_word_embeddings": True}),
+    "gpu_24gb": ("Mistral 3", 24, {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False}),
+    "gpu_80gb": ("gpt-oss", 80, {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "gpu_8x80gb": ("Qwen3.5", 80, {}),
+}
+pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+
+
+@pytest.fixture(autouse=True)
+def _restoring_the_seed(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+
+
+def arguments(recipe, policy):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(6)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    given = [f"--model.policy={policy}", "--data.train=rows.jsonl", "--trainer.accelerator=cpu"]
+    return ["-c", f"{ROOT}/configs/{recipe}.yaml", *given]
+
+
+@pytest.mark.parametrize("recipe", ["gpu_24gb", *map(slow, ["gpu_16gb", "gpu_80gb", "gpu_8x80gb"])])
+def test_it_fits_its_card_by_the_estimate_that_it_quotes(recipe):
+    family, card, sizes = RECIPES[recipe]
+    model_type = families.FAMILIES[family].outer_type or families.FAMILIES[family].model_type
+    AutoConfig.for_model(model_type, dtype="bfloat16", **sizes).save_pretrained("large")
+    cli = parse("doctor", "", arguments(recipe, "large"))
+    findings = list(Sizing(cli.model, cli.datamodule, cli.trainer, card * 1e9).findings())
+    assert findings[-1].sound
+    estimated = [float(finding.text.split()[0]) for finding in findings[2:5]]
+    quoted = re.findall(r"(\d+) GB (?:for|in) ", (ROOT / f"configs/{recipe}.yaml").read_text(encoding="utf-8"))
+    assert list(map(float, quoted)) == pytest.approx(estimated, abs=1)
+
+
+@pytest.mark.parametrize("recipe", ["gpu_24gb", *map(slow, ["gpu_16gb", "gpu_80gb", "gpu_8x80gb"])])
+def test_it_trains_a_tiny_model_of_its_family(recipe):
+    family = RECIPES[recipe][0]
+    families.make_model(family).bfloat16().save_pretrained("tiny")
+    small = ["--model.sampling.max_new_tokens=4", "--data.batch_size=2", "--data.val_split=2", "--trainer.max_steps=1"]
+    small += [f"--model.tokenizer={families.save_model('tokenizer', 'Llama')}", "--model.entropy_coef=0.1"]
+    command = ["fit", *arguments(recipe, "tiny"), *small, "--trainer.default_root_dir=run"]
+    if recipe == "gpu_8x80gb":
+        subprocess.run([sys.executable, "-m", "lit_rl", *command, "--trainer.devices=2"], check=True)
+    else:
+        assert main(command) == 0
+    assert [row["train/grad_norm"] > 0 for row in history("run") if "train/grad_norm" in row] == [True]
+    assert main(["export", "run/checkpoints/last.ckpt", "out"]) == 0
+    assert type(families.FAMILIES[family].auto.from_pretrained("out")) is type(families.make_model(family))
