@@ -21,7 +21,9 @@ MIXTURES = ["gpt-oss", *map(slow, ["Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Qwen3
 
 
 def save_adapter(base, **settings):
-    model = get_peft_model(base, LoraConfig(**{"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"} | settings))
+    model = get_peft_model(
+        base, LoraConfig(**{"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"} | settings)
+    )
     model.save_pretrained("adapter")
     return model
 
@@ -30,7 +32,10 @@ def save_adapter(base, **settings):
 def test_the_default_reaches_the_experts_and_leaves_routers_alone(family):
     # With this many layers, peft shortens the names that it saves, and reads those in another way.
     layers = {"num_hidden_layers": 4} if family == "DeepSeek-V3" else {}
-    base, load = families.save_model("base", family, TOKENIZER, **layers), families.FAMILIES[family].auto.from_pretrained
+    base, load = (
+        families.save_model("base", family, TOKENIZER, **layers),
+        families.FAMILIES[family].auto.from_pretrained,
+    )
     module = train(base, lora=LoRA(2), trainer={"max_steps": 2})
     before = load(base).state_dict()
     experts = {name for name, weight in before.items() if ".experts." in name and weight.ndim == 3}
@@ -43,13 +48,20 @@ def test_the_default_reaches_the_experts_and_leaves_routers_alone(family):
         assert not routers & changed
         assert_logits(load(folder), policy_logits(module))
     for folder in both_exports(module, adapter=True):
-        assert_logits(PeftModel.from_pretrained(load(base), folder, strict_adapter_check="error"), policy_logits(module))
+        assert_logits(
+            PeftModel.from_pretrained(load(base), folder, strict_adapter_check="error"), policy_logits(module)
+        )
 
 
 @pytest.mark.parametrize(
     ("family", "targets"),
-    [("Qwen3", ["q_proj", "lm_head"]), slow("Qwen3", ["embed_tokens"]), slow("Gemma 3", ["lm_head"])]
-    + [slow("gpt2", ["lm_head"]), slow("t5", ["q", "lm_head"])],
+    [
+        ("Qwen3", ["q_proj", "lm_head"]),
+        slow("Qwen3", ["embed_tokens"]),
+        slow("Gemma 3", ["lm_head"]),
+        slow("gpt2", ["lm_head"]),
+        slow("t5", ["q", "lm_head"]),
+    ],
 )
 def test_an_adapter_on_one_of_two_tied_layers_is_merged_into_that_one(family, targets):
     save = families.save_model if family in families.FAMILIES else save_model
@@ -103,7 +115,13 @@ def test_an_added_token_without_an_embedding_is_refused_where_it_occurs(longer):
 
 @pytest.mark.parametrize(
     ("given", "tied"),
-    [("an object", False), ("an adapter", True), slow("an object", True), slow("an adapter", False), slow("kept", True)],
+    [
+        ("an object", False),
+        ("an adapter", True),
+        slow("an object", True),
+        slow("an adapter", False),
+        slow("kept", True),
+    ],
 )
 def test_resized_embeddings_stay_with_the_adapter(given, tied, longer):
     policy = resized(longer, tied)

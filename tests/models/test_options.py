@@ -141,7 +141,9 @@ def test_an_export_stops_where_training_did():
 
 def test_an_overlong_prompt_is_told_what_limits_it():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 2, "long_factor": [2.0] * 2}
-    policy = families.make_model("Phi-3 and Phi-4", TOKENIZER, rope_parameters=rope, original_max_position_embeddings=16)
+    policy = families.make_model(
+        "Phi-3 and Phi-4", TOKENIZER, rope_parameters=rope, original_max_position_embeddings=16
+    )
     module = make_module(policy=policy, sampling=Sampling(max_new_tokens=6))
     told = "20 tokens, but only 10 fit: the policy trains on 16 of its 512 positions, .* max_new_tokens takes 6"
     for attempt in (lambda: fit(module, make_data(["a" * 20])), lambda: module.generate(["a" * 20])):

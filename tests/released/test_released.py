@@ -26,7 +26,8 @@ def test_a_checkpoint_exports(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in ("qwen3_moe_lora", "qwen3_5_lora") else pytest.mark.slow) for n in families.RUNS]
+    "name",
+    [pytest.param(n, marks=() if n in ("qwen3_moe_lora", "qwen3_5_lora") else pytest.mark.slow) for n in families.RUNS],
 )
 def test_a_checkpoint_keeps_the_class_and_the_adapted_layers_that_it_had(name, tmp_path):
     expected, found = read(f"reshaped/{name}-exported"), families.exported(name, tmp_path / "exports")

@@ -21,7 +21,10 @@ MESSAGE = {
 
 def make_run(folder, steps=4, lr=1e-5):
     def report(step):
-        turns = (make_step(MARKUP, reward=0.25), make_step("ok", 1, observation=[{"role": "tool", "content": MARKUP}], message=MESSAGE))
+        turns = (
+            make_step(MARKUP, reward=0.25),
+            make_step("ok", 1, observation=[{"role": "tool", "content": MARKUP}], message=MESSAGE),
+        )
         episodes = [make_episode(prompt=MARKUP, steps=turns, score=1.0), make_episode("no", prompt=MARKUP)]
         episodes.append(make_episode(prompt=MARKUP, steps=(), score=None, error=MARKUP))
         metrics = {"train/reward": step / 4, "train/entropy": 0.7, "train/kl": 0.0, "train/logprob_gap": 0.5}

@@ -150,7 +150,9 @@ def with_tower(folder, **trainer):
     name = ranks.gather(families.save_model(folder / f"base{ranks.rank}", "Gemma 3", TOKENIZER))[0]
     for kind, lora in {"whole": None, "lora": LoRA(rank=2)}.items():
         for steps, checkpoint in [(1, None), (2, folder / f"{kind}.ckpt")]:
-            module = make_module(policy=name, lora=lora, reference=lora and families.make_model("Gemma 3", TOKENIZER, 1))
+            module = make_module(
+                policy=name, lora=lora, reference=lora and families.make_model("Gemma 3", TOKENIZER, 1)
+            )
             records.append(fit(module, max_steps=steps, ckpt_path=checkpoint, **trainer))
             module.trainer.save_checkpoint(folder / f"{kind}{'-resumed' * bool(checkpoint)}.ckpt")
         module.save_pretrained(folder / kind)

@@ -168,7 +168,9 @@ def test_a_model_with_a_tower_trains_resumes_and_exports_on_two_ranks(pair, stra
     for kind in ("whole", "lora"):
         export(folder / f"{kind}-resumed.ckpt", tmp_path / f"{kind}-exported")
         for written in (folder / kind, tmp_path / f"{kind}-exported"):
-            torch.testing.assert_close(load(written).state_dict(), load(tmp_path / kind).state_dict(), rtol=0, atol=1e-3)
+            torch.testing.assert_close(
+                load(written).state_dict(), load(tmp_path / kind).state_dict(), rtol=0, atol=1e-3
+            )
 
 
 @pytest.mark.slow
@@ -178,6 +180,8 @@ def test_qlora_runs_under_ddp_and_fsdp2_refuses_it(pair, tmp_path):
         assert_same(record, expected)
     for (refusal,) in pair("in_4_bits").results("in_4_bits", "fsdp2"):
         assert "can't shard the policy's 4-bit weights" in refusal
+
+
 def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strategy, tmp_path):
     with StandIn(save_policy(tmp_path)) as server:
         expected = [
