@@ -20,6 +20,7 @@ SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if "def main" in 
 DOCTESTED = [path for path in sorted(ROOT.glob("lit_rl/**/*.py")) if ">>>" in path.read_text(encoding="utf-8")]
 USERS_MODULES = {
     "my_rewards": "def correct(completions): ...\ndef query(completions): ...",
+    "my_agent": "def solve(row, base_url, api_key): ...",
     "my_tools": "def search(word: str): ...\ndef read(page: int): ...",
     "my_callbacks": "import lightning as L\nclass StopWhenSolved(L.Callback):\n  def __init__(self, reward=1.0): ...",
 }

@@ -80,6 +80,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
     turns = [
         {
             "turn_id": step.turn_index,
+            **({} if step.parent is None else {"parent": step.parent}),
             "observation": step.observation if place else None,
             "action": step.action,
             "message": step.message or None,

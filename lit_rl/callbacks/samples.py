@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogg
 from lit_rl.callbacks.episodes import informative
 from lit_rl.callbacks.text import printable
 from lit_rl.errors import require
-from lit_rl.types import Episode, Prompt
+from lit_rl.types import NO_PARENT, Episode, Prompt
 
 
 class SampleLog(Callback):
@@ -66,6 +66,8 @@ def _transcript(episode: Episode) -> str:
     lines = [f"=== sample {episode.sample.id}, {reward}, ended by {episode.stop_reason}"]
     lines += _messages(episode.prompt, "prompt")
     for place, step in enumerate(episode.steps):
+        if step.parent is not None:
+            lines.append("--- a new context" if step.parent == NO_PARENT else f"--- continuing turn {step.parent}")
         if place:
             lines += _messages(step.observation, "environment")
         lines.append(("[policy] " if step.reward is None else f"[policy, reward {step.reward:.4g}] ") + step.action)

@@ -84,7 +84,7 @@ class Instance:
             resolve(self.environment.close())
 
     def kill(self) -> None:
-        """Only an environment in a process of its own can be killed."""
+        """Stop one that no longer answers, where that is possible."""
 
 
 def _checked_prompt(prompt: Any, what: str) -> Prompt:

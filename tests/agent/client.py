@@ -1,4 +1,4 @@
-"""A chat client from the standard library, so that the quick suite needs no other."""
+"""A chat client that sends whatever it is given, and is quick to make."""
 
 import json
 from contextlib import closing

@@ -278,6 +278,16 @@ def test_async_agents_may_share_a_semaphore_and_are_cancelled_when_late():
     )
 
 
+@pytest.mark.slow
+def test_in_its_own_process_an_agent_that_never_yields_is_killed():
+    def agent(row, *api):
+        return 9**9**9**9 if row["prompt"] == "b" else rewriting(row, *api)
+
+    sound, stuck = play(agent, prompts="ab", own_process=True, timeout=20)
+    assert ([step.parent for step in sound.steps], sound.error) == (PARENTS, None)
+    assert stuck.stop_reason == StopReason.ENVIRONMENT_TIMEOUT
+
+
 def test_max_open_bounds_the_functions_that_run():
     def agent(row, *api):
         running.add(api[1])

@@ -11,6 +11,8 @@ from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
 from lit_rl.losses import RouterBalance
 from tests import families
+from lit_rl.envs import Agent
+from tests.agent.parts import rewriting
 from tests.data.test_mixtures import mixture
 from tests.modules.test_parts import Between, Tokens
 from tests.scaling.runs import PROMPTS, TOKENIZER, Echo, early_letters, make_data, make_module, tiny
@@ -70,6 +72,10 @@ def multi_turn_lora():
 
 def multi_turn_ppo():
     return make_module(PPO, environment=Echo, top_entropy_fraction=0.5, group_size=1), make_data(), controller()
+
+
+def agent():
+    return make_module(PPO, environment=Agent(rewriting), rewards=None, group_size=2), make_data(validate=True)
 
 
 def unscored_rank():
@@ -149,7 +155,7 @@ def preset(name):
 
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
-SLOW = [multi_turn_ppo, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed]
+SLOW = [multi_turn_ppo, agent, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed]
 SLOW += [routed, shared_keys, sinks, hybrid]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded, own_parts, sources]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}

@@ -36,12 +36,12 @@ class Inbox:
             self._server = _server_of(os.getpid())
         self.base_url, self.api_key = self._server.base_url, f"sk-{secrets.token_hex(24)}"
         self._calls: deque[_Waiting] = deque()
-        self._changed, self._closed = threading.Condition(), False
+        self._changed, self.closed = threading.Condition(), False
         self._server.inboxes[self.api_key] = self
 
     def put(self, call: _Waiting) -> None:
         with self._changed:
-            if self._closed:  # while the call's body was read
+            if self.closed:  # while the call's body was read
                 raise _bad_key()
             self._calls.append(call)
             self._changed.notify()
@@ -49,7 +49,7 @@ class Inbox:
     def oldest(self) -> ChatRequest | None:
         """Wait for a call. `None` once the inbox is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._calls or self._closed)
+            self._changed.wait_for(lambda: self._calls or self.closed)
             return self._calls[0].request if self._calls else None
 
     def answer(self, answer: ChatReply | ApiError) -> None:
@@ -60,7 +60,7 @@ class Inbox:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.closed = True
             self._server.inboxes.pop(self.api_key, None)
             while self._calls:
                 self.answer(_bad_key())

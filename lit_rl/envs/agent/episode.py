@@ -50,10 +50,15 @@ class AgentEpisode:
     def stack(self) -> str:
         return self._worker.stack()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Cancel an async function. A plain one can only be refused its calls."""
         self._inbox.close()
+        self._worker.interrupt()
+
+    def close(self) -> None:
+        if not self._inbox.closed:
+            self.stop()
         if self._worker.busy:
-            self._worker.interrupt()
             wait([self._run], CLEAN_UP_SECONDS)
 
     def _next_call(self) -> Context | None:

@@ -27,3 +27,7 @@ class AgentInstance(Instance):
 
     def stack(self, caller: Worker) -> str:
         return self.environment.stack() if self.environment else caller.stack()
+
+    def kill(self) -> None:
+        if self.environment:
+            self.environment.stop()

@@ -52,6 +52,7 @@ function reading(message) {
 function episodeCard(episode, paint) {
   const sources = Object.entries(episode.rewards).map(([name, value]) => `${name} ${number(value)}`);
   const turns = episode.turns.map((turn) => [
+    turn.parent != null && el("div", { class: "note" }, turn.parent < 0 ? "a new context" : `continuing turn ${turn.parent}`),
     messages(turn.observation, "environment"),
     el(
       "div",

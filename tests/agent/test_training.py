@@ -1,0 +1,159 @@
+"""Agents under real Trainers."""
+
+import json
+import string
+from statistics import fmean
+
+import pytest
+import yaml
+
+from lit_rl import GRPO, PPO, EpisodeLimits, RLDataModule, Sampling
+from lit_rl.callbacks import EpisodeLog
+from lit_rl.cli import main
+from lit_rl.envs import Agent
+from tests.agent.client import ask, user
+from tests.agent.parts import PARENTS, Watched, rewriting
+from tests.models.naive import contexts_of
+from tests.modules.runs import fit, make_module
+from tests.modules.test_updates import check
+from tests.rollout.parts import TOKENIZER
+from tests.tiny import make_model, make_tokenizer, save_model
+
+TWO_ROWS = [{"prompt": "ab"}, {"prompt": "cde f"}]
+
+
+def counting(completions):
+    return [sum(message["content"].count("c") for message in messages) / 4 for messages in completions]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "plain"), [(GRPO, False), (PPO, False), pytest.param(GRPO, True, marks=pytest.mark.slow)]
+)
+def test_a_rewritten_history_gives_the_update_of_a_naive_sum_over_its_calls(algorithm, plain):
+    sampler, data = Watched(), RLDataModule(train=TWO_ROWS, batch_size=2)
+    module = {"environment": Agent(rewriting), "rewards": counting, "sampler": sampler, "plain": plain, "group_size": 2}
+    run = check(algorithm, data=data, module=module)
+
+    assert run.logged("logprob_gap")[0] < 1e-5
+    assert not sampler.held
+    for episode in run.episodes:
+        assert [step.parent for step in episode.steps] == PARENTS
+        assert set(episode.rewards) == {"agent", "counting"}
+        for read, step in contexts_of(episode):  # which the naive learner scores one at a time
+            assert sampler.read[step.action_ids, step.logprobs] == read
+
+
+def test_a_call_that_is_made_again_gets_other_draws():
+    def voting(row, *api):
+        return len({ask(*api, [user("a")])["content"] for _ in range(4)})
+
+    module = make_module(environment=Agent(voting), rewards=None, group_size=2)
+    run = fit(module, data=RLDataModule(train=TWO_ROWS, batch_size=2))
+    assert min(episode.score for episode in run.episodes) > 2
+
+
+def test_an_episode_is_unscored_only_if_neither_the_agent_nor_a_reward_scores_it():
+    def agent(row, *api):
+        ask(*api, [user("a")])
+        return row["returns"]
+
+    rows = [{"returns": returns, "gets": gets} for returns in (0.0, None) for gets in (2.0, None)]
+    module = make_module(environment=Agent(agent), rewards={"given": lambda gets: gets}, group_size=2)
+    run = fit(module, data=RLDataModule(train=rows, batch_size=4, shuffle=False))
+    assert [episode.total_reward for episode in run.episodes[::2]] == [2, 0, 2, None]
+
+
+def test_from_yaml_with_validation_a_log_and_a_checkpoint(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, TWO_ROWS)))
+    agent = {"class_path": "lit_rl.envs.Agent", "init_args": {"function": "tests.agent.parts.rewriting"}}
+    model = {"policy": save_model(tmp_path / "policy", tokenizer=TOKENIZER), "environment": agent, "group_size": 2}
+    config = {
+        "model": {"class_path": "lit_rl.GRPO", "init_args": model | {"sampling": {"max_new_tokens": 3}}},
+        "data": {"train": "rows.jsonl", "val": "rows.jsonl", "batch_size": 1},
+        "trainer": {"max_steps": 1, "accelerator": "cpu", "precision": "32-true", "default_root_dir": "out"},
+    }
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    assert main(["fit", "-c", "run.yaml"]) == 0
+    assert "validation at step 1: reward" in capsys.readouterr().out
+    (log,) = tmp_path.rglob("episodes.jsonl")
+    assert [turn.get("parent") for turn in json.loads(log.read_text().splitlines()[0])["turns"]] == PARENTS
+    loaded = GRPO.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), trusted=True)
+    assert loaded.environment.function is rewriting
+
+
+def look_up(number: int) -> str:
+    """Look a number up."""
+    return "even" if number % 2 == 0 else "odd"
+
+
+def with_the_openai_client(row, base_url, api_key):
+    from openai import OpenAI
+
+    parameters = {"type": "object", "properties": {"number": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": parameters}}]
+    messages, found = [user(row["prompt"])], []
+    with OpenAI(base_url=base_url, api_key=api_key) as client:
+        for _ in range(2):
+            message = client.chat.completions.create(model="gpt", messages=messages, tools=tools).choices[0].message
+            messages.append(message)
+            for call in message.tool_calls or ():
+                found.append(look_up(**json.loads(call.function.arguments)))
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": found[-1]})
+            if not message.tool_calls:
+                break
+    return found.count("even") - found.count("odd")
+
+
+async def with_the_agents_sdk(row, base_url, api_key):
+    import agents
+    from openai import AsyncOpenAI
+
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        model = agents.OpenAIChatCompletionsModel("gpt", client)
+        agent = agents.Agent("finder", instructions="Find.", tools=[agents.function_tool(look_up)], model=model)
+        try:
+            if row["streams"]:
+                run = agents.Runner.run_streamed(agent, row["prompt"], max_turns=2)
+                async for _ in run.stream_events():
+                    pass
+            else:
+                run = await agents.Runner.run(agent, row["prompt"], max_turns=2)
+        except agents.MaxTurnsExceeded as error:
+            run = error.run_data
+    found = [item.output for item in run.new_items if isinstance(item, agents.ToolCallOutputItem)]
+    return found.count("even") - found.count("odd")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [with_the_openai_client, with_the_agents_sdk])
+def test_a_real_agent_learns_to_call_its_tool_well(function, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    import agents
+
+    agents.set_tracing_disabled(True)
+    agents.set_trace_processors([])
+    # Each is one token, so that a random model calls the tool. No text is tokenised as one, so only ids can keep them.
+    calls = [f'<tool_call>{{"name":"look_up","arguments":{{"number":{number}}}}}</tool_call>' for number in range(60)]
+    tokenizer = make_tokenizer([*string.printable[:97], *calls])
+    module = GRPO(
+        make_model("llama", tokenizer, max_position_embeddings=1024),
+        tokenizer=tokenizer,
+        environment=Agent(function),
+        limits=EpisodeLimits(timeout=200),
+        sampling=Sampling(max_new_tokens=2),
+        group_size=8,
+        lr=2e-2,
+        seed=0,
+    )
+    rows = [{"prompt": "Go.", "streams": streams} for streams in (False, True)]
+    run = fit(module, 10, [EpisodeLog()], RLDataModule(train=rows, batch_size=2))
+
+    print(run.logged("reward"), run.logged("logprob_gap"))
+    assert not any(run.logged("environment_failures"))
+    assert max(filter(None, run.logged("logprob_gap"))) < 1e-4
+    assert fmean(run.logged("reward")[-2:]) > fmean(run.logged("reward")[:2]) + 1.5
+    for streams in (False, True):
+        later = [step for e in run.episodes if e.sample.metadata["streams"] == streams for step in e.steps[1:]]
+        assert {(step.parent, step.observation[0]["role"]) for step in later} == {(None, "tool")}
