@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
+from lit_rl.envs import Agent
 from lit_rl.losses import RouterBalance
 from tests import families
-from lit_rl.envs import Agent
 from tests.agent.parts import rewriting
 from tests.data.test_mixtures import mixture
 from tests.modules.test_parts import Between, Tokens
