@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
@@ -23,7 +23,6 @@ from lit_rl.envs.process import ForkServer, ProcessInstance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
 from lit_rl.envs.quota import Quota
 from lit_rl.envs.threads import Worker
-from lit_rl.envs.tools import Tools
 from lit_rl.errors import require, warn
 from lit_rl.types import Step, StopReason
 
@@ -70,7 +69,7 @@ class EnvironmentPool:
     Args:
         factory: Makes one environment.
         limits: Says how many may be open or running, for how long, and where.
-        chat: Must be able to read the calls, if there are tools.
+        chat: Turns an agent's calls into tokens.
         poll: Called often while waiting. It may raise, to abandon the rollout.
         positions: The model's limit on the tokens of one of an agent's calls.
     """
@@ -88,12 +87,12 @@ class EnvironmentPool:
             f"environment must make a new environment for each episode, but it is a {type(factory).__name__} object. "
             "Pass the class itself, or functools.partial(the_class, its_arguments).",
         )
-        if isinstance(factory, Tools):
-            chat.require_readable_calls()
         self._factory, self._limits, self._poll = factory, limits, poll
         self.holds_agents = isinstance(factory, Agent)
         self._new_instance: Callable[[], Instance] = partial(Instance, factory)
         if self.holds_agents:
+            # At OpenAI, a new turn follows even a last message that is the assistant's.
+            chat = replace(chat, template_kwargs={**chat.template_kwargs, "continue_final_message": False})
             self._new_instance = partial(AgentInstance, factory, chat, limits, positions)
         # Agents may wait for each other, as at a semaphore, so none may have to wait for its reply.
         self._concurrency = inf if self.holds_agents else limits.concurrency

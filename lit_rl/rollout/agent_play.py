@@ -6,6 +6,7 @@ from typing import Any
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs.agent.conversations import Context, Ending
 from lit_rl.envs.instance import Failure
+from lit_rl.errors import warn
 from lit_rl.rollout.play import Play
 from lit_rl.samplers import Request
 from lit_rl.types import EvaluateResult
@@ -39,6 +40,12 @@ class AgentPlay(Play):
         elif isinstance(reply, Ending):
             self._verdict = reply.verdict
             self._end(reply.reason)
+            if reply.raised:
+                warn(
+                    f"An episode reached its limit ({reply.reason}), and gets 0 from the agent, whose function raised. "
+                    f"Raise `limits`, or catch the error and return a reward.\n{reply.raised}",
+                    topic=f"agent at {reply.reason}",
+                )
         else:
             self._take(reply)
 

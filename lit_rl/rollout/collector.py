@@ -254,6 +254,6 @@ def _with_rows(episodes: list[Episode], batch: Observation | RecordedBatch, grou
 
 
 def _lost_every_reward(episode: Episode, rewards: RewardSet) -> bool:
-    """Whether every reward function dropped its term, and the environment or the agent gave no reward either."""
-    given = [*map(episode.rewards.get, [*rewards.terms, AGENT]), *(step.reward for step in episode.steps)]
-    return bool(rewards.terms) and all(reward is None for reward in given)
+    """Whether every reward function, and any agent, dropped its term, and no turn has a reward either."""
+    terms = [reward for name, reward in episode.rewards.items() if name == AGENT or name in rewards.terms]
+    return bool(terms) and all(reward is None for reward in [*terms, *(step.reward for step in episode.steps)])

@@ -1,5 +1,6 @@
 """The scheduler: it passes each episode between the sampler and its environment, until all have ended."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from lit_rl.rollout.agent_play import AgentPlay
 from lit_rl.rollout.play import Play
 from lit_rl.samplers import Completion, Sampler
 from lit_rl.types import Episode, Sampling
+
+OPEN_FILES = 10_240  # which macOS allows too
 
 
 @dataclass
@@ -42,6 +45,7 @@ class EpisodeLoop:
 
     def play(self, batch: Observation, groups: Sequence[int], size: int, key: Callable[[int], Key]) -> list[Episode]:
         """`size` episodes of each of these prompts of the batch. `key` names a group's random numbers."""
+        _allow_open_files()
         plays: list[Play] = []
         kind = AgentPlay if self.pool is not None and self.pool.holds_agents else Play
         for group in groups:
@@ -150,3 +154,13 @@ def _row_and_seed(play: Play) -> tuple[dict, int]:
     sample = play.episode.sample
     row = {**sample.metadata, "prompt": sample.prompt} if sample.prompt else dict(sample.metadata)
     return row, int(generator(play.key[:-1]).integers(2**31))  # the group's key, so one seed
+
+
+def _allow_open_files() -> None:
+    """An episode may hold sockets or pipes to an engine, its agent and its process. Shells allow only 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))

@@ -48,6 +48,8 @@ class Play:
         if isinstance(opening, Failure):
             self._end(opening.reason, opening.traceback)
             return
+        if opening.tools:
+            self.chat.require_readable_calls()
         with self._failing_alone():
             prompt = self.history = self.observation = opening.prompt or self.episode.prompt
             require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")

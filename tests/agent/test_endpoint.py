@@ -1,8 +1,10 @@
 """The endpoint by itself, with replies that the tests write."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -93,16 +95,30 @@ def test_closing_answers_the_calls_that_wait(inbox, threads):
     assert (waiting.result()[0], inbox.oldest()) == (401, None)
 
 
-def test_a_caller_that_hangs_up_disturbs_nothing(inbox, threads):
+def hang_up(inbox, body, when=lambda: None):
+    """Make a call, and leave before its answer."""
+    count = len(inbox._calls)
     with closing(HTTPConnection(urlsplit(inbox.base_url).netloc)) as connection:
         headers = {"Authorization": f"Bearer {inbox.api_key}"}
-        connection.request("POST", "/v1/chat/completions", json.dumps(HELLO), headers)
-        inbox.oldest()
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
+        while len(inbox._calls) == count:
+            time.sleep(0.002)
+        when()
+    while not inbox._calls[-1].answer.cancelled():
+        time.sleep(0.002)
+
+
+def test_a_client_that_times_out_and_tries_again_gets_the_turn_that_it_missed(inbox, threads):
+    def retry_and_go_on():
+        return [post(inbox.base_url, inbox.api_key, HELLO)[1]["id"] for _ in range(2)]
+
+    hang_up(inbox, HELLO, when=inbox.oldest)
+    hang_up(inbox, HELLO | {"model": "never begun"})
+    replies = threads.submit(retry_and_go_on)
     inbox.answer(REPLY)
-    waiting = threads.submit(post, inbox.base_url, inbox.api_key, HELLO)
-    inbox.oldest()
-    inbox.answer(REPLY)
-    assert waiting.result()[0] == 200
+    assert inbox.oldest().model == HELLO["model"]
+    inbox.answer(replace(REPLY, id="chatcmpl-1"))
+    assert replies.result(20) == ["chatcmpl-0", "chatcmpl-1"]
 
 
 def test_a_request_is_read_as_clients_write_it():

@@ -5,11 +5,14 @@ import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from socket import create_connection
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
-from lit_rl import EvaluateResult, LitRLError, Sampling, StepOutput, StopReason
+from lit_rl import EvaluateResult, LitRLError, LitRLWarning, Sampling, StepOutput, StopReason
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import Agent
 from lit_rl.rewards.arguments import completion_of
@@ -102,6 +105,19 @@ def test_other_tools_make_another_context(tools):
     assert (episode.steps[1].parent, read(episode)[1].count('"add"')) == (-1, len(tools or ()))
 
 
+def test_a_new_turn_follows_a_last_message_that_is_the_assistants():
+    def agent(row, *api):
+        replies.append(ask(*api, [user("a")]))
+        replies.append(ask(*api, [user("a"), replies[0]]))
+        replies.append(ask(*api, [user("a"), notes]))
+
+    replies, notes = [], {"role": "assistant", "content": "Hi. Observation: 3"}
+    episode = play(agent)
+    assert replies == [{"role": "assistant", "content": "Hi."}] * 3
+    assert [step.parent for step in episode.steps] == [None, None, -1]
+    assert read(episode)[1:] == [rendered(user("a"), replies[0]), rendered(user("a"), notes)]
+
+
 def test_sub_agents_that_call_at_once_each_continue_their_own_conversation():
     def agent(row, *api):
         def sub_agent(name):
@@ -183,12 +199,14 @@ def test_a_limit_refuses_the_call_and_the_episode_counts(limits, reason, code, t
         except Refused as error:
             return 0.5 if error.args == (400, code) else -1
 
-    for agent, reward in [(endless, 0), (prepared, 0.5)]:
-        episode = play(agent, **limits)
+    with pytest.warns(LitRLWarning, match=rf"(?s)reached its limit \({reason}\).*{code}"):
+        unprepared = play(endless, **limits)
+    for episode, reward in [(unprepared, 0), (play(prepared, **limits), 0.5)]:
         assert (episode.stop_reason, len(episode.steps), episode.error) == (reason, turns, None)
         assert episode.total_reward == reward
 
 
+@pytest.mark.filterwarnings("ignore:An episode reached its limit")
 def test_positions_bound_each_context_and_max_tokens_all_together():
     def agent(row, *api):
         for letter in "abcd":
@@ -278,14 +296,19 @@ def test_async_agents_may_share_a_semaphore_and_are_cancelled_when_late():
     )
 
 
-@pytest.mark.slow
-def test_in_its_own_process_an_agent_that_never_yields_is_killed():
+def test_more_agents_call_at_once_than_the_shell_allows_open_files():
     def agent(row, *api):
-        return 9**9**9**9 if row["prompt"] == "b" else rewriting(row, *api)
+        with closing(create_connection(("127.0.0.1", urlsplit(api[0]).port))):
+            together.wait(20)
+            return len(ask(*api, [user("a")])["content"])
 
-    sound, stuck = play(agent, prompts="ab", own_process=True, timeout=20)
-    assert ([step.parent for step in sound.steps], sound.error) == (PARENTS, None)
-    assert stuck.stop_reason == StopReason.ENVIRONMENT_TIMEOUT
+    resource, together = pytest.importorskip("resource"), threading.Barrier(32)
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 16, usual[1]))
+    try:
+        assert [episode.total_reward for episode in play(agent, prompts="a" * 32)] == [3] * 32
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def test_max_open_bounds_the_functions_that_run():

@@ -5,18 +5,22 @@ import string
 from statistics import fmean
 
 import pytest
+import torch
 import yaml
 
 from lit_rl import GRPO, PPO, EpisodeLimits, RLDataModule, Sampling
 from lit_rl.callbacks import EpisodeLog
 from lit_rl.cli import main
 from lit_rl.envs import Agent
+from lit_rl.samplers import VLLMServer
 from tests.agent.client import ask, user
 from tests.agent.parts import PARENTS, Watched, rewriting
 from tests.models.naive import contexts_of
-from tests.modules.runs import fit, make_module
+from tests.modules.runs import fit, make_module, make_trainer
 from tests.modules.test_updates import check
 from tests.rollout.parts import TOKENIZER
+from tests.samplers.engines import save_policy
+from tests.samplers.stand_in import GENERATE, StandIn
 from tests.tiny import make_model, make_tokenizer, save_model
 
 TWO_ROWS = [{"prompt": "ab"}, {"prompt": "cde f"}]
@@ -27,7 +31,8 @@ def counting(completions):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "plain"), [(GRPO, False), (PPO, False), pytest.param(GRPO, True, marks=pytest.mark.slow)]
+    ("algorithm", "plain"),
+    [(GRPO, False), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(PPO, False), (GRPO, True)])],
 )
 def test_a_rewritten_history_gives_the_update_of_a_naive_sum_over_its_calls(algorithm, plain):
     sampler, data = Watched(), RLDataModule(train=TWO_ROWS, batch_size=2)
@@ -52,17 +57,49 @@ def test_a_call_that_is_made_again_gets_other_draws():
     assert min(episode.score for episode in run.episodes) > 2
 
 
-def test_an_episode_is_unscored_only_if_neither_the_agent_nor_a_reward_scores_it():
+@pytest.mark.parametrize(("given", "totals"), [(True, [2, 0, 2, None]), (False, [0, 0, None, None])])
+def test_an_episode_is_unscored_only_if_neither_the_agent_nor_a_reward_scores_it(given, totals):
     def agent(row, *api):
         ask(*api, [user("a")])
         return row["returns"]
 
     rows = [{"returns": returns, "gets": gets} for returns in (0.0, None) for gets in (2.0, None)]
-    module = make_module(environment=Agent(agent), rewards={"given": lambda gets: gets}, group_size=2)
+    rewards, limits = {"given": lambda gets: gets} if given else None, EpisodeLimits(failure_reward=-1)
+    module = make_module(environment=Agent(agent), rewards=rewards, limits=limits, group_size=2)
     run = fit(module, data=RLDataModule(train=rows, batch_size=4, shuffle=False))
-    assert [episode.total_reward for episode in run.episodes[::2]] == [2, 0, 2, None]
+    assert [episode.total_reward for episode in run.episodes[::2]] == totals
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_on_a_server_it_trains_validates_and_predicts(staleness, tmp_path):
+    with StandIn(save_policy(tmp_path, num_hidden_layers=1)) as server:
+        sampler, limits = VLLMServer(server.url), EpisodeLimits(max_open=3)
+        module = GRPO(
+            server.name,
+            environment=Agent(rewriting),
+            limits=limits,
+            sampler=sampler,
+            max_staleness=staleness,
+            sampling=Sampling(4),
+            group_size=2,
+            lr=1e-2,
+        )
+        data = RLDataModule(train=TWO_ROWS, val=TWO_ROWS, test=TWO_ROWS, batch_size=2)
+        run = fit(module, 3, data=data)
+        assert run.trainer.callback_metrics["val/turns"] == len(PARENTS)
+        predicted = [episode for batch in make_trainer().predict(module, data) for episode in batch]
+
+    assert run.logged("logprob_gap")[0] < 1e-5
+    assert not torch.equal(run.weights[0], run.weights[-1])
+    assert (len(run.episodes), len(predicted)) == (12, 2)
+    asked = {tuple(body["token_ids"]) for body in server.bodies(GENERATE)}
+    for episode in [*run.episodes, *predicted]:
+        assert [step.parent for step in episode.steps] == PARENTS
+        assert {read for read, _ in contexts_of(episode)} <= asked
+
+
+@pytest.mark.slow
 def test_from_yaml_with_validation_a_log_and_a_checkpoint(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
@@ -150,7 +187,6 @@ def test_a_real_agent_learns_to_call_its_tool_well(function, monkeypatch):
     rows = [{"prompt": "Go.", "streams": streams} for streams in (False, True)]
     run = fit(module, 10, [EpisodeLog()], RLDataModule(train=rows, batch_size=2))
 
-    print(run.logged("reward"), run.logged("logprob_gap"))
     assert not any(run.logged("environment_failures"))
     assert max(filter(None, run.logged("logprob_gap"))) < 1e-4
     assert fmean(run.logged("reward")[-2:]) > fmean(run.logged("reward")[:2]) + 1.5

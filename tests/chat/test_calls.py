@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from lit_rl.chat import ChatFormat
 from lit_rl.chat.parsing import calls_in, read_text
-from lit_rl.envs import EpisodeLimits, Tools
-from lit_rl.envs.pool import EnvironmentPool
+from lit_rl.envs import Tools
 from lit_rl.errors import LitRLError
 from tests.tiny import make_tokenizer
 
@@ -129,7 +128,7 @@ def test_any_attempt_gets_an_answer(pieces):
 def test_another_format_is_refused_until_the_tokenizer_describes_it():
     tokenizer, tools = make_tokenizer(chat_template=OWN_FORMAT), Tools([f])
     with pytest.raises(LitRLError, match="response_template"):
-        EnvironmentPool(tools, EpisodeLimits(), ChatFormat(tokenizer))
+        ChatFormat(tokenizer).require_readable_calls()
 
     tokenizer.response_template = {
         "start_anchor": "assistant:",
@@ -139,7 +138,7 @@ def test_another_format_is_refused_until_the_tokenizer_describes_it():
         },
     }
     chat = ChatFormat(tokenizer)
-    EnvironmentPool(tools, EpisodeLimits(), chat)
+    chat.require_readable_calls()
 
     def read(text):
         return functions(chat.parse_turn(tokenizer.encode(text), (), tools.schemas).message)

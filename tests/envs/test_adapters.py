@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import socket
 import subprocess
@@ -214,7 +215,7 @@ class TestTextArena:
 
         moves, alone = ["[up]", "[left]", "[down]", "[right]"] * 2, textarena.make("2048-v0")
         alone.reset(num_players=1, seed=5)
-        with pool_of(TextArena("2048-v0")) as pool:
+        with pool_of(pickle.loads(pickle.dumps(TextArena("2048-v0")))) as pool:  # as under ddp_spawn
             reset(pool, [({"seed": 5}, seed) for seed in range(4)])
             for move in moves:
                 alone.step(move)
@@ -294,7 +295,8 @@ class TestReasoningGym:
 
         entry = reasoning_gym.create_dataset("prime_factorization", seed=9, size=1, max_value=500)[0]
         right = f"<answer>{entry['answer']}</answer>"
-        with pool_of(ReasoningGym({"prime_factorization": {"max_value": 500}})) as pool:
+        environment = ReasoningGym({"prime_factorization": {"max_value": 500}})
+        with pool_of(pickle.loads(pickle.dumps(environment))) as pool:  # as under ddp_spawn
             start, *_ = reset(pool, [({"seed": 9}, 0)] * 4)
             assert pool.environments[0].entry == entry
             results = say(pool, right, f"<think>{right}</think>", entry["answer"], "<answer>no number</answer>")

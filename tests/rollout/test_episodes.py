@@ -13,6 +13,7 @@ from lit_rl.envs import EpisodeLimits, StepResult, Tools
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Completion, Progress
+from tests.chat.test_calls import OWN_FORMAT
 from tests.models.naive import make_network, naive_scores
 from tests.models.test_network import build
 from tests.rollout.parts import CHAT, TOKENIZER, Echo, count_fed, make_sampler
@@ -156,6 +157,19 @@ def test_a_prompt_that_leaves_no_room_is_refused():
     batch = Observation.from_samples([Sample("long", "c" * 20)], CHAT)
     with pytest.raises(LitRLError, match="'long' leaves no room"):
         EpisodeLoop(make_sampler(build("llama")), CHAT, Sampling(5), 20).play(batch, [0], 1, lambda group: (0,))
+
+
+def test_tools_whose_calls_cannot_be_read_are_refused_before_sampling():
+    def shout(word: str):
+        """Shout."""
+
+    chat = ChatFormat(make_tokenizer(chat_template=OWN_FORMAT))
+    batch = Observation.from_samples([Sample(0, "a")], chat)
+    with (
+        pytest.raises(LitRLError, match="response_template"),
+        EnvironmentPool(lambda: Tools([shout])(), EpisodeLimits(), chat) as pool,  # as OpenEnv's, unknown until reset
+    ):
+        EpisodeLoop(None, chat, Sampling(), pool=pool).play(batch, [0], 1, lambda group: (0, group))
 
 
 def test_a_tools_reward_lands_on_the_turn_that_called_it_whatever_it_echoes():

@@ -1,6 +1,7 @@
 """reasoning-gym's generated problems."""
 
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
@@ -25,8 +26,9 @@ class ReasoningGym:
     own_process = True
 
     def __init__(self, tasks: Choices, system_prompt: str | None = None) -> None:
+        gym = import_extra("reasoning_gym", "reasoning-gym")
         self.tasks, self.system_prompt = tasks, system_prompt
-        self._gym = gym = import_extra("reasoning_gym", "reasoning-gym")
+        self._create = gym.create_dataset  # a fork server that is sent this imports the package once for all episodes
         self._options = options_by_name(tasks, "tasks")
         for name, options in self._options.items():
             hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, gym.factory.DATASETS, n=1))
@@ -35,13 +37,15 @@ class ReasoningGym:
                 not {"seed", "size"} & set(options), f"The data's rows give {name!r} its seed and size. Remove them."
             )
             try:
-                gym.create_dataset(name, seed=0, size=1, **options)
+                self._create(name, seed=0, size=1, **options)
             except Exception as error:
                 raise LitRLError(f"The task {name!r} refuses its options: {summarise(error)}") from error
 
     def __call__(self) -> "Problem":
-        default = self._gym.utils.SYSTEM_PROMPTS["default"]
-        return Problem(self._gym, self._options, default if self.system_prompt is None else self.system_prompt)
+        from reasoning_gym.utils import SYSTEM_PROMPTS
+
+        system_prompt = SYSTEM_PROMPTS["default"] if self.system_prompt is None else self.system_prompt
+        return Problem(self._create, self._options, system_prompt)
 
 
 class Problem:
@@ -49,15 +53,15 @@ class Problem:
 
     reads_reasoning = False
 
-    def __init__(self, gym: Any, options: dict[str, dict[str, Any]], system_prompt: str) -> None:
-        self._gym, self._options, self._system_prompt = gym, options, system_prompt
+    def __init__(self, create: Callable[..., Any], options: dict[str, dict[str, Any]], system_prompt: str) -> None:
+        self._create, self._options, self._system_prompt = create, options, system_prompt
 
     def reset(self, row: dict[str, Any], seed: int) -> list[Message]:
         seed = seed_of(row, seed)
         seed_globals(seed)
         # A task draws from Random(seed) too, so the same draw here would give each task only part of its range.
         self.name = random.Random(f"task {seed}").choice(list(self._options))
-        self._dataset = self._gym.create_dataset(self.name, seed=seed, size=1, **self._options[self.name])
+        self._dataset = self._create(self.name, seed=seed, size=1, **self._options[self.name])
         self.entry = self._dataset[0]
         messages = opening(row, self.entry["question"])
         if self._system_prompt and messages[0]["role"] != "system":
@@ -65,8 +69,10 @@ class Problem:
         return messages
 
     def step(self, text: str) -> StepResult:
+        from reasoning_gym.utils import extract_answer
+
         score = 0.0
-        if answer := self._gym.utils.extract_answer(text):
+        if answer := extract_answer(text):
             with suppress(Exception):  # some tasks raise at an answer of the wrong form, which is just a wrong answer
                 score = self._dataset.score_answer(answer, self.entry)
         return StepResult(None, score, done=True)

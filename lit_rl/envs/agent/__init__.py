@@ -26,9 +26,10 @@ class Agent:
         except TypeError as error:
             cause = f"Agent calls function(row, base_url, api_key), which {function!r:.80} can't take: {error}."
             raise LitRLError(f"{cause} Bind any other arguments with functools.partial.") from None
-        self.function = function
-
-    def __call__(self) -> "AgentEpisode":
         from lit_rl.envs.agent.episode import AgentEpisode  # here, since the web server is slow to import
 
-        return AgentEpisode(self.function)
+        # A fork server that is sent the class imports it once, and not in each episode's process.
+        self.function, self._episode = function, AgentEpisode
+
+    def __call__(self) -> "AgentEpisode":
+        return self._episode(self.function)

@@ -1,12 +1,11 @@
 """An agent's calls as tokens. A call that continues an earlier one continues its very tokens; any other starts anew."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
 from lit_rl.chat import ChatFormat
+from lit_rl.chat.messages import plain, with_arguments_as_json
 from lit_rl.chat.parsing import calls_in
 from lit_rl.chat.parts import after_reasoning
 from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
@@ -42,10 +41,11 @@ class Context(Opening):
 
 @dataclass(frozen=True)
 class Ending:
-    """What comes in place of a next call: the function has returned, or has given up at a limit."""
+    """What comes in place of a next call: the function has returned, or has `raised` at a limit."""
 
     reason: StopReason
     verdict: EvaluateResult | None
+    raised: str | None = None
 
 
 class _Gist(NamedTuple):
@@ -54,14 +54,14 @@ class _Gist(NamedTuple):
     role: str
     name: str | None
     content: str
-    calls: list[tuple[str, Any]]
+    calls: list[dict[str, Any]]
     reasoning: str
 
     @classmethod
     def of(cls, message: Message) -> "_Gist":
-        functions = [call["function"] for call in message.get("tool_calls", ())]
-        calls = [(function["name"], _parsed(function["arguments"])) for function in functions]
-        content, reasoning = message["content"] or "", message.get("reasoning_content", "")
+        message = plain(message)
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        content, reasoning = message["content"], message.get("reasoning_content", "")
         if message["role"] == "assistant":
             return cls("assistant", None, content.strip(), calls, reasoning.strip())
         return cls(message["role"], message.get("name"), content, calls, reasoning)
@@ -145,7 +145,7 @@ class Conversations:
         depths = [(len(turn.conversation), place) for place, turn in enumerate(self._turns)]
         for depth, place in sorted(depths, reverse=True):
             turn = self._turns[place]
-            if depth < len(gists) and turn.tools == request.tools and all(map(_Gist.echoes, gists, turn.conversation)):
+            if depth <= len(gists) and turn.tools == request.tools and all(map(_Gist.echoes, gists, turn.conversation)):
                 return place
         return NO_PARENT
 
@@ -162,17 +162,4 @@ def _as_served(step: Step, request: ChatRequest) -> Message:
     message: Message = {"role": "assistant", "content": content}
     if turn.get("reasoning_content"):
         message["reasoning_content"] = turn["reasoning_content"]
-    if calls:
-        message |= {"content": content or None, "tool_calls": [_with_json_arguments(call) for call in calls]}
-    return message
-
-
-def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-def _parsed(arguments: Any) -> Any:
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(arguments)
-    return arguments
+    return with_arguments_as_json(message | {"content": content or None, "tool_calls": calls}) if calls else message

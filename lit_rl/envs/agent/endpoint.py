@@ -22,7 +22,7 @@ _starting = threading.Lock()
 
 @dataclass(frozen=True, eq=False)
 class _Waiting:
-    """A request whose caller waits for a reply, or for an `ApiError`."""
+    """A request whose caller waits for a reply, or for an `ApiError`. To hang up cancels `answer`."""
 
     request: ChatRequest
     answer: Future[ChatReply | ApiError] = field(default_factory=Future)
@@ -36,6 +36,7 @@ class Inbox:
             self._server = _server_of(os.getpid())
         self.base_url, self.api_key = self._server.base_url, f"sk-{secrets.token_hex(24)}"
         self._calls: deque[_Waiting] = deque()
+        self._unheard: dict[str, ChatReply | ApiError] = {}  # by request, the answers whose callers had hung up
         self._changed, self.closed = threading.Condition(), False
         self._server.inboxes[self.api_key] = self
 
@@ -47,16 +48,28 @@ class Inbox:
             self._changed.notify()
 
     def oldest(self) -> ChatRequest | None:
-        """Wait for a call. `None` once the inbox is closed."""
+        """Wait for a call that needs a turn. `None` once the inbox is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._calls or self.closed)
-            return self._calls[0].request if self._calls else None
+            while self._changed.wait_for(lambda: self._calls or self.closed) and self._calls:
+                call = self._calls[0]
+                if call.answer.cancelled():
+                    self._calls.popleft()
+                elif self._unheard and repr(call.request) in self._unheard:  # a client that timed out tries again
+                    self.answer(self._unheard.pop(repr(call.request)))
+                else:
+                    return call.request
+            return None
 
     def answer(self, answer: ChatReply | ApiError) -> None:
         """Answer the oldest call, unless closing did."""
         with self._changed:
-            if self._calls:
-                self._calls.popleft().answer.set_result(answer)
+            if not self._calls:
+                return
+            call = self._calls.popleft()
+            if call.answer.set_running_or_notify_cancel():
+                call.answer.set_result(answer)
+            else:
+                self._unheard[repr(call.request)] = answer
 
     def close(self) -> None:
         with self._changed:
@@ -86,7 +99,7 @@ class _Server:
     async def _start(self, listener: socket.socket) -> None:
         app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_errors])
         app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
-        runner = web.AppRunner(app, access_log=None)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()  # a rollout's agents all call at once
 

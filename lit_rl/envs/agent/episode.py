@@ -10,7 +10,7 @@ from lit_rl.envs.agent.conversations import Context, Conversations, Ending, Limi
 from lit_rl.envs.agent.endpoint import Inbox
 from lit_rl.envs.agent.wire import ApiError
 from lit_rl.envs.threads import Worker
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, require, summarise
 from lit_rl.types import A_REWARD, EvaluateResult, Step, StopReason, TurnIndex, is_reward
 
 CLEAN_UP_SECONDS = 1.0  # how long closing waits for a function that is still running
@@ -45,7 +45,9 @@ class AgentEpisode:
         if not isinstance(self._refusal, LimitReached):
             return Ending(StopReason.DONE, self._verdict())
         # Few agents expect a limit, and to run into one is the policy's doing, so that episode must count.
-        return Ending(self._refusal.reason, EvaluateResult(0.0) if self._run.exception() else self._verdict())
+        if error := self._run.exception():
+            return Ending(self._refusal.reason, EvaluateResult(0.0), summarise(error))
+        return Ending(self._refusal.reason, self._verdict())
 
     def stack(self) -> str:
         return self._worker.stack()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lit_rl.chat.messages import text_of
+from lit_rl.chat.messages import named, text_of
 from lit_rl.errors import LitRLError, warn
 from lit_rl.types import Message
 
@@ -102,12 +102,11 @@ def _expect(condition: object, param: str | None, message: str) -> None:
 
 def _messages(given: Any) -> list[Message]:
     _expect(given and isinstance(given, list), "messages", "messages must be a list of at least one message.")
-    messages = [_message(each, f"messages[{place}]") for place, each in enumerate(given)]
-    called: dict[str | None, str] = {}
-    for message in messages:  # OpenAI's results name only their call's id, and some templates write the tool's name
-        called |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())}
-        if message["role"] == "tool" and message.get("tool_call_id") in called:
-            message.setdefault("name", called[message.get("tool_call_id")])
+    messages: list[Message] = []
+    turn: Message = {}
+    for place, each in enumerate(given):
+        messages += named([_message(each, f"messages[{place}]")], turn)
+        turn = messages[-1] if "tool_calls" in messages[-1] else turn
     return messages
 
 
