@@ -4,18 +4,20 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_rl.errors import LitRLError
 from lit_rl.functional import KLKind, kl_penalty, value_loss
 from lit_rl.functional.importance import importance
+from lit_rl.functional.losses import token_ratio
 from lit_rl.objectives import Objective
 from lit_rl.types import REFERENCE, Rollout
 
-__all__ = ["LossTerm", "MicroBatch", "RouterBalance"]
+__all__ = ["Distillation", "LossTerm", "MicroBatch", "RouterBalance", "Supervised"]
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,13 @@ class LossTerm(ABC):
         weight: Multiplies the term. It is read at each step, and at 0 the term is left out.
         needs: Any of "entropy", "values" (PPO's), "router_balance" and "reference", beside the log-probabilities.
         models: Frozen models that score the policy's tokens, by name. Each is a hub id, a folder or a model object.
+        teaches: Whether it can train a policy by itself. A run then needs no reward, and validation logs the term.
     """
 
     weight: float = 1.0
     needs: Collection[str] = ()
     models: Mapping[str, Any] = MappingProxyType({})
+    teaches: bool = False
 
     @property
     def name(self) -> str:
@@ -165,6 +169,43 @@ class RouterBalance(LossTerm):
 
     def __call__(self, batch: MicroBatch) -> Tensor:
         return batch.router_balance
+
+
+@dataclass
+class Distillation(LossTerm):
+    """On-policy distillation: KL(policy ‖ teacher) at each of the policy's own tokens, alone or beside rewards.
+
+    Args:
+        teacher: A model with the policy's tokenizer: a hub id, a folder or a model object.
+        weight: Multiplies the term.
+    """
+
+    teacher: str | Path | nn.Module
+    weight: float = 1.0
+    teaches = True
+
+    def __post_init__(self) -> None:
+        self.models = {"teacher": self.teacher}
+
+    def __call__(self, batch: MicroBatch) -> Tensor:
+        gap = batch.logprobs - batch.frozen("teacher")
+        # The gap's own gradient is 0 in expectation. The KL's comes from how likely the token is to be drawn.
+        return token_ratio(batch.logprobs, batch.old_logprobs, batch.mask) * gap.detach()
+
+
+@dataclass
+class Supervised(LossTerm):
+    """Cross-entropy on the assistant's turns. The training rows are then demonstrations, and nothing is sampled.
+
+    Args:
+        weight: Multiplies the term.
+    """
+
+    weight: float = 1.0
+    teaches = True
+
+    def __call__(self, batch: MicroBatch) -> Tensor:
+        return -batch.logprobs
 
 
 @dataclass

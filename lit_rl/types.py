@@ -281,7 +281,7 @@ class Rollout:
     Attributes:
         episodes: The episodes, in batch order.
         group_ids: `[episodes]`, each episode's group.
-        mask: True on the action tokens of scored episodes.
+        mask: True on the action tokens of the episodes that count: the scored ones, and any that need no reward.
         turns: The `system_index` of each token's turn.
         rewards: Rewards on their tokens. Advantage estimators see them less any KL penalty.
         sampler_logprobs: The sampler's log-probabilities, NaN where unknown.
@@ -318,9 +318,12 @@ class Rollout:
         episodes: Sequence[Episode],
         device: torch.device | str = "cpu",
         reward_weights: Mapping[str, float] | None = None,
+        counted: Sequence[bool] | None = None,
     ) -> Rollout:
+        """`counted` says which episodes lie inside the mask. By default, the scored ones."""
         import torch  # here, so that reward workers can import this module quickly
 
+        counted = counted or [episode.score is not None for episode in episodes]
         width = max([1, *(len(episode.action_ids) for episode in episodes)])
 
         def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
@@ -334,7 +337,7 @@ class Rollout:
         return cls(
             episodes=tuple(episodes),
             group_ids=torch.tensor([e.group for e in episodes], dtype=torch.long, device=device),
-            mask=padded([[e.score is not None] * len(e.action_ids) for e in episodes], torch.bool),
+            mask=padded([[c] * len(e.action_ids) for c, e in zip(counted, episodes, strict=True)], torch.bool),
             turns=padded([[s.system_index for s in e.steps for _ in s.action_ids] for e in episodes], torch.long),
             rewards=padded([e.action_rewards for e in episodes], torch.float32),
             sampler_logprobs=sampled("logprobs"),

@@ -46,6 +46,7 @@ WATCHED = (
     "masked_sequences",
 )
 MOST_CORRECTED = {"capped_tokens": 0.05, "masked_tokens": 0.1, "masked_sequences": 0.3}
+OF_REWARDS = "truncated", "entropy", "kl"  # which judge a symptom by what the reward has done
 FEW_STEPS = 3  # enough for a symptom that no healthy run shows
 
 
@@ -217,6 +218,9 @@ class Health(Callback):
         history.best_reward = max([history.best_reward, *(float(reward) for reward in rewards if reward is not None)])
 
         settled = {*self.ignore, *(finding["check"] for finding in self.findings)}
+        if getattr(pl_module, "_taught", False):  # by a teacher or by demonstrations, which equal groups don't hinder
+            rewarded = any(row.get("reward") for row in history.rows)
+            settled |= {"equal_groups", *(() if rewarded else OF_REWARDS)}
         for name, check in CHECKS.items():
             if name not in settled and (message := check(history)):
                 self.findings.append({"step": trainer.global_step, "check": name, "message": message})

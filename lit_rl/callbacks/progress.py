@@ -14,11 +14,14 @@ from lit_rl.errors import require
 
 SHOWN = {
     "train/reward": "reward {:.3f}",
+    "train/losses/supervised": "loss {:.3f}",
+    "train/losses/distillation": "distillation {:.3f}",
     "train/kl": "KL {:.2f}",
     "train/entropy": "entropy {:.2f}",
     "train/completion_length": "length {:.1f}",
     "time/step": "{:.1f} s",
 }
+VALIDATED = {f"val/{name}": SHOWN[f"train/{name}"] for name in ("reward", "losses/supervised", "losses/distillation")}
 REDRAW_SECONDS = 0.1
 
 
@@ -75,7 +78,7 @@ class Progress(ProgressBar):
         last = _last_step(trainer)
         step = f"{trainer.global_step:>{len(str(last))}}/{last}" if last else trainer.global_step
         self._advance()
-        self.print(f"step {step}  {_describe(outputs['metrics'])}")
+        self.print(f"step {step}  {_describe(outputs['metrics'], SHOWN)}")
 
     def on_train_end(self, *_: Any) -> None:
         self._close_bar()
@@ -99,9 +102,9 @@ class Progress(ProgressBar):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._in_training:
             self._close_bar()
-        reward = cast(Reports, pl_module).last_evaluation.get("val/reward")
-        if trainer.state.fn == "fit" and reward is not None:
-            self.print(f"validation at step {trainer.global_step}: reward {reward:.3f}")
+        metrics = cast(Reports, pl_module).last_evaluation
+        if trainer.state.fn == "fit" and (results := _describe(metrics, VALIDATED)):
+            self.print(f"validation at step {trainer.global_step}: {results}")
 
     def on_test_end(self, *_: Any) -> None:
         self._close_bar()
@@ -159,8 +162,8 @@ class Progress(ProgressBar):
             self._bar = None
 
 
-def _describe(metrics: Mapping[str, float]) -> str:
-    return "  ".join(layout.format(metrics[name]) for name, layout in SHOWN.items() if name in metrics)
+def _describe(metrics: Mapping[str, float], layouts: Mapping[str, str]) -> str:
+    return "  ".join(layout.format(metrics[name]) for name, layout in layouts.items() if name in metrics)
 
 
 def _last_step(trainer: Trainer) -> int | None:

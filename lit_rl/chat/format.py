@@ -112,9 +112,11 @@ class ChatFormat:
         ids = self._encode_continuation(clip(text, limit, self._encode))
         return ids[self._already_written(list(action_ids), ids) :]
 
-    def encode_action(self, history: list[Message], message: Message, tools: list[dict] | None = None) -> list[int]:
+    def encode_action(self, history: Prompt, message: Message, tools: list[dict] | None = None) -> list[int]:
         """A recorded assistant turn as the model would have sampled it, through its end token."""
         template = self._template
+        if isinstance(history, str) and not tools:
+            return self._encode_continuation(text_of(message) + (self.tokenizer.eos_token or ""))
         if not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
             # Not rendered, because templates drop or add reasoning blocks.
             text = template.without_opening_tag(text_of(message))

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
+from lit_rl.data.demonstrations import Demonstrations
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.prompts import Prompts
-from lit_rl.data.recorded import Recordings
+from lit_rl.data.recorded import Recordings, Transcripts
 from lit_rl.data.rows import limit_cause
-from lit_rl.data.samples import PromptOptions, Samples
+from lit_rl.data.samples import Imitation, PromptOptions, Samples
 from lit_rl.data.sources import Source, read_source
 from lit_rl.data.stream import Passes, Stream
 from lit_rl.errors import Ignoring, LitRLError, inform, require
@@ -47,17 +48,20 @@ class _Settings:
     decoder_start_token_id: int | None = None
     has_environment: bool = False
     limit_cause: str | None = None
+    imitation: Imitation | None = None
 
 
 @dataclass(frozen=True)
 class _Split:
     prompts: Prompts
     rows: NDArray[np.int64]
-    recordings: Recordings | None = None
+    recordings: Transcripts | None = None
 
 
 class RLDataModule(LightningDataModule):
     """Batches of left-padded `Observation`s from prompts, or of `RecordedBatch`es from recorded episodes.
+
+    For a module with a `Supervised` loss, the rows are demonstrations, which come as `RecordedBatch`es too.
 
     Args:
         train: A file (.jsonl, .json, .csv, .tsv, .txt or .parquet, gzipped or not), a data set on the hub or in a
@@ -241,7 +245,8 @@ class RLDataModule(LightningDataModule):
         tokenizer = policy.tokenizer if self.tokenizer is None else self.tokenizer
         limit = min(limits, default=None)
         cause = limit_cause(policy) if limit == policy.max_prompt_tokens else None
-        return _Settings(tokenizer, limit, policy.decoder_start_token_id, policy.has_environment, cause)
+        imitation = getattr(policy, "_imitation", None)  # a user's own module needn't say
+        return _Settings(tokenizer, limit, policy.decoder_start_token_id, policy.has_environment, cause, imitation)
 
     def _origin(self, stage: Stage) -> Stage:
         """The source that a stage's rows come from."""
@@ -264,7 +269,8 @@ class RLDataModule(LightningDataModule):
                 settings.limit_cause,
             )
             try:
-                samples = Samples(read_source(source.data, origin, options.fields), options, settings.has_environment)
+                table = read_source(source.data, origin, options.fields)
+                samples = Samples(table, options, settings.has_environment, settings.imitation)
                 prompts = Prompts(samples, chat, self.overlong == "drop", settings.decoder_start_token_id)
             except LitRLError as error:
                 if name:
@@ -283,9 +289,19 @@ class RLDataModule(LightningDataModule):
             origin, training = self._origin(stage), stage == "train"
             prompts = self._read(origin, name)
             rows = self._hold_out(prompts, training) if origin == "train" and self.val_split else prompts.rows
-            recordings = Recordings(prompts, self.score_weight) if training and self.recorded else None
+            recordings = self._transcripts(stage, name, prompts)
             self._splits[stage, name] = _Split(prompts, prompts.screen(rows, lazily=training), recordings)
         return self._splits[stage, name]
+
+    def _transcripts(self, stage: Stage, name: Name, prompts: Prompts) -> Transcripts | None:
+        """The rows as episodes, unless they are to be played."""
+        if stage == "train" and self.recorded:
+            return Recordings(prompts, self.score_weight)
+        imitation = self._settings and self._settings.imitation
+        if not (imitation and prompts.samples.imitated) or stage == "predict":
+            return None
+        played = stage != "train" and (imitation.plays or self.sources(stage)[name].rewards is not None)
+        return None if played else Demonstrations(prompts)
 
     def _hold_out(self, prompts: Prompts, training: bool) -> NDArray[np.int64]:
         """One side of `val_split`. The run's seed plays no part, so that runs can be compared."""

@@ -1,5 +1,6 @@
 """Recorded episodes: rows of `messages` and an `evaluation_result`, as eval-protocol writes them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from math import isfinite
 from typing import Any
@@ -56,29 +57,31 @@ class RecordedBatch(Frozen):
         return len(self.observation.prompt_tokens(index)) + (self.observation.decoder_start_token_id is not None)
 
 
-class Recordings:
-    """Checks every recorded row at the start, and tokenises them batch by batch."""
+class Transcripts(ABC):
+    """Rows that are episodes already. Each is checked at the start, and they are tokenised batch by batch."""
 
-    def __init__(self, prompts: Prompts, score_weight: float) -> None:
+    def __init__(self, prompts: Prompts) -> None:
         self.prompts = prompts
-        self.score_weight = score_weight
-        self.table = table = prompts.samples.table
-        unscored = 0
-        for index in range(len(table)):
+        self.table = prompts.samples.table
+        for index in range(len(self.table)):
             try:
-                unscored += not self._check(table[index])
+                row = self._row(index)
+                turns = _turns(row["messages"])
+                require(
+                    len(turns) < 2 or prompts.decoder_start_token_id is None,
+                    "the episode has several turns, and an encoder-decoder policy plays only one. Use a decoder-only "
+                    "policy.",
+                )
+                self._check(row, [Step(number, turn_index) for number, (_, turn_index, _) in enumerate(turns)])
             except LitRLError as error:
-                raise table.error(index, error) from None
-        require(unscored < len(table), f"{table.name} has no episode with a valid score. Evaluate the rows first.")
-        if unscored:
-            warn(f"{table.name}: {unscored:,} of {len(table):,} episodes have no valid score, and teach nothing.")
+                raise self.table.error(index, error) from None
 
     def batch(self, openings: Iterable[int]) -> RecordedBatch:
         prompts = self.prompts
         episodes = []
         for group, opening in enumerate(openings):
             prompt_ids = prompts.tokens(opening)
-            episodes += [self._episode(index, group, prompt_ids) for index in prompts.groups[opening]]
+            episodes += [self._episode(index, group, prompt_ids) for index in prompts.groups.get(opening, [opening])]
         observation = Observation(
             [episode.sample for episode in episodes],
             prompts.chat,
@@ -89,23 +92,15 @@ class Recordings:
         )
         return RecordedBatch(episodes, observation)
 
-    def _check(self, row: Row) -> bool:
-        """Whether the row is scored."""
-        turns = _turns(row["messages"])
-        require(
-            len(turns) < 2 or self.prompts.decoder_start_token_id is None,
-            "the episode has several turns, and an encoder-decoder policy plays only one. Use a decoder-only policy.",
-        )
-        result = _result(row)
-        if result is None:
-            return False
-        require(turns, "the episode has a score but no assistant message. Remove the row.")
-        steps = [Step(number, turn_index) for number, (_, turn_index, _) in enumerate(turns)]
-        align_step_rewards(steps, result.step_outputs, episode="this episode")
-        return True
+    @abstractmethod
+    def _row(self, index: int) -> Row:
+        """With the whole conversation as `messages`."""
+
+    @abstractmethod
+    def _check(self, row: Row, steps: list[Step]) -> None: ...
 
     def _episode(self, index: int, group: int, prompt_ids: tuple[int, ...]) -> Episode:
-        row, sample, chat = self.table[index], self.prompts.samples[index], self.prompts.chat
+        row, sample, chat = self._row(index), self.prompts.samples[index], self.prompts.chat
         messages, tools = clean_messages(row["messages"]), tools_of(sample)
         steps: list[Step] = []
         previous = -1
@@ -116,7 +111,8 @@ class Recordings:
                 if steps:
                     last = steps[-1].action_ids
                     between = chat.encode_observation(messages[:previous], last, seen, tools, None, messages[previous])
-                encoded = chat.encode_action(messages[:place], messages[place], tools)
+                history = sample.prompt if isinstance(sample.prompt, str) else messages[:place]
+                encoded = chat.encode_action(history, messages[place], tools)
                 ids, logprobs = action_tokens(row, place, ordinal, encoded, chat, self.table.name)
             except LitRLError as error:
                 raise self.table.error(index, error) from error
@@ -133,8 +129,33 @@ class Recordings:
             )
             previous = place
         last_reply = messages[previous + 1 :] if steps else None
-        episode = Episode(sample, group, sample.prompt, prompt_ids, tuple(steps), final_observation=last_reply or None)
-        return add_reward(episode, REWARD_NAME, _result(row), score_weight=self.score_weight)
+        return Episode(sample, group, sample.prompt, prompt_ids, tuple(steps), final_observation=last_reply or None)
+
+
+class Recordings(Transcripts):
+    """Episodes with their rewards."""
+
+    def __init__(self, prompts: Prompts, score_weight: float) -> None:
+        self.score_weight, self._unscored = score_weight, 0
+        super().__init__(prompts)
+        table, unscored = self.table, self._unscored
+        require(unscored < len(table), f"{table.name} has no episode with a valid score. Evaluate the rows first.")
+        if unscored:
+            warn(f"{table.name}: {unscored:,} of {len(table):,} episodes have no valid score, and teach nothing.")
+
+    def _row(self, index: int) -> Row:
+        return self.table[index]
+
+    def _check(self, row: Row, steps: list[Step]) -> None:
+        result = _result(row)
+        self._unscored += result is None
+        if result is not None:
+            require(steps, "the episode has a score but no assistant message. Remove the row.")
+            align_step_rewards(steps, result.step_outputs, episode="this episode")
+
+    def _episode(self, index: int, group: int, prompt_ids: tuple[int, ...]) -> Episode:
+        episode = super()._episode(index, group, prompt_ids)
+        return add_reward(episode, REWARD_NAME, _result(self._row(index)), score_weight=self.score_weight)
 
 
 def _turns(messages: list[Message]) -> list[tuple[int, TurnIndex, int]]:

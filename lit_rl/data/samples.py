@@ -7,10 +7,10 @@ from typing import Any
 from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.cells import parse_cell
 from lit_rl.data.images import refuse_images
-from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
+from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length, role_of
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
-from lit_rl.types import Prompt, Sample
+from lit_rl.types import Message, Prompt, Sample
 
 # Only {name} is a field, so that most LaTeX and JSON need no escaping. {{name}} gives a literal {name}.
 FIELD = re.compile(r"\{(\{(?:[^\W\d][\w .-]*)?\})\}|\{([^\W\d][\w .-]*)\}")
@@ -18,8 +18,22 @@ LATEX_ARGUMENT = re.compile(r"\\[A-Za-z]+\{[^\W\d][\w .-]*\}")  # \boxed{answer}
 LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 LIKELY_PROMPTS = ("question", "problem", "instruction", "query", "input", "text")
 USUAL_REFERENCES = ("references", "reference", "answer", "solution", "ground_truth", "reward_model.ground_truth")
+COMPLETION = "completion"
 
 ColumnPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """A module's wish for demonstrations.
+
+    Attributes:
+        tools: The schemas of its environment, which the policy is then shown just as when it plays.
+        plays: Whether it can score episodes, so that held-out rows are prompts to play.
+    """
+
+    tools: list[dict] | None
+    plays: bool
 
 
 @dataclass(frozen=True)
@@ -46,16 +60,21 @@ class Samples:
 
     Attributes:
         recorded: Whether the rows are scored conversations. A sample's prompt is then its conversation's opening.
+        imitated: Whether they are demonstrations instead. The same then holds for those that are whole chats.
         columns: The keys of every sample's metadata.
     """
 
-    def __init__(self, table: Table, options: PromptOptions, has_environment: bool = False) -> None:
+    def __init__(
+        self, table: Table, options: PromptOptions, has_environment: bool = False, imitation: Imitation | None = None
+    ) -> None:
         self.table = table
         self._options = options
         self._has_environment = has_environment
         self.recorded = {"messages", "evaluation_result"} <= set(table.columns) and any(
             table[index].get("evaluation_result") is not None for index in range(len(table))
         )
+        self.imitated = imitation is not None and not self.recorded
+        self._tools = imitation.tools if imitation and self.imitated else None
         templated = options.prompt_template is not None
         require(
             not self.recorded or not (templated or options.system_prompt),
@@ -72,19 +91,20 @@ class Samples:
         # A column that has the prompt inside it may have more that rewards need.
         hidden = {"evaluation_result", *(self._prompt_path if len(self._prompt_path) == 1 else ())}
         self.columns = tuple(column for column in table.columns if column not in hidden)
+        self.columns += ("tools",) * bool(self._tools and "tools" not in self.columns)
 
     def __getitem__(self, index: int) -> Sample:
         row = self.row(index)
         return Sample(
             id=row["id"] if isinstance(row.get("id"), int | str) else index,
             prompt=self.prompt(index, row),
-            references=tuple(text for path in self._reference_paths for text in _texts(_get(row, path))),
+            references=self._references(row),
             metadata={column: row.get(column) for column in self.columns},
         )
 
     def row(self, index: int) -> Row:
         """The table's row, with the messages and tools that a CSV can hold only as text made lists again."""
-        row = self.table[index]
+        row = self.table[index] | ({"tools": self._tools} if self._tools else {})
         if isinstance(tools := row.get("tools"), str) and "{'" in tools[:20] and self.table.has_text_cells(index):
             row["tools"] = parse_cell(tools) or tools  # as pandas writes a list
         if "tools" in row:
@@ -111,11 +131,32 @@ class Samples:
         except LitRLError as error:
             raise self.table.error(index, error) from None
         system = self._options.system_prompt
-        if prompt and isinstance(prompt, str) and (system or self._options.as_chat):
+        if prompt and isinstance(prompt, str) and (system or self._options.as_chat or self._tools):
             prompt = [{"role": "user", "content": prompt}]
         if system and isinstance(prompt, list) and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
         return prompt
+
+    def demonstrated(self, index: int, row: Row) -> list[Message]:
+        """What follows a demonstration's prompt: the rest of its chat, or else its completion or first reference."""
+        if chat := self._whole_chat(row):
+            return chat[opening_length(chat) :]
+        reply = row.get(COMPLETION)
+        if isinstance(reply, str) and self.table.has_text_cells(index) and is_conversation(parse_cell(reply)):
+            reply = parse_cell(reply)
+        if is_conversation(reply):
+            return list(reply or ())
+        return [{"role": "assistant", "content": text} for text in (_texts(reply) or self._references(row))[:1]]
+
+    def _whole_chat(self, row: Row) -> list[Message] | None:
+        """A demonstration's messages, unless they are a few-shot prompt for a reply in another column."""
+        chat = _get(row, self._prompt_path) if self.imitated and self._prompt_path else None
+        if not (chat and is_conversation(chat)) or opening_length(chat) == len(chat) or row.get(COMPLETION):
+            return None
+        return None if role_of(chat[-1]) == "user" and self._references(row) else chat
+
+    def _references(self, row: Row) -> tuple[str, ...]:
+        return tuple(text for path in self._reference_paths for text in _texts(_get(row, path)))
 
     def _own_prompt(self, row: Row) -> Prompt:
         if self._options.prompt_template is not None:
@@ -130,7 +171,7 @@ class Samples:
             require(self._has_environment, f"{name!r} is empty or absent. Fill it, or remove the row.")
             return ""
         messages = clean_messages(value)
-        if self.recorded:
+        if self.recorded or self._whole_chat(row):
             messages = messages[: opening_length(value)]
         elif self._options.continue_final_message:
             return messages

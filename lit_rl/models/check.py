@@ -98,11 +98,11 @@ def logprob_gap(found: Tensor, expected: Tensor, most: float) -> str | None:
     return None if gap <= most else f"its log-probabilities were off by {gap:.2g} nats"
 
 
-def probe_episodes(model: Any, longer_by: int = 0) -> list[Episode]:
-    """Two short episodes of one prompt, which may be made longer, and one of another."""
+def probe_episodes(model: Any, longer_by: int = 0, others: Sequence[Any] = ()) -> list[Episode]:
+    """Two short episodes of one prompt, which may be made longer, and one of another. The `others` can read them too."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
     shared = 6 + max(0, min(longer_by, positions - 16))
-    vocabulary = len(unwrap(model).get_output_embeddings().weight)
+    vocabulary = min(len(unwrap(each).get_output_embeddings().weight) for each in (model, *others))
 
     def tokens(first: int, count: int) -> tuple[int, ...]:
         return tuple((first + 7 * place) % vocabulary for place in range(count))

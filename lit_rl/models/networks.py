@@ -1,6 +1,7 @@
 """The policy, the critic and the frozen models of one run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -129,13 +130,22 @@ class Networks(nn.Module):
         )
 
     def score_portably(self, episodes: Sequence[Episode], temperature: float) -> Any:
-        """The policy's log-probabilities and entropies, without fast paths, which only `fit` checks and compiles."""
-        self.policy.backend = Portable(self.backend.device)
+        """The policy's log-probabilities and entropies."""
+        with self.portably():
+            return self.policy(episodes, temperature, entropy=True, autocast=self.autocast)
+
+    @contextmanager
+    def portably(self) -> Iterator[None]:
+        """Score without gradients, and without fast paths, which only `fit` checks and compiles."""
+        networks = [*filter(None, (self.policy, self.critic, *self._copies))]
+        for network in networks:
+            network.backend = Portable(self.backend.device)
         try:
             with torch.inference_mode(False), torch.no_grad():
-                return self.policy(episodes, temperature, entropy=True, autocast=self.autocast)
+                yield
         finally:
-            self.policy.backend = self.backend
+            for network in networks:
+                network.backend = self.backend
 
     def close(self) -> None:
         """Leave the device and spare memory to others. Lightning moves the submodules off it."""

@@ -98,6 +98,10 @@ class ModelSource:
             return True
         return method(quantization_of(self.config)) == FOUR_BIT or bool(self._adapters_quantization(lora))
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(_find(*place, "tokenizer_config.json") for place in {(self.name, self.revision), self._base})
+
     def load_tokenizer(self, name: str | Path | None = None) -> Any:
         if name is not None and str(name) != self.name:
             return self._read(AutoTokenizer, str(name), None, "tokenizer")

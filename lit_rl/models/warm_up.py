@@ -19,7 +19,7 @@ def warm_up(networks: Networks, ranks: Ranks, temperature: float, entropy: bool,
         return
     unit, most = backend.length_unit, tolerance(policy, networks.autocast)
     # Where rows are padded anyway, long enough for attention to take some squares of its mask whole.
-    episodes = probe_episodes(policy, min(300, unit - 32))
+    episodes = probe_episodes(policy, min(300, unit - 32), [x.copy.model for x in networks.frozen.values() if x.copy])
     lengths = range(unit, backend.micro_batch_tokens + unit, unit) if unit > 1 else [1]
 
     def results(length: int) -> tuple[Tensor, Tensor]:

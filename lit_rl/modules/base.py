@@ -19,6 +19,8 @@ from lit_rl.checkpoints import hparams, tensors
 from lit_rl.checkpoints.contents import Contents
 from lit_rl.data import RecordedBatch
 from lit_rl.data.rows import observation_of
+from lit_rl.data.samples import Imitation
+from lit_rl.envs import Tools
 from lit_rl.errors import require
 from lit_rl.keys import Stream
 from lit_rl.losses import KL, Entropy, LossTerm, Policy
@@ -33,6 +35,7 @@ from lit_rl.modules.models import Models
 from lit_rl.modules.phases import Phases, explaining_memory
 from lit_rl.modules.rates import Rates, build_optimizer
 from lit_rl.modules.run import Run
+from lit_rl.modules.scoring import counted
 from lit_rl.modules.settings import Arguments, Settings
 from lit_rl.modules.signature import constructor, forwarded
 from lit_rl.modules.source import RolloutSource
@@ -95,7 +98,8 @@ class RLModule(LightningModule):
             self.collecting = True
             collection = run.source.rollout(step, batch, run.scoring.rewards["train"], self.trainer, phase)
             self.collecting = False
-            rollout = Rollout.from_episodes(collection.episodes, self.device, run.scoring.weights)
+            episodes = collection.episodes
+            rollout = Rollout.from_episodes(episodes, self.device, run.scoring.weights, counted(episodes, settings))
             with phase("score"):
                 rollout, head_start = score(rollout, networks, settings, terms, run.learner.split)
                 rollout = assign_credit(rollout, settings, statistics.entropy_threshold)
@@ -182,6 +186,17 @@ class RLModule(LightningModule):
     def max_prompt_tokens(self) -> int | None:
         """The longest prompt that leaves room for a whole turn."""
         return self._models.prompt_limit[0]
+
+    @property
+    def _taught(self) -> bool:
+        """Whether a term trains without a reward."""
+        return bool(self._settings.teaching)
+
+    @property
+    def _imitation(self) -> Imitation | None:
+        tools = self.environment.schemas if isinstance(self.environment, Tools) else None
+        plays = bool(self.rewards.terms or self.val_metrics.terms or self.has_environment)
+        return Imitation(tools, plays) if self._settings.imitates else None
 
     @property
     def _prompt_limit_cause(self) -> str | None:

@@ -68,6 +68,9 @@ def check_models(models: Models, settings: Settings, tokenizer: Any, trainer: An
             other.config.get_text_config().vocab_size >= tokens and other.config.is_encoder_decoder == seq2seq,
             f"The {other.role} '{other.name}' can't read the policy's tokens. Use one of the same family.",
         )
+    for frozen in models.copies.values():
+        if frozen.name != models.policy.name and frozen.has_tokenizer:
+            _check_tokenizer(frozen, tokenizer)
     for source in (models.policy, *models.others):
         lora = settings.lora if source in (models.policy, models.critic) else None
         require(
@@ -76,6 +79,19 @@ def check_models(models: Models, settings: Settings, tokenizer: Any, trainer: An
             "whole on each device. Use DDP: -c configs/ddp.yaml.",
         )
     require(not (models.reference and any(isinstance(each, RefreshReference) for each in trainer.callbacks)), STAYS)
+
+
+def _check_tokenizer(frozen: ModelSource, tokenizer: Any) -> None:
+    """Either may have more tokens at its end."""
+    ours, theirs = (
+        {i: token for token, i in each.get_vocab().items()} for each in (tokenizer, frozen.load_tokenizer())
+    )
+    if differing := [i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]]:
+        first = min(differing)
+        raise LitRLError(
+            f"The {frozen.role} '{frozen.name}' has another tokenizer than the policy: token {first} is "
+            f"{theirs[first]!r} in it, and {ours[first]!r} in the policy's. Use a model of the same family."
+        )
 
 
 def check_routers(policy: ModelSource, settings: Settings) -> bool:

@@ -1,6 +1,6 @@
 """What happens to a rollout before any update: the frozen passes, the entropy threshold, and the advantages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,10 +11,11 @@ from torch import Tensor
 from lit_rl.backends.portable import Portable
 from lit_rl.errors import require
 from lit_rl.functional import kl_penalty
-from lit_rl.losses import LossTerm
+from lit_rl.losses import LossTerm, MicroBatch
 from lit_rl.metrics import QuantileThreshold
 from lit_rl.models.network import Scores
 from lit_rl.models.networks import Networks
+from lit_rl.modules.loss import token_losses
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import Splitter, spread
 from lit_rl.ranks import Ranks
@@ -33,12 +34,10 @@ def score(
     """
     head_start: HeadStart = {}
     temperature, wanted = settings.sampling.temperature, {REFERENCE, *(name for term in terms for name in term.models)}
-    frozen: dict[str, Any] = {}
-    for name in filter(wanted.__contains__, networks.frozen):
-        with networks.frozen[name].scorer(rollout.mask.device, networks.autocast) as scorer:
-            frozen[name] = _score_all(partial(scorer, temperature=temperature), rollout, split)[0].logprobs
-    rollout = replace(rollout, ref_logprobs=frozen.get(REFERENCE), frozen_logprobs=frozen)
-    unknown = bool(rollout.entropy[rollout.mask].isnan().any())  # in recorded episodes, and in an engine's
+    rollout = _with_frozen(rollout, networks, wanted, temperature, split)
+    # Recorded episodes and an engine's lack entropies. Those of demonstrations would steer nothing.
+    demonstrated = settings.imitates and all(episode.score is None for episode in rollout.episodes)
+    unknown = not demonstrated and bool(rollout.entropy[rollout.mask].isnan().any())
     if unknown or needs_old_policy(networks, settings):
         keep = settings.minibatches == 1 and not networks.sharded  # where all ranks would have to agree to use it
         policy = partial(networks, temperature=temperature, entropy=unknown or needs_entropy(terms))
@@ -48,14 +47,21 @@ def score(
     return rollout, head_start
 
 
-def with_entropy(rollout: Rollout, networks: Networks, temperature: float, ranks: Ranks) -> Rollout:
-    """An evaluation's rollout, with the trainer's entropies if the sampler gave none."""
-    if not rollout.entropy[rollout.mask].isnan().any():
-        return rollout
+def score_held_out(
+    rollout: Rollout, networks: Networks, temperature: float, terms: Sequence[LossTerm], ranks: Ranks
+) -> tuple[Rollout, dict[str, list[float]]]:
+    """An evaluation's rollout, with the trainer's entropies if the sampler gave none, and the terms' token losses."""
+    if not terms and not rollout.entropy[rollout.mask].isnan().any():
+        return rollout, {}
     budget = min(networks.backend.micro_batch_tokens, Portable(networks.backend.device).micro_batch_tokens)
-    scorer = partial(networks.score_portably, temperature=temperature or 1.0)
-    entropy: Any = _score_all(scorer, rollout, Splitter(ranks, budget, networks.packed))[0].entropy
-    return replace(rollout, entropy=entropy)
+    split, wanted = Splitter(ranks, budget, networks.packed), {name for t in terms for name in (*t.models, *t.needs)}
+    with networks.portably():
+        rollout = _with_frozen(rollout, networks, wanted, temperature, split)
+        scores = _score_all(partial(networks, temperature=temperature, entropy=True), rollout, split)[0]._asdict()
+    given = {name: table for name, table in scores.items() if table is not None}
+    batch = MicroBatch(rollout, list(range(len(rollout.episodes))), rollout.mask, given)
+    losses = {term.name: token_losses(term, batch)[0][rollout.mask].tolist() for term in terms}
+    return replace(rollout, entropy=given["entropy"]), losses
 
 
 def needs_old_policy(networks: Networks, settings: Settings) -> bool:
@@ -86,13 +92,24 @@ def assign_credit(rollout: Rollout, settings: Settings, threshold: QuantileThres
         f"{type(settings.advantage).__name__} gave advantages of shape {tuple(advantages.shape)}. Give one for each "
         f"place in rollout.mask, {tuple(rollout.mask.shape)}.",
     )
-    threshold.update(rollout.entropy, rollout.mask)
+    known = rollout.mask & ~rollout.entropy.isnan()
+    threshold.update(rollout.entropy, known)
     return replace(
         rollout,
         advantages=advantages.where(rollout.mask, 0),
         returns=None if rollout.values is None else settings.advantage.value_targets(penalised),
-        entropy_threshold=threshold.compute().item() if rollout.mask.any() else None,
+        entropy_threshold=threshold.compute().item() if known.any() else None,
     )
+
+
+def _with_frozen(
+    rollout: Rollout, networks: Networks, wanted: Collection[str], temperature: float, split: Splitter
+) -> Rollout:
+    frozen: dict[str, Any] = {}
+    for name in filter(wanted.__contains__, networks.frozen):
+        with networks.frozen[name].scorer(rollout.mask.device, networks.autocast) as scorer:
+            frozen[name] = _score_all(partial(scorer, temperature=temperature), rollout, split)[0].logprobs
+    return replace(rollout, ref_logprobs=frozen.get(REFERENCE), frozen_logprobs=frozen)
 
 
 def _score_all(

@@ -8,9 +8,11 @@ from typing import Any
 from lightning import Trainer
 from torch import nn
 
+from lit_rl.data import RecordedBatch
 from lit_rl.keys import Stream
-from lit_rl.modules.credit import with_entropy
-from lit_rl.modules.scoring import Scoring
+from lit_rl.losses import Supervised
+from lit_rl.modules.credit import score_held_out
+from lit_rl.modules.scoring import Scoring, counted
 from lit_rl.modules.source import RolloutSource
 from lit_rl.modules.statistics import EvaluationStatistics
 from lit_rl.observation import Observation
@@ -51,7 +53,7 @@ class Evaluator:
             self._statistics[-1].reset()
         self._prompts, self._played, self._failed = Counter[int](), 0, Collection()
 
-    def play(self, batch: Observation, loader: int) -> Rollout:
+    def play(self, batch: Observation | RecordedBatch, loader: int) -> Rollout:
         settings, backend = self._source.settings, self._source.networks.backend
         # Keyed by a prompt's place in its whole set, so every evaluation draws alike whatever its batch size.
         draws = settings.val_sampling, settings.val_samples, (Stream.EVALUATION, 0), self._prompts[loader]
@@ -61,11 +63,18 @@ class Evaluator:
         self._prompts[loader] += len(batch)
         self._played += len(collection.episodes)
         self._failed.errors += collection.errors
-        rollout = Rollout.from_episodes(collection.episodes, backend.device)
-        if self._statistics:
-            rollout = with_entropy(rollout, self._source.networks, settings.val_sampling.temperature, collector.ranks)
+        rollout = Rollout.from_episodes(
+            collection.episodes, backend.device, None, counted(collection.episodes, settings)
+        )
+        if not self._statistics:
+            return rollout
+        terms = [t for t in settings.teaching if isinstance(batch, RecordedBatch) or not isinstance(t, Supervised)]
+        temperature = settings.val_sampling.temperature or 1.0
+        rollout, losses = score_held_out(rollout, self._source.networks, temperature, terms, collector.ranks)
         for statistics in (*self._statistics[:1], *self._statistics[1 + loader : 2 + loader]):
             statistics.update(rollout, collection)
+            for name, values in losses.items():
+                statistics.means.update(f"losses/{name}", values)
         return rollout
 
     def results(self) -> dict[str, float]:

@@ -68,6 +68,10 @@ def load_from_checkpoint(
     for role in ("critic", "reference"):
         if arguments.get(role) and not _at_hand(arguments[role], pinned, trust):
             lacking[role] = f"{arguments.pop(role)!r} can't be loaded"
+    for model in [model for term in arguments.get("losses") or () for model in getattr(term, "models", {}).values()]:
+        if not _at_hand(model, pinned, trust):
+            lacking["losses"] = f"{model!r} can't be loaded"
+            arguments.pop("losses", None)
     if "rewards" in lacking:
         arguments.pop("reward_weights", None)
     if cannot_train := lacking.keys() - EVALUATING - {"policy"}:  # and then the rest may not suit the defaults

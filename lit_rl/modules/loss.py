@@ -59,12 +59,7 @@ class UpdateLoss:
         laid_out = {name: spread(flat, self.rollout.mask[rows]).where(mask, 0) for name, flat in given.items()}
         batch = MicroBatch(self.rollout, rows, mask, laid_out)
         for term in self.terms:
-            result, name = term(batch), f"losses/{term.name}"
-            losses, others = result if isinstance(result, tuple) else (result, {})
-            require(
-                all(getattr(each, "shape", None) == mask.shape for each in (losses, *others.values())),
-                f"The loss term {term.name!r} must give tensors shaped like batch.mask, with a number for each token.",
-            )
+            (losses, others), name = token_losses(term, batch), f"losses/{term.name}"
             part = (weights * losses.where(mask, 0)).sum()
             loss, numbers[name] = loss + term.weight * part, part
             numbers |= {f"{name}/{key}": x.float().where(mask, 0).sum() / self._tokens for key, x in others.items()}
@@ -77,3 +72,14 @@ class UpdateLoss:
     @cached_property
     def _tokens(self) -> int:
         return int(self.mask[self.useful].sum())
+
+
+def token_losses(term: LossTerm, batch: MicroBatch) -> tuple[Tensor, Mapping[str, Tensor]]:
+    """The term's losses, and its other numbers."""
+    result = term(batch)
+    losses, others = result if isinstance(result, tuple) else (result, {})
+    require(
+        all(getattr(each, "shape", None) == batch.mask.shape for each in (losses, *others.values())),
+        f"The loss term {term.name!r} must give tensors shaped like batch.mask, with a number for each token.",
+    )
+    return losses, others

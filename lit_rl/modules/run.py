@@ -28,7 +28,14 @@ from lit_rl.samplers.protocol import RunInfo
 if TYPE_CHECKING:
     from lit_rl.modules.base import RLModule
 
-ON_THE_BAR = "train/reward", "train/kl", "val/reward", "test/reward"
+ON_THE_BAR = (
+    "train/reward",
+    "train/kl",
+    "val/reward",
+    "test/reward",
+    "train/losses/distillation",
+    "train/losses/supervised",
+)
 
 
 class Run:
@@ -104,9 +111,14 @@ class Run:
 
     def batch(self, given: Any) -> Any:
         """Rows from the user's own loader, tokenised. They are rank 0's, since each may shuffle in its own way."""
+        settings = self._module._settings
+        require(
+            isinstance(given, RecordedBatch) or not (settings.imitates and self._trainer.training),
+            "Supervised trains on demonstrations, which an RLDataModule reads. Give the Trainer one as `datamodule`.",
+        )
         if isinstance(given, Observation | RecordedBatch):
             return given
-        rows, settings = self.ranks.gather([] if self.ranks.rank else rows_of(given))[0], self._module._settings
+        rows = self.ranks.gather([] if self.ranks.rank else rows_of(given))[0]
         if self._trainer.training:
             checks.check_batch_size(len(rows), settings)
         return observation_of(rows, self._module, self._module.has_environment)

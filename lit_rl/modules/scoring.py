@@ -1,6 +1,6 @@
 """Which rewards score which source's episodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lit_rl.data import RLDataModule
@@ -9,6 +9,8 @@ from lit_rl.data.mixture import Name
 from lit_rl.errors import require
 from lit_rl.modules.settings import Settings
 from lit_rl.rewards import RewardSet
+from lit_rl.rollout.agent_play import AGENT
+from lit_rl.types import Episode
 
 SPLITS: dict[str, list[Stage]] = {
     "fit": ["train", "val"],
@@ -46,11 +48,16 @@ class Scoring:
                     functions.check_columns(columns, plays)
             for name, rewards in (found or ({None: usual} if split == SPLITS[stage][0] else {})).items():
                 require(
-                    predicting or rewards.terms or plays or recorded,
+                    predicting or rewards.terms or plays or recorded or settings.teaching,
                     f"Nothing gives a reward{f' to the source {name!r}' if name else ''}. Pass `rewards`, or an "
-                    "`environment`, or train on recorded episodes.",
+                    "`environment`, or train on recorded episodes, or put Distillation or Supervised in `losses`.",
                 )
             found.setdefault(None, RewardSet(None) if predicting and found else usual)
+        if stage == "fit" and settings.teaching and not recorded:
+            if settings.imitates:  # the rewards are for validation
+                self.rewards["train"] = {None: RewardSet(None)}
+            if settings.imitates or not (plays or self.weights):
+                settings.check_without_rewards()
         if stage == "fit" and not settings.advantage.uses_token_rewards:  # it weighs the rewards by their names
             for name, weight in self._weights():
                 require(
@@ -78,3 +85,16 @@ class Scoring:
 
     def _weights(self) -> Iterator[tuple[str, float]]:
         return ((name, term.weight) for each in self.rewards["train"].values() for name, term in each.terms.items())
+
+
+def counted(episodes: Sequence[Episode], settings: Settings) -> list[bool]:
+    """Which episodes count: the scored ones, and under a term that teaches, the groups that nothing means to reward.
+
+    An episode whose reward failed stays out, and so does an unscored one that would lower its group's baseline.
+    """
+    scored = {episode.group for episode in episodes if episode.score is not None}
+
+    def taught(episode: Episode) -> bool:
+        return episode.group not in scored and episode.error is None and episode.rewards.keys() <= {AGENT}
+
+    return [episode.score is not None or bool(settings.teaching and taught(episode)) for episode in episodes]

@@ -15,7 +15,7 @@ from lit_rl.aggregations import Aggregation, TokenMean
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import LitRLError, require
 from lit_rl.functional import KLKind, canonical_kl
-from lit_rl.losses import LossTerm
+from lit_rl.losses import LossTerm, Supervised
 from lit_rl.models.lora import LoRA, from_peft
 from lit_rl.objectives import Clipped, Objective
 from lit_rl.rewards import Rewards
@@ -45,7 +45,7 @@ class Arguments:
         advantage: Turns rewards into advantages. By default, GroupNormalized in GRPO and GAE in PPO.
         objective: Turns advantages into token losses. By default, Clipped.
         aggregation: Turns token losses into one. By default, TokenMean.
-        losses: More terms for the loss.
+        losses: More terms for the loss. With Distillation or Supervised among them, no reward is needed.
         kl_coef: The weight of the KL term. At 0 there is no reference model, unless a term or a metric needs one.
         reference: What KL is measured against, given like `policy`. By default, the policy as the run starts.
         kl_in: Whether the KL term is added to the loss or subtracted from each token's reward.
@@ -173,6 +173,26 @@ class Settings(Arguments):
         self._check_algorithm()
         self.check_sampler()
 
+    @property
+    def teaching(self) -> list[LossTerm]:
+        """The terms that train without a reward."""
+        return [term for term in self.losses if term.teaches and term.weight]
+
+    @property
+    def imitates(self) -> bool:
+        return any(isinstance(term, Supervised) for term in self.teaching)
+
+    def check_without_rewards(self) -> None:
+        require(
+            not self.advantage.needs_values,
+            "Nothing rewards the training episodes, so a critic has nothing to predict. Use GRPO instead of PPO.",
+        )
+        require(
+            not self.spare_prompts and not (self.kl_coef and self.kl_in == "reward"),
+            "Nothing rewards the training episodes, and spare_prompts and kl_in='reward' both act through rewards. "
+            "Set spare_prompts to 0, and kl_in to 'loss'.",
+        )
+
     def check_credit(self, several_turns: bool) -> None:
         credit = self.advantage.credit
         require(
@@ -255,7 +275,7 @@ class Settings(Arguments):
             f"{_name(self.advantage)} would not see a KL penalty in the reward. Set kl_in='loss'.",
         )
         require(
-            self.group_size > 1 or not self.advantage.needs_groups,
+            self.group_size > 1 or not self.advantage.needs_groups or self.imitates or self._taught_alone,
             f"{_name(self.advantage)} compares a prompt's episodes, so a group of 1 learns nothing. Set group_size "
             "to 2 or more.",
         )
@@ -264,6 +284,10 @@ class Settings(Arguments):
             "spare_prompts replace groups of equal rewards, and a group of 1 always is one. Raise group_size.",
         )
         self.check_credit(several_turns=False)
+
+    @property
+    def _taught_alone(self) -> bool:
+        return bool(self.teaching) and not self.rewards
 
 
 def _as(kind: type, name: str, given: Any) -> Any:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import compress
 from math import isnan, nan
 from typing import Any
 
@@ -48,10 +49,11 @@ class Statistics(nn.Module):
                 metric.reset()
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
-        inputs, scored = _inputs(rollout), [each for each in rollout.episodes if each.total_reward is not None]
+        inputs, counts = _inputs(rollout), rollout.scored.tolist()
+        scored = list(compress(rollout.episodes, counts))
         self.reward.update(inputs["scores"], rollout.group_ids)
         self.entropy.update(rollout.entropy, rollout.mask & ~rollout.entropy.isnan())
-        self.means.update("unscored", [episode.total_reward is None for episode in rollout.episodes])
+        self.means.update("unscored", [not each for each in counts])
         for name in dict.fromkeys(name for episode in scored for name in episode.rewards):
             self.means.update(f"rewards/{name}", [x for each in scored if (x := each.rewards.get(name)) is not None])
         self.means.update("completion_length", [len(episode.action_ids) for episode in scored])
@@ -131,7 +133,8 @@ class TrainingStatistics(Statistics):
             self.logprob_gap.update(old, sampled, mask & ~old.isnan() & ~sampled.isnan())
         if rollout.ref_logprobs is not None:
             self.kl.update(_logprobs(rollout), rollout.ref_logprobs, mask)
-        if mask.any() and len(rollout.group_ids.unique()) < len(rollout.episodes):
+        rewarded = any(episode.score is not None for episode in rollout.episodes)
+        if rewarded and len(rollout.group_ids.unique()) < len(rollout.episodes):
             self.means.update("equal_groups", equal_groups(rollout, self._settings.advantage.credit).tolist())
         if mask.any() and rollout.values is not None and rollout.returns is not None:
             self.means.update("explained_variance", [explained_variance(rollout.values, rollout.returns, mask).item()])

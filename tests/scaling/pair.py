@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM
 from lit_rl import PPO, LitRLError, LoRA
 from lit_rl.backends.portable import Portable
 from lit_rl.checkpoints import find_last_checkpoint, tensors
+from lit_rl.losses import Distillation
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
 from lit_rl.samplers import VLLM, VLLMServer
@@ -63,11 +64,12 @@ def shares_held(folder, **trainer):
             map(torch.numel, tensors)
         )
 
-    module = make_module(PPO, critic=tiny(seed=1))
+    module = make_module(PPO, critic=tiny(seed=1), losses=[Distillation(tiny(seed=2))])
     fit(module, max_steps=1, **trainer)
     networks = module.networks
     with networks.reference.scorer(module.device, None) as reference:
         held = {"policy": networks.policy, "critic": networks.critic, "reference": reference}
+    held["teacher"] = networks.frozen["teacher"].copy
     shares = {name: share(network.parameters()) for name, network in held.items()}
     return shares | {"optimizer": share(state["exp_avg"] for state in module.trainer.optimizers[0].state.values())}
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
 from lit_rl.envs import Agent
-from lit_rl.losses import RouterBalance
+from lit_rl.losses import Distillation, RouterBalance, Supervised
 from tests import families
 from tests.agent.parts import rewriting
 from tests.data.test_mixtures import mixture
@@ -142,6 +142,17 @@ def own_parts():
     return module, DataLoader(PROMPTS, batch_size=3)
 
 
+def distilled():
+    """No reward, and a teacher in validation too."""
+    module = make_module(losses=[Distillation(tiny("gpt2", seed=1))], rewards=None, group_size=1, kl_coef=0)
+    return module, make_data(validate=True)
+
+
+def supervised():
+    rows = [{"prompt": prompt, "completion": prompt[::-1]} for prompt in PROMPTS]
+    return make_module(losses=[Supervised()], rewards=None), make_data(train=rows, val=rows)
+
+
 def preset(name):
     """The file's choice of algorithm, on a tiny model."""
     base = {"model": {"init_args": {"sampling": {"max_new_tokens": 5}}}}
@@ -156,6 +167,6 @@ def preset(name):
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
 SLOW = [multi_turn_ppo, agent, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed]
-SLOW += [routed, shared_keys, sinks, hybrid]
+SLOW += [routed, shared_keys, sinks, hybrid, distilled, supervised]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded, own_parts, sources]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}

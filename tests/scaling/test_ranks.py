@@ -75,7 +75,8 @@ def test_validation_counts_each_example_once(pair, strategy):
 @pytest.mark.parametrize(("strategy", "share"), [("ddp", 1.0), ("fsdp2", 0.5)])
 def test_what_each_rank_holds(pair, strategy, share):
     for shares in pair("shares_held").results("shares_held", strategy):
-        assert shares == pytest.approx(dict.fromkeys(["policy", "critic", "reference", "optimizer"], share), abs=0.01)
+        held = "policy", "critic", "reference", "teacher", "optimizer"
+        assert shares == pytest.approx(dict.fromkeys(held, share), abs=0.01)
 
 
 @either_strategy
