@@ -99,7 +99,7 @@ def logprob_gap(found: Tensor, expected: Tensor, most: float) -> str | None:
 
 
 def probe_episodes(model: Any, longer_by: int = 0, others: Sequence[Any] = ()) -> list[Episode]:
-    """Two short episodes of one prompt, which may be made longer, and one of another. The `others` can read them too."""
+    """Two short episodes of one prompt, which may be made longer, and one of another. `others` can read them too."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
     shared = 6 + max(0, min(longer_by, positions - 16))
     vocabulary = min(len(unwrap(each).get_output_embeddings().weight) for each in (model, *others))
