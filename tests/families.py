@@ -56,6 +56,12 @@ FAMILIES = {
     "Qwen3.5-MoE": Family(
         "qwen3_5_moe_text", QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 16}, "qwen3_5_moe", QWEN3_5_TOWER
     ),
+    "Qwen3-VL": Family(
+        "qwen3_vl_text",
+        HEADS | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+        "qwen3_vl",
+        {"vision_config": QWEN3_5_TOWER["vision_config"] | {"deepstack_visual_indexes": [0]}},
+    ),
     "Gemma 2": Family("gemma2", tiny.FAMILIES["gemma2"]),
     "Gemma 3": Family(
         "gemma3_text",
@@ -113,11 +119,19 @@ FAMILIES = {
         | {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
         | {"n_group": 2, "topk_group": 1},
     ),
+    "GLM-4.5": Family("glm4_moe", HEADS | EXPERTS | {"first_k_dense_replace": 1, "n_routed_experts": 4}),
     "Phi-3 and Phi-4": Family("phi3", {"original_max_position_embeddings": 512, "partial_rotary_factor": 0.5}),
     "OLMo 2": Family("olmo2"),
     "OLMo 3": Family("olmo3", WINDOW),
     "Granite": Family("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.2, "embedding_multiplier": 3.0}),
     "LFM2": Family("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "Nemotron-H": Family(
+        "nemotron_h",
+        HEADS
+        | {"num_hidden_layers": 4, "layers_block_type": ["mamba", "moe", "attention", "mlp"]}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8}
+        | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    ),
 }
 
 

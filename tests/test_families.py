@@ -15,7 +15,7 @@ from tests import families
 from tests.models.naive import assert_same_gradient, gradients, naive_scores
 from tests.models.trained import LAST, SAVING
 from tests.modules.runs import Run
-from tests.scaling.runs import TOKENIZER, Echo, fit, make_data, make_module, tiny
+from tests.scaling.runs import TOKENIZER, Echo, fit, logits, make_data, make_module, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:.*slow:lit_rl.LitRLWarning")  # a fallback gives right results too
 
@@ -87,6 +87,24 @@ def test_a_family(on_backend, said, name, weights, backend):
         if lora:
             export(LAST, "adapter", adapter=True)
             assert_close(logprobs(PeftModel.from_pretrained(load(folder), "adapter"), episodes), trained)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:bitsandbytes packs only")
+@pytest.mark.parametrize("lora", [None, LoRA(2, base_dtype="nf4")], ids=["all", "QLoRA"])
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_family_trains_resumes_and_exports_in_bf16(name, lora):
+    families.make_model(name, TOKENIZER).bfloat16().save_pretrained("model")
+    for steps, checkpoint in [(1, None), (2, LAST)]:
+        module = make_module(policy="model", lora=lora, environment=Echo, activation_checkpointing=True, lr=1e-2)
+        record = fit(module, max_steps=steps, ckpt_path=checkpoint, precision="bf16-mixed", **SAVING)
+    trained = {name for name, weight in module.named_parameters() if weight.requires_grad}
+    assert set(record.gradients[0]) == trained  # or DDP would wait for the others
+    assert record.metrics[0]["train/logprob_gap"] < 0.03
+    export(LAST, "whole")
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = logits(module.networks.policy.model)
+    assert (logits(families.FAMILIES[name].auto.from_pretrained("whole")) - expected).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize(

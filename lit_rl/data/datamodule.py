@@ -234,7 +234,9 @@ class RLDataModule(LightningDataModule):
     def _current_settings(self) -> _Settings:
         if isinstance(self.tokenizer, str):
             try:
-                self.tokenizer = AutoTokenizer.from_pretrained(self.tokenizer, trust_remote_code=False)
+                self.tokenizer = AutoTokenizer.from_pretrained(
+                    self.tokenizer, trust_remote_code=False, mistral_format=False
+                )
             except (OSError, ValueError) as error:
                 raise LitRLError(f"The tokenizer {self.tokenizer!r} can't be loaded: {error}") from error
         policy = self._policy

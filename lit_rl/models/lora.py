@@ -79,6 +79,12 @@ def expert_weights(model: nn.Module) -> list[str]:
     return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
 
 
+def bypassed_layers(model: nn.Module) -> list[str]:
+    """The linear layers whose weights Mamba's scan reads without calling them. They can't be adapted or packed."""
+    mixers = ((name, part) for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D"))
+    return [f"{name}.{layer}" for name, mixer in mixers for layer in ("dt_proj", "out_proj") if hasattr(mixer, layer)]
+
+
 def add_adapter(model: Any, lora: LoRA, towers: Collection[str], as_released: bool, revision: str | None) -> Any:
     """`as_released` leaves it to peft what the names reach, as the first release did."""
     peft = import_extra("peft", "lora")
@@ -103,9 +109,8 @@ def add_adapter(model: Any, lora: LoRA, towers: Collection[str], as_released: bo
         try:
             return peft.get_peft_model(model, config, revision=revision)
         except ValueError as error:
-            raise LitRLError(
-                f"LoRA can't adapt {config.target_modules}. Change lora.target_modules. ({error})"
-            ) from None
+            asked = lora.config.target_modules if isinstance(lora, _PeftLoRA) else lora.target_modules
+            raise LitRLError(f"LoRA can't adapt {asked}. Change lora.target_modules. ({error})") from None
 
 
 def _target_all(config: Any, model: Any, towers: Collection[str]) -> None:
@@ -119,7 +124,7 @@ def _target_all(config: Any, model: Any, towers: Collection[str]) -> None:
         and layer is not model.get_output_embeddings()
         and not name.startswith(in_towers)
         and not (experts and ROUTERS.intersection(name.split(".")))
-    }
+    }.difference(bypassed_layers(model))
     if experts:
         config.target_parameters = sorted({".".join(name.split(".")[-2:]) for name in experts})
         # Two matrices in one get the rank of both. peft would give it to some families' as it loads the adapter.

@@ -13,18 +13,14 @@ from lit_rl.errors import import_extra
 from lit_rl.models import quantization
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.precision import cast_weights
-from lit_rl.models.vocabulary import kept_embeddings
+from lit_rl.models.vocabulary import end_tokens, kept_embeddings
 
 
 def publish(model: Any, tokenizer: Any, folder: Path, adapter: bool, dtype: torch.dtype) -> None:
     """Write the weights and their configs. It uses the model up, which must have its towers."""
-    inner = unwrap(model)
-    generation = deepcopy(inner.generation_config)
-    usual = _listed(generation.eos_token_id)
-    own = getattr(inner.config.get_text_config(), "eos_token_id", None)
-    in_training = {*ChatFormat(tokenizer).turn_end_ids, *_listed(own)}
-    if more := sorted(in_training.difference(usual)):
-        generation.eos_token_id = usual + more
+    generation = deepcopy(unwrap(model).generation_config)
+    ends = list(dict.fromkeys([*end_tokens(unwrap(model)), *sorted(ChatFormat(tokenizer).turn_end_ids)]))
+    generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     if adapter:
         model.save_pretrained(folder, save_embedding_layers=bool(kept_embeddings(model)))
         if quantization.is_quantized(model):
@@ -34,10 +30,6 @@ def publish(model: Any, tokenizer: Any, folder: Path, adapter: bool, dtype: torc
         cast_weights(model, dtype)
         (_merged(model) if is_adapted(model) else model).save_pretrained(folder)
     generation.to_json_file(folder / "generation_config.json")
-
-
-def _listed(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def _merged(model: Any) -> Any:

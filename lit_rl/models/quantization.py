@@ -9,9 +9,10 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import AutoQuantizationConfig
 from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from lit_rl.errors import import_extra, require, warn
-from lit_rl.models.lora import expert_weights, read_settings
+from lit_rl.models.lora import bypassed_layers, expert_weights, read_settings
 from lit_rl.models.towers import find_towers
 
 Quantization = dict[str, Any]  # as in a model's config.json
@@ -41,7 +42,7 @@ def is_quantized(model: Any) -> bool:
 
 def nf4(outline: Any) -> Quantization:
     """QLoRA's settings. The head and the towers of this model, which needs no weights, stay as they are."""
-    skipped = sorted({*get_keys_to_not_convert(outline), *find_towers(outline)})
+    skipped = sorted({*get_keys_to_not_convert(outline), *find_towers(outline), *bypassed_layers(outline)})
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": skipped}
     return BitsAndBytesConfig(load_in_4bit=True, **settings).to_dict()
 
@@ -80,7 +81,7 @@ def imitate(outline: Any, quantization: Quantization) -> None:
     """Give the linear layers of a model without weights the size that they would have."""
     skipped = quantization.get("llm_int8_skip_modules") or get_keys_to_not_convert(outline)
     for name, layer in outline.named_modules():
-        if type(layer) is nn.Linear and not any(f".{part}." in f".{name}." for part in skipped):
+        if type(layer) is nn.Linear and should_convert_module(name, skipped):
             layer.weight = nn.Parameter(layer.weight.new_empty(layer.weight.numel() // 2, 1, dtype=torch.uint8), False)
 
 

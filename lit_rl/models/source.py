@@ -58,7 +58,7 @@ class ModelSource:
         )
         packing = method(quantization_of(config))
         require(
-            packing in (None, FOUR_BIT, *UNPACKED * named),
+            packing in (None, FOUR_BIT) or (named and packing in UNPACKED),
             f"The {self.role} '{self.name}' is quantised with {packing}, which can't be trained. Name an unquantised "
             "model. To hold it in 4 bits, set lora.base_dtype to nf4.",
         )
@@ -104,11 +104,13 @@ class ModelSource:
 
     def load_tokenizer(self, name: str | Path | None = None) -> Any:
         if name is not None and str(name) != self.name:
-            return self._read(AutoTokenizer, str(name), None, "tokenizer")
-        require(self.name, f"The {self.role} object names no tokenizer. Pass one as `tokenizer`.")
-        own = self.name, self.revision
-        has_own = not self._adapter or _find(*own, "tokenizer_config.json")
-        return self._read(AutoTokenizer, *own if has_own else self._base, "tokenizer")
+            place: tuple[str, str | None] = str(name), None
+        else:
+            require(self.name, f"The {self.role} object names no tokenizer. Pass one as `tokenizer`.")
+            own = self.name, self.revision
+            place = own if not self._adapter or _find(*own, "tokenizer_config.json") else self._base
+        # Where mistral-common is installed, as it is with vLLM, Mistral's tokenizers would come without a template.
+        return self._read(AutoTokenizer, *place, "tokenizer", mistral_format=False)
 
     def load(self, lora: LoRA | None = None, autocast: torch.dtype | None = None) -> Any:
         """The model without its towers, with fp32 weights wherever it trains. A model object is changed in place."""
@@ -167,23 +169,11 @@ class ModelSource:
         return model
 
     def _load(self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[..., Any]) -> Any:
-        model, narrow, asked = self.given, None, lora.base_dtype if lora else None
-        if isinstance(model, str):
-            auto, published, packing = self._auto_class, self.config.dtype, self._adapters_quantization(lora)
-            if asked == "nf4" and not packing:
-                packing = quantization.nf4(self._empty(auto, torch.float32, None))
-            if asked in (None, "nf4") and (lora or self._adapter) and autocast == published:
-                narrow = autocast
-            # Packed from its published type, a base is the same at any precision.
-            dtype = (narrow or self.is_quantized(lora)) and published
-            model = make(auto, torch.bfloat16 if asked == "bfloat16" else dtype or torch.float32, packing)
-            if not narrow and asked != "bfloat16":
-                widen(model)
-            if self._adapter:
-                model = self._with_adapter(model, self._adapter)
-        else:
-            self._prepare_object(asked)
-        model = _uncompiled(model)
+        named, asked = isinstance(self.given, str), lora.base_dtype if lora else None
+        # A frozen base that was published in autocast's type may stay in it.
+        may_stay = named and (lora or self._adapter) and asked in (None, "nf4")
+        narrow = autocast if may_stay and autocast == self.config.dtype else None
+        model = _uncompiled(self._by_name(lora, bool(narrow), make) if named else self._as_object(asked))
         require(
             not (is_adapted(model) and model.active_peft_config.is_prompt_learning),
             f"The {self.role}'s adapter learns a prompt, which is not supported. Use a LoRA adapter.",
@@ -203,14 +193,27 @@ class ModelSource:
             model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
         return without_towers(model.eval())
 
-    def _with_adapter(self, model: Any, adapter: SavedAdapter) -> Any:
-        if size := adapter.vocabulary(model):
+    def _by_name(self, lora: LoRA | None, narrow: bool, make: Callable[..., Any]) -> Any:
+        """With its trained adapter, if it has one."""
+        auto, asked, packing = self._auto_class, lora and lora.base_dtype, self._adapters_quantization(lora)
+        if asked == "nf4" and not packing:
+            packing = quantization.nf4(self._empty(auto, torch.float32, None))
+        if asked == "bfloat16":
+            model = make(auto, torch.bfloat16, packing)
+        else:
+            as_published = narrow or self.is_quantized(lora)  # packed from that type, it is the same at any precision
+            model = make(auto, (as_published and self.config.dtype) or torch.float32, packing)
+            if not narrow:
+                widen(model)
+        if not self._adapter:
+            return model
+        if size := self._adapter.vocabulary(model):
             resize(model, size)
             if not self.as_released:
                 keep_embeddings(model)
-        return adapter.apply(model, strict=not self.as_released)
+        return self._adapter.apply(model, strict=not self.as_released)
 
-    def _prepare_object(self, base_dtype: str | None) -> None:
+    def _as_object(self, base_dtype: str | None) -> Any:
         model = self.given
         if method(quantization_of(self.config)):
             quantization.adopt(model)
@@ -227,6 +230,7 @@ class ModelSource:
             base = read_settings(file)
             if (base.get("text_config") or base).get("vocab_size", vocabulary(model)) != vocabulary(model):
                 keep_embeddings(model)
+        return model
 
     @property
     def _auto_class(self) -> Any:

@@ -1,4 +1,4 @@
-"""Tokens that were added to a tokenizer, and embeddings that were resized for them."""
+"""A model's tokens: those that end a turn, and those that were added, for which its embeddings were resized."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +12,14 @@ from lit_rl.models.lora import unwrap
 
 def vocabulary(model: Any) -> int:
     return model.config.get_text_config().vocab_size
+
+
+def end_tokens(model: Any) -> list[int]:
+    """Those that its configs name, the generation config's first. Its chat template may have others."""
+    named = (
+        getattr(config, "eos_token_id", None) for config in (model.generation_config, model.config.get_text_config())
+    )
+    return [token for ids in named for token in ([ids] if isinstance(ids, int) else ids or ())]
 
 
 def require_known(model: Any, ids: Iterable[int]) -> None:

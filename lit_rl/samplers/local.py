@@ -7,13 +7,13 @@ import torch
 
 from lit_rl.keys import Key
 from lit_rl.models.policy_copy import PolicyCopy
-from lit_rl.models.vocabulary import require_known
+from lit_rl.models.vocabulary import end_tokens, require_known
 from lit_rl.samplers.batching import Batcher
 from lit_rl.samplers.check import check_decoding
 from lit_rl.samplers.hybrid import tuned_decoder
 from lit_rl.samplers.plain import PlainDecoder
 from lit_rl.samplers.protocol import Progress, Request, Sampler
-from lit_rl.samplers.turn import Turn, end_tokens
+from lit_rl.samplers.turn import Turn
 
 
 class LocalSampler(Sampler):
@@ -29,7 +29,6 @@ class LocalSampler(Sampler):
         self._policy, self._version, self._batcher = policy, version, None  # the old weights made its keys and values
         policy.backend.end_phase()
         policy.refresh()
-        self._end_tokens = end_tokens(policy.model)
 
     def submit(self, request: Request) -> None:
         with self._decoding() as policy:
@@ -38,7 +37,7 @@ class LocalSampler(Sampler):
             if self._batcher is None:
                 decoder = tuned_decoder(policy) if policy.tuned else PlainDecoder(policy)
                 self._batcher = Batcher(decoder, policy.backend.steps_between_reads)
-        self._batcher.submit(Turn(request, request.chat.turn_end_ids | self._end_tokens))
+        self._batcher.submit(Turn(request, request.chat.turn_end_ids.union(end_tokens(policy.model))))
 
     def poll(self) -> Progress:
         if self._batcher is None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence, Set
 from functools import cached_property
 from math import isnan
-from typing import Any
 
 import numpy as np
 
@@ -76,12 +75,3 @@ class Turn:
             if any(stop in tail for stop in stops):
                 return StopReason.STOP_STRING
         return None
-
-
-def end_tokens(model: Any) -> set[int]:
-    """Those that the model's configs name, beside its template's."""
-    ends: set[int] = set()
-    for config in (model.config.get_text_config(), model.generation_config):
-        ids = getattr(config, "eos_token_id", None)
-        ends.update([ids] if isinstance(ids, int) else ids or ())
-    return ends

@@ -53,6 +53,16 @@ def test_the_default_reaches_the_experts_and_leaves_routers_alone(family):
         )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("base_dtype", [None, "nf4"])
+def test_the_default_skips_the_layers_that_mamba_does_not_call(base_dtype):
+    base = save_model("base", "jamba", TOKENIZER, attn_layer_period=2, attn_layer_offset=1, num_experts=4)
+    module = make_module(policy=base, lora=LoRA(2, base_dtype=base_dtype))
+    (gradients,) = fit(module, max_steps=1).gradients
+    assert set(gradients) == {name for name, weight in module.named_parameters() if weight.requires_grad}
+    assert any("mamba.in_proj" in name for name in gradients)
+
+
 @pytest.mark.parametrize(
     ("family", "targets"),
     [

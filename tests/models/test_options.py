@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.models.auto import tokenization_auto
 
 from lit_rl import GRPO, LitRLError, LitRLWarning, LoRA, Sampling
 from lit_rl.callbacks import RefreshReference
@@ -129,6 +130,16 @@ def test_a_reference_loads_only_once_something_needs_it_and_is_never_refreshed()
     assert_logits(module.networks.reference.copy.model, logits(tiny(seed=3)))
     with pytest.raises(LitRLError, match="can't be refreshed"):
         fit(module, None, RefreshReference(5))
+
+
+def test_mistrals_tokenizer_keeps_its_template_where_mistral_common_is_installed(monkeypatch):
+    """There transformers prefers a folder's tekken.json, unless it is told not to."""
+    asked = []
+    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral3", "MistralCommonBackend")
+    monkeypatch.setattr(tokenization_auto, "_use_mistral_format", lambda *_, **x: asked.append(x["mistral_format"]))
+    module = make_module(policy=families.save_model("base", "Mistral 3", TOKENIZER), tokenizer=None)
+    assert module.tokenizer.chat_template == CHATML
+    assert set(asked) == {False}
 
 
 def test_an_export_stops_where_training_did():

@@ -12,9 +12,10 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.keys import generator
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.vocabulary import end_tokens
 from lit_rl.samplers.engines.check import check_engine
 from lit_rl.samplers.protocol import Completion, Progress, Request, RunInfo, Sampler
-from lit_rl.samplers.turn import Turn, end_tokens
+from lit_rl.samplers.turn import Turn
 
 NOT_FINITE = -9999.0  # how the server writes such a log-probability
 MOST_EMPTY_REPLIES = 32  # in a row, for one turn
@@ -77,7 +78,7 @@ class Engine(Sampler):
             "vLLM runs no encoder-decoder language models. Leave `sampler` at its default.",
         )
         name = run.ranks.gather(f"lit_rl-{'adapter' if is_adapted(run.model) else 'model'}-{uuid4().hex[:12]}")[0]
-        self._link, self._open = Link(run, Label(name, 0, 0), end_tokens(unwrap(run.model))), 0
+        self._link, self._open = Link(run, Label(name, 0, 0), set(end_tokens(unwrap(run.model)))), 0
 
     @torch.inference_mode(False)
     @torch.no_grad()
