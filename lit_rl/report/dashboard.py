@@ -1,15 +1,25 @@
 """The logged metrics, grouped by meaning, for TensorBoard and the report alike."""
 
+SET = "(?!rewards/|reward_failures/|metrics/|losses/)[^/]+"  # the name of a source, or of a validation set
+
 # section -> chart -> regular expressions, each of which matches a whole metric name
 CHARTS = {
     "Reward": {
         "Reward": ["train/reward", "val/reward"],
         "Reward by function": ["train/rewards/.+", "val/rewards/.+"],
-        "Reward by data set": ["(train|val)/(?!rewards/|reward_failures/|metrics/|losses/)[^/]+/reward"],
         "Pass@k": [r"val/pass_at_\d+"],
         "Your metrics": ["train/metrics/.+", "val/metrics/.+"],
         "Spread of reward": ["train/reward_std"],
         "Groups with equal rewards": ["train/equal_groups"],
+    },
+    "Sources and validation sets": {
+        "Reward by source": [f"train/{SET}/reward"],
+        "Reward by validation set": [f"val/{SET}/reward"],
+        "Pass@k by validation set": [rf"val/{SET}/pass_at_\d+"],
+        "Episodes by source": [f"train/{SET}/episodes"],
+        "Equal groups by source": [f"train/{SET}/equal_groups"],
+        "Length by source": [f"train/{SET}/completion_length"],
+        "Length by validation set": [f"val/{SET}/completion_length"],
     },
     "Policy": {
         "Entropy": ["train/entropy", "train/entropy_threshold", "val/entropy"],
@@ -17,7 +27,7 @@ CHARTS = {
         "KL coefficient": ["train/kl_coef"],
         "Completion length": ["train/completion_length", "val/completion_length"],
         "Cut off": ["train/truncated", "val/truncated"],
-        "Turns": ["train/turns"],
+        "Turns": ["train/turns", "val/turns"],
     },
     "Update": {
         "Loss": ["train/loss"],
@@ -26,7 +36,11 @@ CHARTS = {
         "Learning rate": ["train/lr"],
         "Clipped tokens": ["train/clip_fraction"],
         "KL of one step": ["train/policy_kl"],
+    },
+    "Sampler": {
         "Sampler against trainer": ["train/logprob_gap"],
+        "Staleness, in steps": ["train/staleness"],
+        "Corrected tokens": ["train/capped_tokens", "train/masked_tokens", "train/masked_sequences"],
     },
     "Critic": {
         "Value loss": ["train/value_loss"],

@@ -9,10 +9,11 @@ from pathlib import Path
 from string import Template
 
 from lit_rl.errors import LitRLError
-from lit_rl.report.dashboard import CHARTS
+from lit_rl.report.dashboard import CHARTS, SET
 from lit_rl.report.runs import read_runs
 
-SCRIPTS = ("elements.js", "charts.js", "episodes.js", "page.js")
+SCRIPTS = "elements.js", "tip.js", "charts.js", "curves.js", "transcript.js", "episodes.js", "time.js", "page.js"
+PREFIX = f"(train|val|test)/({SET}/)?"  # of a metric's name, before its statistic
 
 
 def write_report(runs: list[Path], output: Path | None = None) -> Path:
@@ -23,7 +24,7 @@ def write_report(runs: list[Path], output: Path | None = None) -> Path:
         output: The file to write. `None` is `report.html` in the first run's folder.
     """
     read = read_runs([Path(run) for run in runs])
-    data = json.dumps({"charts": CHARTS, "runs": [vars(run) for run in read]}, separators=(",", ":"))
+    data = json.dumps({"layout": CHARTS, "prefix": PREFIX, "runs": [vars(run) for run in read]}, separators=(",", ":"))
     script = "\n".join(map(_asset, SCRIPTS))
     page = Template(_asset("page.html")).substitute(
         title=html.escape(", ".join(run.name for run in read)),

@@ -13,14 +13,11 @@ import yaml
 from lit_rl import journal
 from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require
+from lit_rl.report.episodes import read_episodes
 
 METRICS = "metrics.csv"
 CONFIG = "config.yaml"
 EVENTS = "events.out.tfevents.*"
-
-# These keep the page small, however much was saved.
-MAX_STEPS = 12
-MAX_EPISODES = 16
 
 
 @dataclass(frozen=True)
@@ -32,14 +29,14 @@ class Run:
         settings: Its configuration, by dotted key, with credentials hidden.
         metrics: Each metric's (step, value) pairs, in order.
         findings: What `Health` found, or `None` if it didn't watch the run.
-        episodes: Saved episodes, from steps spread evenly over the run.
+        episodes: Some of the saved episodes, by step and group.
     """
 
     name: str
     settings: dict[str, str]
     metrics: dict[str, list[tuple[int, float]]]
     findings: list[dict[str, Any]] | None
-    episodes: list[dict[str, Any]]
+    episodes: dict[str, Any]
 
 
 def read_runs(folders: list[Path]) -> list[Run]:
@@ -56,7 +53,7 @@ def read_runs(folders: list[Path]) -> list[Run]:
             settings=_settings(path / CONFIG),
             metrics=_metrics(path),
             findings=list(journal.read(path / journal.HEALTH)) if (path / journal.HEALTH).exists() else None,
-            episodes=_episodes(path / journal.EPISODES),
+            episodes=read_episodes(path / journal.EPISODES),
         )
         for path in paths
     ]
@@ -118,15 +115,3 @@ def _events(folder: Path) -> Iterator[tuple[str, int, float]]:
 
     events = EventAccumulator(str(folder), size_guidance={SCALARS: 0}).Reload()
     return ((name, event.step, event.value) for name in events.Tags()[SCALARS] for event in events.Scalars(name))
-
-
-def _episodes(path: Path) -> list[dict[str, Any]]:
-    steps = sorted({record["step"] for record in journal.read(path)})
-    if len(steps) > MAX_STEPS:
-        steps = [steps[round(place * (len(steps) - 1) / (MAX_STEPS - 1))] for place in range(MAX_STEPS)]
-    kept: dict[int, list[dict[str, Any]]] = {step: [] for step in steps}
-    for record in journal.read(path):
-        if record["step"] in kept and len(kept[record["step"]]) < MAX_EPISODES:
-            # The page shows no data columns, and they can be large or private.
-            kept[record["step"]].append({key: value for key, value in record.items() if key != "metadata"})
-    return [record for records in kept.values() for record in records]

@@ -148,4 +148,5 @@ def test_two_processes_write_and_warn_once_under_the_callback_files(tmp_path):
     (run,) = read_runs([tmp_path / "run"])
     assert done.stdout.count("Health check 'equal_groups'") == 1
     assert [finding["check"] for finding in run.findings].count("equal_groups") == 1
-    assert [episode["step"] for episode in run.episodes] == [step for step in (1, 4, 8, 11) for _ in range(8)]
+    saved = journal.read(tmp_path / "run" / "episodes.jsonl")
+    assert [episode["step"] for episode in saved] == [step for step in (1, 4, 8, 11) for _ in range(8)]

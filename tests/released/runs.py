@@ -4,7 +4,8 @@ Commit d2d37a8 wrote the data, and it must never be made again by a later one. F
 
     PYTHONPATH=. python path/to/runs.py /tmp/lit-rl    # a neutral folder, as checkpoints name their model's
 
-Then copy `model`, `*.ckpt` and `*.json` here.
+Then copy `model`, `*.ckpt` and `*.json` here. `run` is the folder that its `lit-rl fit` wrote for `run/config.yaml`,
+less the checkpoints and TensorBoard's events.
 """
 
 import json

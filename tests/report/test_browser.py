@@ -1,95 +1,84 @@
-"""The report in headless Chromium."""
+"""The page as a whole, in headless Chromium."""
 
-import html
-import json
-import os
-import re
-import shutil
-import subprocess
+from pathlib import Path
 
 import pytest
+from lightning.pytorch.loggers import CSVLogger
 
-from lit_rl.report import write_report
-from tests.report.folders import MARKUP, make_run
+from lit_rl import GRPO, RLDataModule, Sampling
+from lit_rl.callbacks import EpisodeLog
+from tests.callbacks.replay import make_trainer
+from tests.report.folders import MARKUP, make_run, make_table
+from tests.report.pages import chart, figures, texts
+from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-FLAGS = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-FLAGS += ["--disable-component-update", "--disable-sync", "--allow-file-access-from-files", "--window-size=1400,900"]
-if hasattr(os, "geteuid") and os.geteuid() == 0:
-    FLAGS.append("--no-sandbox")  # Chromium won't start as root without it
-
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]
-
-# The report allows no script but its own, so the test's runs in a page that frames it.
-FRAME = """<!doctype html><meta charset="utf-8"><pre id="result"></pre><script>
-function inspect(page) {
-  const all = (selector) => [...page.querySelectorAll(selector)];
-  const texts = (selector) => all(selector).map((node) => node.textContent);
-  document.getElementById("result").textContent = JSON.stringify((() => { SCRIPT })());
-}
-</script><iframe src="report.html" width="1300" height="900" onload="inspect(this.contentDocument)"></iframe>"""
+pytestmark = pytest.mark.slow
 
 
-def browse(runs, folder, script):
-    """What `script` returns when run on the report."""
-    write_report(runs, folder / "report.html")
-    (folder / "frame.html").write_text(FRAME.replace("SCRIPT", script))
-    command = [CHROMIUM, *FLAGS, f"--user-data-dir={folder / 'profile'}", "--enable-logging=stderr", "--dump-dom"]
-    done = subprocess.run([*command, (folder / "frame.html").as_uri()], capture_output=True, text=True, timeout=120)
-    assert [line for line in done.stderr.splitlines() if ":CONSOLE" in line] == []
-    return json.loads(html.unescape(re.search(r'<pre id="result">(.*?)</pre>', done.stdout, re.S).group(1)))
+def test_two_runs_are_drawn_and_their_text_stays_text(browse, tmp_path):
+    page = browse(make_run(tmp_path / "a<i>", steps=30), make_run(tmp_path / "b", steps=1, lr=0.5))
+    chart(page, "Reward by function").locator(".area").hover()
+    assert "a<i> train/rewards/<b>" in page.inner_text("#tip")
+    assert page.title() == "a<i>, b · lit_rl"
+    assert page.locator("img, b b, h1 i, #tip i:not(.swatch)").count() == 0
+    assert page.locator("script").count() == 2
+    assert texts(page, "#curves h3") == ["Reward", "Entropy", "KL from the reference"]
+    assert page.locator("#curves polyline.line").count() == 6
+    assert texts(page, ".source") == ["source" + MARKUP] * 2
+    assert texts(page, ".prompt") == ["prompt" + MARKUP] * 2
+    assert texts(page, ".action")[0] == MARKUP + "turn reward 0.25"
+    assert texts(page, ".pane:first-child .reading") == [
+        "answer" + MARKUP,
+        'call<b> {"x":1}',
+        "invalid callit is empty",
+    ]
+    assert texts(page, ".pane:first-child .episode:nth-child(2) .above") == ["o"]
+    assert [finding[:20] for finding in texts(page, ".finding")] == ["Step 3, logprob_gap."]
+    assert texts(page, "#settings details[open] td") == ["model.lr", "1.0e-05", "0.5"]
 
 
-def test_two_runs_are_drawn_and_their_text_stays_text(tmp_path):
-    runs = [make_run(tmp_path / "a<i>", steps=30), make_run(tmp_path / "b", steps=1, lr=0.5)]
-    script = """
-        const paints = () => all(".pane:first-child .action .token:first-child").map((node) => node.style.background);
-        const lines = (node) => node.querySelectorAll("polyline.line").length;
-        const found = {
-          title: page.title,
-          strays: all("img, b b, h1 i").length + all("script").length - 2,
-          curves: all("#curves figure").map((node) => [node.firstChild.textContent, lines(node)]),
-          prompts: texts(".prompt"),
-          action: texts(".action")[0],
-          read: texts(".pane:first-child .reading"),
-          marked: texts(".pane:first-child .episode:nth-child(2) .above"),
-          findings: texts(".finding"),
-          time: texts("#time figcaption span")[0],
-          differing: texts("#settings details[open] td"),
-          steps: all(".pane select").map((node) => node.value),
-          disabled: texts("button:disabled"),
-          entropy: paints(),
-        };
-        all("button").at(-1).click();
-        found.advantage = paints();
-        const plot = all(".plot")[0];
-        plot.dispatchEvent(new PointerEvent("pointermove", { clientX: plot.getBoundingClientRect().right }));
-        found.readout = texts(".readout div")[0];
-        const picker = all("select[aria-label=Run]")[0];
-        picker.selectedIndex = 1;
-        picker.dispatchEvent(new Event("change"));
-        found.otherSteps = all(".pane select").map((node) => node.value);
-        return found;
-    """
-    found = browse(runs, tmp_path, script)
-    assert (found["title"], found["strays"]) == ("a<i>, b · lit_rl", 0)
-    assert found["curves"] == [["Reward", 2], ["Entropy", 2], ["KL from the reference", 2]]
-    assert found["prompts"] == ["prompt" + MARKUP] * 2
-    assert found["action"] == MARKUP + "turn reward 0.25"
-    assert found["read"] == ["answer" + MARKUP, 'call<b> {"x":1}', "invalid callit is empty"]
-    assert found["marked"] == ["o"]
-    assert [finding[:20] for finding in found["findings"]] == ["Step 3, logprob_gap."]
-    assert found["time"] == "sampling 3 s (75%)"
-    assert found["differing"] == ["model.lr", "1.0e-05", "0.5"]
-    assert (found["steps"], found["otherSteps"]) == (["step 1", "step 30"], ["step 1"])
-    assert found["disabled"] == ["KL"]
-    assert ["heat" in paint for paint in found["entropy"]] == [True] * 3
-    assert ["positive" in paint for paint in found["advantage"]] == [True, True, False]
-    assert found["readout"] == "7.5 a<i> train/reward, step 30"
+def test_nothing_is_wider_than_a_phone(browse, tmp_path):
+    long = "a_long_name" * 8
+    other = make_table(tmp_path / "b", {f"val/{long}/reward": [1, 2], "time/step": [1, 1]})
+    page = browse(make_run(tmp_path / long), other, phone=True)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_a_run_that_has_only_begun(tmp_path):
+def test_a_run_that_has_only_begun(browse, tmp_path):
     (tmp_path / "config.yaml").write_text("trainer: {max_steps: 5}")
-    figures, notes = browse([tmp_path], tmp_path, 'return [texts(".figure b"), texts("p.note")];')
-    assert figures[1:] == ["0 of 5", "not watched"]
-    assert notes[0] == "No metrics have been logged."
+    page = browse(tmp_path)
+    assert texts(page, ".figure b")[1:] == ["0 of 5", "not watched"]
+    assert texts(page, "p.note")[0] == "No metrics have been logged."
+    assert page.is_hidden("#zoom")
+
+
+def test_a_run_of_the_first_release(browse):
+    page = browse(Path(__file__).parents[1] / "released" / "run")
+    assert figures(page, "#runs")["steps"] == "3"
+    assert texts(page, "#curves h3") == ["Reward", "Entropy", "KL from the reference", "Completion length"]
+    assert (page.locator(".episode").count(), page.locator(".action").count()) == (8, 16)
+    assert list(figures(page, "#time")) == ["a step"]
+
+
+@pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+def test_a_real_runs_sources_and_validation_sets(browse, tmp_path):
+    def topic(prompts):
+        return [1.0 if prompt.startswith("a") else 3.0 for prompt in prompts]
+
+    tokenizer = make_tokenizer(FEW_CHARACTERS)
+    model = GRPO(
+        make_model("llama", tokenizer), rewards=topic, tokenizer=tokenizer, sampling=Sampling(max_new_tokens=3)
+    )
+    sets = {"one": [{"prompt": "ab"}, {"prompt": "ac"}], "three": [{"prompt": "de"}, {"prompt": "df"}]}
+    settings = {"logger": CSVLogger(tmp_path, name="", version=""), "limit_val_batches": 1.0, "val_check_interval": 1}
+    make_trainer([EpisodeLog(1, None)], 2, **settings).fit(model, RLDataModule(train=sets, val=sets, batch_size=2))
+
+    page = browse(tmp_path)
+    assert figures(page, ".sets") == {"val/one/reward": "1 → 1", "val/three/reward": "3 → 3"}
+    assert texts(chart(page, "Reward by source"), "figcaption span") == ["train/one/reward", "train/three/reward"]
+    assert texts(page, "#curves h3")[-2:] == ["Reward by source", "Reward by validation set"]
+    assert sorted(texts(page, ".pane:first-child .source")) == ["sourceone", "sourcethree"]
+    # What has no chart of its own shares one with the same statistic of the other sets.
+    errors = texts(chart(page, "reward_se"), "figcaption span")
+    assert errors == ["val/one/reward_se", "val/reward_se", "val/three/reward_se"]
+    assert list(figures(page, "#time"))[1:] == ["tokens a second", "while sampling", "peak memory"]

@@ -19,7 +19,8 @@ def test_tensorboard_reads_the_layout_and_each_chart_takes_only_its_metrics(tmp_
 
     assert charts_of("train/reward") == charts_of("val/reward") == ["Reward"]
     assert charts_of("train/rewards/correct") == ["Reward by function"]
-    assert charts_of("val/gsm8k/reward") == ["Reward by data set"]
+    assert charts_of("val/gsm8k/reward") == ["Reward by validation set"]
+    assert charts_of("train/gsm8k/reward") == ["Reward by source"]
     assert charts_of("train/rewards/reward") == ["Reward by function"]
     assert charts_of("train/kl_coef") == ["KL coefficient"]
     assert charts_of("val/pass_at_4_se") == []

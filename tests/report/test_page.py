@@ -3,11 +3,14 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lit_rl import LitRLError
+from lit_rl import LitRLError, journal
 from lit_rl.report import write_report
 from tests.callbacks.replay import make_episode, make_report, replay
 from tests.report.folders import MARKUP, make_run
@@ -31,11 +34,43 @@ def shown(*runs):
 def test_the_page_holds_the_run(run):
     (data,) = shown(run)
     assert data["metrics"]["train/reward"] == [[step, step / 4] for step in range(1, 31)]
+    first = data["episodes"]["steps"][0]["groups"][0]["episodes"][0]
+    assert "metadata" not in first
     assert "mine" not in data["metrics"]  # NaN is not JSON
-    assert data["settings"]["model.policy"] == data["episodes"][0]["prompt"] == MARKUP
+    assert data["settings"]["model.policy"] == first["prompt"] == MARKUP
     assert [finding["check"] for finding in data["findings"]] == ["logprob_gap"]
-    steps = sorted({episode["step"] for episode in data["episodes"]})
-    assert (steps[0], steps[-1], len(steps)) == (1, 30, 12)
+    steps = [each["step"] for each in data["episodes"]["steps"]]
+    assert (steps[0], steps[-1], len(steps), data["episodes"]["saved"]) == (1, 30, 12, 30)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.none() | st.integers(0, 99), min_size=1, max_size=40), min_size=1, max_size=4))
+@example([[0] * 20 + [1] + [0] * 11])
+@example([[1] * 30 + [0, None]])
+@example([[None] * 30 + [0, 1]])
+@example([[0] * 12, [1] * 12])
+def test_a_group_is_whole_or_keeps_its_extremes(tmp_path_factory, groups):
+    folder = tmp_path_factory.mktemp("groups")
+    records = ({"step": 1, "group": n, "reward": reward} for n, rewards in enumerate(groups) for reward in rewards)
+    journal.append(folder / "episodes.jsonl", records)
+    (step,) = shown(folder)[0]["episodes"]["steps"]
+    assert step["saved"] == len(groups)
+    assert 0 < sum(len(group["episodes"]) for group in step["groups"]) <= 16
+    for group, rewards in zip(step["groups"], groups, strict=False):
+        kept = [episode["reward"] for episode in group["episodes"]]
+        scored, everyone = ([reward for reward in each if reward is not None] for each in (kept, rewards))
+        assert (group["rewards"], len(kept), None in kept) == (rewards, min(16, len(rewards)), None in rewards)
+        assert kept[: len(scored)] == sorted(scored, reverse=True)
+        assert not everyone or (scored[0], scored[-1]) == (max(everyone), min(everyone))
+
+
+def test_a_run_of_the_first_release_is_read_whole(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "released" / "run", tmp_path / "run")
+    (data,) = shown(run)
+    assert set(data["metrics"]) == set((run / "metrics.csv").read_text().splitlines()[0].split(",")) - {"step"}
+    kept = [each for step in data["episodes"]["steps"] for group in step["groups"] for each in group["episodes"]]
+    saved = journal.read(run / "episodes.jsonl")
+    assert sorted(str(each["turns"]) for each in kept) == sorted(str(each["turns"]) for each in saved)
 
 
 def test_the_page_needs_nothing_else(run, tmp_path):
@@ -62,10 +97,11 @@ def test_lines_still_being_written_are_left_out(run):
     ],
 )
 def test_any_file_may_be_empty_or_missing(run, name, part):
+    nothing = None, [], {}, {"steps": [], "saved": 0}
     (run / name).write_text("")
-    assert not shown(run)[0][part]
+    assert shown(run)[0][part] in nothing
     (run / name).unlink()
-    assert not shown(run)[0][part]
+    assert shown(run)[0][part] in nothing
 
 
 def test_a_plain_trainers_curves_come_from_tensorboard(tmp_path):

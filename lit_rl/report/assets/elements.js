@@ -16,28 +16,35 @@ const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 const show = (node, ...children) => node.replaceChildren(...el("div", {}, children).childNodes);
+const section = (id) => document.getElementById(id);
 const heading = (title, ...controls) => el("div", { class: "heading" }, el("h2", {}, title), controls);
 const note = (text) => el("p", { class: "note" }, text);
-const colour = (index) => `var(--colour-${index % 8})`;
+const figure = (label, text) => el("div", { class: "figure" }, el("b", {}, text), el("span", {}, label));
+// Beyond the style sheet's colours, each is a golden angle from the last.
+const colour = (index) => `var(--colour-${index}, oklch(0.7 0.14 ${index * 137.5}))`;
 const swatch = (background) => el("i", { class: "swatch", style: `background: ${background}` });
-
-function choice(label, options, selected, onChoose) {
-  const items = options.map((option, index) => el("option", index === selected ? { selected: "" } : {}, option));
-  return el("select", { "aria-label": label, change: (event) => onChoose(event.target.selectedIndex) }, items);
-}
+const runLabel = (run) => [swatch(run.colour), run.name];
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => sum(values) / values.length;
 const lowest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const highest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
+const nearest = (items, target, key = (item) => item) =>
+  items.reduce((a, b) => (Math.abs(key(b) - target) < Math.abs(key(a) - target) ? b : a));
+const chunks = (items, size) => (items.length ? [items.slice(0, size), ...chunks(items.slice(size), size)] : []);
 const valuesOf = (points = []) => points.map(([, value]) => value);
 
 function number(value, digits = 3) {
   if (value == null) return "–";
   const size = Math.abs(value);
-  const rounded = size >= 1000 && size < 1e6 ? Math.round(value) : Number(value.toPrecision(digits));
-  return (size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded)).replace("-", "−");
+  const large = size >= 1e6;
+  const rounded = !large && size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits));
+  return (large || (size && size < 1e-3) ? rounded.toExponential() : String(rounded)).replaceAll("-", "−");
 }
+
+const percent = (share) => `${Math.round(100 * share)}%`;
+const count = (howMany, noun) => `${howMany} ${noun}${howMany === 1 ? "" : "s"}`;
 
 function duration(seconds) {
   if (seconds < 120) return `${number(seconds, 2 + (seconds >= 100))} s`;

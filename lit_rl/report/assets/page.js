@@ -1,21 +1,20 @@
 // The page's sections, from top to bottom.
 
-const { charts, runs } = JSON.parse(document.getElementById("data").textContent);
-const section = (id) => document.getElementById(id);
-const runLabel = (run) => [swatch(colour(runs.indexOf(run))), run.name];
+const { layout, prefix, runs } = JSON.parse(section("data").textContent);
+runs.forEach((run, place) => Object.assign(run, { colour: colour(place), slow: slowSteps(run.metrics["time/step"]) }));
 
-const HEADLINE = ["Reward", "Entropy", "KL from the reference", "Completion length"];
-const PHASES = { sample: "sampling", reward: "rewards", score: "scoring", update: "updates" };
+/** A metric's name without its stage and its set. */
+const statistic = (name) => name.replace(new RegExp(`^${prefix}`), "");
 
 function runCard(run) {
-  const figure = (label, text) => el("div", { class: "figure" }, el("b", {}, text), el("span", {}, label));
   function change(name, share) {
     const values = valuesOf(run.metrics[name]);
     if (values.length < 2) return values.length > 0 && figure(name, number(values[0]));
-    const count = Math.max(1, Math.round(values.length * share));
-    const label = count > 1 ? `${name}, first and last ${count} steps` : name;
-    return figure(label, `${number(mean(values.slice(0, count)))} → ${number(mean(values.slice(-count)))}`);
+    const ends = Math.max(1, Math.round(values.length * share));
+    const label = ends > 1 ? `${name}, first and last ${ends} steps` : name;
+    return figure(label, `${number(mean(values.slice(0, ends)))} → ${number(mean(values.slice(-ends)))}`);
   }
+  const sets = Object.keys(run.metrics).filter((name) => /^(val|test)\/.+\//.test(name) && statistic(name) === "reward");
   const steps = highest([0, ...Object.values(run.metrics).map((points) => points.at(-1)[0])]);
   const planned = Number(run.settings["trainer.max_steps"]);
   const seconds = sum(valuesOf(run.metrics["time/step"]));
@@ -34,72 +33,11 @@ function runCard(run) {
       seconds > 0 && figure("in training steps", duration(seconds)),
       figure("health findings", health),
     ),
+    sets.length > 0 && el("div", { class: "figures sets" }, sets.sort().map((name) => change(name, 0))),
     run.findings?.map(({ step, check, message }) =>
       el("p", { class: "finding" }, el("b", {}, `Step ${step}, ${check}. `), message),
     ),
   );
-}
-
-/** Every chart that has something to show. A metric that no chart names gets one of its own. */
-function plannedCharts() {
-  const logged = [...new Set(runs.flatMap((run) => Object.keys(run.metrics)))].sort();
-  const planned = Object.entries(charts).flatMap(([topic, titles]) =>
-    Object.entries(titles).map(([title, patterns]) => {
-      const names = patterns.flatMap((pattern) => logged.filter((name) => new RegExp(`^${pattern}$`).test(name)));
-      return { topic, title, names };
-    }),
-  );
-  const others = logged.filter((name) => !planned.some(({ names }) => names.includes(name)));
-  return [...planned, ...others.map((name) => ({ topic: "Other", title: name, names: [name] }))].filter(
-    ({ names }) => names.length,
-  );
-}
-
-function showCurves() {
-  const planned = plannedCharts();
-  const rest = planned.filter(({ title }) => !HEADLINE.includes(title));
-  const slider = el("input", { type: "range", min: 0, max: 0.1, step: 0.005, value: 0.03, input: redraw });
-  const grids = [];
-  function grid(members) {
-    grids.push([el("div", { class: "charts" }), members]);
-    return grids.at(-1)[0];
-  }
-  function redraw() {
-    for (const [node, members] of grids) {
-      show(node, members.map(({ title, names }) => chart(title, names, runs, slider.valueAsNumber)));
-    }
-  }
-  show(
-    section("curves"),
-    heading("Learning", el("label", { class: "note" }, "smoothing", slider)),
-    planned.length ? grid(planned.filter(({ title }) => HEADLINE.includes(title))) : note("No metrics have been logged."),
-  );
-  const topics = [...new Set(rest.map(({ topic }) => topic))].map((topic) => {
-    const members = rest.filter((member) => member.topic === topic);
-    return el("details", ["Failures", "Other"].includes(topic) ? {} : { open: "" }, el("summary", {}, topic), grid(members));
-  });
-  show(section("more"), heading("More metrics"), topics.length ? topics : note("There are none."));
-  redraw();
-}
-
-function showTime() {
-  const timed = runs.filter((run) => run.metrics["time/step"]);
-  const perStep = (run, name) => sum(valuesOf(run.metrics[`time/${name}`])) / run.metrics["time/step"].length;
-  const slowest = highest(timed.map((run) => perStep(run, "step")));
-  const rows = timed.map((run) => {
-    const whole = perStep(run, "step");
-    const parts = Object.entries(PHASES).map(([name, label], place) => [label, perStep(run, name), colour(place)]);
-    parts.push(["the rest", Math.max(0, whole - sum(parts.map(([, seconds]) => seconds))), "var(--faint)"]);
-    const bars = parts.map(([label, seconds, paint]) =>
-      el("i", { title: label, style: `width: ${(100 * seconds) / slowest}%; background: ${paint}` }),
-    );
-    const legend = parts.map(([label, seconds, paint]) =>
-      el("span", {}, swatch(paint), `${label} ${duration(seconds)} (${Math.round((100 * seconds) / whole)}%)`),
-    );
-    const title = el("h3", {}, `${run.name}: ${duration(whole)} a step`);
-    return el("figure", { class: "card" }, title, el("div", { class: "bar" }, bars), el("figcaption", {}, legend));
-  });
-  show(section("time"), heading("Where the time went"), rows.length ? rows : note("No step has been timed."));
 }
 
 function showSettings() {
@@ -119,7 +57,7 @@ function showSettings() {
 }
 
 show(section("runs"), runs.map(runCard));
-showCurves();
-showEpisodes(section("episodes"), runs);
-showTime();
+showCurves(runs, plannedCharts(runs, layout, statistic));
+showEpisodes(runs);
+showTime(runs);
 showSettings();

@@ -1,0 +1,56 @@
+"""Choosing which saved episodes go on the page. It stays small however much was saved, and knows what it left out."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lit_rl import journal
+
+MAX_STEPS = 12
+MAX_EPISODES = 16  # of each step
+
+T = TypeVar("T")
+Record = dict[str, Any]
+
+
+def read_episodes(path: Path) -> Record:
+    """Some of the `steps`, and how many were saved."""
+    saved = sorted({record["step"] for record in journal.read(path)})
+    chosen = _spread(saved, MAX_STEPS)
+    by_step = groupby(journal.read(path), itemgetter("step"))
+    steps = {step: _step(step, records) for step, records in by_step if step in chosen}
+    return {"steps": [steps[step] for step in chosen], "saved": len(saved)}
+
+
+def _step(step: int, records: Iterable[Record]) -> Record:
+    """The first group, and the next ones as long as they fit whole."""
+    groups = defaultdict(list)
+    for record in records:
+        record.pop("metadata", None)  # the page shows no data columns, and they can be large or private
+        groups[record["group"]].append(record)
+    shown: list[Record] = []
+    count = 0
+    for members in groups.values():
+        count += len(members)
+        if shown and count > MAX_EPISODES:
+            break
+        shown.append(_group(members))
+    return {"step": step, "groups": shown, "saved": len(groups)}
+
+
+def _group(members: list[Record]) -> Record:
+    """Every member's reward, and `episodes` from the best to the worst, which are always among them."""
+    scored = sorted((each for each in members if each["reward"] is not None), key=itemgetter("reward"), reverse=True)
+    unscored = _spread([each for each in members if each["reward"] is None], max(2, MAX_EPISODES - len(scored)))
+    episodes = _spread(scored, MAX_EPISODES - len(unscored)) + unscored
+    return {"episodes": episodes, "rewards": [each["reward"] for each in members]}
+
+
+def _spread(items: list[T], count: int) -> list[T]:
+    """At most `count` of them, at even gaps from the first to the last."""
+    if len(items) <= count:
+        return items
+    return [items[round(place * (len(items) - 1) / (count - 1))] for place in range(count)]
