@@ -10,7 +10,7 @@ import torch
 from lightning import LightningModule, Trainer
 
 from lit_rl._lightning import LastFinder
-from lit_rl.chat.format import PromptTooLong
+from lit_rl.chat import PromptTooLong
 from lit_rl.checkpoints import files, folders
 from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.checkpoints.position import Position

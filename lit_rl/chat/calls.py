@@ -3,11 +3,9 @@
 A call is read from its opening marker on, by its own grammar, so that a marker inside an argument is just text.
 """
 
-import ast
 import json
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,7 +142,7 @@ def _gemma(text: str, opening: re.Match) -> Body:
     def as_json(match: re.Match) -> str:
         return f"{json.dumps(match[2])}:" if match[2] else json.dumps(match[1])
 
-    pieces = rf'{string}|(?<=[{{,])\s*([^{{}}\[\],:<"]+):|\bNone\b'
+    pieces = rf'{string}|(?<=[{{,])\s*+([^{{}}\[\],:<"]++):|\bNone\b'
     written = re.sub(pieces, as_json, call["arguments"], flags=re.DOTALL)
     return [from_record({"name": call["name"], "arguments": _json(written, 0)[0]})], call.end()
 
@@ -156,7 +154,7 @@ def _pythonic(text: str, opening: re.Match) -> Body:
     return list(map(from_record, parse_content(body[0], "python-call-list", {}))), body.end()
 
 
-_TO = r"to=(?:functions\.)?([^\s<]+)"
+_TO = r"to=(?:functions\.)?([^\s<]{1,128}+)"
 CHANNELS = CallFormat(  # gpt-oss names the tool before or after the channel
     rf"(?: ?{_TO} ?<\|channel\|>\w+|<\|channel\|>\w+ {_TO})(?:[\w ]|<\|constrain\|>)*(?:<\|message\|>|\Z)", _named_json
 )
@@ -193,54 +191,14 @@ def from_record(record: Any) -> Call | Malformed:
             return Malformed(f"its arguments are not valid JSON ({error})")
     if not isinstance(arguments, dict):
         return Malformed("its arguments must be a JSON object")
-    if not _is_json(arguments):
+    if not is_json(arguments):
         return Malformed("its arguments are nested too deeply")
     return Call(record["name"], arguments)
 
 
-def _is_json(value: Any, depth: int = 0) -> bool:
+def is_json(value: Any, depth: int = 0) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) for key in value) and _is_json(list(value.values()), depth)
+        return all(isinstance(key, str) for key in value) and is_json(list(value.values()), depth)
     if isinstance(value, list):
-        return depth < MAX_DEPTH and all(_is_json(item, depth + 1) for item in value)
+        return depth < MAX_DEPTH and all(is_json(item, depth + 1) for item in value)
     return isinstance(value, str | int | float | None)
-
-
-def typed(call: Call, tools: list[dict]) -> Call:
-    """The call with each `Untyped` value as its tool's schema has it. One that fits no other type is text."""
-    functions = (tool.get("function", tool) for tool in tools)
-    function = next((each for each in functions if isinstance(each, Mapping) and each.get("name") == call.name), {})
-    properties = _part(_part(function, "parameters"), "properties")
-    arguments = dict(call.arguments)
-    for name, value in arguments.items():
-        if isinstance(value, Untyped):
-            arguments[name] = _cast(str(value), _part(properties, name)) if name in properties else str(value)
-    return Call(call.name, arguments)
-
-
-def _part(schema: Mapping, key: str) -> Mapping:
-    part = schema.get(key)
-    return part if isinstance(part, Mapping) else {}
-
-
-def _cast(text: str, schema: Mapping) -> Any:
-    for load in (json.loads, ast.literal_eval):  # templates write values with tojson, or as Python prints them
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = load(text.strip())
-            if not isinstance(value, str) and _is_json(value) and _allows(schema, value):
-                return value
-    return text
-
-
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-
-
-def _allows(schema: Any, value: Any) -> bool:
-    if not isinstance(schema, Mapping):
-        return schema == _TYPE_NAMES[type(value)] or (schema == "number" and type(value) is int)
-    if value is None and schema.get("nullable"):
-        return True
-    if isinstance(schema.get("enum"), list):
-        return value in schema["enum"]
-    options = schema.get("type") or schema.get("anyOf") or schema.get("oneOf")
-    return not options or any(_allows(each, value) for each in (options if isinstance(options, list) else [options]))

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import re
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, Literal
 
 from lit_rl.chat.clipping import clip
+from lit_rl.chat.encoder import Encoder
+from lit_rl.chat.limit import PromptLimit
 from lit_rl.chat.messages import named, text_of
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
-from lit_rl.chat.parts import TAG, TAGS
-from lit_rl.chat.template import QUESTION, Template
-from lit_rl.errors import LitRLError, require
+from lit_rl.chat.parts import TAG, TAGS, without_opener
+from lit_rl.chat.probes import QUESTION
+from lit_rl.chat.template import Template
+from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Message, Prompt
-
-
-class PromptTooLong(LitRLError):
-    """A prompt has more than `max_prompt_tokens` tokens, and may not or cannot be cut to fit."""
 
 
 @dataclass(frozen=True)
@@ -74,12 +71,13 @@ class ChatFormat:
     def encode_prompt(self, prompt: Prompt, tools: list[dict] | None = None) -> list[int]:
         """The tokens that open an episode, through the generation prompt."""
         if isinstance(prompt, str) and not tools:
-            return self._encode_text(prompt)
+            return self._limit.encode_text(prompt) or [self._start_id]
         messages = _as_messages(prompt)
         require(messages, "A chat prompt needs at least one message.")
-        text = self._clip_prompt(self._template.render(messages, tools))
-        ids = self._encode(text)
-        return self._cut_messages(messages, tools) if self._excess(ids) else ids
+        ids = self._limit.encode_messages(messages, partial(self._template.render, tools=tools))
+        if tools and self._unreadable_calls:  # no error, since the environment or the rewards may read them
+            warn(f"Turns will have no tool_calls. {self._unreadable_calls}")
+        return ids
 
     def encode_chat(self, messages: list[Message], tools: list[dict] | None, limit: int | None) -> list[int]:
         """Like `encode_prompt`, but never cut to fit. Of a chat far over `limit` tokens, a start that is over it."""
@@ -97,7 +95,7 @@ class ChatFormat:
         """What follows `action_ids`: any end-of-turn marker that they lack, the observation, the generation prompt.
 
         `history` is the opening and all earlier turns and replies, without the action just taken. That is `message`,
-        whose calls name the tool results that have only a `tool_call_id`. Of an observation that is far over `limit`
+        whose calls name the tool results that have no name of their own. Of an observation that is far over `limit`
         tokens, only a start is given, which is still over it.
         """
         if isinstance(history, str) and not tools:
@@ -106,10 +104,10 @@ class ChatFormat:
                     "The episode opened with text, but the environment replied with messages. "
                     "Reply with text, or open with messages."
                 )
-            return self._encode_continuation(clip(observation, limit, self._encode))
+            return self._encode.continuation(clip(observation, limit, self._encode))
         reply = named(_as_messages(observation), message or {})
         text = self._template.after_turn(_as_messages(history), reply, tools)
-        ids = self._encode_continuation(clip(text, limit, self._encode))
+        ids = self._encode.continuation(clip(text, limit, self._encode))
         return ids[self._already_written(list(action_ids), ids) :]
 
     def encode_action(self, history: Prompt, message: Message, tools: list[dict] | None = None) -> list[int]:
@@ -119,10 +117,10 @@ class ChatFormat:
             return self._encode_continuation(text_of(message) + (self.tokenizer.eos_token or ""))
         if not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
             # Not rendered, because templates drop or add reasoning blocks.
-            text = template.without_opening_tag(text_of(message))
+            text = without_opener(text_of(message), template.generation_prompt)
             closes = any(closer in text for closer in TAGS.values())
             start = "" if closes else template.turn_start  # which may close a block that the text closes
-            return self._encode_continuation(start + text + (template.turn_end or self.tokenizer.eos_token or ""))
+            return self._encode.continuation(start + text + (template.turn_end or self.tokenizer.eos_token or ""))
         # After a bare question, the template has no earlier turn to rewrite.
         before, after = template.render([QUESTION], tools), template.render([QUESTION, message], tools, prompt=False)
         while not after.startswith(before) and (tag := re.search(rf"(?:{TAG}|\s)\Z", before)):
@@ -133,7 +131,7 @@ class ChatFormat:
         for place, token in enumerate(ids):
             if token in self.turn_end_ids:
                 return ids[: place + 1]
-        return ids + self._encode_continuation(template.call_end or template.turn_end)
+        return ids + self._encode.continuation(template.call_end or template.turn_end)
 
     def parse_turn(
         self, ids: Sequence[int], before: Sequence[int], tools: list[dict] | None = None, calls_made: int = 0
@@ -150,11 +148,7 @@ class ChatFormat:
 
     def require_readable_calls(self) -> None:
         """Raise unless a tool call, as the chat template writes it, can be read back."""
-        require(
-            self._unreadable_call is None,
-            f"This model writes tool calls in a format that lit_rl can't read: {self._unreadable_call!r}. "
-            "Pass a tokenizer whose response_template describes it.",
-        )
+        require(not self._unreadable_calls, self._unreadable_calls)
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         """The text of some tokens. Unless `keep_special`, it has no special tokens and no end-of-turn marker."""
@@ -166,145 +160,51 @@ class ChatFormat:
         return Template(self.tokenizer, self.template_kwargs)
 
     @cached_property
-    def _parser(self) -> TurnParser:
-        return TurnParser(self, self._template.generation_prompt)
+    def _encode(self) -> Encoder:
+        return Encoder(self.tokenizer)
 
     @cached_property
-    def _unreadable_call(self) -> str | None:
+    def _limit(self) -> PromptLimit:
+        return PromptLimit(self._encode, self.max_prompt_tokens, self.overlong, self.limit_cause)
+
+    @cached_property
+    def _parser(self) -> TurnParser:
+        return TurnParser(self, self._template)
+
+    @cached_property
+    def _start_id(self) -> int:
+        starts = [i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None]
+        require(starts, "A prompt is empty, and the tokenizer has no BOS or EOS to start from. Give it some text.")
+        return starts[0]
+
+    @cached_property
+    def _unreadable_calls(self) -> str:
+        """Why the model's calls can't be read. Empty if they can."""
         call = {"name": "look_up", "arguments": {"word": "tide"}}
         parameters = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
         tools = [
             {"type": "function", "function": {"name": "look_up", "description": "Look.", "parameters": parameters}}
         ]
         calls = [{"id": "call00000", "type": "function", "function": call}]
-        ids = self.encode_action([], {"role": "assistant", "tool_calls": calls}, tools)
-        read = self.parse_turn(ids, (), tools).message.get("tool_calls")
-        return None if read == calls else self.decode(ids, keep_special=True)
-
-    @cached_property
-    def _encoder(self) -> Any:
-        """Calling a tokenizer clears any truncation and padding in its backend, so one that has them is copied."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        has_state = getattr(backend, "truncation", None) or getattr(backend, "padding", None)
-        return copy.deepcopy(self.tokenizer) if has_state else self.tokenizer
-
-    def _encode(self, text: str) -> list[int]:
-        return self._encoder(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-    @cached_property
-    def _anchors(self) -> dict[str, list[int]]:
-        return {anchor: self._encode(anchor) for anchor in ("\n", "0", "§")}
-
-    def _encode_continuation(self, text: str) -> list[int]:
-        """Tokenise text that follows other text. Alone, sentencepiece would put a space before it."""
-        for anchor, start in self._anchors.items():
-            ids = self._encode(anchor + text)
-            # Otherwise the anchor vanished, or merged with the text.
-            if start and ids[: len(start)] == start and not self._hides_text(anchor, text):
-                return ids[len(start) :]
-        return self._encode(text)
-
-    def _hides_text(self, anchor: str, text: str) -> bool:
-        """Whether an unknown anchor and the text's start became one unknown token, just like the anchor's own."""
-        start = self._anchors[anchor]
-        if anchor in self.tokenizer.decode(start):
-            return False
-        if not getattr(self.tokenizer, "is_fast", False):
-            return self._encode(anchor * 2) == start
-        return self._token_spans(anchor + text)[len(start) - 1][1] > len(anchor)
+        try:
+            ids = self.encode_action([], {"role": "assistant", "tool_calls": calls}, tools)
+        except LitRLError as error:
+            return str(error)
+        if self.parse_turn(ids, (), tools).message.get("tool_calls") == calls:
+            return ""
+        return (
+            f"This model writes tool calls in a format that lit_rl can't read: {self.decode(ids, keep_special=True)!r}"
+            ". Pass a tokenizer whose response_template describes it."
+        )
 
     def _already_written(self, action: list[int], ids: list[int]) -> int:
         """How many of the tokens that follow a turn the policy wrote itself."""
         if action and action[-1] in self.turn_end_ids:
-            closing = self._encode_continuation(self._template.turn_end)
+            closing = self._encode.continuation(self._template.turn_end)
             if closing and closing[-1] == action[-1] and ids[: len(closing)] == closing:
                 return len(closing)
         lengths = range(min(len(action), len(ids)), 0, -1)
         return next((n for n in lengths if action[-n] == ids[0] and action[-n:] == ids[:n]), 0)
-
-    def _clip(self, text: str) -> str:
-        """The text, or as much of it as a cut to `max_prompt_tokens` has to look at."""
-        return clip(text, self.max_prompt_tokens, self._encode, keep_end=self.overlong == "cut_left")
-
-    def _clip_prompt(self, text: str) -> str:
-        """Like `_clip`, but raises if the text is far too long and cutting is not allowed."""
-        clipped = self._clip(text)
-        if len(clipped) < len(text) and self.overlong == "error":
-            raise self._too_long(f"{len(text):,} characters and far too many")
-        return clipped
-
-    def _excess(self, ids: list[int]) -> int:
-        """How many tokens to cut. Raises if there are some and cutting is not allowed."""
-        excess = max(len(ids) - (self.max_prompt_tokens or len(ids)), 0)
-        if excess and self.overlong == "error":
-            raise self._too_long(len(ids))
-        return excess
-
-    def _too_long(self, count: int | str) -> PromptTooLong:
-        return PromptTooLong(f"A prompt has {count} tokens, but {self._limit}, or set overlong to cut such prompts.")
-
-    def _no_room(self) -> PromptTooLong:
-        return PromptTooLong(f"A prompt's markers and tool descriptions leave no room for its words, as {self._limit}.")
-
-    @property
-    def _limit(self) -> str:
-        if self.limit_cause:
-            return f"only {self.max_prompt_tokens} fit: {self.limit_cause}"
-        return f"max_prompt_tokens is {self.max_prompt_tokens}. Raise that limit"
-
-    def _encode_text(self, text: str) -> list[int]:
-        encoded = self._encoder(self._clip_prompt(text), return_special_tokens_mask=True, verbose=False)
-        ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
-        start = sum(takewhile(bool, added))
-        own = [token for token, is_added in zip(ids, added, strict=True) if not is_added]
-        if start and own[:start] == ids[:start]:  # a chat template rendered it, with BOS and all
-            ids, added = own, [place < start for place in range(len(own))]
-        if not ids:
-            starts = [i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None]
-            require(starts, "A prompt is empty, and the tokenizer has no BOS or EOS to start from. Give it some text.")
-            return starts[:1]
-        if not (excess := self._excess(ids)):
-            return ids
-        words = [place for place, special in enumerate(added) if not special]
-        if excess >= len(words):
-            raise self._no_room()
-        cut = set(words[:excess] if self.overlong == "cut_left" else words[-excess:])
-        return [token for place, token in enumerate(ids) if place not in cut]
-
-    def _cut_messages(self, messages: list[Message], tools: list[dict] | None) -> list[int]:
-        """Shorten the contents and render again, so that the template's markers can't be harmed."""
-        side = 1 if self.overlong == "cut_left" else -1
-        texts = [text_of(message) for message in messages]
-        order = sorted(range(len(messages))[::side], key=lambda index: messages[index]["role"] == "system")
-
-        @cache
-        def words(index: int) -> tuple[str, list[tuple[int, int]]]:
-            """A message's text, and its tokens' spans in cutting order."""
-            text = self._clip(texts[index])
-            return text, self._token_spans(text)[::side]
-
-        def after(index: int, count: int) -> list[int]:
-            """The prompt without the messages that are cut before this one, and without `count` of its tokens."""
-            text, spans = words(index)
-            start, end = spans[count] if spans else (0, 0)
-            contents = dict.fromkeys(order[: order.index(index)], "")
-            contents[index] = text[start:] if side == 1 else text[:end]
-            shortened = [{**m, "content": contents.get(i, texts[i])} for i, m in enumerate(messages)]
-            return self._encode(self._clip(self._template.render(shortened, tools)))
-
-        # First the message that the cut ends in, so that most messages are never tokenised.
-        worded = [index for index in order if texts[index].strip() or words(index)[1]]
-        if not worded or self._excess(after(worded[-1], -1)):
-            raise self._no_room()
-        index = worded[bisect_left(worded, True, key=lambda index: not self._excess(after(index, -1)))]
-        counts = range(len(words(index)[1]))
-        return after(index, bisect_left(counts, True, key=lambda count: not self._excess(after(index, count))))
-
-    def _token_spans(self, text: str) -> list[tuple[int, int]]:
-        if not getattr(self.tokenizer, "is_fast", False):
-            return [(place, place + 1) for place in range(len(text))]
-        encoded = self._encoder(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return encoded["offset_mapping"]
 
 
 def extend(history: Prompt, action: str | Message, observation: Prompt | None) -> Prompt:

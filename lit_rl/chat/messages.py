@@ -9,6 +9,7 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message
 
 MEDIA = ("image", "video", "audio")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates variously call it
 TEXT_ONLY = "lit_rl trains on text only, also with a model that has a vision tower."
 
 
@@ -49,9 +50,21 @@ def plain(message: Message) -> Message:
 
 
 def named(reply: list[Message], turn: Message) -> list[Message]:
-    """The reply with its tool results named after the turn's calls. OpenAI's have only the call's id."""
-    names = {call.get("id"): call.get("function", call).get("name") for call in turn.get("tool_calls") or ()}
-    return [{"name": names[m["tool_call_id"]], **m} if m.get("tool_call_id", "") in names else m for m in reply]
+    """The reply with each tool result given the id or name of its call that it lacks. Without either, order tells."""
+    calls = [
+        {"tool_call_id": call.get("id"), "name": call.get("function", call).get("name")}
+        for call in turn.get("tool_calls") or ()
+    ]
+
+    def with_call(result: Message) -> Message:
+        by_id = (call for call in calls if call["tool_call_id"] == result.get("tool_call_id"))
+        in_order = (call for call in calls if result.get("name") in (None, call["name"]))
+        if (call := next(by_id, None) or next(in_order, None)) is None:
+            return result
+        calls.remove(call)
+        return call | plain(result)
+
+    return [with_call(message) if is_result(message) else message for message in reply]
 
 
 def is_result(message: Message) -> bool:

@@ -6,17 +6,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, groupby, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lit_rl.chat.calls import Call, Calls, Malformed, from_record, typed
-from lit_rl.chat.parts import OPENER, TAG, Part, is_closer, split
+from lit_rl.chat.arguments import typed
+from lit_rl.chat.calls import Call, Calls
+from lit_rl.chat.parts import CLOSERS, OPENER, TAG, Part, is_closer, split
+from lit_rl.chat.response_template import ResponseTemplate
 from lit_rl.types import Message
 
 if TYPE_CHECKING:
     from lit_rl.chat.format import ChatFormat
-
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as response templates variously call it
+    from lit_rl.chat.template import Template
 
 
 class ParsedTurn(NamedTuple):
@@ -29,104 +30,98 @@ class ParsedTurn(NamedTuple):
 
 @dataclass(frozen=True)
 class TurnParser:
-    """Reads the turns of one model.
-
-    Attributes:
-        generation_prompt: What its template writes between a question and the turn. Empty if it has none.
-    """
+    """Reads the turns of one model, whose chat template is `template`."""
 
     chat: ChatFormat
-    generation_prompt: str
+    template: Template
 
     def parse(self, ids: list[int], before: Sequence[int], tools: list[dict], calls_made: int) -> ParsedTurn:
         begun = self._begun(before)
         text = self.chat.decode(ids[:-1] if ids and self._only_ends(ids[-1]) else ids, keep_special=True)
-        unshown = [self._unshown[token] for token in set(ids) & self._unshown.keys()]
+        tokens = {*ids, *before} if begun else set(ids)
+        unshown = [self._unshown[token] for token in tokens & self._unshown.keys()]
         parts = self._split(begun + text, bool(tools))
         if all(part.kind == "words" and not part.keeps_markers for part in parts):
             action = self.chat.decode(ids)
-            message: Message = {"role": "assistant", "content": begun + action}
+            message: Message = {"role": "assistant", "content": _without(begun, unshown) + action}
         else:
             action, message = _action(parts, len(begun), unshown), _message(parts, unshown)
         calls = [call for part in parts for call in part.calls]
         content = None
-        if self._response_template:
-            parsed, more = self._by_response_template(ids, before, tools)
-            content = parsed["content"]
-            # It has the last word, but for what it gets wrong: cut-off thoughts, and markers in or around known calls.
-            if not calls and all(part.closed for part in parts):
+        if response := self._response_template:
+            described, described_calls = response.read(ids, before, tools)
+            content = described["content"]
+            if self._prefers(described_calls, parts):
+                message, calls = {"role": "assistant", **described}, described_calls
+            elif not (calls or described_calls) and all(part.closed for part in parts):
+                # It may know of markers around the words, but takes a thought that was cut off for words.
                 if any(part.kind == "thought" for part in parts):
-                    parsed.pop("reasoning_content", None)
-                message, calls = message | parsed, more
-            if "reasoning_content" in message and self._reasoning_field:  # where a reward written for TRL looks
-                message[self._reasoning_field.name] = message["reasoning_content"]
+                    described.pop("reasoning_content", None)
+                if content or "reasoning_content" in described:
+                    message |= described
+            if "reasoning_content" in message and response.reasoning:  # where a reward written for TRL looks
+                message[response.reasoning.name] = message["reasoning_content"]
         return ParsedTurn(action, with_calls(message, calls, tools, calls_made), content)
+
+    def _prefers(self, described: Calls, parts: list[Part]) -> bool:
+        """Whether the calls that the response template found are the turn's. Our grammars go first: they are exact."""
+        own_call = self.template.probes.own_call
+        if not described or (self._response_template and self._response_template.opens_call(own_call)):
+            return False
+        only_thinks = all(part.kind == "thought" or not part.text.strip() for part in parts)
+        return not only_thinks and not any(isinstance(call, Call) for part in parts for call in part.calls)
 
     def _begun(self, before: Sequence[int]) -> str:
         """What the prompt wrote of the turn: an opening tag, or its first words."""
         ends = self.chat.turn_end_ids
         last = list(takewhile(lambda token: token not in ends, reversed(before)))[::-1]
         text = self.chat.decode(last, keep_special=True)
-        if not self._header or self._header not in text:
+        starts = [text.rindex(header) + len(header) for header in self._headers if header in text]
+        if not starts:
             opening = re.search(rf"(?:{OPENER})\s*\Z", text)
             return opening[0] if opening else ""
-        parts = self._split(text.rpartition(self._header)[2], False)
+        parts = self._split(text[max(starts) :], False)
         # A template that turns thinking off writes an empty thought, which is no part of the turn.
         begun = dropwhile(lambda part: part.kind == "header" or (part.closed and not _says_something(part)), parts)
         return "".join(part.text for part in begun).lstrip()
 
     def _split(self, text: str, bare_calls: bool) -> list[Part]:
-        """`split`, which also knows the reasoning tags of the response template."""
-        parts, field = split(text, bare_calls), self._reasoning_field
-        if field is None or any(part.kind == "thought" for part in parts):
-            return parts
-        opening = field.open_re.match(text, len(text) - len(text.lstrip()))
-        if not opening or not opening[0].strip():
-            return parts
-        closing = field.close_re and field.close_re.search(text, opening.end())
+        """`split`, which also knows this model's own tags around a first thought."""
+        opener, closer = self._own_tags or (None, None)
+        opening = opener and opener.match(text, len(text) - len(text.lstrip()))
+        if not opening or not opening[0].strip() or re.search(OPENER, opening[0]):
+            return split(text, bare_calls)
+        closing = closer and closer.search(text, opening.end())
         inner, end = closing.span() if closing else (len(text), len(text))
         thought = Part("thought", text[:end], text[: opening.end()], text[opening.end() : inner], bool(closing))
         return [thought, *split(text[end:], bare_calls)]
 
-    def _by_response_template(self, ids: list[int], before: Sequence[int], tools: list[dict]) -> tuple[Message, Calls]:
-        """What TRL would give, with the calls apart."""
-        tokenizer = self.chat.tokenizer
-        prefix = self.chat.decode(before, keep_special=True)
-        if not self._response_template.start_anchor_re.search(prefix):
-            prefix = ""
-        try:
-            parsed = tokenizer.parse_response(ids, self._response_template, prefix=prefix, tools=tools or None)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            return {"content": self.chat.decode(ids)}, [Malformed(str(error).partition("\n")[0])]
-        records = parsed.pop("tool_calls", None) or []
-        calls = list(map(from_record, records if isinstance(records, list) else [records]))
-        if calls and not self._ends_well(ids):
-            calls[-1] = Malformed("it was cut off")
-        parsed["content"] = str(parsed.get("content") or "").removesuffix(tokenizer.eos_token or "")
-        if reasoning := next(filter(None, [parsed.pop(key, None) for key in REASONING_KEYS]), None):
-            parsed["reasoning_content"] = reasoning
-        return parsed, calls
-
-    def _ends_well(self, ids: list[int]) -> bool:
-        """Whether the last call was closed. transformers takes the end of the text for any closing marker."""
-        field, text = self._response_template.fields["tool_calls"], self.chat.decode(ids, keep_special=True)
-        if field.open_re is None or field.close_re is None:
-            return ids[-1] in self._unshown
-        start = max((opening.end() for opening in field.open_re.finditer(text)), default=0)
-        return ids[-1] in self.chat.turn_end_ids or bool(field.close_re.search(text, start))
-
     def _only_ends(self, token: int) -> bool:
-        return token in self._unshown and (token in self.chat.turn_end_ids or not is_closer(self._unshown[token]))
+        if token not in self._unshown or token in self.chat.turn_end_ids:
+            return token in self._unshown
+        text, closer = self._unshown[token], self._own_tags and self._own_tags[1]
+        return not (is_closer(text) or (closer and closer.search(text)))
 
     @cached_property
-    def _header(self) -> str:
-        """The generation prompt from the last token that can end a turn, up to any tag of a thought."""
-        header = re.split(TAG, self.generation_prompt)[0]
-        if self._reasoning_field and (tag := self._reasoning_field.open_re.search(header)) and tag[0].strip():
-            header = header[: tag.start()]
-        for end in self.chat.turn_end_ids:
-            header = header.rpartition(self._unshown[end])[2]
-        return header.strip()
+    def _headers(self) -> list[str]:
+        """What leads to a turn from a question and from a tool's result: past any end of a turn, up to any thought."""
+        headers = []
+        for prompt in (self.template.generation_prompt, self.template.result_prompt):
+            header = re.split(TAG, prompt)[0]
+            if self._own_tags and (tag := self._own_tags[0].search(header)) and tag[0].strip():
+                header = header[: tag.start()]
+            for end in self.chat.turn_end_ids:
+                header = header.rpartition(self._unshown[end])[2]
+            headers.append(header.strip())
+        return list(filter(None, headers))
+
+    @cached_property
+    def _own_tags(self) -> tuple[re.Pattern, re.Pattern | None] | None:
+        """What opens and closes a thought, by the chat template if that is news, or else by the response template."""
+        if (tags := self.template.probes.reasoning_tags) and not any(tags[0] in known for known in CLOSERS):
+            return re.compile(re.escape(tags[0])), re.compile(re.escape(tags[1]))
+        field = self._response_template and self._response_template.reasoning
+        return (field.open_re, field.close_re) if field else None
 
     @cached_property
     def _unshown(self) -> dict[int, str]:
@@ -137,16 +132,10 @@ class TurnParser:
         return {token: tokenizer.convert_ids_to_tokens(token) for token in tokens}
 
     @cached_property
-    def _response_template(self) -> Any:
-        from transformers.utils.chat_parsing.response_templates import load_response_template
-
-        template = getattr(self.chat.tokenizer, "response_template", None)
-        return template and load_response_template(template)
-
-    @cached_property
-    def _reasoning_field(self) -> Any:
-        fields = self._response_template.fields if self._response_template else {}
-        return next((fields[key] for key in REASONING_KEYS if key in fields and fields[key].open_re), None)
+    def _response_template(self) -> ResponseTemplate | None:
+        tokenizer = self.chat.tokenizer
+        described = getattr(tokenizer, "response_template", None)
+        return ResponseTemplate(tokenizer, self.chat.turn_end_ids) if described else None
 
 
 def read_text(text: str, tools: list[dict], calls_made: int = 0) -> Message:
@@ -177,8 +166,9 @@ def _says_something(part: Part) -> bool:
 
 
 def _message(parts: list[Part], unshown: list[str]) -> Message:
-    words = "".join(_shown(part, unshown) for part in parts if part.kind == "words")
-    message: Message = {"role": "assistant", "content": words.strip()}
+    runs = (run for are_words, run in groupby(parts, lambda part: part.kind == "words") if are_words)
+    words = ("".join(_shown(part, unshown) for part in run).strip() for run in runs)
+    message: Message = {"role": "assistant", "content": "\n".join(filter(None, words))}
     if thoughts := [part.inner.strip() for part in parts if part.kind == "thought" and part.inner.strip()]:
         message["reasoning_content"] = _without("\n".join(thoughts), unshown)
     return message
@@ -186,14 +176,17 @@ def _message(parts: list[Part], unshown: list[str]) -> Message:
 
 def _action(parts: list[Part], begun: int, unshown: list[str]) -> str:
     """The sampled text. Of the `begun` characters that the prompt wrote, only a thought's opening tag is in it."""
-    pieces = []
+    pieces, in_words = [], False
     for part in parts:
         written, sampled = part.text[:begun], replace(part, text=part.text[begun:])
         begun -= len(written)
         if part.kind == "thought" and sampled.text:
             pieces.append(written[: len(part.opener) + len(part.inner) - len(part.inner.lstrip())])
-        if part.kind != "header":
-            pieces.append(_shown(sampled, unshown))
+        shown = _shown(sampled, unshown)
+        if part.kind == "header" and shown != sampled.text:  # without its markers, it would run into the words
+            shown = "\n" * in_words
+        pieces.append(shown)
+        in_words = part.kind == "words" and bool(shown.strip())
     return "".join(pieces)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lit_rl.chat.calls import BARE_JSON, CHANNELS, FORMATS, Calls
+from lit_rl.chat.calls import BARE_JSON, CHANNELS, FORMATS, Calls, Malformed
 
 TAGS = {  # around reasoning
     "<think>": "</think>",
@@ -18,14 +18,18 @@ TAGS = {  # around reasoning
 HEADERS = {  # of a message that holds reasoning. Their ends also end other messages, so alone they say nothing.
     "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
     "<|content_thinking|>": "<|end_message|>",  # Inkling
-    " to=self<|message|>": "<|eom|>",  # Muse
+    "to=self<|message|>": "<|eom|>",  # Muse
 }
 CLOSERS = TAGS | HEADERS
 OPENER = "|".join(map(re.escape, CLOSERS))
 TAG = "|".join([OPENER, *map(re.escape, TAGS.values())])
-_OTHER_HEADERS = r"(?:<\|end\|>)?<\|start\|>assistant| to=user<\|message\|>|<\|channel\|>[^<]*(?:<\|message\|>)?"
-_MARKERS = [TAG, *(each.opener for each in FORMATS), _OTHER_HEADERS]
-_NEXT_MARKER = re.compile("|".join(_MARKERS))
+_OTHER_HEADERS = (
+    r"(?:<\|end\|>)?<\|start\|>assistant| ?to=user<\|message\|>"
+    r"|<\|channel\|>[^<\n]*(?:<\|constrain\|>[^<\n]*)?(?:<\|message\|>)?"
+)
+_NEXT_MARKER = re.compile("|".join([TAG, *(each.opener for each in FORMATS), _OTHER_HEADERS]))
+_NEXT_TAG = re.compile(TAG)
+MAX_MALFORMED = 32  # Later attempts are just words. Each may be read to the turn's end, and a policy can loop on one.
 _ENDING = re.compile("|".join([*map(re.escape, CLOSERS.values()), *(each.closer for each in FORMATS if each.closer)]))
 
 
@@ -60,7 +64,15 @@ def after_reasoning(text: str) -> str | None:
     if not any(part.kind == "thought" for part in parts):
         return None
     start = max((place for place, part in enumerate(parts) if part.kind == "thought" and part.closed), default=0)
-    return "".join(part.text for part in parts[start:] if part.kind != "thought").lstrip()
+    return "".join(part.text for part in parts[start:] if part.kind in ("words", "calls")).lstrip()
+
+
+def without_opener(text: str, before: str) -> str:
+    """A turn's text, less the tag at its start if that only repeats one that starts or ends the text `before`."""
+    opened = re.search(rf"({OPENER})(\s*)\Z", before) or re.match(rf"\s*({OPENER})(\s*)", before)
+    if not opened or not text.lstrip().startswith(opened[1]):
+        return text
+    return text.lstrip().removeprefix(opened[1]).removeprefix(opened[2])
 
 
 def is_closer(token: str) -> bool:
@@ -68,9 +80,9 @@ def is_closer(token: str) -> bool:
 
 
 def _scan(text: str, bare_calls: bool) -> Iterator[Part]:
-    start = 0
+    start = malformed = 0
     while start < len(text):
-        marker = _NEXT_MARKER.search(text, start)
+        marker = (_NEXT_MARKER if malformed < MAX_MALFORMED else _NEXT_TAG).search(text, start)
         end = marker.start() if marker else len(text)
         if bare_calls and re.match(BARE_JSON.opener, text[start:end].lstrip(), re.DOTALL):
             calls, end = BARE_JSON.read(text, text.index("{", start))
@@ -79,6 +91,7 @@ def _scan(text: str, bare_calls: bool) -> Iterator[Part]:
             part = _part_at(text, marker) if marker and end == start else Part("words", text[start:end])
         yield part
         start += len(part.text)
+        malformed += any(isinstance(call, Malformed) for call in part.calls)
 
 
 def _part_at(text: str, marker: re.Match) -> Part:

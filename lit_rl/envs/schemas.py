@@ -1,22 +1,10 @@
-"""A tool's JSON schema, and checking a call's arguments against it."""
+"""A Python function as a tool's JSON schema."""
 
 import inspect
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
-from typing import Any
 
 from lit_rl.errors import LitRLError, require
-
-JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-    "null": (type(None),),
-}
 
 
 def describe(name: str, function: Callable) -> dict:
@@ -46,45 +34,3 @@ def describe(name: str, function: Callable) -> dict:
         return get_json_schema(stand_in)
     except (TypeHintParsingException, NameError) as error:
         raise LitRLError(f"The tool {name} needs a JSON-like type hint on every argument: {error}") from error
-
-
-def fit_arguments(arguments: dict[str, Any], schema: dict) -> dict[str, Any]:
-    """The arguments as the tool's types. Raises a `TypeError` that tells the model what to mend."""
-    parameters = schema["function"]["parameters"]
-    properties = parameters["properties"]
-    if unknown := [name for name in arguments if name not in properties]:
-        raise TypeError(f"there is no argument {unknown[0]!r}; the arguments are {list(properties)}")
-    if missing := [name for name in parameters.get("required", ()) if name not in arguments]:
-        raise TypeError(f"the argument {missing[0]!r} is missing")
-    return {name: _fit(name, value, properties[name]) for name, value in arguments.items()}
-
-
-def _fit(name: str, value: Any, schema: dict) -> Any:
-    candidates = [value]
-    if isinstance(value, str):  # XML formats write every value as text, and Python's True and None as they are
-        with suppress(ValueError):
-            candidates.append(json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value)))
-    if isinstance(value, float) and value.is_integer():
-        candidates.append(int(value))
-    if schema.get("type") == "object":  # which also stands for any hint that JSON has no name for
-        candidates.sort(key=lambda candidate: not isinstance(candidate, dict))
-    for candidate in candidates:
-        if _fits(candidate, schema):
-            return candidate
-    wanted = {key: part for key, part in schema.items() if key != "description"}
-    raise TypeError(f"the argument {name!r} must match {json.dumps(wanted)}, but is {value!r:.80}")
-
-
-def _fits(value: Any, schema: dict) -> bool:
-    if value is None and schema.get("nullable"):
-        return True
-    if "enum" in schema:
-        return value in schema["enum"]
-    if "anyOf" in schema:
-        return any(_fits(value, option) for option in schema["anyOf"])
-    kinds = schema.get("type")
-    if isinstance(kinds, list):
-        return any(_fits(value, kind if isinstance(kind, dict) else {"type": kind}) for kind in kinds)
-    if kinds in JSON_TYPES and type(value) not in JSON_TYPES[kinds]:
-        return False
-    return kinds != "array" or all(_fits(item, schema.get("items", {})) for item in value)

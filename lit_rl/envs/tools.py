@@ -9,9 +9,11 @@ from types import MethodType
 from typing import Any
 
 from lit_rl.background import resolve
+from lit_rl.chat.arguments import fit_arguments
+from lit_rl.chat.messages import TEXT_ONLY
 from lit_rl.chat.parsing import calls_in, read_text
 from lit_rl.envs.protocol import StepResult
-from lit_rl.envs.schemas import describe, fit_arguments
+from lit_rl.envs.schemas import describe
 from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
 
@@ -117,7 +119,12 @@ class ToolEnvironment:
 def _as_text(value: Any) -> str:
     if isinstance(value, dict | list):
         try:
-            return json.dumps(value, ensure_ascii=False, default=str)
+            return json.dumps(value, ensure_ascii=False, default=_described)
         except TypeError:  # a key that JSON can't hold
             return str(value)
-    return "" if value is None else str(value)
+    return "" if value is None else _described(value)
+
+
+def _described(value: Any) -> str:
+    require(not hasattr(value, "getpixel"), f"A tool returned an image, and {TEXT_ONLY} Return text instead.")
+    return str(value)

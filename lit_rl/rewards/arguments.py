@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from lit_rl.chat import extend
+from lit_rl.chat.parts import without_opener
 from lit_rl.errors import LitRLError, require
 from lit_rl.rewards.reward import Reward
 from lit_rl.types import Episode, Message, Prompt, Step, StopReason
@@ -28,8 +29,14 @@ def completion_of(episode: Episode) -> Prompt:
     replies = [*map(_reply_before, episode.steps[1:]), None]
     completion: Prompt = [] if any(isinstance(part, list) for part in [episode.prompt, *replies]) else ""
     for step, reply in zip(episode.steps, replies, strict=True):
-        completion = extend(completion, step.action if isinstance(completion, str) else _message_of(step), reply)
+        completion = extend(completion, _text_of(step) if isinstance(completion, str) else _message_of(step), reply)
     return completion
+
+
+def _text_of(step: Step) -> str:
+    """An observation that opened the turn's thought is in the completion already, unlike the prompt."""
+    follows_text = step.system_index and isinstance(step.observation, str)
+    return without_opener(step.action, str(step.observation)) if follows_text else step.action
 
 
 def _reply_before(step: Step) -> Prompt:
@@ -43,7 +50,11 @@ def _message_of(step: Step) -> Message:
     """The turn's parsed parts, beside a `content` that is all its text unless a response template cuts it down."""
     content = step.action if step.reward_content is None else step.reward_content
     message = {"role": "assistant", **step.message, "content": content}
-    return message if content == step.action else {**message, "text": step.action}
+    if content != step.action:
+        message["text"] = step.action
+    if len(step.message) > 2 and content != step.message["content"]:  # it has reasoning or calls
+        message["answer"] = step.message["content"]
+    return message
 
 
 _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 from typing import TYPE_CHECKING, Any, Literal
 
+from lit_rl.chat.parts import without_opener
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.rewards.texts import content_of, whole_text
 from lit_rl.types import Prompt
@@ -148,11 +149,13 @@ class Classifier:
     def _render(self, prompt: Prompt, completion: Prompt) -> tuple[str, bool]:
         """The text to score, and whether a chat template wrote it."""
         if isinstance(prompt, str) and isinstance(completion, str) and not self.chat_template:
-            return (prompt + completion if self.include_prompt else completion), False
+            text = prompt + without_opener(completion, prompt) if self.include_prompt else completion
+            return text, bool(self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
         messages = _as_messages(prompt, "user") if self.include_prompt else []
         turns = list(map(_as_written, _as_messages(completion, "assistant")))
         if messages and turns and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            turns[0] = {**turns[0], "content": content_of(messages[-1]) + content_of(turns[0])}  # its first words
+            first_words = content_of(messages[-1])
+            turns[0] = {**turns[0], "content": first_words + without_opener(content_of(turns[0]), first_words)}
             messages = messages[:-1]
         messages = [*messages, *turns]
         if not (self.chat_template or self._tokenizer.chat_template):

@@ -29,7 +29,9 @@ def answer_of(completion: Prompt) -> str:
     answer = after_reasoning(whole_text(turn))
     if answer is not None:
         return answer
-    return content_of(turn) if "reasoning_content" in turn else whole_text(turn)  # in tags of a response template's own
+    if "reasoning_content" in turn:  # in tags that only the tokenizer knows
+        return turn.get("answer", content_of(turn))
+    return whole_text(turn)
 
 
 def _last_turn(completion: Prompt) -> Message:

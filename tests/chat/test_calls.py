@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from lit_rl.chat import ChatFormat
 from lit_rl.chat.parsing import calls_in, read_text
+from lit_rl.chat.parts import MAX_MALFORMED
 from lit_rl.envs import Tools
-from lit_rl.errors import LitRLError
+from lit_rl.errors import LitRLError, LitRLWarning
 from tests.tiny import make_tokenizer
 
 JSON = '{"name": "f", "arguments": {"x": "1"}}'
@@ -108,6 +109,8 @@ def test_a_marker_in_an_argument_is_text(write, value):
         ({"type": "string", "nullable": True}, "None", None),
         ({"type": "number"}, "7", 7),
         ({"type": "integer"}, "seven", "seven"),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "object"}, "7", "7"),
         ({"type": "boolean"}, "False", False),
         ({"anyOf": [{"type": "array"}, {"type": "null"}]}, "[None, 'a']", [None, "a"]),
         ({"type": "array"}, "[{1, 2}]", "[{1, 2}]"),
@@ -125,15 +128,23 @@ def test_any_attempt_gets_an_answer(pieces):
     assert parse_calls("<tool_call>" + "".join(pieces))
 
 
-def test_another_format_is_refused_until_the_tokenizer_describes_it():
-    tokenizer, tools = make_tokenizer(chat_template=OWN_FORMAT), Tools([f])
+def test_a_loop_of_attempts_is_not_read_again_and_again():
+    assert parse_calls("<tool_call><function=f><parameter=x>" * 200) == [None] * MAX_MALFORMED
+    assert len(parse_calls(XML * 200)) == 200
+
+
+@pytest.mark.parametrize(("start", "end"), [("<<", ">>"), ("<tool_call>=", "</tool_call>")])
+def test_another_format_is_refused_until_the_tokenizer_describes_it(start, end):
+    tokenizer, tools = make_tokenizer(chat_template=OWN_FORMAT.replace("<<", start).replace(">>", end)), Tools([f])
     with pytest.raises(LitRLError, match="response_template"):
         ChatFormat(tokenizer).require_readable_calls()
+    with pytest.warns(LitRLWarning, match="Turns will have no tool_calls.*response_template"):
+        ChatFormat(tokenizer).encode_prompt("Hi", tools.schemas)
 
     tokenizer.response_template = {
         "start_anchor": "assistant:",
         "fields": {
-            "tool_calls": {"open": "<<", "close": ">>", "repeats": True, "content": "json"},
+            "tool_calls": {"open": start, "close": end, "repeats": True, "content": "json"},
             "content": {"close": "<|im_end|>", "content": "text"},
         },
     }
@@ -141,9 +152,11 @@ def test_another_format_is_refused_until_the_tokenizer_describes_it():
     chat.require_readable_calls()
 
     def read(text):
-        return functions(chat.parse_turn(tokenizer.encode(text), (), tools.schemas).message)
+        ids = tokenizer.encode(text.replace("<<", start).replace(">>", end))
+        return functions(chat.parse_turn(ids, (), tools.schemas).message)
 
     assert read(f"So <<{JSON}>><|im_end|>") == [json.loads(JSON)]
     assert read(f"<<{JSON}>><<{JSON}") == [json.loads(JSON), None]
     assert read("No call.<|im_end|>") == []
     assert read("<<{oops>>") == [None]
+    assert read(f"<think><<{JSON}>>") == read("") == []

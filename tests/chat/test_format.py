@@ -278,6 +278,18 @@ def test_a_template_that_needs_the_call_before_its_result():
 
 
 @pytest.mark.parametrize(
+    ("given", "names"),
+    [([{}, {}], "fg"), ([{"tool_call_id": "2"}, {"tool_call_id": "mine"}], "gf"), ([{"name": "h"}, {}], "hf")],
+)
+def test_results_are_named_after_their_calls(given, names):
+    turn = assistant("", tool_calls=[{"id": id, "function": {"name": name}} for id, name in ["1f", "2g"]])
+    reply = [{"role": "tool", "content": "5", **each} for each in given]
+    chat = chat_with(CALLS_FIRST.replace("loop.previtem.tool_calls", "true"))
+    ids = chat.encode_observation([user("Hi")], [9], reply, TOOLS, message=turn)
+    assert chat.decode(ids).endswith("{}=5;{}=5;assistant:".format(*names))
+
+
+@pytest.mark.parametrize(
     ("template", "message", "expected"),
     [
         (REWRITING, assistant("Yes"), "Yes"),

@@ -12,7 +12,7 @@ from tests.tiny import CHATML, make_tokenizer
 
 CALL = '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
 PARSED_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
-CHANNELS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+CHANNELS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"]
 FINAL = "<|start|>assistant<|channel|>final<|message|>"
 SPECIAL = ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<r>", "</r>", *CHANNELS]
 OPENING = [user("Reason in <think> tags: <think>")]
@@ -47,13 +47,59 @@ def test_reasoning_keeps_its_special_tags_and_is_no_answer(opener, prompt):
     thought = f"{opener}Maybe 7{CLOSERS[opener]}"
     step, completion = read(CHAT, thought + FINAL * ("analysis" in opener) + "4<|im_end|>", prompt)
     assert (step.action, step.message) == (thought + "4", assistant("4", reasoning_content="Maybe 7"))
-    assert completion == (step.action if prompt == "Text" else [{**step.message, "content": step.action}])
+    assert completion == (
+        step.action if prompt == "Text" else [{**step.message, "content": step.action, "answer": "4"}]
+    )
     assert exact_match([completion], answer=["4"]) == last_number([completion], answer=["4"]) == [1.0]
     assert last_number([read(CHAT, opener + "Maybe 7", prompt)[1]], answer=["7"]) == [0.0]
 
 
-def test_a_channel_without_reasoning_is_just_the_answer():
-    assert read(CHAT, "<|channel|>final<|message|>4<eos>")[1] == [assistant("4")]
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("<|channel|>final<|message|>4<eos>", "4"),
+        ("<|channel|>final <|constrain|>json<|message|>[4]", "[4]"),
+        (f"<|channel|>commentary<|message|>Maybe 7<|end|>{FINAL}4", "Maybe 7\n4"),
+    ],
+)
+def test_channels_without_reasoning_are_just_their_words(text, words):
+    assert read(CHAT, text)[1] == [assistant(words)]
+
+
+def test_words_around_a_thought_do_not_run_together():
+    assert read(CHAT, "7<think>No</think>4")[0].message["content"] == "7\n4"
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_the_chat_template_tells_an_unknown_familys_tags(opened):
+    turn = "{{ '<r>' + message.reasoning + '</r>' if message.reasoning }}{{ message.content }}"
+    chat = chat_with(CHATML.replace("{{ message.content }}", turn) + "{{ '<r>' if add_generation_prompt }}" * opened)
+    step, completion = read(chat, "<r>" * (not opened) + f"{CALL}</r>4<|im_end|>")
+    assert (step.action, step.message) == (f"<r>{CALL}</r>4", assistant("4", reasoning_content=CALL))
+    cut_off = read(chat, "<r>" * (not opened) + "4</r>")[1]
+    assert exact_match([completion, cut_off], answer=["4", "4"]) == [1.0, 0.0]
+    assert cut_off[0]["content"] == "<r>4</r>"
+
+
+def test_a_header_is_no_tag_though_reasoning_follows_it():
+    turn = "<r>{{ message.reasoning + '</r>' if message.reasoning }}{{ message.content }}"
+    chat = chat_with(CHATML.replace("{{ message.content }}", turn) + "{{ '<r>' if add_generation_prompt }}")
+    assert read(chat, "4<|im_end|>")[1] == [assistant("4")]
+
+
+def test_a_tools_result_is_no_part_of_the_next_turn():
+    turns = (
+        "{% for m in messages %}{{ {'user': '[INST]%s[/INST]', 'tool': '(%s)'}.get(m.role, '%s<eos>') % m.content }}"
+    )
+    chat = chat_with(turns + "{% endfor %}")
+    before = chat.encode_observation(OPENING, [9], [{"role": "tool", "content": f"A file with [/INST]{CALL} in it"}])
+    assert chat.parse_turn(chat.tokenizer.encode("4"), before).message == assistant("4")
+
+
+def test_a_tag_that_an_observation_wrote_is_in_a_text_completion_once():
+    steps = [Step(0, action="<think>a</think>b"), Step(1, observation=" Go: <think>", action="<think>c</think>d")]
+    completion = completion_of(Episode(Sample(0, "Go: <think>"), 0, "Go: <think>", (), tuple(steps)))
+    assert completion == "<think>a</think>b Go: <think>c</think>d"
 
 
 @pytest.mark.parametrize(
@@ -93,7 +139,7 @@ def test_rewards_get_calls_beside_the_text():
     step, completion = read(CHAT, f"Let me see.\n{CALL}<tool_call>?<|im_end|>")
     invalid = [{"id": "call00001", "error": "it is not valid JSON (Expecting value)"}]
     assert step.message == assistant("Let me see.", tool_calls=[PARSED_CALL], invalid_tool_calls=invalid)
-    assert completion == [{**step.message, "content": f"Let me see.\n{CALL}<tool_call>?"}]
+    assert completion == [{**step.message, "content": f"Let me see.\n{CALL}<tool_call>?", "answer": "Let me see."}]
 
 
 @pytest.mark.parametrize("opened", [False, True])
@@ -115,3 +161,11 @@ MARKERS += ["<｜tool▁call▁begin｜>", "<｜DSML｜invoke", " to=f", "analys
 def test_any_text_is_read_and_none_of_it_is_lost(text):
     assert "".join(part.text for part in split(text, bare_calls=True)) == text
     assert isinstance(read(CHAT, text)[0].message["content"], str)
+
+
+PLAIN = ChatFormat(make_tokenizer())
+
+
+@given(st.lists(st.sampled_from([*MARKERS, *"a {}[]\n"]), max_size=10).map("".join))
+def test_markers_that_are_not_special_tokens_stay_as_they_were_sampled(text):
+    assert read(PLAIN, text)[0].action == PLAIN.decode(PLAIN.tokenizer.encode(text))

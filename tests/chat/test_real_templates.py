@@ -12,10 +12,12 @@ from transformers import AutoTokenizer
 
 from lit_rl.chat import ChatFormat, extend
 from lit_rl.chat.parts import CLOSERS
+from lit_rl.envs import Tools
 from lit_rl.errors import LitRLError
 from lit_rl.rewards import exact_match
 from lit_rl.rewards.arguments import completion_of
 from lit_rl.types import Episode, Sample, Step
+from tests.rollout.test_turns import add, play
 from tests.tiny import make_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -32,6 +34,7 @@ ALL = sorted(
     for path in FOLDER.iterdir()
     if path.name.endswith(".jinja") and not re.search("_training|idefics|llava|smolvlm", path.name)
 )
+NO_RESPONSE_TEMPLATE = "mistral|deepseekv4"  # in TRL
 REFUSED = r"inkling|muse_|olmo3_instruct"
 MARKER = r"""<[|｜][\w▁:"]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|assistant)>|｜DSML｜"""
 OPENING = [{"role": "user", "content": "Hi"}]
@@ -111,7 +114,7 @@ CALLS = st.tuples(st.sampled_from(["weather", "look_up"]), st.fixed_dictionaries
 @settings(max_examples=30)
 @given(content=WORDS, reasoning=WORDS, calls=st.lists(CALLS, max_size=3))
 def test_rendering_parsing_and_rendering_again_gives_the_same_text(name, response_template, content, reasoning, calls):
-    chat = chat_for(name, response_template and not re.match("mistral|deepseekv4", name))  # TRL has none for these
+    chat = chat_for(name, response_template and not re.match(NO_RESPONSE_TEMPLATE, name))
     if re.match("llama|gptoss", name) and calls:  # one call, and no words beside it
         calls, content = calls[:1], ""
     message = calling(*calls) if calls else {"role": "assistant"}
@@ -122,12 +125,57 @@ def test_rendering_parsing_and_rendering_again_gives_the_same_text(name, respons
     assert parsed.get("tool_calls") == message.get("tool_calls")
     assert "invalid_tool_calls" not in parsed
     assert render(chat, [*OPENING, parsed]) == render(chat, [*OPENING, message])
+    for key in ("content", "reasoning_content"):  # some templates leave out the reasoning, or the words beside calls
+        is_shown = message.get(key) and "Zed" in render(chat, [*OPENING, message | {key: "Zed"}])
+        assert parsed.get(key, "") == (message.get(key, "") if is_shown else "")
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_CALLS if not re.match(NO_RESPONSE_TEMPLATE, name)])
+def test_without_a_response_template_the_parts_are_still_those_that_trl_reads(name):
+    from trl.chat_template_utils import parse_response
+
+    chat, tokenizer = chat_for(name), chat_for(name, True).tokenizer
+    arguments = {"text": "75001", "count": 7, "size": 0.5, "flag": True, "rows": [1, 2]}
+    for message in [{"role": "assistant", "content": "4"}, calling(("weather", arguments))]:
+        prompt, ids = sampled(chat, message | {"reasoning_content": "It is 7"})
+        ours, theirs = chat.parse_turn(ids, prompt, TOOLS).message, parse_response(tokenizer, ids, prompt, TOOLS)
+        assert ours["content"] == theirs["content"].strip()
+        assert ours.get("reasoning_content") == theirs.get("reasoning_content", theirs.get("thinking"))
+        functions = [[call["function"] for call in each.get("tool_calls", ())] for each in (ours, theirs)]
+        assert functions[0] == functions[1]
+
+
+def test_words_that_look_like_a_call_to_a_response_template_do_not_run():
+    chat = chat_for("lfm2_2_5_v3", True)
+    prompt, ids = sampled(chat, message := {"role": "assistant", "content": "Well, weather(x) is a function"})
+    assert chat.parse_turn(ids, prompt, TOOLS).message == message
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_a_result_that_quotes_a_turn_is_no_part_of_the_next(name):
+    chat, turn = chat_for(name), calling(("weather", {"text": "Oslo"}))
+    prompt, ids = sampled(chat, turn)
+    quote = chat.decode(prompt, keep_special=True).rpartition("Hi")[2] + chat.decode(ids[:-1], keep_special=True)
+    before = chat.encode_observation(OPENING, ids, [{"role": "tool", "content": quote}], TOOLS, message=turn)
+    parsed = chat.parse_turn(chat.tokenizer.encode("4"), before, TOOLS).message
+    assert "".join(map(str, parsed.values())) == "assistant4"
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_tools_play_turns_of_calls_in_a_row(name):
+    chat = chat_for(name)
+    turns = [calling(("add", {"numbers": [number, 2]})) | {"reasoning_content": "Hm"} for number in range(3)]
+    texts = [chat.decode(sampled(chat, turn)[1], keep_special=True) for turn in turns]
+    if chat.decode(chat.encode_prompt(OPENING), keep_special=True).endswith("<think>\n") and "Hm" not in texts[0]:
+        texts = [f"Hm</think>{text}" for text in texts]
+    episode = play(Tools([add]), [*texts, "Done"], chat.tokenizer)
+    assert [message["content"] for message in completion_of(episode) if message["role"] == "tool"] == ["2", "3", "4"]
 
 
 @pytest.mark.parametrize("response_template", [False, True])
 @pytest.mark.parametrize("name", WITH_CALLS)
 def test_a_turn_cut_off_anywhere_runs_its_whole_call_or_none(name, response_template):
-    chat = chat_for(name, response_template and not re.match("mistral|deepseekv4", name))
+    chat = chat_for(name, response_template and not re.match(NO_RESPONSE_TEMPLATE, name))
     message = calling(("weather", {"text": "Oslo", "count": 12})) | {"reasoning_content": "Hm"}
     prompt, ids = sampled(chat, message)
     read = [chat.parse_turn(ids[:end], prompt, TOOLS).message.get("tool_calls") for end in range(1, len(ids) + 1)]
@@ -175,14 +223,16 @@ def test_every_template_has_its_calls_read_or_is_refused(name):
 @pytest.mark.parametrize("name", WITH_CALLS)
 def test_what_follows_each_turn_of_a_long_episode_is_what_the_template_writes(name):
     chat, history = chat_for(name), [{"role": "system", "content": "Be brief."}, *OPENING]
+    whole = history  # with the results' names and ids, which the environment leaves out
     for number, kind in enumerate("ccwwcwccw"):
         if kind == "c":
             turn, last = calling(("weather", {"text": "Zed"}), first=number), "Zed"
-            reply = [{"role": "tool", "tool_call_id": f"call{number:05}", "content": f"Rain {number}"}]
+            reply = [{"role": "tool", "content": f"Rain {number}"}]
         else:
             turn, last, reply = {"role": "assistant", "content": "Zed"}, "Zed", [{"role": "user", "content": "More"}]
-        named = [{"name": "weather", **reply[0]}] if kind == "c" else reply
-        rest = render(chat, [*history, turn, *named], add_generation_prompt=True).rpartition(last)[2]
+        named = [{"name": "weather", "tool_call_id": f"call{number:05}", **reply[0]}] if kind == "c" else reply
+        whole = [*whole, turn, *named]
+        rest = render(chat, whole, add_generation_prompt=True).rpartition(last)[2]
         if kind == "c":  # from the token at which sampling stops
             rest = rest[
                 min(rest.find(end) % 999 for end in chat.tokenizer.convert_ids_to_tokens(list(chat.turn_end_ids))) :

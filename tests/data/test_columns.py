@@ -67,6 +67,7 @@ STORES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Turns will have no tool_calls")
 @pytest.mark.parametrize("store", STORES)
 def test_each_row_keeps_its_own_schemas_and_arguments(store):
     assert list(map(rendered, prompts(STORES[store]()))) == [(each["tools"], each["prompt"][1:2]) for each in ROWS]

@@ -117,6 +117,15 @@ def with_markers(tokenizer):
     return tokenizer
 
 
+@pytest.mark.parametrize("prompt", ["<unk>Q: <think>\n", [*CHAT, {"role": "assistant", "content": "<think>\n"}]])
+def test_the_model_reads_bos_and_a_tag_that_the_prompt_wrote_once(prompt):
+    model, template = make_classifier(), "<unk>Q: {{ messages[-1].content }}"
+    seen, tokenizer = record_inputs(model), with_markers(make_tokenizer(chat_template=template))
+    tokenizer.bos_token = "<unk>"
+    Classifier(model, tokenizer, 1)([prompt], ["<think>\n7</think>4"])
+    assert tokenizer.decode(seen[-1][0]) == "<unk>Q: <think>\n7</think>4"
+
+
 @pytest.mark.parametrize(("config", "settings"), [({"max_position_embeddings": 6}, {}), ({}, {"max_tokens": 6})])
 def test_a_long_text_loses_its_start_and_keeps_its_markers(config, settings):
     model, tokenizer = make_classifier(**config), with_markers(make_tokenizer())

@@ -1,0 +1,90 @@
+"""A call's arguments as the types that its tool's schema gives them."""
+
+import ast
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from lit_rl.chat.calls import Call, Untyped, is_json
+
+JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+    "null": (type(None),),
+}
+
+
+def typed(call: Call, tools: list[dict]) -> Call:
+    """The call with each `Untyped` value as its tool's schema has it. One that fits no other type is text."""
+    functions = (_part(tool, "function") or tool for tool in tools)
+    function = next((each for each in functions if each.get("name") == call.name), {})
+    properties = _part(_part(function, "parameters"), "properties")
+
+    def cast(name: str, text: str) -> Any:
+        others = (each for each in _readings(text) if not isinstance(each, str)) if name in properties else ()
+        return next((each for each in others if _fits(each, _part(properties, name))), text)
+
+    arguments = call.arguments.items()
+    return Call(call.name, {key: cast(key, str(x)) if isinstance(x, Untyped) else x for key, x in arguments})
+
+
+def fit_arguments(arguments: dict[str, Any], schema: dict) -> dict[str, Any]:
+    """The arguments as a Python tool takes them. Raises a `TypeError` that tells the model what to mend."""
+    parameters = schema["function"]["parameters"]
+    properties = parameters["properties"]
+    if unknown := [name for name in arguments if name not in properties]:
+        raise TypeError(f"there is no argument {unknown[0]!r}; the arguments are {list(properties)}")
+    if missing := [name for name in parameters.get("required", ()) if name not in arguments]:
+        raise TypeError(f"the argument {missing[0]!r} is missing")
+    return {name: _fit(name, value, properties[name]) for name, value in arguments.items()}
+
+
+def _fit(name: str, value: Any, schema: dict) -> Any:
+    for loosely in (False, True):
+        for reading in _readings(value):
+            if _fits(reading, schema, loosely):
+                return reading
+    wanted = {key: part for key, part in schema.items() if key != "description"}
+    raise TypeError(f"the argument {name!r} must match {json.dumps(wanted)}, but is {value!r:.80}")
+
+
+def _readings(value: Any) -> Iterator[Any]:
+    """The value, and then what else it may stand for."""
+    yield value
+    if isinstance(value, str):
+        # Templates write values with tojson, or as Python prints them.
+        is_python = value.lstrip().startswith(("[", "{", "True", "False", "None"))
+        for load in (json.loads, ast.literal_eval) if is_python else (json.loads,):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if is_json(loaded := load(value.strip())):
+                    yield (value := loaded)
+                    break
+    if isinstance(value, float) and value.is_integer():
+        yield int(value)
+
+
+def _fits(value: Any, schema: Any, loosely: bool = False) -> bool:
+    """`loosely`, anything is an object, which is also what a type hint that JSON has no name for becomes."""
+    if not isinstance(schema, Mapping):
+        if loosely and (schema == "object" or schema not in JSON_TYPES):
+            return True
+        return type(value) in JSON_TYPES.get(str(schema), ())
+    if value is None and schema.get("nullable"):
+        return True
+    if isinstance(schema.get("enum"), list):
+        return value in schema["enum"]
+    if isinstance(value, list) and not all(_fits(item, _part(schema, "items"), True) for item in value):
+        return False
+    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("type")
+    options = options if isinstance(options, list) else [options]
+    return options == [None] or any(_fits(value, option, loosely) for option in options)
+
+
+def _part(schema: Mapping, key: str) -> Mapping:
+    part = schema.get(key)
+    return part if isinstance(part, Mapping) else {}

@@ -1,0 +1,120 @@
+"""What a chat template can show. Templates are arbitrary programs, so each is tried on marked conversations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lit_rl.chat.calls import Call
+from lit_rl.chat.messages import REASONING_KEYS, with_arguments_as_json
+from lit_rl.chat.parts import split
+from lit_rl.types import Message
+
+MARK = "Zq7mark7qZ"  # letters and digits survive a template's trimming and escaping
+QUESTION: Message = {"role": "user", "content": "Zq7question7qZ"}
+ANSWER: Message = {"role": "assistant", "content": MARK}
+RESULT: Message = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "Zq7result7qZ"}
+PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+FUNCTION = {"name": "Zq7tool7qZ", "description": "x", "parameters": PARAMETERS}
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Calls the chat template of `tokenizer` with `arguments`, and with no stand-ins for what it lacks."""
+
+    tokenizer: Any
+    arguments: Mapping[str, Any]
+
+    def markers_in(self, text: str) -> list[str]:
+        markers = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in text]
+        return sorted(markers, key=lambda marker: (text.index(marker), -len(marker)))
+
+    def apply(self, messages: list[Message], tools: list[dict] | None, **ending: bool | str) -> str:
+        if any("tool_calls" in message for message in messages) and self._wants_json:
+            messages = list(map(with_arguments_as_json, messages))
+        return self._call_template(messages, tools, **ending)
+
+    def _call_template(self, messages: list[Message], tools: list[dict] | None = None, **ending: bool | str) -> str:
+        arguments = {**self.arguments, "add_generation_prompt": False, "continue_final_message": False, **ending}
+        if tools:
+            arguments["tools"] = tools
+        return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
+
+    def attempt(self, messages: list[Message], tools: list[dict] | None = None, prompt: bool = False) -> str:
+        try:
+            return self.apply(messages, tools, add_generation_prompt=prompt)
+        except Exception:  # refusing is one way of not showing
+            return ""
+
+    @cached_property
+    def _wants_json(self) -> bool:
+        """Whether it takes a call's arguments only as JSON text, as DeepSeek's do."""
+        try:
+            self._call_template([QUESTION, calling([RESULT])])
+        except Exception:
+            return True
+        return False
+
+    @cached_property
+    def shows_system(self) -> bool:
+        return MARK in self.attempt([{"role": "system", "content": MARK}, QUESTION])
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return "Zq7tool7qZ" in self.attempt([QUESTION], [{"type": "function", "function": FUNCTION}])
+
+    @cached_property
+    def shows_flat_tools(self) -> bool:
+        return "Zq7tool7qZ" in self.attempt([QUESTION], [FUNCTION])
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return MARK in self.attempt([QUESTION, calling([RESULT])])
+
+    @cached_property
+    def shows_several_calls(self) -> bool:
+        return MARK in self.attempt([QUESTION, calling([RESULT, RESULT])])
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return RESULT["content"] in self.attempt([QUESTION, ANSWER, RESULT])
+
+    @cached_property
+    def shows_called_results(self) -> bool:
+        return self.shows_calls and RESULT["content"] in self.attempt([QUESTION, calling([RESULT]), RESULT])
+
+    @cached_property
+    def own_call(self) -> str:
+        """An example of a call as the template writes it. Empty if it writes none that can be read."""
+        call = Call("tool_name", {"argument_name": "its value"})
+        turn = {**calling([]), "tool_calls": [{"type": "function", "id": "call00000", "function": vars(call)}]}
+        parts = split(self.attempt([QUESTION, turn]).rpartition(QUESTION["content"])[2])
+        return next((part.text for part in parts if part.calls == [call]), "")
+
+    @cached_property
+    def reasoning_tags(self) -> tuple[str, str] | None:
+        """The added tokens that it writes around reasoning, if it writes any."""
+        thought = "Zq7thought7qZ"
+        thinking, plain = (
+            self.attempt([QUESTION, turn]).rpartition(QUESTION["content"])[2].partition(MARK)[0]
+            for turn in (ANSWER | dict.fromkeys(REASONING_KEYS, thought), ANSWER)
+        )
+        before, _, after = thinking.partition(thought)
+        openers = [marker for marker in self.markers_in(before) if before.rstrip().endswith(marker)]
+        closers = [marker for marker in self.markers_in(after) if after.lstrip().startswith(marker)]
+        if not (openers and closers) or (openers[0] in plain and closers[0] not in plain):  # which opens every turn
+            return None
+        return openers[0], closers[0]
+
+
+def calling(results: list[Message]) -> Message:
+    """A marked assistant turn with a call for each result."""
+    calls = [
+        {
+            "type": "function",
+            "id": result.get("tool_call_id", RESULT["tool_call_id"]),
+            "function": {"name": result.get("name", "tool"), "arguments": {"x": MARK}},
+        }
+        for result in results
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
