@@ -69,7 +69,7 @@ def _readings(value: Any) -> Iterator[Any]:
 
 
 def _fits(value: Any, schema: Any, loosely: bool = False) -> bool:
-    """`loosely`, anything is an object, which is also what a type hint that JSON has no name for becomes."""
+    """`loosely`, anything also fits an object, a type that JSON has no name for, and a schema without a type."""
     if not isinstance(schema, Mapping):
         if loosely and (schema == "object" or schema not in JSON_TYPES):
             return True
@@ -80,9 +80,9 @@ def _fits(value: Any, schema: Any, loosely: bool = False) -> bool:
         return value in schema["enum"]
     if isinstance(value, list) and not all(_fits(item, _part(schema, "items"), True) for item in value):
         return False
-    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("type")
-    options = options if isinstance(options, list) else [options]
-    return options == [None] or any(_fits(value, option, loosely) for option in options)
+    if not (options := schema.get("anyOf") or schema.get("oneOf") or schema.get("type")):
+        return loosely or "$ref" in schema
+    return any(_fits(value, option, loosely) for option in (options if isinstance(options, list) else [options]))
 
 
 def _part(schema: Mapping, key: str) -> Mapping:

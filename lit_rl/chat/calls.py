@@ -94,9 +94,8 @@ def _named_json(text: str, opening: re.Match) -> Body:
 def _tagged(text: str, start: int, key: str, closer: str, end: str) -> tuple[list[re.Match], int]:
     """Arguments in tags, through `end`. A value stops only at a `closer` that another key or the end follows."""
     next_key = re.sub(r"\?P<\w+>", "", key)
-    argument = (
-        rf"\s*{key}(?P<value>(?:(?!\n{next_key}|</tool_call>\s*<tool_call>).)*?){closer}(?=\s*(?:{next_key}|{end}))"
-    )
+    unclosed = rf"\n{next_key}|{closer}[^<]+{next_key}|</tool_call>\s*<tool_call>"  # it would run on into the next
+    argument = rf"\s*{key}(?P<value>(?:(?!{unclosed}).)*?){closer}(?=\s*(?:{next_key}|{end}))"
     found = []
     while match := _match(argument, text, start):
         found.append(match)

@@ -91,6 +91,7 @@ def _scan(text: str, bare_calls: bool) -> Iterator[Part]:
             part = _part_at(text, marker) if marker and end == start else Part("words", text[start:end])
         yield part
         start += len(part.text)
+        bare_calls &= not part.calls
         malformed += any(isinstance(call, Malformed) for call in part.calls)
 
 

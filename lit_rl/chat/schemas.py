@@ -5,11 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 NESTED = ("function", "parameters", "properties")  # which files often hold as JSON text, as their keys vary
+ALIASES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's
 
 
 def read_schemas(cell: Any) -> list[dict[str, Any]] | None:
     """The schemas in a `tools` cell. `None` if it holds something else, such as names."""
     tools = _loaded(cell)
+    if isinstance(tools, dict) and tools.keys() & {"function", "parameters"}:
+        tools = [tools]
     tools = list(map(_loaded, tools)) if isinstance(tools, list | tuple) else []
     if not tools or not all(isinstance(tool, dict) for tool in tools):
         return None
@@ -32,6 +35,7 @@ def _takes_null(schema: dict) -> bool:
 
 
 def _unpacked(schema: dict) -> dict:
+    schema = {ALIASES.get(key, key): value for key, value in schema.items() if value is not None}
     for key in NESTED:
         part = _loaded(schema.get(key))
         if isinstance(part, list) and all(isinstance(pair, tuple) for pair in part):  # Arrow's map

@@ -63,6 +63,8 @@ STORES = {
     "text": lambda: with_tools(json.dumps),
     "texts": lambda: with_tools(lambda tools: list(map(json.dumps, tools))),
     "parameters as text": lambda: with_tools(lambda tools: list(map(parameters_as_text, tools))),
+    "alone": lambda: with_tools(lambda tools: tools[0]),
+    "mcp": lambda: with_tools(lambda tools: json.dumps(tools).replace("parameters", "inputSchema")),
     "arrays": lambda: with_tools(np.array),
 }
 
