@@ -114,7 +114,8 @@ class ChatFormat:
         """A recorded assistant turn as the model would have sampled it, through its end token."""
         template = self._template
         if isinstance(history, str) and not tools:
-            return self._encode.continuation(text_of(message) + (self.tokenizer.eos_token or ""))
+            text = without_opener(text_of(message), history)
+            return self._encode.continuation(text + (self.tokenizer.eos_token or ""))
         if not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
             # Not rendered, because templates drop or add reasoning blocks.
             text = without_opener(text_of(message), template.generation_prompt)

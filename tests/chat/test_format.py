@@ -308,6 +308,10 @@ def test_a_recorded_turn_is_what_the_model_wrote(template, message, expected):
     assert chat.encode_action([user("Hi")], message) == ids_of(chat, expected + "<|im_end|>")
 
 
+def test_a_recorded_text_does_not_repeat_the_tag_that_its_prompt_wrote():
+    assert CHAT.encode_action("So: <think>", assistant("<think>hm</think>Yes")) == ids_of(CHAT, "hm</think>Yes<eos>")
+
+
 @pytest.mark.parametrize(
     ("side", "excess", "kept"),
     [
