@@ -80,18 +80,18 @@ def is_closer(token: str) -> bool:
 
 
 def _scan(text: str, bare_calls: bool) -> Iterator[Part]:
-    start = malformed = 0
+    start, malformed, has_called = 0, 0, False
     while start < len(text):
         marker = (_NEXT_MARKER if malformed < MAX_MALFORMED else _NEXT_TAG).search(text, start)
         end = marker.start() if marker else len(text)
-        if bare_calls and re.match(BARE_JSON.opener, text[start:end].lstrip(), re.DOTALL):
+        if bare_calls and not has_called and re.match(BARE_JSON.opener, text[start:end].lstrip(), re.DOTALL):
             calls, end = BARE_JSON.read(text, text.index("{", start))
             part = Part("calls", text[start:end], calls=calls)
         else:
             part = _part_at(text, marker) if marker and end == start else Part("words", text[start:end])
         yield part
         start += len(part.text)
-        bare_calls &= not part.calls
+        has_called = bool(part.calls) or (has_called and part.text not in TAGS.values())  # or it was only a thought
         malformed += any(isinstance(call, Malformed) for call in part.calls)
 
 

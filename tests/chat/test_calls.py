@@ -42,6 +42,7 @@ def parse_calls(text, tools=()):
         ("<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", 1),
         (LLAMA, 1),
         (XML + LLAMA, 1),
+        (f"{LLAMA}</think>{LLAMA}", 1),
         (f"<|python_tag|>{LLAMA}; {LLAMA}", 2),
         (f"[TOOL_CALLS] [{JSON}, {JSON}]", 2),
         ('[TOOL_CALLS]f[ARGS]{"x": "1"}' * 2, 2),
