@@ -31,7 +31,8 @@ CHARTS = {
     },
     "Update": {
         "Loss": ["train/loss"],
-        "Loss by term": ["train/losses/.+"],
+        "Supervised or distillation loss": ["(train|val)/losses/(supervised|distillation)"],
+        "Loss by term": ["train/losses/.+", "val/losses/.+"],
         "Gradient norm": ["train/grad_norm"],
         "Learning rate": ["train/lr"],
         "Clipped tokens": ["train/clip_fraction"],

@@ -7,6 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lit_rl import GRPO, RLDataModule, Sampling
 from lit_rl.callbacks import EpisodeLog
+from lit_rl.losses import Supervised
 from tests.callbacks.replay import make_trainer
 from tests.report.folders import MARKUP, make_run, make_table
 from tests.report.pages import chart, figures, texts
@@ -82,3 +83,17 @@ def test_a_real_runs_sources_and_validation_sets(browse, tmp_path):
     errors = texts(chart(page, "reward_se"), "figcaption span")
     assert errors == ["val/one/reward_se", "val/reward_se", "val/three/reward_se"]
     assert list(figures(page, "#time"))[1:] == ["tokens a second", "while sampling", "peak memory"]
+
+
+@pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+def test_a_supervised_run_leads_with_its_loss(browse, tmp_path):
+    tokenizer = make_tokenizer(FEW_CHARACTERS)
+    model = GRPO(make_model("llama", tokenizer), losses=[Supervised()], tokenizer=tokenizer)
+    data = RLDataModule(train=[{"prompt": "ab", "completion": "cd"}], batch_size=1)
+    make_trainer([EpisodeLog()], 2, logger=CSVLogger(tmp_path, name="", version="")).fit(model, data)
+
+    page = browse(tmp_path)
+    assert "train/losses/supervised" in figures(page, "#runs")
+    assert texts(page, "#curves h3")[0] == "Supervised or distillation loss"
+    assert texts(page, ".verdict b") == ["no reward"] * 2
+    assert (texts(page, ".switch :enabled"), texts(page, ".scale")) == ([], [""])

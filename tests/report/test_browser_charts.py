@@ -107,7 +107,7 @@ def test_slow_steps_are_counted_apart(browse, tmp_path):
     usual = ["sending weights 0.8 s (20%)", "waiting 2 s (50%)", "updates 1 s (25%)", "the rest 0.2 s (5%)"]
     assert texts(page, "#time .card > .legend span") == usual
     assert list(figures(page, "#time").values()) == ["4 s", "250", "7.5 GB", "0.975"]
-    assert page.inner_text("#time summary") == "Counted apart: 2 slow steps (1, 21) took 6.67 min, 72% of the run"
+    assert page.inner_text("#time summary") == "Slow, and counted apart: steps 1, 21 took 6.67 min, 72% of the run"
     assert texts(page, "#time details .legend span")[2] == "updates 3.28 min (99%)"
     assert texts(chart(page, "Seconds a step"), ".levels span")[-1] == "6"
     assert chart(page, "Staleness, in steps").is_visible()

@@ -87,7 +87,7 @@ def test_reasoning_calls_and_contexts(browse, tmp_path):
     page = browse(save(tmp_path, [make_report([make_episode(steps=turns, score=1.0), make_episode(prompt="Mine")])]))
     agent, other = page.locator(".pane:first-child .episode").all()
     assert texts(agent, ".token.reasoning") == ["s", "o"]
-    assert texts(agent, ".reading") == ["reasoning2 tokens, in italics", "answerok", 'calladd {"a": 1}']
+    assert texts(agent, ".reading") == ["reasoning2 of 19 tokens, in italics", "answerok", 'calladd {"a": 1}']
     assert texts(agent, ".message")[1] == "tool add2"
     assert texts(agent, ".turn") == ["turn 0", "turn 1: a new context", "turn 2", "turn 3: continuing turn 0"]
     assert texts(other, ".turn, .message") == ["promptMine"]

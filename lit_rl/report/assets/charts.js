@@ -95,7 +95,7 @@ function chart(title, names, runs, view, onZoom) {
   }
   function release(event) {
     const range = dragged(event);
-    if (range) onZoom(Math.floor(range[0]), Math.ceil(range[1]));
+    if (range && range[0] < range[1]) onZoom(Math.floor(range[0]), Math.ceil(range[1]));
   }
 
   const drawing = svg("svg", { role: "img", "aria-label": title });

@@ -1,7 +1,7 @@
 // Which charts there are, where they go, and the controls that they share.
 
 const HEADLINES = [
-  ["Reward", "Entropy", "KL from the reference", "Completion length"],
+  ["Reward", "Supervised or distillation loss", "Entropy", "KL from the reference", "Completion length"],
   ["Reward by source", "Reward by validation set"],
 ];
 const FOLDED = ["Failures", "Other"];
@@ -50,7 +50,7 @@ function showCurves(runs, planned) {
   show(
     section("curves"),
     heading("Learning", el("span", { class: "note" }, "drag across a chart to zoom"), el("label", { class: "note" }, "smoothing", slider)),
-    HEADLINES.map((titles) => grid(planned.filter(({ title }) => titles.includes(title)))),
+    HEADLINES.map((titles) => grid(titles.flatMap((title) => planned.filter((plan) => plan.title === title)))),
     !planned.length && note("No metrics have been logged."),
     zoomOut,
   );

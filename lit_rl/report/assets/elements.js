@@ -44,7 +44,6 @@ function number(value, digits = 3) {
 }
 
 const percent = (share) => `${Math.round(100 * share)}%`;
-const count = (howMany, noun) => `${howMany} ${noun}${howMany === 1 ? "" : "s"}`;
 
 function duration(seconds) {
   if (seconds < 120) return `${number(seconds, 2 + (seconds >= 100))} s`;

@@ -6,7 +6,7 @@ function colourLimits(steps) {
   const turns = steps.flatMap(({ groups }) => groups.flatMap(({ episodes }) => episodes.flatMap(({ turns }) => turns)));
   const limits = {};
   for (const measure of Object.keys(MEASURES)) {
-    const values = turns.flatMap(({ tokens }) => tokens[measure] ?? []);
+    const values = turns.flatMap(({ tokens }) => tokens[measure] ?? []).filter((value) => value != null);
     const sizes = Float64Array.from(values.filter(Boolean), Math.abs).sort();
     if (values.length) limits[measure] = sizes[Math.floor(sizes.length * 0.95)] ?? 1;
   }
@@ -82,7 +82,8 @@ function showEpisodes(allRuns) {
       button.setAttribute("aria-pressed", button.name === measure);
     }
     const { signed, meaning } = MEASURES[measure];
-    const limit = limits[measure] ?? 1;
+    const limit = limits[measure];
+    if (!limit) return show(scale); // demonstrations have no entropy
     const low = signed ? -limit : 0;
     const ramp = `linear-gradient(to right, ${[low, (low + limit) / 2, limit].map((value) => shade(value, measure, limit))})`;
     show(scale, `${meaning}: ${number(low, 2)}`, swatch(ramp), number(limit, 2));

@@ -29,6 +29,7 @@ function runCard(run) {
       el("div", { class: "figure name" }, el("b", {}, runLabel(run)), el("span", {}, about.filter(Boolean).join(" · "))),
       change("val/reward", 0),
       change("train/reward", 0.1),
+      ["supervised", "distillation"].map((term) => change(`train/losses/${term}`, 0.1)),
       figure("steps", planned > steps ? `${steps} of ${planned}` : steps),
       seconds > 0 && figure("in training steps", duration(seconds)),
       figure("health findings", health),

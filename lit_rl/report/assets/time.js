@@ -45,7 +45,7 @@ function timeCard(run, longest) {
   }
   const has = (name) => usual(name).length > 0;
   const slow = during(run, true, "time/step");
-  const which = `${[...run.slow].slice(0, 8).join(", ")}${slow.length > 8 ? ", …" : ""}`;
+  const which = slow.length > 8 ? `${slow.length} steps` : `step${slow.length > 1 ? "s" : ""} ${[...run.slow].join(", ")}`;
   const cost = `${duration(sum(slow))}, ${percent(sum(slow) / sum(all("time/step")))} of the run`;
   return el(
     "div",
@@ -65,7 +65,7 @@ function timeCard(run, longest) {
       el(
         "details",
         {},
-        el("summary", {}, `Counted apart: ${count(slow.length, "slow step")} (${which}) took ${cost}`),
+        el("summary", {}, `Slow, and counted apart: ${which} took ${cost}`),
         phaseBar(run, true, mean(slow)),
       ),
   );

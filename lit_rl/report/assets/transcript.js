@@ -49,7 +49,7 @@ function inReasoning(texts, reasoning) {
 /** A sampled turn, and what it was read as where that is more than its text. Older records have no message. */
 function action({ tokens, reward, message }, limits) {
   const reasoning = inReasoning(tokens.text, message?.reasoning_content);
-  const measures = Object.keys(MEASURES).filter((name) => tokens[name]);
+  const measures = Object.keys(MEASURES).filter((name) => tokens[name] && limits[name]);
   // A token carries all its colours and the style sheet picks one, so switching rebuilds nothing.
   const spans = tokens.text.map((text, place) => {
     const kinds = ["token", tokens.above_threshold?.[place] && "above", reasoning[place] && "reasoning"];
@@ -67,7 +67,7 @@ function action({ tokens, reward, message }, limits) {
   return [
     el("div", { class: "action", ...pointing(point) }, spans, pill),
     message?.reasoning_content && [
-      reasoning.includes(true) && labelled("reading", "reasoning", `${count(sum(reasoning), "token")}, in italics`),
+      reasoning.includes(true) && labelled("reading", "reasoning", `${sum(reasoning)} of ${reasoning.length} tokens, in italics`),
       labelled("reading", "answer", message.content || "none"),
     ],
     calls(message ?? {}),
@@ -84,6 +84,7 @@ function episodeCard(episode, prompt, limits) {
     messages(turn.observation, "environment"),
     action(turn, limits),
   ]);
+  const lacking = rewards.length || episode.error ? "unscored" : "no reward"; // as on a demonstration
   const ending = episode.truncated ? "cut off" : episode.stop_reason.replaceAll("_", " ");
   return el(
     "article",
@@ -91,7 +92,7 @@ function episodeCard(episode, prompt, limits) {
     el(
       "div",
       { class: "verdict" },
-      el("b", {}, episode.reward == null ? "unscored" : `reward ${number(episode.reward)}`),
+      el("b", {}, episode.reward == null ? lacking : `reward ${number(episode.reward)}`),
       el("span", { class: episode.truncated || episode.error ? "bad" : "" }, ending),
     ),
     rewards.length > 1 && el("div", { class: "note" }, rewards.join(" · ")),
