@@ -22,7 +22,7 @@ def read_episodes(path: Path) -> Record:
     chosen = _spread(saved, MAX_STEPS)
     by_step = groupby(journal.read(path), itemgetter("step"))
     steps = {step: _step(step, records) for step, records in by_step if step in chosen}
-    return {"steps": [steps[step] for step in chosen], "saved": len(saved)}
+    return {"steps": [steps[step] for step in sorted(steps)], "saved": len(saved)}
 
 
 def _step(step: int, records: Iterable[Record]) -> Record:
