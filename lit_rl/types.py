@@ -101,7 +101,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class StepOutput:
-    """A reward for the assistant turn whose index equals `step_index` (`0` is not `"0"`)."""
+    """A reward for one assistant turn.
+
+    Args:
+        step_index: The turn's index, which it must equal: `0` is not `"0"`.
+        base_reward: The reward.
+        reason: Why, for whoever reads the episode.
+    """
 
     step_index: TurnIndex
     base_reward: float
@@ -110,7 +116,12 @@ class StepOutput:
 
 @dataclass(frozen=True)
 class EvaluateResult:
-    """A verdict on an episode: a score for the whole, and rewards for single turns."""
+    """A verdict on an episode.
+
+    Args:
+        score: The reward for the whole.
+        step_outputs: Rewards for single turns.
+    """
 
     score: float
     step_outputs: Sequence[StepOutput] | None = None

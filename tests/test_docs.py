@@ -3,6 +3,7 @@
 import doctest
 import re
 import runpy
+import shlex
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -11,11 +12,14 @@ import pytest
 import yaml
 from lightning import Trainer
 
+from lit_rl.cli import main
 from lit_rl.cli.training import CLI
 from tests.tiny import save_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WALK_THROUGH = ROOT / "docs/walkthrough.md"
+DEMO_POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if "def main" in path.read_text(encoding="utf-8")]
 DOCTESTED = [path for path in sorted(ROOT.glob("lit_rl/**/*.py")) if ">>>" in path.read_text(encoding="utf-8")]
 USERS_MODULES = {
@@ -28,6 +32,9 @@ USERS_MODULES = {
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+SELF_CONTAINED = [page for page in PAGES if blocks(page, "python") and page != WALK_THROUGH]
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +56,35 @@ def fits(monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, policy, fits):
-    code = "\n".join(blocks(page, "python")).replace("HuggingFaceTB/SmolLM2-135M-Instruct", policy)
+def run_python(page, policy):
+    code = "\n".join(blocks(page, "python")).replace(DEMO_POLICY, policy)
     Path("page.py").write_text(code, encoding="utf-8")
     runpy.run_path("page.py", run_name="__main__")
+    return code
+
+
+@pytest.mark.parametrize("page", SELF_CONTAINED, ids=lambda page: page.name)
+def test_a_pages_python_runs_from_top_to_bottom(page, policy, fits):
+    code = run_python(page, policy)
     assert fits == [2] * code.count(".fit(")
+
+
+@pytest.mark.slow
+def test_the_walk_through_ends_with_a_model_and_an_adapter(policy, fits, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
+    for program, *arguments in map(shlex.split, "".join(blocks(WALK_THROUGH, "sh")).splitlines()):
+        if program == "cd":
+            monkeypatch.chdir(*arguments)
+            Path("my_run.yaml").write_text(Path("my_run.yaml").read_text().replace(DEMO_POLICY, policy))
+        else:
+            assert main(arguments) == 0
+    assert blocks(WALK_THROUGH, "json")[0] in Path("my_data.jsonl").read_text()
+    run_python(WALK_THROUGH, policy)
+    assert fits == [2, 2]
+    for made in ("before.jsonl", "runs/my_run/report.html", "my-model/config.json", "my-adapter/adapter_config.json"):
+        assert Path(made).exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

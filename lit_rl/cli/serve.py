@@ -31,13 +31,13 @@ def serve(settings: list[str], host: str, port: int | None, flags: list[str]) ->
         model = module.source.outline(module.lora, autocast)
         tokens = most_tokens(module._settings, cli.datamodule, module._models.positions)
         arguments = engine_arguments(module.source, model, autocast or torch.float32, tokens)
-    port = port or (isinstance(sampler, VLLMServer) and urlsplit(sampler.urls[0]).port) or 8000
+        port = port or (isinstance(sampler, VLLMServer) and urlsplit(sampler.urls[0]).port) or 8000
+        if host not in LOOPBACK:
+            warn(f"Whoever can reach {host}:{port} can replace the server's weights: those endpoints take no key.")
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": os.environ.get("VLLM_NO_USAGE_STATS", "1")}
     variables |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if "enable_lora" in arguments else {}
     name = arguments.pop("model")
     ours = ["serve", name, *_as_flags(arguments | {"host": host, "port": port, "disable_uvicorn_access_log": True})]
-    if host not in LOOPBACK:
-        warn(f"Whoever can reach {host}:{port} can replace the server's weights: those endpoints take no key.")
     print(*(f"{name}={value}" for name, value in variables.items()), "vllm", shlex.join(ours), flush=True)
     os.execve(program, [program, *ours, *flags], os.environ | variables)
 

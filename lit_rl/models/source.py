@@ -50,7 +50,7 @@ class ModelSource:
     @cached_property
     def config(self) -> PreTrainedConfig:
         named = isinstance(self.given, str)
-        config = self._read(AutoConfig, *self._base) if named else self.given.config
+        config = self._read(AutoConfig, *self.base) if named else self.given.config
         require(
             not named or type(config) in auto_class(config)._model_mapping or hasattr(config, "auto_map"),
             f"The {self.role} '{self.name}' is a {config.model_type} model, which can't generate text. "
@@ -86,7 +86,7 @@ class ModelSource:
     def processor_files(self) -> dict[str, bytes]:
         """What prepares images for a tower. An export needs it, and training doesn't."""
         names = PROCESSOR_FILES if self.config.get_text_config() is not self.config else ()
-        return {name: path.read_bytes() for name in names if (path := _find(*self._base, name))}
+        return {name: path.read_bytes() for name in names if (path := _find(*self.base, name))}
 
     @property
     def has_adapter(self) -> bool:
@@ -100,7 +100,7 @@ class ModelSource:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(_find(*place, "tokenizer_config.json") for place in {(self.name, self.revision), self._base})
+        return any(_find(*place, "tokenizer_config.json") for place in {(self.name, self.revision), self.base})
 
     def load_tokenizer(self, name: str | Path | None = None) -> Any:
         if name is not None and str(name) != self.name:
@@ -108,7 +108,7 @@ class ModelSource:
         else:
             require(self.name, f"The {self.role} object names no tokenizer. Pass one as `tokenizer`.")
             own = self.name, self.revision
-            place = own if not self._adapter or _find(*own, "tokenizer_config.json") else self._base
+            place = own if not self._adapter or _find(*own, "tokenizer_config.json") else self.base
         # Where mistral-common is installed, as it is with vLLM, Mistral's tokenizers would come without a template.
         return self._read(AutoTokenizer, *place, "tokenizer", mistral_format=False)
 
@@ -154,7 +154,7 @@ class ModelSource:
             f"The {self.role} '{self.name}' is quantised with {method(published)}, and can't be packed again. Unset "
             "lora.base_dtype, and it is unpacked as it loads.",
         )
-        model = self._read(auto, *self._base, dtype=dtype, **quantization.loading_options(published, packing))
+        model = self._read(auto, *self.base, dtype=dtype, **quantization.loading_options(published, packing))
         if quantization.is_quantized(model):
             quantization.adopt(model)
         return model
@@ -252,7 +252,7 @@ class ModelSource:
         return SavedAdapter(self.given, self.revision, file) if file else None
 
     @property
-    def _base(self) -> tuple[str, str | None]:
+    def base(self) -> tuple[str, str | None]:
         """The name and revision of the model under any adapter."""
         return (self._adapter.base, self._adapter.base_revision) if self._adapter else (self.name, self.revision)
 

@@ -15,7 +15,7 @@ WHAT_FITS = -1
 
 def engine_arguments(source: ModelSource, model: Any, dtype: torch.dtype, max_tokens: int | None) -> dict[str, Any]:
     """vLLM's, by their names in Python. `model` is the policy, which may be on the meta device."""
-    name, revision = source._base
+    name, revision = source.base
     require(
         name,
         "vLLM loads a model by name, and this policy was never saved. Call its save_pretrained, and pass that folder.",

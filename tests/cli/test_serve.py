@@ -1,0 +1,44 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture
+def serve(cli, monkeypatch):
+    """What would become of the process. `tests/samplers/test_vllm.py` lets it become the real server."""
+    became = []
+    monkeypatch.setattr("shutil.which", lambda name: f"/bin/{name}")
+    monkeypatch.setattr(os, "execve", lambda program, words, variables: became.append((words, variables)))
+
+    def run(*arguments):
+        printed = cli("serve", *arguments)
+        words, variables = became.pop()
+        return SimpleNamespace(words=words, variables=variables, **vars(printed))
+
+    return run
+
+
+def test_a_server_starts_on_loopback_at_the_configs_port_and_prints_its_command(serve, policy):
+    sampler = "--model.sampler", "VLLMServer", "--model.sampler.url", "http://127.0.0.1:8123"
+    started = serve(*sampler, "--", "--tensor-parallel-size", "2")
+    assert started.words[:3] == ["/bin/vllm", "serve", policy]
+    assert {"--host=127.0.0.1", "--port=8123", "--dtype=float32"} < set(started.words)
+    assert {"--logprobs-mode=processed_logprobs", "--generation-config=vllm"} < set(started.words)
+    assert started.words[-2:] == ["--tensor-parallel-size", "2"]
+    assert "--enable-lora" not in started.words
+    assert started.variables["VLLM_SERVER_DEV_MODE"] == started.variables["VLLM_NO_USAGE_STATS"] == "1"
+    assert " ".join(started.words[1:-2]) in started.out
+    assert not started.err
+
+
+def test_a_server_follows_the_runs_lora_and_precision_and_warns_of_another_host(serve):
+    started = serve("--model.lora.rank", 12, "--trainer.precision", "bf16-mixed", "--host", "0.0.0.0")
+    assert {"--enable-lora", "--max-lora-rank=16", "--dtype=bfloat16", "--host=0.0.0.0"} < set(started.words)
+    assert started.variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
+    assert "can replace the server's weights" in started.err
+
+
+def test_serving_without_vllm_names_the_extra(cli, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert '".[vllm]"' in cli("serve", status=1).err
