@@ -42,6 +42,13 @@ def policy(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("policy"), max_position_embeddings=2048)
 
 
+@pytest.fixture(autouse=True)
+def forget_users_modules():
+    yield
+    for module in USERS_MODULES:
+        sys.modules.pop(module, None)
+
+
 @pytest.fixture
 def fits(monkeypatch):
     """The steps that each `fit` took. None takes more than two."""
@@ -73,7 +80,6 @@ def test_a_pages_python_runs_from_top_to_bottom(page, policy, fits):
 def test_the_walk_through_ends_with_a_model_and_an_adapter(policy, fits, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
     for program, *arguments in map(shlex.split, "".join(blocks(WALK_THROUGH, "sh")).splitlines()):
         if program == "cd":
             monkeypatch.chdir(*arguments)
@@ -100,7 +106,6 @@ def test_a_yaml_snippet_stacks_on_the_demo(block, monkeypatch):
     Path("snippet.yaml").write_text(yaml.safe_dump(config if whole else {"model": {"init_args": config}}))
     for module, source in USERS_MODULES.items():
         Path(f"{module}.py").write_text(source)
-        monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
     monkeypatch.setattr(CLI, "instantiate_classes", lambda self: None)

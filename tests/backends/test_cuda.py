@@ -157,7 +157,7 @@ class Compilations(Recorder):
 
     def on_train_batch_start(self, trainer, module, *_):
         if not self.counts:  # the sampler warms up at its first request, which may be of any length
-            with module._run.source.open_sampler(0) as sampler:
+            with module._run.source.collector(trainer, {}, module.sampling, 1, ()).open_sampler() as sampler:
                 sampler.submit(replace(requests()[0], sampling=module.sampling))
             self.counts.append(counters["stats"]["unique_graphs"])
 

@@ -33,6 +33,7 @@ def test_it_holds_what_trains_and_no_frozen_model():
         "models",
         "policy_dtype",
         "files",
+        "as_released",
         "has_reference",
         "reference",
     }

@@ -84,7 +84,7 @@ def test_every_argument_has_help():
 HELP = {
     "--help": ["--data.batch_size (default: 8) Prompts in", "--trainer.log_every_n_steps (default: 1)", "Health, "],
     "--model.help GRPO": ["--model.policy (required)", "RLOO, ", "exact_match", "constant, linear", "rank, alpha"],
-    "--model.help PPO": ["--model.critic (default: null) A separate", "In lit_rl.samplers: LocalSampler"],
+    "--model.help PPO": ["--model.critic (default: null) A separate", "samplers: VLLM, LocalSampler, VLLMServer."],
     "--model.help GRPO --model.objective.help Clipped": ["--model.objective."],
     "--trainer.callbacks.help Checkpoints": ["--trainer.callbacks.keep_last (default: 2)", "None keeps all."],
 }

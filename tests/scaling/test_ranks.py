@@ -183,6 +183,8 @@ def test_qlora_runs_under_ddp_and_fsdp2_refuses_it(pair, tmp_path):
         assert "can't shard the policy's 4-bit weights" in refusal
 
 
+@pytest.mark.slow
+@either_strategy
 def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strategy, tmp_path):
     with StandIn(save_policy(tmp_path)) as server:
         expected = [

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -60,7 +61,9 @@ class VLLM(Engine):
             return
         shutil.rmtree(self._folder, ignore_errors=True)
         if self._llm is not None:
-            self._llm.llm_engine.engine_core.shutdown()
+            destroy = dist.destroy_process_group  # vLLM would also destroy the default group, which is the trainer's
+            with patch.object(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
+                self._llm.llm_engine.engine_core.shutdown()
         self._undo.close()
         self._llm = self._adapter = None
         super().teardown()
@@ -93,11 +96,11 @@ class VLLM(Engine):
 
     def _start(self, policy: PolicyCopy) -> Any:
         run, device = self._link.run, policy.backend.device
-        # vLLM joins the processes that a launcher has started, and finds its device by these.
-        os.environ.update(RANK=str(run.ranks.rank), LOCAL_RANK=str(device.index or 0))
+        # vLLM joins the processes that a launcher has started, and finds its device by these. Lightning reads them too.
+        place = patch.dict(os.environ, RANK=str(run.ranks.rank), LOCAL_RANK=str(device.index or 0))
         if not dist.is_initialized():
             dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-            self._undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+            self._undo.callback(dist.destroy_process_group)
             self._undo.enter_context(closing(Ignoring("It is recommended to use `self.log")))  # as Lightning sees it
         arguments = engine_arguments(run.source, run.model, run.dtype, run.max_tokens) | {
             "distributed_executor_backend": "external_launcher",
@@ -107,7 +110,7 @@ class VLLM(Engine):
             "gpu_memory_utilization": 0.01,  # beside the cache's size, it says only how much must be free at the start
         }
         try:
-            with isolate_rng(), torch.autocast(device.type, enabled=False):
+            with place, isolate_rng(), torch.autocast(device.type, enabled=False):
                 llm = import_extra("vllm", "vllm").LLM(**arguments | (self.options or {}))
         except (ValueError, TypeError) as error:
             raise LitRLError(f"vLLM can't start: {summarise(error)} Change the sampler's options.") from error
