@@ -67,7 +67,7 @@ class History:
         values = self.values(name, slice(-steps, None))
         return average(values) if values and len(self.rows) >= steps else nan
 
-    def won(self) -> bool:
+    def high(self) -> bool:
         """Whether the reward has come at least half way from where it began to the best episode's."""
         opening = fmean(self.values("reward", slice(FEW_STEPS)) or [nan])
         return self.best_reward - opening > 1e-6 and self.recent("reward") >= (opening + self.best_reward) / 2
@@ -80,7 +80,7 @@ class History:
         return correlation(list(range(len(rewards))), rewards) > 2 / sqrt(len(rewards) + 2)
 
     def learning(self) -> bool:
-        return self.won() or self.rising(3 * self.window)
+        return self.high() or self.rising(3 * self.window)
 
 
 def _unscored(run: History) -> str | None:
@@ -95,7 +95,7 @@ def _unscored(run: History) -> str | None:
 
 def _truncated(run: History) -> str | None:
     share = run.recent("truncated")
-    if not share >= 0.9 or run.won():
+    if not share >= 0.9 or run.high():
         return None
     no_signal = run.recent("equal_groups") >= 0.8 or run.recent("reward_std", average=median) < 1e-6
     stalled = len(run.rows) >= 6 * run.window and not run.rising(len(run.rows)) and not run.learning()
@@ -109,7 +109,7 @@ def _truncated(run: History) -> str | None:
 
 
 def _equal_groups(run: History) -> str | None:
-    if (share := run.recent("equal_groups")) >= 0.95 and not run.won():
+    if (share := run.recent("equal_groups")) >= 0.95 and not run.high():
         return (
             f"In {share:.0%} of groups every episode got the same reward (the mean is {run.recent('reward'):.3g}), and "
             "such a group teaches nothing. The task is too hard or too easy, or the reward misreads the completions: "

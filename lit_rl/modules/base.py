@@ -101,10 +101,10 @@ class RLModule(LightningModule):
             episodes = collection.episodes
             rollout = Rollout.from_episodes(episodes, self.device, run.scoring.weights, counted(episodes, settings))
             with phase("score"):
-                rollout, head_start = score(rollout, networks, settings, terms, run.learner.split)
+                rollout, reusable = score(rollout, networks, settings, terms, run.learner.split)
                 rollout = assign_credit(rollout, settings, statistics.entropy_threshold)
             with phase("update"):
-                rollout, learned = run.learner.learn(rollout, head_start, terms, batch_idx)
+                rollout, learned = run.learner.learn(rollout, reusable, terms, batch_idx)
             statistics.update(rollout, collection)
             statistics.update_staleness(rollout, step)
         metrics = statistics.compute() | learned | {"kl_coef": self.kl_coef}

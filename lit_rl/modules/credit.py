@@ -21,18 +21,18 @@ from lit_rl.modules.split import Splitter, spread
 from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE, Episode, Rollout
 
-HeadStart = dict[tuple[int, ...], Scores]  # a micro-batch's rows, and scores for them that can still be differentiated
+Reusable = dict[tuple[int, ...], Scores]  # a micro-batch's rows, and scores for them that can still be differentiated
 
 
 @torch.no_grad()
 def score(
     rollout: Rollout, networks: Networks, settings: Settings, terms: Sequence[LossTerm], split: Splitter
-) -> tuple[Rollout, HeadStart]:
+) -> tuple[Rollout, Reusable]:
     """Add what the frozen models, the policy and the critic make of the episodes, skipping passes that nothing needs.
 
     The first update starts from the same weights, so it gets the graph of its first micro-batch.
     """
-    head_start: HeadStart = {}
+    reusable: Reusable = {}
     temperature, wanted = settings.sampling.temperature, {REFERENCE, *(name for term in terms for name in term.models)}
     rollout = _with_frozen(rollout, networks, wanted, temperature, split)
     # Recorded episodes and an engine's lack entropies. Those of demonstrations would steer nothing.
@@ -41,10 +41,10 @@ def score(
     if unknown or needs_old_policy(networks, settings):
         keep = settings.minibatches == 1 and not networks.sharded  # where all ranks would have to agree to use it
         policy = partial(networks, temperature=temperature, entropy=unknown or needs_entropy(terms))
-        old, head_start = _score_all(policy, rollout, split, keep)
+        old, reusable = _score_all(policy, rollout, split, keep)
         entropy = old.entropy if unknown and old.entropy is not None else rollout.entropy
         rollout = replace(rollout, old_logprobs=old.logprobs, values=old.values, entropy=entropy)
-    return rollout, head_start
+    return rollout, reusable
 
 
 def score_held_out(
@@ -114,7 +114,7 @@ def _with_frozen(
 
 def _score_all(
     scorer: Callable[[Sequence[Episode]], Scores], rollout: Rollout, split: Splitter, keep: bool = False
-) -> tuple[Scores, HeadStart]:
+) -> tuple[Scores, Reusable]:
     """Each rank scores its share, and all end with `[episodes, tokens]` tensors of the whole."""
     tables: dict[str, Tensor] = {}
     for place, (rows, episodes) in reversed(list(enumerate(split(rollout, rollout.scored)))):

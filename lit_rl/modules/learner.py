@@ -19,7 +19,7 @@ from lit_rl.losses import LossTerm
 from lit_rl.models.networks import Networks
 from lit_rl.models.sharding import whole
 from lit_rl.models.warm_up import warm_up
-from lit_rl.modules.credit import HeadStart, needs_entropy, needs_old_policy
+from lit_rl.modules.credit import Reusable, needs_entropy, needs_old_policy
 from lit_rl.modules.loss import UpdateLoss
 from lit_rl.modules.phases import explaining_memory
 from lit_rl.modules.rates import Rates
@@ -64,7 +64,7 @@ class Learner:
         self.split = Splitter(self._ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit)
 
     def learn(
-        self, rollout: Rollout, head_start: HeadStart, terms: Sequence[LossTerm], batch_idx: int
+        self, rollout: Rollout, reusable: Reusable, terms: Sequence[LossTerm], batch_idx: int
     ) -> tuple[Rollout, dict[str, float]]:
         """Make the rollout's updates. Give it back with its old log-probabilities, and the updates' mean metrics."""
         settings, trainer = self._settings, self._module.trainer
@@ -73,7 +73,7 @@ class Learner:
         updates: list[dict[str, float]] = []
         for minibatch in (part for key in keys for part in minibatches(rollout, settings.minibatches, key)):
             loss = UpdateLoss(rollout, minibatch, terms, settings)
-            metrics, logprobs = self._backward(loss, head_start)
+            metrics, logprobs = self._backward(loss, reusable)
             if rollout.old_logprobs is None:  # the only update, so its pass saw the rollout's starting policy
                 seen = loss.mask & loss.useful[:, None]
                 rollout = replace(rollout, old_logprobs=self._ranks.sum_(logprobs).where(seen, nan))
@@ -86,14 +86,14 @@ class Learner:
         self.rates.advance(ends_epoch=trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
         return rollout, _mean_metrics(updates) | {"lr": lr}
 
-    def _backward(self, loss: UpdateLoss, head_start: HeadStart) -> tuple[dict[str, float], Tensor]:
+    def _backward(self, loss: UpdateLoss, reusable: Reusable) -> tuple[dict[str, float], Tensor]:
         rollout, temperature, entropy = loss.rollout, self._settings.sampling.temperature, needs_entropy(loss.terms)
         sums: Any = Counter()
         logprobs = torch.zeros_like(rollout.rewards)
         micro_batches = self.split(rollout, loss.useful)
         for count, (rows, episodes) in enumerate(micro_batches, start=1):
-            scores: Any = head_start.get(tuple(rows))
-            head_start.clear()  # if it is of no use now, it only holds memory
+            scores: Any = reusable.get(tuple(rows))
+            reusable.clear()  # if it is of no use now, it only holds memory
             with self._gradient_sync(count == len(micro_batches)):
                 scores = scores or self._networks(episodes, temperature, entropy=entropy)
                 part, numbers = loss(rows, scores)

@@ -304,6 +304,7 @@ def test_mixed_precision(lora):
     assert found.metrics[0]["train/grad_norm"] == pytest.approx(expected.metrics[0]["train/grad_norm"], rel=0.3)
 
 
+@slow
 def test_a_tiny_model_learns():
     def share_of_a(completions):
         return [text.count("a") / 4 for text in completions]

@@ -88,6 +88,7 @@ def test_it_says_why_a_fast_path_is_off_which_is_no_fault(examine):
 
 
 @pytest.mark.usefixtures("project")
+@pytest.mark.slow
 def test_it_names_settings_that_fit_and_they_do(examine):
     Qwen3Config(**QWEN3["8B"]).save_pretrained("large")
     given = ["-c", "run.yaml", "--model.policy=large", "--model.kl_coef=0.1", "--trainer.precision=bf16-mixed"]

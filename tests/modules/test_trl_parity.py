@@ -88,8 +88,8 @@ def trl_gradient(run, folder, **settings):
 def test_the_gradient_is_trls(monkeypatch, tmp_path, variant, kl_coef, fraction):
     def with_ratios_off_1(rollout, *args):
         noise = torch.randn(rollout.mask.shape, generator=torch.Generator().manual_seed(0))
-        scored, head_start = score(rollout, *args)
-        return replace(scored, old_logprobs=rollout.sampler_logprobs + 0.3 * noise), head_start
+        scored, reusable = score(rollout, *args)
+        return replace(scored, old_logprobs=rollout.sampler_logprobs + 0.3 * noise), reusable
 
     score, (ours, theirs) = base.score, VARIANTS[variant]
     monkeypatch.setattr(base, "score", with_ratios_off_1)

@@ -91,6 +91,7 @@ def test_a_server_ends_turns_where_the_local_sampler_does(policy, server, lora):
         assert step.action.endswith(("b", "c", "fg")) == (step.stop_reason == StopReason.STOP_STRING)
 
 
+@pytest.mark.slow
 def test_a_turn_that_meets_new_weights_says_which_drew_each_token(policy, server, lora):
     """Each token's log-probability is that of the version that it names, so nothing cached outlived its weights."""
     sampler, turns, models = VLLMServer(server), [], {}

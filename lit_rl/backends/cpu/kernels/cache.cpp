@@ -10,7 +10,7 @@ const int WHOLE = DIM / LANES * LANES; // the numbers of a head that fill vector
 const int64_t READERS = 4;             // that take turns in a thread: memory serves several streams faster than one
 const int64_t TURN = most<int64_t>(2, 512 / sizeof(OPERAND[DIM])); // tokens that a reader takes at once
 
-const int64_t SEATS = 48; // queries that read a prompt in one product
+const int64_t QUERY_TILE = 48; // queries that read a prompt in one product
 
 struct Span { // consecutive tokens of one head in a store
     const OPERAND *keys, *values;
@@ -76,14 +76,14 @@ template <int FIRST = 0> inline void mix(float (&outputs)[GROUP][DIM], Matrix we
 }
 
 // A prompt as one key for each of some queries: its score is their log-sum-exp, and its value the weighted mean.
-// `queries` is `[DIM, SEATS]`, and a summary is the value followed by the score.
+// `queries` is `[DIM, QUERY_TILE]`, and a summary is the value followed by the score.
 inline void summarise(Matrix summaries, Matrix queries, int64_t count, Span prompt) {
     int64_t width = round_up(count, LANES);
     Table weights(prompt.count, width, false);
     Prefetch values = {(const char *)prompt.values, 12 * LANES * int64_t(sizeof(float)) / width},
              none = {(const char *)prompt.values};
     multiply<float>(weights, {(float *)prompt.keys, DIM}, queries, prompt.count, DIM, width, values);
-    float peaks[SEATS], totals[SEATS] = {};
+    float peaks[QUERY_TILE], totals[QUERY_TILE] = {};
     for (int64_t j = 0; j < width; j += LANES) {
         Vector peak = load(weights[0] + j);
         for (int64_t t = 1; t < prompt.count; t++) peak = load(weights[t] + j) > peak ? load(weights[t] + j) : peak;
@@ -149,7 +149,7 @@ inline std::vector<Bench> find_benches(Tensor<int64_t> prompts, Tensor<int64_t> 
     std::vector<Bench> benches;
     if (sizeof(OPERAND) < sizeof(float) || WHOLE < DIM || columns.size[1] > 1) return benches;
     for (int64_t first = 0, end; first < columns.size[0]; first = most(end, first + 1)) {
-        for (end = first; end < least(columns.size[0], first + SEATS / GROUP); end++)
+        for (end = first; end < least(columns.size[0], first + QUERY_TILE / GROUP); end++)
             if (*prompts.at(end) != *prompts.at(first) || *prompt_lengths.at(end) + *columns.at(end) >= window) break;
         if ((end - first) * GROUP >= LANES && *prompt_lengths.at(first)) benches.push_back({first, end - first});
     }
@@ -173,7 +173,7 @@ KERNEL attend(Tensor<OPERAND> outputs, Tensor<OPERAND> query, Tensor<OPERAND> ke
         for (int64_t head = 0; head < heads; head++)
             for (uint64_t i = 0; i < benches.size(); i++) {
                 auto [first, count] = benches[i];
-                Table queries(DIM, SEATS);
+                Table queries(DIM, QUERY_TILE);
                 for (int64_t q = 0; q < count * GROUP; q++)
                     for (int d = 0; d < DIM; d++)
                         queries[d][q] = query.at(first + q / GROUP, head * GROUP + q % GROUP)[d] * (scale * LOG2_E);
