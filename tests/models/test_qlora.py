@@ -75,6 +75,16 @@ def test_a_run_is_that_of_lora_on_the_rounded_weights(settings, base):
     assert_same(fit(make_module(PPO, base, critic=base, lora=QLORA, lr=1e-2, **settings), max_steps=2), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_packed_layers_compile_with_their_blocks(on_backend, base, device):
+    expected = fit(make_module(policy=base, lora=QLORA, lr=1e-2, plain=True), max_steps=2)
+    on_backend("cuda")
+    module = make_module(policy=base, lora=QLORA, lr=1e-2, activation_checkpointing=True)
+    assert_same(fit(module, max_steps=2, accelerator=device), expected)
+    assert set(module.networks.backend.off) == ({"CUDA graphs"} if device == "cpu" else set()), module.networks.backend.off
+
+
 def test_a_resumed_run_is_the_unbroken_one(base):
     whole = fit(make_module(policy=base, lora=QLORA, lr=1e-2), max_steps=2)
     train(base, lora=QLORA)
