@@ -13,7 +13,6 @@ from lit_rl.cli import main
 from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.cli.training import parse
 from tests import families
-from tests.models.trained import slow
 from tests.scaling.test_launch import history
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +24,7 @@ RECIPES = {
     "gpu_80gb": ("gpt-oss", 80, {"num_hidden_layers": 24, "num_local_experts": 32}),
     "gpu_8x80gb": ("Qwen3.5", 80, {}),
 }
-pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")]
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +39,7 @@ def arguments(recipe, policy):
     return ["-c", f"{ROOT}/configs/{recipe}.yaml", *given]
 
 
-@pytest.mark.parametrize("recipe", ["gpu_24gb", *map(slow, ["gpu_16gb", "gpu_80gb", "gpu_8x80gb"])])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_it_fits_its_card_by_the_estimate_that_it_quotes(recipe):
     family, card, sizes = RECIPES[recipe]
     model_type = families.FAMILIES[family].outer_type or families.FAMILIES[family].model_type
@@ -53,7 +52,7 @@ def test_it_fits_its_card_by_the_estimate_that_it_quotes(recipe):
     assert list(map(float, quoted)) == pytest.approx(estimated, abs=1)
 
 
-@pytest.mark.parametrize("recipe", ["gpu_24gb", *map(slow, ["gpu_16gb", "gpu_80gb", "gpu_8x80gb"])])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_it_trains_a_tiny_model_of_its_family(recipe):
     family = RECIPES[recipe][0]
     families.make_model(family).bfloat16().save_pretrained("tiny")

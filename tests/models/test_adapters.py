@@ -17,7 +17,7 @@ from tests.scaling.runs import TOKENIZER, fit, logits, make_data, make_module, t
 from tests.tiny import FEW_CHARACTERS, make_tokenizer, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning", "ignore:::peft")
-MIXTURES = ["gpt-oss", *map(slow, ["Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Qwen3.5-MoE", "Gemma 4 MoE"])]
+MIXTURES = ["gpt-oss", "Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Qwen3.5-MoE", "Gemma 4 MoE"]
 
 
 def save_adapter(base, **settings):
@@ -28,6 +28,7 @@ def save_adapter(base, **settings):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MIXTURES)
 def test_the_default_reaches_the_experts_and_leaves_routers_alone(family):
     # With this many layers, peft shortens the names that it saves, and reads those in another way.
@@ -126,7 +127,7 @@ def test_an_added_token_without_an_embedding_is_refused_where_it_occurs(longer):
 @pytest.mark.parametrize(
     ("given", "tied"),
     [
-        ("an object", False),
+        slow("an object", False),
         ("an adapter", True),
         slow("an object", True),
         slow("an adapter", False),

@@ -45,6 +45,7 @@ def two_revisions(upload):
     upload(save_model("new", tokenizer=make_tokenizer(FEW_CHARACTERS, "new"), seed=1), "org/model")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("two_revisions")
 def test_a_revision_is_kept_from_the_config_to_the_export():
     Path("rows.jsonl").write_text('{"prompt": "ab"}\n{"prompt": "cd"}\n')
@@ -105,6 +106,7 @@ def test_kl_is_measured_against_the_reference_that_is_given(lora):
         torch.testing.assert_close(found[:count], expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_reference_and_says_so_if_that_changed():
     def module(seed=3, **settings):
         return make_module(reference=tiny(seed=seed), lr=1e-2, **settings)
@@ -121,6 +123,7 @@ def test_a_run_resumes_with_its_reference_and_says_so_if_that_changed():
     torch.testing.assert_close(fit(loaded, max_steps=2, ckpt_path=LAST).gradients, whole.gradients[1:])
 
 
+@pytest.mark.slow
 def test_a_reference_loads_only_once_something_needs_it_and_is_never_refreshed():
     module = make_module(reference=tiny(seed=3), kl_coef=0)
     fit(module, max_steps=1)

@@ -50,7 +50,7 @@ GIVEN = {
 }
 
 
-@pytest.mark.parametrize("given", GIVEN)
+@pytest.mark.parametrize("given", ["a name", *map(slow, list(GIVEN)[1:])])
 def test_it_trains_and_both_exports_are_the_trained_policy(given, base):
     policy, lora = GIVEN[given](base)
     module = train(policy, lora=lora)
@@ -67,7 +67,7 @@ def test_it_trains_and_both_exports_are_the_trained_policy(given, base):
     assert_logits(GRPO.load_from_checkpoint(LAST).networks.policy.model, expected)
 
 
-@pytest.mark.parametrize("settings", [{}, {"plain": True}, {"activation_checkpointing": True}], ids=str)
+@pytest.mark.parametrize("settings", [{}, slow({"plain": True}), slow({"activation_checkpointing": True})], ids=str)
 def test_a_run_is_that_of_lora_on_the_rounded_weights(settings, base):
     """Its samples, KL from the reference, values and gradients."""
     rounded = [in_4_bits(base).dequantize() for _ in range(2)]
@@ -82,9 +82,12 @@ def test_packed_layers_compile_with_their_blocks(on_backend, base, device):
     on_backend("cuda")
     module = make_module(policy=base, lora=QLORA, lr=1e-2, activation_checkpointing=True)
     assert_same(fit(module, max_steps=2, accelerator=device), expected)
-    assert set(module.networks.backend.off) == ({"CUDA graphs"} if device == "cpu" else set()), module.networks.backend.off
+    assert set(module.networks.backend.off) == ({"CUDA graphs"} if device == "cpu" else set()), (
+        module.networks.backend.off
+    )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one(base):
     whole = fit(make_module(policy=base, lora=QLORA, lr=1e-2), max_steps=2)
     train(base, lora=QLORA)
@@ -95,7 +98,8 @@ def test_a_resumed_run_is_the_unbroken_one(base):
         fit(make_module(policy=base, lora=LoRA(2)), max_steps=2, ckpt_path=LAST)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", slow("bf16-true")])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_no_precision_casts_the_packed_weights(precision):
     tiny("qwen2").bfloat16().save_pretrained("base")
     module = make_module(policy="base", lora=QLORA, reference=in_4_bits("base"))

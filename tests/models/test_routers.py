@@ -63,7 +63,8 @@ def test_compiled_blocks_hand_their_routers_logits_on_and_still_share_their_code
     assert counters["stats"]["unique_graphs"] - before < 5
 
 
-@pytest.mark.parametrize("lora", [None, pytest.param(LoRA(rank=2), marks=pytest.mark.slow)], ids=["all", "LoRA"])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, LoRA(rank=2)], ids=["all", "LoRA"])
 def test_the_term_is_the_mean_over_tokens_whatever_the_split(lora):
     def train(**split):
         """No reward tells episodes apart, so all the gradient is the term's."""

@@ -32,7 +32,7 @@ def with_adapter(model, **settings):
 
 @pytest.mark.parametrize(
     ("family", "lora"),
-    [("Mistral 3", None), ("Gemma 3", LoRA(2)), slow("Gemma 3", None), slow("Mistral 3", LoRA(2, 4, ["q_proj"]))]
+    [("Mistral 3", None), slow("Gemma 3", LoRA(2)), slow("Gemma 3", None), slow("Mistral 3", LoRA(2, 4, ["q_proj"]))]
     + [slow(family, lora) for family in ("Qwen3.5", "Qwen3.5-MoE", "Gemma 4") for lora in (None, LoRA(2))],
 )
 def test_the_tower_stays_out_of_the_run_and_comes_back_in_the_export(family, lora):
@@ -58,6 +58,7 @@ def test_the_tower_stays_out_of_the_run_and_comes_back_in_the_export(family, lor
         assert not [name for name, _ in adapted.named_parameters() if "lora" in name and in_tower(name)]
 
 
+@pytest.mark.slow
 def test_a_model_object_is_trained_in_place_and_keeps_its_tower():
     policy, before = (families.make_model("Gemma 3", TOKENIZER) for _ in range(2))
     module = train(policy, PPO, critic=families.make_model("Gemma 3", TOKENIZER), reference=before)
@@ -79,6 +80,7 @@ def test_an_adapter_is_applied_whichever_class_it_was_trained_on(auto):
     assert_logits(module.networks.policy.model, logits(starting))
 
 
+@pytest.mark.slow
 def test_an_adapters_weights_in_the_tower_are_handed_on_unchanged():
     starting = with_adapter(load(families.save_model("base", "Gemma 3", TOKENIZER)), target_modules=["q_proj"])
     starting.save_pretrained("adapter")

@@ -31,6 +31,7 @@ def assert_sampled_as_scored(model, episodes):
     torch.testing.assert_close(sampled, torch.cat([naive_scores(model, e)[0] for e in episodes]), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["LFM2", "Qwen3.5"])
 def test_the_split_changes_no_episode(name):
     """With steps of 3, rows run on past their turn's end. A small cache makes episodes give up their slots."""
