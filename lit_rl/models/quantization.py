@@ -1,5 +1,6 @@
 """Quantised checkpoints. Adapters train on bitsandbytes' 4 bits (QLoRA), and two other formats are unpacked."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers.quantizers import AutoQuantizationConfig
 from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from lit_rl.errors import import_extra, require, warn
+from lit_rl.errors import LitRLError, import_extra, warn
 from lit_rl.models.lora import bypassed_layers, expert_weights, read_settings
 from lit_rl.models.towers import find_towers
 
@@ -49,8 +50,10 @@ def nf4(outline: Any) -> Quantization:
 
 def four_bit_settings(file: Path) -> Quantization:
     settings = read_settings(file)
-    require(method(settings) == FOUR_BIT, f"{file} doesn't describe {FOUR_BIT}. Mend it, or delete it.")
-    return settings
+    with suppress(TypeError, ValueError):
+        if method(settings) == FOUR_BIT and BitsAndBytesConfig.from_dict(dict(settings)):
+            return settings
+    raise LitRLError(f"{file} doesn't describe {FOUR_BIT}. Mend it, or delete it.")
 
 
 def loading_options(published: Quantization | None, wanted: Quantization | None) -> dict[str, Any]:

@@ -159,6 +159,14 @@ def test_what_4_bits_cannot_do_is_refused(base):
         fit(make_module(lora=QLORA))
 
 
+@pytest.mark.parametrize("settings", [{"quant_method": "gptq"}, {"load_in_4bit": True, "llm_int8_threshold": "6"}])
+def test_an_adapters_quantisation_must_be_readable(settings, base):
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig()).save_pretrained("adapter")
+    Path("adapter/quantization_config.json").write_text(json.dumps(settings))
+    with pytest.raises(LitRLError, match="doesn't describe bitsandbytes' 4 bits"):
+        ModelSource("adapter").load()
+
+
 def in_mxfp4(weights):
     """Replaces the experts by random 4-bit floats, of which each 32 share a power of two. Gives their values."""
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
