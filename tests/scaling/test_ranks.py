@@ -194,7 +194,8 @@ def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strat
         assert last.endswith("1")
         for found, alone in zip(records, expected, strict=True):
             for metrics in (*found.metrics, *alone.metrics):
-                assert metrics.pop("train/staleness") <= 1
+                assert metrics["train/staleness"] <= 1
+                metrics["train/staleness"] = 0  # clocks decide it
             assert_same(found, alone)
 
 
