@@ -72,7 +72,7 @@ class Classifier:
             self._tokenizer = copy.deepcopy(tokenizer)
         else:
             require(tokenizer or self._source, "The classifier has no name to find a tokenizer by. Pass `tokenizer`.")
-            self._tokenizer = self._read(AutoTokenizer, str(tokenizer or self._source))
+            self._tokenizer = self._read(AutoTokenizer, str(tokenizer or self._source), mistral_format=False)
         self._tokenizer.truncation_side = "left"
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         limit = min(self._tokenizer.model_max_length, positions if positions > 0 else 2**31)
