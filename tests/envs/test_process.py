@@ -114,6 +114,7 @@ def test_global_randomness_and_the_order_of_sets_follow_from_the_seed():
     assert draws() == once
 
 
+@pytest.mark.slow
 def test_a_reward_reads_attributes_and_calls_methods():
     with pool_of(shell(), timeout=2) as pool:
         reset(pool, [({"level": 3}, 0)])
@@ -160,6 +161,7 @@ def test_an_abandoned_rollout_kills_what_hangs_and_closes_the_rest(tmp_path, mon
     assert [path.name for path in tmp_path.iterdir()] == [idle]
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_trainer_that_is_killed():
     script = f"""
 import os, subprocess

@@ -59,8 +59,8 @@ def test_what_is_sampled_is_what_is_scored(family, tuned, prompts):
     assert any(TOKENIZER.encode(step.action) != list(step.action_ids[:-1]) for e in episodes for step in e.steps)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
-@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("gemma2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("portable", marks=pytest.mark.slow)])
 def test_the_split_changes_no_episode(on_backend, backend, family):
     def tokens(**options):
         return [episode.context_ids for episode in play(model=model, prompts=MESSAGES, **options)]
@@ -236,6 +236,7 @@ def test_an_opening_that_cannot_be_used_fails_its_episode_alone():
     assert [episode.error is None for episode in play(Mostly, size=1)] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_long_observation_that_fits_is_not_refused():
     """Each word is one token, however long, so no count of characters could tell."""
     core = Tokenizer(models.WordLevel(TOKENIZER.get_vocab(), unk_token="<unk>"))
