@@ -30,7 +30,7 @@ bench-gpu: .venv/.core
 # An empty file in .venv records each set of extras, so a target installs only when the requirements have changed.
 .venv/.dev: EXTRAS := [dev]
 .venv/.slow: EXTRAS := [slow]
-.venv/.bench: EXTRAS := [trl,data]
+.venv/.bench: EXTRAS := [trl,data,plot]
 
 .venv/.core .venv/.dev .venv/.slow .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv; the first time takes a few minutes"

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.results import cell, print_table
 from lit_rl.cli.loggers import read_history
 
 COMPARISONS = {
@@ -43,10 +44,6 @@ def result(folder):
     return history[-1]["val/reward"], fmean(step["train/reward"] for step in history)
 
 
-def cell(values):
-    return f"{fmean(values):.2f} ({min(values):.2f}–{max(values):.2f})"
-
-
 def train(config, arguments, seed, root):
     for _ in range(2):
         if finished := next(filter(None, map(result, (root, *root.glob("run-*")))), None):
@@ -64,13 +61,12 @@ def main():
     parser.add_argument("--output", type=Path, default=Path("runs/learning"))
     arguments = parser.parse_args()
     config, variants = COMPARISONS[arguments.comparison]
-    lines = ["| Variant | Held out, at the end | In training, over all steps |", "|---|---|---|"]
+    rows = []
     for name in arguments.variants or variants:
         folder = arguments.output / arguments.comparison
         results = [train(config, variants[name], seed, folder / f"{name}-{seed}") for seed in arguments.seeds]
-        held_out, in_training = zip(*results, strict=True)
-        lines.append(f"| {name} | {cell(held_out)} | {cell(in_training)} |")
-    print("\n".join(lines))
+        rows.append((name, *map(cell, zip(*results, strict=True))))
+    print_table(["Variant", "Held out, at the end", "In training, over all steps"], rows)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,12 @@ import time
 from collections import defaultdict
 from functools import wraps
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import torch
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
+
+from benchmarks.workloads import reward
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -44,17 +46,37 @@ def peak_gb():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
+@torch.no_grad()
+def held_out_accuracy(model, settings):
+    """Of greedy answers, in plain transformers, so that every trainer is judged alike."""
+    tokenizer, scores = AutoTokenizer.from_pretrained(settings["policy"], padding_side="left"), []
+    options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+    greedy = {"max_new_tokens": settings["new_tokens"], "do_sample": False, "use_cache": True}
+    for start in range(0, len(settings["held_out"]), 64):
+        rows = settings["held_out"][start : start + 64]
+        inputs = tokenizer.apply_chat_template([row["prompt"] for row in rows], **options).to(DEVICE)
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=settings["precision"] == "bf16-mixed"):
+            replies = model.generate(**inputs, **greedy)[:, inputs["input_ids"].shape[1] :]
+        texts = tokenizer.batch_decode(replies, skip_special_tokens=True)
+        scores += reward(settings["workload"])(texts, [row["answer"] for row in rows])
+    return fmean(scores)
+
+
 class Job:
-    """Reads its settings from the JSON file named on the command line, and writes its results beside it."""
+    """Reads its settings from the JSON file named on the command line, and writes its results beside it.
+
+    If they have `held_out` rows, the policy answers those `every` so many steps, while the clock stands still.
+    """
 
     def __init__(self):
         self._path = Path(sys.argv[1])
         self.settings = json.loads(self._path.read_text(encoding="utf-8"))
         self._steps, self._current, self._start = [], defaultdict(float), None
-        self._opened = time.perf_counter()
+        self._opened, self._held_out = time.perf_counter(), []
 
-    def start(self):
-        self._start = now()
+    def start(self, model=None):
+        self._model, self._start = model, now()
+        self._evaluate()
 
     def add(self, name, amount):
         self._current[name] += amount
@@ -79,19 +101,28 @@ class Job:
         if len(self._steps) == 1:
             self._start_up = end - self._opened
             print(f"Start-up and the step of warm-up took {self._start_up:.0f} s.", flush=True)
+        self._evaluate()
 
     def finish(self, *notes):
         """The notes say how the trainer was set up, where that bears on the figures."""
         result = {"steps": self._steps, "peak_gb": peak_gb(), "start_up": self._start_up, "notes": notes}
+        result["held_out"] = self._held_out
         self._path.with_suffix(".result.json").write_text(json.dumps(result), encoding="utf-8")
+
+    def _evaluate(self):
+        if "held_out" in self.settings and len(self._steps) % self.settings["every"] == 0:
+            point = {"step": len(self._steps), "minutes": (self._start - self._opened) / 60}
+            self._held_out.append(point | {"accuracy": held_out_accuracy(self._model, self.settings)})
+            paused = now() - self._start
+            self._opened, self._start = self._opened + paused, self._start + paused
 
 
 class TRLRecorder(TrainerCallback):
     def __init__(self, job):
         self.job = job
 
-    def on_train_begin(self, *args, **kwargs):
-        self.job.start()
+    def on_train_begin(self, *args, model, **kwargs):
+        self.job.start(model)
 
     def on_step_end(self, *args, **kwargs):
         self.job.end_step()

@@ -16,7 +16,7 @@ class Recorder(L.Callback):
         self.job = job
 
     def on_train_start(self, trainer, module):
-        self.job.start()
+        self.job.start(module.networks.policy.model)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if tokens := self.job.settings.get("warm_up_tokens"):
@@ -49,6 +49,7 @@ def main():
     settings = job.settings
     name, policy = settings["workload"], settings["policy"]
     shared = {key: settings[key] for key in ("group_size", "kl_coef", "lr")} | settings.get("options", {})
+    shared |= {key: settings[key] for key in ("lr_schedule", "seed") if key in settings}
     shared["sampling"] = Sampling(max_new_tokens=settings["new_tokens"])
     if name == "ppo":
         module = PPO(policy, critic=policy, rewards=Classifier(SST2, label="POSITIVE", batch_size=32), **shared)

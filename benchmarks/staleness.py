@@ -13,6 +13,7 @@ import warnings
 from lightning import Callback, Trainer
 from transformers import LlamaConfig
 
+from benchmarks.results import QUIET
 from benchmarks.synthetic import random_rows, save_policy
 from lit_rl import GRPO, RLDataModule
 from lit_rl.samplers import Completion, Progress, RemoteSampler
@@ -66,8 +67,7 @@ def steps_a_minute(policy, staleness, seconds, steps):
 
     sampler, update = Server(seconds / (PROMPTS * GROUP)), Update(seconds)
     module = GRPO(policy, rewards=reward, group_size=GROUP, sampler=sampler, max_staleness=staleness, compile=False)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = Trainer(accelerator="cpu", max_steps=WARM_UP + steps, callbacks=[update], **quiet)
+    trainer = Trainer(accelerator="cpu", max_steps=WARM_UP + steps, callbacks=[update], **QUIET)
     trainer.fit(module, RLDataModule(random_rows(CONFIG, 64, 8), batch_size=PROMPTS))
     return 60 * steps / (update.ends[-1] - update.ends[WARM_UP - 1])
 

@@ -1,0 +1,43 @@
+"""What the long experiments share: results that outlast an interruption, tables and pictures."""
+
+import json
+from contextlib import contextmanager
+from statistics import fmean
+
+from lit_rl.cli.loggers import write_atomically
+from lit_rl.errors import import_extra
+
+QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+BLUE, ORANGE, GREY = "#2f5fdb", "#d9730d", "#8a94a6"
+
+
+def remembered(path, function, *arguments):
+    """The function's result, which is kept in a JSON file. To run it again, delete that."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(function(*arguments), indent=1))
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def cell(values, digits=2):
+    """The mean, and the range if there is one."""
+    mean, least, most = (f"{x:.{digits}f}" for x in (fmean(values), min(values), max(values)))
+    return f"{mean} ({least}–{most})" if len(values) > 1 else mean
+
+
+def print_table(columns, rows):
+    lines = [" | ".join(map(str, row)) for row in (columns, *rows)]
+    print("\n".join([f"| {lines[0]} |", "|---" * len(columns) + "|", *(f"| {line} |" for line in lines[1:])]))
+
+
+@contextmanager
+def picture(path, **settings):
+    """Axes to draw on."""
+    figure = import_extra("matplotlib.figure", "plot").Figure(figsize=(7, 3), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    yield axes
+    axes.set(**settings)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)
+    print(f"The picture is in {path}")

@@ -1,0 +1,61 @@
+"""The experiments of docs/evidence.md."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks import beside_trl, optimum, skill, teacher
+from benchmarks.word_problems import OPERATIONS, QUESTIONS, TEST, TRAINING, calculate, problems
+from tests.tiny import save_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
+
+
+def test_rloo_ends_near_the_known_optimum():
+    result = optimum.train("RLOO", beta=0.5, seed=0, steps=40)
+    assert optimum.best_rate(result["start"]["rate"], 0.5) == pytest.approx(0.467, abs=1e-3)  # from 0.106
+    assert result["end"]["rate"] == pytest.approx(0.467, abs=0.06)
+    assert result["end"]["kl"] < result["start"]["kl"] / 5
+
+
+def test_the_calculator_solves_every_problem_from_the_numbers_in_it():
+    for row in (row for wordings in (QUESTIONS, TRAINING, TEST) for row in problems(wordings, 2)):
+        assert int(calculate(row["expression"])) == int(row["answer"]) == eval(row["expression"])
+        assert {*re.findall(r"\d+", row["prompt"][0]["content"])} == {*row["expression"].split()} - {*OPERATIONS}
+
+
+def test_no_sentence_of_a_test_wording_is_trained_on():
+    def sentences(*sets):
+        return {part for each in sets for texts in each.values() for text in texts for part in text.split(". ")}
+
+    assert not sentences(TEST) & sentences(QUESTIONS, TRAINING)
+
+
+def with_tiny_models(name, policy):
+    if name == "teacher":
+        term = {"class_path": "lit_rl.losses.Distillation", "init_args": {"teacher": policy}}
+        brief = ["--trainer.max_steps=2", "--trainer.limit_val_batches=1"]
+        return teacher, [f"--model.policy={policy}", f"--model.losses={json.dumps([term])}", *brief]
+    if name == "optimum":
+        return optimum, ["--steps=1", "--seeds=0", "--betas=1"]
+    return {"skill": skill, "beside_trl": beside_trl}[name], ["--toy", "--seeds=0", f"--policy={policy}"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("name", "rows"), [("optimum", 1), ("skill", 4), ("teacher", 3), ("beside_trl", 2)])
+def test_an_experiment_prints_its_table_and_repeats_no_finished_run(name, rows, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
+    script, arguments = with_tiny_models(name, save_model("policy", max_position_embeddings=2048))
+
+    def run():
+        script.main(arguments)
+        table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+        return table, {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*.json")}
+
+    first = run()
+    assert len(first[0]) == 1 + rows
+    assert run() == first
