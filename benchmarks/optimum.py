@@ -77,7 +77,7 @@ def main(arguments=None):
         return beta, f"{best_rate(base_rate, beta):.3f}", *found
 
     print(f"The base rate is {base_rate:.3f}.")
-    print_table(["β", "Optimum", *ALGORITHMS, *(f"{name}'s KL" for name in ALGORITHMS)], map(row, options.betas))
+    print_table(["β", "Optimum", *ALGORITHMS, *(f"{name}'s distance" for name in ALGORITHMS)], map(row, options.betas))
     labels = {"xlabel": "KL coefficient β", "ylabel": "success rate", "ylim": (0, 1)}
     with picture(options.output / "optimum.png", **labels) as axes:
         betas = torch.logspace(-0.75, 0.45, 100).tolist()

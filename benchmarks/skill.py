@@ -6,6 +6,8 @@ Each stage keeps its result, its model and its held-out episodes, and a finished
 import argparse
 import re
 import time
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from lightning import Trainer
@@ -23,10 +25,11 @@ from lit_rl.rewards import last_number
 
 TASK = {"environment": Tools([calculate]), "rewards": last_number, "limits": EpisodeLimits(max_turns=2)}
 TURN, AMPLE = Sampling(max_new_tokens=56), Sampling(max_new_tokens=256)
-WARM_START = {"losses": [Supervised()], "lr": 1e-4, "lr_schedule": "linear", "warmup_steps": 3}
+WARM_START = {"losses": [Supervised()], "lr": 1e-4, "lr_schedule": "linear", "warmup_steps": 3, "sampling": TURN}
 WARM_STEPS, WARM_BATCH = 30, 8
-RL = {"group_size": 8, "lr": 2e-5, "lr_schedule": "linear"}
-RL_STEPS, RL_BATCH = 80, 4
+# After the warm start nearly every token is certain, and only a higher temperature tries other operations.
+RL = {"group_size": 8, "lr": 1e-5, "lr_schedule": "linear", "sampling": replace(TURN, temperature=1.3)}
+RL_STEPS, RL_BATCH = 50, 8
 COLUMNS = {
     "correct": "Correct",
     "mentioned": "Answer anywhere",
@@ -56,7 +59,7 @@ def evaluate(module, folder, each):
     """Greedily, on the test wordings, and on new numbers in the training wordings."""
     result = {}
     for name, rows in {"test": problems(TEST, each), "training": problems(TRAINING, each // 5 or 1)}.items():
-        episodes = [each for batch in make_trainer().predict(module, RLDataModule(test=rows)) for each in batch]
+        episodes = [*chain.from_iterable(make_trainer().predict(module, RLDataModule(test=rows)))]
         (path := folder / f"{name}-wordings.jsonl").unlink(missing_ok=True)
         journal.append(path, list(map(episode_record, episodes)))
         verdicts = list(map(judge, episodes))
@@ -70,7 +73,7 @@ def untrained(policy, folder, tool, options):
 
 
 def train(policy, folder, settings, data, steps, options):
-    module, start = GRPO(policy, sampling=TURN, **TASK, **settings), time.perf_counter()
+    module, start = GRPO(policy, **TASK, **settings), time.perf_counter()
     shown = {"callbacks": [Progress(), EpisodeLog(episodes=16, folder=folder)], "enable_progress_bar": True}
     make_trainer(max_steps=steps, default_root_dir=folder, **shown).fit(module, data)
     minutes = (time.perf_counter() - start) / 60

@@ -127,7 +127,7 @@ def calculate(expression: str) -> str:
 def problems(wordings, each):
     """So many rows for each wording, always the same ones."""
     rows = []
-    for sign, wording in ((sign, wording) for sign in wordings for wording in wordings[sign]):
+    for wording, sign in {text: sign for sign, texts in wordings.items() for text in texts}.items():
         rng = random.Random(wording)
         for _ in range(each):
             b, (box, boxes) = rng.randrange(101, 1000), rng.choice(BOXES)
