@@ -22,7 +22,7 @@ from tests.tiny import make_tokenizer
 
 pytestmark = pytest.mark.slow
 
-FOLDER = files("trl") / "chat_templates"
+FOLDER = files(pytest.importorskip("trl")) / "chat_templates"
 WITH_CALLS = [  # of their own, which lit_rl reads
     *("qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_coder", "qwen3_coder_v2", "nemotron_3_nano"),
     *("llama3_1", "llama3_2", "mistral_large_4", "mistral_medium_3_5", "glm4moe", "glm4_7", "glm5_1", "gptoss"),
