@@ -4,6 +4,7 @@ import json
 import re
 from functools import cache
 from importlib.resources import files
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import given, settings
@@ -22,7 +23,7 @@ from tests.tiny import make_tokenizer
 
 pytestmark = pytest.mark.slow
 
-FOLDER = files(pytest.importorskip("trl")) / "chat_templates"
+FOLDER = find_spec("trl") and files("trl") / "chat_templates"  # the quick suite collects this file without TRL
 WITH_CALLS = [  # of their own, which lit_rl reads
     *("qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_coder", "qwen3_coder_v2", "nemotron_3_nano"),
     *("llama3_1", "llama3_2", "mistral_large_4", "mistral_medium_3_5", "glm4moe", "glm4_7", "glm5_1", "gptoss"),
@@ -31,7 +32,7 @@ WITH_CALLS = [  # of their own, which lit_rl reads
 ]
 ALL = sorted(
     path.name.removesuffix(".jinja")
-    for path in FOLDER.iterdir()
+    for path in (FOLDER.iterdir() if FOLDER else ())
     if path.name.endswith(".jinja") and not re.search("_training|idefics|llava|smolvlm", path.name)
 )
 NO_RESPONSE_TEMPLATE = "mistral|deepseekv4"  # in TRL
