@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-import torch
-
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.training import parse
 from lit_rl.errors import LitRLError, warn
 from lit_rl.modules.sizing import most_tokens
-from lit_rl.modules.strategies import autocast_dtype
+from lit_rl.modules.strategies import autocast_dtype, compute_dtype
 from lit_rl.samplers import VLLMServer
 from lit_rl.samplers.engines.arguments import engine_arguments
 
@@ -30,7 +28,8 @@ def serve(settings: list[str], host: str, port: int | None, flags: list[str]) ->
         module, autocast, sampler = cli.model, autocast_dtype(cli.trainer), cli.model._settings.sampler
         model = module.source.outline(module.lora, autocast)
         tokens = most_tokens(module._settings, cli.datamodule, module._models.positions)
-        arguments = engine_arguments(module.source, model, autocast or torch.float32, tokens)
+        dtype, device = compute_dtype(cli.trainer, model), cli.trainer.strategy.root_device
+        arguments = engine_arguments(module.source, model, dtype, device, tokens)
         port = port or (isinstance(sampler, VLLMServer) and urlsplit(sampler.urls[0]).port) or 8000
         if host not in LOOPBACK:
             warn(f"Whoever can reach {host}:{port} can replace the server's weights: those endpoints take no key.")

@@ -39,6 +39,12 @@ def check_end(settings: Settings, trainer: Trainer) -> None:
     )
 
 
+def last_step(trainer: Trainer) -> float:
+    """The `global_step` at which the run ends, if it knows."""
+    limits = trainer.max_steps, (trainer.max_epochs or -1) * trainer.num_training_batches
+    return min((limit for limit in limits if limit >= 0), default=inf)
+
+
 class Rates:
     """Moves the rates of the Trainer's optimizer. `wanted` gives the module's own, which a callback may change."""
 
@@ -94,18 +100,12 @@ class Rates:
                 )
                 trainer.lightning_module.lr_scheduler_step(scheduler, None)
                 self._counts[scheduler] = getattr(scheduler, "last_epoch", None)  # type: ignore[assignment]
-        if trainer.global_step != self._last_step:
+        if trainer.global_step != last_step(trainer):
             self.set()  # now, for callbacks that read them as the next batch starts
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return self._trainer.optimizers[0].param_groups
-
-    @property
-    def _last_step(self) -> float:
-        trainer = self._trainer
-        limits = trainer.max_steps, (trainer.max_epochs or -1) * trainer.num_training_batches
-        return min((limit for limit in limits if limit >= 0), default=inf)
 
     def _factor(self) -> float:
         step, schedule, warmup = self._trainer.global_step, self._settings.lr_schedule, self._settings.warmup_steps
@@ -113,7 +113,7 @@ class Rates:
         if callable(schedule):
             return rise * schedule(step)
         require(
-            schedule == "constant" or self._last_step < inf,
+            schedule == "constant" or last_step(self._trainer) < inf,
             f"The {schedule} lr_schedule needs to know where the run ends, and the data has no length. Set max_steps.",
         )
-        return rise * DECAYS[schedule](max(0, step - warmup) / max(1, self._last_step - warmup))
+        return rise * DECAYS[schedule](max(0, step - warmup) / max(1, last_step(self._trainer) - warmup))

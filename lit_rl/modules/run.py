@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from lightning import Trainer
 
 from lit_rl import backends
@@ -87,7 +86,7 @@ class Run:
             RunInfo(
                 source=models.policy,
                 model=networks.policy.model,
-                dtype=networks.autocast or torch.float32,
+                dtype=strategies.compute_dtype(trainer, networks.policy.model),
                 tokenizer=module.tokenizer,
                 max_tokens=most_tokens(settings, self._data, models.positions),
                 folder=Path(trainer.default_root_dir),

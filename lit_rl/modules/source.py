@@ -16,6 +16,7 @@ from lit_rl.keys import Key, Stream
 from lit_rl.models.networks import Networks
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.modules.phases import Phases
+from lit_rl.modules.rates import last_step
 from lit_rl.modules.settings import Settings
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
@@ -142,7 +143,7 @@ class RolloutSource:
             warn("A batch or its group size changed after its rollout had begun ahead, so it is sampled again.")
             self._ahead.pop(number).close()
         for later in range(number, number + self.settings.max_staleness + 1):
-            if later == trainer.max_steps:
+            if number < later == last_step(trainer):
                 break
             if later not in self._ahead:
                 try:

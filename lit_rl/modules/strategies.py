@@ -3,6 +3,7 @@
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_rl import _lightning
@@ -38,6 +39,13 @@ def check_optimization(trainer: Trainer) -> None:
 
 def autocast_dtype(trainer: Trainer) -> torch.dtype | None:
     return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(str(trainer.precision))
+
+
+def compute_dtype(trainer: Trainer, model: nn.Module) -> torch.dtype:
+    """The type of the model's products, also before Lightning has cast it. A frozen base may be in 16 bits anyway."""
+    cast = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(str(trainer.precision))
+    halves = (weight.dtype for weight in model.parameters() if weight.itemsize == 2)
+    return autocast_dtype(trainer) or cast or next(halves, torch.float32)
 
 
 def shards(trainer: Trainer) -> bool:

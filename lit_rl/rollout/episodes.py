@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
@@ -90,7 +90,7 @@ class _Scheduler:
         if pool is not None:
             play.begin((yield))
         while not play.over:
-            request = play.request()
+            request = replace(play.request(), group=play.episode.group)
             self._sampling[request.episode] = place
             self._sampler.submit(request)
             play.act((yield))

@@ -54,6 +54,7 @@ class Request:
         context: All tokens since.
         sampling: How to draw. Its `max_new_tokens` is this turn's.
         chat: Has the ids that may be drawn, those that end a turn, and the text in which to look for stop strings.
+        group: Its prompt's place in the batch. A group's requests share a prefix, and so gain from sharing a cache.
     """
 
     episode: Key
@@ -61,6 +62,7 @@ class Request:
     context: tuple[int, ...]
     sampling: Sampling
     chat: ChatFormat
+    group: int = 0
 
 
 @dataclass(frozen=True)

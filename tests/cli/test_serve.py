@@ -39,6 +39,11 @@ def test_a_server_follows_the_runs_lora_and_precision_and_warns_of_another_host(
     assert "can replace the server's weights" in started.err
 
 
+def test_the_slurm_scripts_list_of_urls_is_read_as_a_list(serve):
+    urls = "[http://127.0.0.1:8123,http://127.0.0.1:8124]"
+    assert "--port=8123" in serve("--model.sampler", "VLLMServer", "--model.sampler.url", urls).words
+
+
 def test_serving_without_vllm_names_the_extra(cli, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert '".[vllm]"' in cli("serve", status=1).err

@@ -52,6 +52,11 @@ def test_rollouts_are_sampled_during_earlier_updates_and_corrected_for_it(server
     assert len(server.bodies(GENERATE)) == 4 + 4 * 4  # the start-up check's, and none beyond the last step
 
 
+def test_nothing_is_sampled_beyond_the_last_epoch(server):
+    fit(ahead(server, 2), make_data(["a", "b"], batch_size=1), Waiting(), max_steps=-1, max_epochs=1)
+    assert len(server.bodies(GENERATE)) == 4 + 2 * 2
+
+
 def test_with_weights_that_stay_put_staleness_changes_nothing(server):
     def run(by):
         module = ahead(server, by, lr=0.0, environment=Echo, spare_prompts=1)

@@ -12,11 +12,15 @@ from safetensors.torch import load_file
 
 from lit_rl import GRPO, LitRLError, LoRA, Sampling
 from lit_rl.checkpoints import find_last_checkpoint
+from lit_rl.envs import Agent
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers import VLLM, VLLMServer
+from tests.agent.parts import PARENTS, rewriting
+from tests.rollout.parts import TOKENIZER as AGENTS_TOKENIZER
 from tests.samplers.engines import logged, save_policy
 from tests.samplers.stand_in import GENERATE, StandIn
 from tests.scaling.runs import TOKENIZER, fit, make_data, make_module, make_trainer, tiny
+from tests.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -149,6 +153,44 @@ def test_the_start_up_check_names_the_server_and_the_cause(server, policy, tmp_p
     server.fault = lambda path, body: (404, {})
     with pytest.raises(LitRLError, match="VLLM_SERVER_DEV_MODE=1"):
         run(server)
+
+
+@pytest.mark.parametrize("precision", ["32-true", pytest.param("bf16-mixed", marks=pytest.mark.slow)])
+def test_a_server_that_skips_the_adapters_weights_is_found_out_though_a_new_adapter_changes_nothing(server, precision):
+    def skipping(path, body):
+        if path == GENERATE:
+            server.adapters[body["model"]] = server.model
+
+    server.fault = skipping
+    with pytest.raises(LitRLError, match="doesn't apply the adapter"):
+        run(server, lora=LoRA(rank=2), trainer={"precision": precision})
+
+
+def test_the_trial_adapter_leaves_no_trace(server):
+    def adapter(sampler):
+        module = make_module(policy=server.name, sampler=sampler, lora=LoRA(rank=2))
+        make_trainer().predict(module, make_data(["a"], validate=True))
+        return module.state_dict()
+
+    torch.testing.assert_close(adapter(VLLMServer(server.url)), adapter(None), rtol=0, atol=0)
+    assert all(body["is_3d_lora_weight"] for body in server.bodies("/v1/load_lora_adapter"))
+
+
+@pytest.mark.parametrize(("precision", "lora"), [("bf16-true", None), ("32-true", LoRA(2, base_dtype="bfloat16"))])
+def test_weights_in_16_bits_get_an_engine_and_a_tolerance_of_that_type(server, precision, lora):
+    sampler, found = VLLMServer(server.url), []
+    note = After(1, lambda: found.append(sampler._link.run.dtype))
+    run(server, note, sampler=sampler, steps=1, lora=lora, trainer={"precision": precision})
+    assert found == [torch.bfloat16]
+
+
+def test_an_agents_calls_go_to_its_groups_server_also_where_they_rewrite_the_history(tmp_path):
+    policy = save_model(tmp_path, tokenizer=AGENTS_TOKENIZER, num_hidden_layers=1)
+    with StandIn(policy) as one, StandIn(policy) as other:
+        settings = {"sampler": VLLMServer([one.url, other.url]), "environment": Agent(rewriting), "rewards": None}
+        module = make_module(policy=policy, tokenizer=None, group_size=2, sampling=Sampling(2), **settings)
+        fit(module, make_data(batch_size=1), max_steps=1)
+    assert (len(one.bodies(GENERATE)), len(other.bodies(GENERATE))) == (4 + 2 * len(PARENTS), 4)
 
 
 def test_several_servers_share_the_groups_and_each_version_has_its_salt(server, policy):

@@ -62,7 +62,7 @@ def assert_skipped_transfer_stops(policy, sampler, lora):
             sampler._llm.wake_up()
 
     sampler._transfer = skipping
-    with pytest.raises(LitRLError, match=r"sampled with the weights .*:1:0', not with .*:2:1'. It missed a transfer"):
+    with pytest.raises(LitRLError, match=r"sampled with the weights .*:0', not with .*:1'. It missed a transfer"):
         fit(make_module(policy=policy, sampler=sampler, lora=lora))
 
 

@@ -5,25 +5,35 @@ from typing import Any
 import torch
 
 from lit_rl.errors import require
-from lit_rl.models.lora import is_adapted
-from lit_rl.models.quantization import is_quantized, quantization_of
+from lit_rl.models.lora import is_adapted, unwrap
+from lit_rl.models.quantization import method, packed_shapes, quantization_of
 from lit_rl.models.source import ModelSource
 
 LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # the bounds that vLLM offers
 WHAT_FITS = -1
+ADAPTER_LAYOUT = {"is_3d_lora_weight": True}  # peft stacks a mixture's experts. vLLM ignores this for other models
 
 
-def engine_arguments(source: ModelSource, model: Any, dtype: torch.dtype, max_tokens: int | None) -> dict[str, Any]:
+def engine_arguments(
+    source: ModelSource, model: Any, dtype: torch.dtype, device: torch.device, max_tokens: int | None
+) -> dict[str, Any]:
     """vLLM's, by their names in Python. `model` is the policy, which may be on the meta device."""
     name, revision = source.base
     require(
         name,
-        "vLLM loads a model by name, and this policy was never saved. Call its save_pretrained, and pass that folder.",
+        "vLLM loads a model by name, and this policy was never saved. Write it and its tokenizer to a folder with "
+        "save_pretrained, and pass that.",
     )
     require(
-        not is_quantized(model) or quantization_of(source.config),
-        "vLLM would sample from the base unquantised, and so from another policy. Name a base that was saved in 4 "
-        "bits, or use the local sampler.",
+        not packed_shapes(model),
+        "vLLM can't hold a base in bitsandbytes' 4 bits, so it would sample from another policy. Use an unquantised "
+        "base, or the local sampler.",
+    )
+    packing = method(quantization_of(source.config))
+    require(
+        is_adapted(model) or not packing,
+        f"vLLM would hold '{name}' in {packing}, and the weights that train are unpacked. Set lora, or write the "
+        "unpacked model with the module's save_pretrained, and name that folder.",
     )
     arguments = {
         "model": name,
@@ -35,9 +45,21 @@ def engine_arguments(source: ModelSource, model: Any, dtype: torch.dtype, max_to
         "generation_config": "vllm",  # and not the model's own settings for sampling
         "language_model_only": True,
     }
-    if is_adapted(model):
-        config = model.active_peft_config
-        rank = max([config.r, *config.rank_pattern.values()])
-        require(rank <= LORA_RANKS[-1], f"vLLM takes adapters up to rank {LORA_RANKS[-1]}. Lower lora.rank.")
-        arguments |= {"enable_lora": True, "max_lora_rank": next(most for most in LORA_RANKS if most >= rank)}
-    return arguments
+    return arguments | (_adapter_arguments(model, dtype, device) if is_adapted(model) else {})
+
+
+def _adapter_arguments(model: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    config, inner = model.active_peft_config, unwrap(model)
+    embeddings = inner.get_input_embeddings(), inner.get_output_embeddings()
+    rank = max([config.r, *config.rank_pattern.values()])
+    require(rank <= LORA_RANKS[-1], f"vLLM takes adapters up to rank {LORA_RANKS[-1]}. Lower lora.rank.")
+    require(
+        dtype.itemsize == 2 or device.type != "cuda",
+        "On a GPU, vLLM applies adapters only in 16 bits. Set the Trainer's precision to bf16-mixed.",
+    )
+    return {
+        "enable_lora": True,
+        "max_lora_rank": next(most for most in LORA_RANKS if most >= rank),
+        "enable_lora_embedding_modules": any(hasattr(layer, "lora_A") for layer in embeddings),  # else it skips them
+        "enable_mixed_moe_lora_format": bool(config.target_parameters),
+    }

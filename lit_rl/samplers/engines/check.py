@@ -1,50 +1,101 @@
 """The start-up check of an engine: it must draw from the policy that the trainer scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from lit_rl.chat import ChatFormat
-from lit_rl.errors import LitRLError
+from lit_rl.errors import require
 from lit_rl.models.check import rounding
+from lit_rl.models.lora import is_adapted
+from lit_rl.models.sharding import local
 from lit_rl.samplers.protocol import Completion, Request, RunInfo, Sampler
 from lit_rl.types import Episode, Sample, Sampling, Step
 
 PROMPTS = "The capital of France is", "1, 2, 3,", "def add(a, b):", "Once upon a time"
 SAMPLING = Sampling(max_new_tokens=8, temperature=1.5)  # far enough from 1 to show an engine that ignores it
 MOST_GAP = 0.1  # nats a token, on average
+LEAST_EFFECT = 0.5  # likewise, of the noise in an adapter: well above rounding
+NOISE = [2.0**power for power in range(-9, 1)]  # the deviations to try, since models' weights differ in size
 
 
-def check_engine(sampler: Sampler, run: RunInfo, engines: int) -> None:
-    """Prompt number i goes to engine i % `engines`. All ranks call this together, and raise together."""
-    chat = ChatFormat(run.tokenizer)
-    prompts = [tuple(chat.encode_prompt(text)) for text in PROMPTS for _ in range(engines)]
-    requests = [Request((place, 0), prompt, (), SAMPLING, chat) for place, prompt in enumerate(prompts)]
-    with run.ranks.failing_together():
-        completions = _complete(sampler, requests, run)
-    episodes = [
-        Episode(Sample(0, ""), 0, "", request.prompt, (Step(0, action_ids=completion.tokens),))
-        for request, completion in zip(requests, completions, strict=True)
-    ]
-    found = torch.tensor([logprob for completion in completions for logprob in completion.logprobs or ()])
-    owners = torch.tensor([place % engines for place, each in enumerate(completions) for _ in each.tokens])
-    ours, untempered = ((run.score(episodes, at).cpu() - found).abs() for at in (SAMPLING.temperature, 1.0))
+def check_engine(sampler: Sampler, run: RunInfo, engines: int, transfer: Callable[[], None]) -> None:
+    """All ranks call this together, and raise together. `transfer` sends the policy's weights again."""
     # The check of the tuned path bounds the largest gap, and this one the mean.
     most = min(MOST_GAP, 5 * rounding(None if run.dtype == torch.float32 else run.dtype))
+    names = ["vLLM"] if engines == 1 else [f"The vLLM server at url[{engine}]" for engine in range(engines)]
+    draws = _Draws(sampler, run, engines)
+    gaps = draws.gaps(), draws.gaps(temperature=1.0)
     with run.ranks.failing_together():
-        for engine in range(engines):
-            gap, gap_at_1 = (gaps[owners == engine].mean().item() for gaps in (ours, untempered))
-            if not gap <= most:
-                who = "vLLM" if engines == 1 else f"The vLLM server at url[{engine}]"
-                cure = (
-                    "They ignore the temperature. Start it with --logprobs-mode processed_logprobs"
-                    if gap_at_1 < gap / 2
-                    else f"Give it the model {run.source.name!r}, in {str(run.dtype).removeprefix('torch.')}"
-                )
-                raise LitRLError(
-                    f"{who} gives log-probabilities that differ from the trainer's by {gap:.2g} nats a token. {cure}, "
-                    "as `lit-rl serve -c CONFIG` does."
-                )
+        for who, gap, untempered in zip(names, *gaps, strict=True):
+            cure = (
+                "They ignore the temperature. Start it with --logprobs-mode processed_logprobs"
+                if untempered < gap / 2
+                else f"Give it the model {run.source.base[0]!r}, in {str(run.dtype).removeprefix('torch.')}"
+            )
+            require(
+                gap <= most,
+                f"{who} gives log-probabilities that differ from the trainer's by {gap:.2g} nats a token. {cure}, "
+                "as `lit-rl serve -c CONFIG` does.",
+            )
+    if not is_adapted(run.model):
+        return
+    # A new adapter changes nothing, and vLLM skips without a word the weights for which it finds no layer.
+    with _noisy_adapter(run, draws):
+        transfer()
+        draws = _Draws(sampler, run, engines)
+        applied = draws.gaps()
+    ignored = draws.gaps()
+    with run.ranks.failing_together():
+        for who, gap, without in zip(names, applied, ignored, strict=True):
+            require(
+                gap <= max(most, without / 2),
+                f"{who} doesn't apply the adapter as the trainer does: with a trial one, they differ by {gap:.2g} nats "
+                "a token. Start a server by `lit-rl serve -c CONFIG`, or name fewer layers in lora.target_modules, or "
+                "use the local sampler.",
+            )
+    transfer()
+
+
+class _Draws:
+    """A few tokens from each engine."""
+
+    def __init__(self, sampler: Sampler, run: RunInfo, engines: int) -> None:
+        self._run, self._engines, chat = run, engines, ChatFormat(run.tokenizer)
+        prompts = [tuple(chat.encode_prompt(text)) for text in PROMPTS for _ in range(engines)]
+        requests = [Request((place, 0), prompt, (), SAMPLING, chat, place) for place, prompt in enumerate(prompts)]
+        with run.ranks.failing_together():
+            completions = _complete(sampler, requests, run)
+        self._episodes = [
+            Episode(Sample(0, ""), 0, "", prompt, (Step(0, action_ids=completion.tokens),))
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        self._logprobs = torch.tensor([logprob for each in completions for logprob in each.logprobs or ()])
+        self._owners = torch.tensor([place % engines for place, each in enumerate(completions) for _ in each.tokens])
+
+    def gaps(self, temperature: float = SAMPLING.temperature) -> list[float]:
+        """How far each engine's log-probabilities are from the trainer's, with its weights as they are now."""
+        gaps = (self._run.score(self._episodes, temperature).cpu() - self._logprobs).abs()
+        return [gaps[self._owners == engine].mean().item() for engine in range(self._engines)]
+
+
+@contextmanager
+def _noisy_adapter(run: RunInfo, draws: _Draws) -> Iterator[None]:
+    """With just enough noise to show in these draws, and the same on every rank."""
+    weights = [local(weight) for weight in run.model.parameters() if weight.requires_grad]
+    saved, random = [weight.to("cpu", copy=True) for weight in weights], torch.Generator().manual_seed(0)
+    noises = [torch.randn(weight.shape, generator=random, device="cpu") for weight in weights]
+    try:
+        for deviation in NOISE:
+            for weight, value, noise in zip(weights, saved, noises, strict=True):
+                weight.copy_(value.add(noise, alpha=deviation))
+            if run.ranks.gather(draws.gaps()[0])[0] >= LEAST_EFFECT:
+                break
+        yield
+    finally:
+        for weight, value in zip(weights, saved, strict=True):
+            weight.copy_(value)
 
 
 def _complete(sampler: Sampler, requests: Sequence[Request], run: RunInfo) -> list[Completion]:

@@ -16,7 +16,7 @@ from lit_rl.errors import Ignoring, LitRLError, import_extra, require, summarise
 from lit_rl.models.lora import is_adapted
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.weights import published_weights, write_weights
-from lit_rl.samplers.engines.arguments import engine_arguments
+from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT, engine_arguments
 from lit_rl.samplers.engines.engine import Engine, Job, Label, Reply
 from lit_rl.samplers.protocol import RunInfo
 
@@ -70,6 +70,7 @@ class VLLM(Engine):
 
     def _transfer(self, policy: PolicyCopy, label: Label) -> None:
         run = self._link.run
+        self.release()  # the start-up check sends weights to an engine that is awake
         policy.backend.end_phase()  # vLLM maps its memory beside torch's allocator
         if self._llm is None:
             self._llm = self._start(policy)
@@ -90,27 +91,28 @@ class VLLM(Engine):
             if self._adapter is not None:
                 self._llm.llm_engine.remove_lora(self._adapter.lora_int_id)
             request = import_extra("vllm.lora.request", "vllm").LoRARequest
-            self._adapter = request(str(label), label.transfer, str(self._folder))
+            self._adapter = request(str(label), label.transfer, str(self._folder), **ADAPTER_LAYOUT)
             self._llm.llm_engine.add_lora(self._adapter)
         self._llm.update_weight_version(str(label))
 
     def _start(self, policy: PolicyCopy) -> Any:
         run, device = self._link.run, policy.backend.device
-        # vLLM joins the processes that a launcher has started, and finds its device by these. Lightning reads them too.
-        place = patch.dict(os.environ, RANK=str(run.ranks.rank), LOCAL_RANK=str(device.index or 0))
-        if not dist.is_initialized():
-            dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-            self._undo.callback(dist.destroy_process_group)
-            self._undo.enter_context(closing(Ignoring("It is recommended to use `self.log")))  # as Lightning sees it
-        arguments = engine_arguments(run.source, run.model, run.dtype, run.max_tokens) | {
+        arguments = engine_arguments(run.source, run.model, run.dtype, device, run.max_tokens) | {
             "distributed_executor_backend": "external_launcher",
             "weight_transfer_config": {"backend": "inproc"},
             "enable_sleep_mode": device.type == "cuda",
             "kv_cache_memory_bytes": int(policy.cache_bytes),
             "gpu_memory_utilization": 0.01,  # beside the cache's size, it says only how much must be free at the start
         }
+        # vLLM joins the processes that a launcher has started, and finds its device by these. Lightning reads them too.
+        place = patch.dict(os.environ, RANK=str(run.ranks.rank), LOCAL_RANK=str(device.index or 0))
+        products = patch.object(torch, "set_float32_matmul_precision")  # it would undo the user's choice of TF32
+        if not dist.is_initialized():
+            dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+            self._undo.callback(dist.destroy_process_group)
+            self._undo.enter_context(closing(Ignoring("It is recommended to use `self.log")))  # as Lightning sees it
         try:
-            with place, isolate_rng(), torch.autocast(device.type, enabled=False):
+            with place, products, isolate_rng(), torch.autocast(device.type, enabled=False):
                 llm = import_extra("vllm", "vllm").LLM(**arguments | (self.options or {}))
         except (ValueError, TypeError) as error:
             raise LitRLError(f"vLLM can't start: {summarise(error)} Change the sampler's options.") from error

@@ -84,11 +84,15 @@ class Engine(Sampler):
     @torch.no_grad()
     def update_weights(self, policy: PolicyCopy, version: int) -> None:
         link = self._link
-        label = Label(link.label.run, link.label.transfer + 1, version)
-        self._transfer(policy, label)
-        link.label = label
-        if label.transfer == 1:
-            check_engine(self, link.run, self._engine_count)
+
+        def transfer() -> None:
+            label = Label(link.label.run, link.label.transfer + 1, version)
+            self._transfer(policy, label)
+            link.label = label
+
+        transfer()
+        if link.label.transfer == 1:
+            check_engine(self, link.run, self._engine_count, transfer)
 
     def submit(self, request: Request) -> None:
         temperature = request.sampling.temperature

@@ -18,6 +18,7 @@ from lit_rl.models.lora import is_adapted
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.sharding import is_sharded
 from lit_rl.models.weights import published_weights, write_weights
+from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT
 from lit_rl.samplers.engines.client import GENERATE, Client
 from lit_rl.samplers.engines.engine import Engine, Job, Label, Reply
 from lit_rl.samplers.protocol import RemoteSampler, RunInfo
@@ -102,7 +103,7 @@ class VLLMServer(Engine, RemoteSampler):
         self._answered: SimpleQueue[Future] = SimpleQueue()
 
     def _send(self, job: Job, tokens: list[int], parameters: dict[str, Any]) -> None:
-        url = self.urls[job.turn.request.episode[-2] % len(self.urls)]  # by its group, which shares a prefix
+        url = self.urls[job.turn.request.group % len(self.urls)]
         body = {
             "model": self._adapter,
             "token_ids": tokens,
@@ -167,7 +168,7 @@ class VLLMServer(Engine, RemoteSampler):
         try:
             if self._adapter:
                 adapter = {"lora_name": self._adapter, "lora_path": str(folder), "load_inplace": True}
-                await call(url, "/v1/load_lora_adapter", adapter)
+                await call(url, "/v1/load_lora_adapter", adapter | ADAPTER_LAYOUT)
             else:
                 await call(
                     url, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}

@@ -1,0 +1,83 @@
+"""How vLLM is started. What it needs was read in its source, since only a GPU runs these paths."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lit_rl import LitRLError, LoRA
+from lit_rl.models.source import ModelSource
+from lit_rl.models.weights import published_weights
+from lit_rl.samplers import VLLM
+from lit_rl.samplers.engines.arguments import engine_arguments
+from tests.samplers.engines import save_policy
+from tests.scaling.runs import fit, make_module
+
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]}}
+OPTIONAL = {"enable_lora_embedding_modules", "enable_mixed_moe_lora_format"}
+
+
+def arguments(policy, lora, dtype=torch.bfloat16):
+    source = ModelSource(policy)
+    return engine_arguments(source, source.outline(lora, None), dtype, torch.device("cuda"), None)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "needed"),
+    [
+        ("llama", "all-linear", set()),
+        ("llama", ["q_proj", "lm_head"], {"enable_lora_embedding_modules"}),
+        ("llama", ["embed_tokens"], {"enable_lora_embedding_modules"}),
+        ("qwen3_moe", ["q_proj"], set()),
+        ("qwen3_moe", "all-linear", {"enable_mixed_moe_lora_format"}),
+    ],
+)
+def test_an_engine_is_made_to_apply_all_of_the_adapter(tmp_path, family, targets, needed):
+    policy = save_policy(tmp_path, family, tie_word_embeddings=False, **EXPERTS if "moe" in family else {})
+    assert {name for name, on in arguments(policy, LoRA(target_modules=targets)).items() if on} & OPTIONAL == needed
+
+
+def test_a_mixtures_adapter_has_the_layout_that_vllm_calls_3d(tmp_path):
+    model = ModelSource(save_policy(tmp_path, "qwen3_moe", **EXPERTS)).load(LoRA(rank=2))
+    prefix = "base_model.model.model.layers.0.mlp.experts."
+    shapes = {
+        name.removeprefix(prefix): x.shape for name, x in published_weights(model, torch.float32) if prefix in name
+    }
+    assert shapes == {
+        "base_layer.lora_A.weight": (3 * 4, 64),
+        "base_layer.lora_B.weight": (2 * 8, 3 * 4),
+        "lora_A.weight": (3 * 2, 8),
+        "lora_B.weight": (64, 3 * 2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "lora", "dtype", "message"),
+    [
+        ({}, LoRA(), torch.float32, "only in 16 bits.*bf16-mixed"),
+        ({}, LoRA(base_dtype="nf4"), torch.bfloat16, "can't hold a base in bitsandbytes"),
+        (FP8, None, torch.bfloat16, "in fp8, and the weights that train are unpacked"),
+    ],
+)
+def test_what_vllm_cannot_run_is_refused(tmp_path, config, lora, dtype, message):
+    with pytest.raises(LitRLError, match=message):
+        arguments(save_policy(tmp_path, **config), lora, dtype)
+
+
+def test_starting_an_engine_leaves_the_users_choice_of_tf32(tmp_path, monkeypatch):
+    def start(**arguments):
+        torch.set_float32_matmul_precision("highest")  # as its worker does
+        raise ValueError("no room")
+
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=start))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    torch.set_float32_matmul_precision("high")
+    try:
+        with pytest.raises(LitRLError, match=r"vLLM can't start.*no room"):
+            fit(make_module(policy=save_policy(tmp_path, num_hidden_layers=1), sampler=VLLM()))
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
