@@ -42,7 +42,7 @@ class Instance:
     def __init__(self, factory: EnvironmentFactory) -> None:
         self.factory = factory
         self.environment: Any = None
-        self.closed = False
+        self.closed = self.in_own_process = False
 
     @property
     def exposed(self) -> Any:
@@ -55,6 +55,11 @@ class Instance:
             isinstance(environment, Environment),
             f"An environment needs reset(row, seed) and step(text), but the factory made {environment!r:.80}. "
             "If its methods are tools, pass Tools(the_class).",
+        )
+        require(
+            self.in_own_process or not getattr(self.exposed, "own_process", False),
+            f"{type(self.exposed).__name__} asks for a process of its own, which its factory does not tell in advance. "
+            "Set limits.own_process.",
         )
         prompt = resolve(environment.reset(copy.deepcopy(row), seed))
         tools = environment.schemas if isinstance(environment, ToolEnvironment) else None

@@ -20,7 +20,7 @@ from lit_rl.envs.agent import Agent
 from lit_rl.envs.agent.instance import AgentInstance
 from lit_rl.envs.instance import Failure, Instance
 from lit_rl.envs.process import ForkServer, ProcessInstance
-from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
+from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits, asks_for_own_process
 from lit_rl.envs.quota import Quota
 from lit_rl.envs.threads import Worker
 from lit_rl.errors import require, warn
@@ -108,7 +108,7 @@ class EnvironmentPool:
         self._finished: SimpleQueue[_Call] = SimpleQueue()
 
     def __enter__(self) -> Self:
-        if self._limits.own_process or getattr(self._factory, "own_process", False):
+        if self._limits.own_process or asks_for_own_process(self._factory):
             self._server = ForkServer(self._new_instance, self._poll)
         return self
 

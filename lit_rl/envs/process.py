@@ -43,7 +43,7 @@ class ForkServer(Subprocess):
         except Exception as error:
             raise LitRLError(
                 f"The environment can't be sent to a process of its own ({error}). Open connections, files and locks "
-                "in its reset, or turn limits.own_process off."
+                "in its reset, or turn own_process off."
             ) from error
         super().__init__(_serve_forks, {"PYTHONHASHSEED": "0"} | dict(os.environ))  # so that sets keep their order
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class ForkServer(Subprocess):
         require(
             problem is None,
             "The environment can't be loaded in a process of its own. Define it in a module that can be imported, or "
-            f"turn limits.own_process off.\n{problem}",
+            f"turn own_process off.\n{problem}",
         )
 
     def fork(self) -> tuple[Connection, int]:
@@ -229,6 +229,7 @@ def _portable(error: BaseException) -> BaseException:
 
 def _seed_and_open(instance: Instance, row: dict, seed: int) -> Opening:
     seed_globals(seed)  # else every fork would start from the server's state of numpy.random
+    instance.in_own_process = True
     return instance.open(row, seed)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from lit_rl.errors import require
@@ -31,7 +32,8 @@ class Environment(Protocol):
     """One episode's world. It may also have `reward_at_limit(reason)` and `close()`. Any method may be `async`.
 
     With `lockstep = False`, on it or its factory, episodes advance at their own pace even on the local sampler. With
-    `reads_reasoning = False`, `step` gets the turn without its reasoning.
+    `reads_reasoning = False`, `step` gets the turn without its reasoning. With `own_process = True`, on its class or
+    its factory, it runs in a process of its own.
     """
 
     def reset(self, row: dict[str, Any], seed: int) -> Prompt | Awaitable[Prompt | None] | None:
@@ -44,6 +46,15 @@ class Environment(Protocol):
 # jsonargparse turns an environment's class and `init_args` into a factory for the first member. The second admits
 # what is a factory already: a function, or a `Tools`.
 EnvironmentFactory = Callable[[], Environment] | Callable[[], Any]
+
+
+def asks_for_own_process(factory: Any) -> bool:
+    """Whether the factory does, or the class behind it. In a config's `partial`, that class is an argument."""
+    if getattr(factory, "own_process", False):
+        return True
+    if not isinstance(factory, partial):
+        return False
+    return any(map(asks_for_own_process, [factory.func, *(each for each in factory.args if isinstance(each, type))]))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from lit_rl.background import resolve
 from lit_rl.chat.arguments import fit_arguments
 from lit_rl.chat.messages import TEXT_ONLY
 from lit_rl.chat.parsing import calls_in, read_text
-from lit_rl.envs.protocol import StepResult
+from lit_rl.envs.protocol import StepResult, asks_for_own_process
 from lit_rl.envs.schemas import describe
 from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
@@ -32,6 +32,7 @@ class Tools:
 
     def __init__(self, tools: list[Callable] | type, init_args: dict[str, Any] | None = None) -> None:
         self._tools, self._init_args = tools, init_args
+        self.own_process = asks_for_own_process(tools)
         self._make_owner: Callable[[], Any] | None = None
         if isinstance(tools, type):
             self._make_owner = partial(tools, **init_args or {})

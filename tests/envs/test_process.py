@@ -12,13 +12,15 @@ from functools import partial
 
 import psutil
 import pytest
+from jsonargparse import ArgumentParser
 
 from lit_rl.background import resolve
 from lit_rl.chat import ChatFormat
-from lit_rl.envs import EpisodeLimits, StepResult, Tools
+from lit_rl.envs import EnvironmentFactory, EpisodeLimits, StepResult, Tools
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError
 from lit_rl.types import Step, StopReason
+from tests.envs.apart import Apart
 from tests.envs.calling import reset, step, wait_for
 from tests.tiny import make_tokenizer
 
@@ -150,6 +152,32 @@ def test_tools_run_there_too_and_a_worker_gets_a_copy_of_their_object():
         (message,) = step(pool, {0: Step(0, message={"content": "", "tool_calls": [call]})})[0].observation
         assert int(message["content"]) != os.getpid()
         assert vars(pickle.loads(pickle.dumps(pool.environments[0]))) == {"count": 2}
+
+
+def from_a_config(cls):
+    def module(environment: EnvironmentFactory): ...
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_function_arguments(module)
+    setting = {"class_path": f"{cls.__module__}.{cls.__name__}", "init_args": {"size": 2}}
+    return parser.instantiate(parser.parse_object({"environment": setting})).environment
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda cls: cls, lambda cls: partial(cls, size=2), from_a_config, Tools],
+    ids=["bare", "partial", "config", "tools"],
+)
+def test_a_class_gets_the_process_that_it_asks_for_however_it_is_given(wrap):
+    with EnvironmentPool(wrap(Apart), EpisodeLimits(), None) as pool:
+        assert int(reset(pool, [({}, 0)])[0].prompt) != os.getpid()
+
+
+def test_a_class_that_asks_from_behind_a_function_is_never_played_in_the_trainer():
+    with EnvironmentPool(lambda: Apart(), EpisodeLimits(), None) as pool:
+        assert "Set limits.own_process" in reset(pool, [({}, 0)])[0].traceback
+    with pool_of(lambda: Apart()) as pool:
+        assert int(reset(pool, [({}, 0)])[0].prompt) != os.getpid()
 
 
 def test_an_abandoned_rollout_kills_what_hangs_and_closes_the_rest(tmp_path, monkeypatch):

@@ -51,6 +51,7 @@ class ReasoningGym:
 class Problem:
     """One episode. `entry` is reasoning-gym's, with its `question`, `answer` and `metadata`."""
 
+    own_process = True
     reads_reasoning = False
 
     def __init__(self, create: Callable[..., Any], options: dict[str, dict[str, Any]], system_prompt: str) -> None:
