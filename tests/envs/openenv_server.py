@@ -31,6 +31,11 @@ class Place(Observation):
     y: int
 
 
+class Use(Action):
+    tool_name: str
+    target: str
+
+
 class Counted(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     steps = 0
@@ -58,6 +63,11 @@ class Board(Counted):
         return Place(x=action.right, y=action.up, reward=action.right == 3, done=action.right == 3)
 
 
+class Workshop(Words):
+    def step(self, action):
+        return Heard(text=f"{action.tool_name} on {action.target}")
+
+
 class Calculator(Counted, MCPEnvironment):
     def __init__(self):
         tools = FastMCP("calculator")
@@ -81,6 +91,7 @@ if __name__ == "__main__":
     for name, parts in {
         "words": (Words, Say, Heard),
         "board": (Board, Move, Place),
+        "workshop": (Workshop, Use, Heard),
         "calculator": (Calculator, CallToolAction, CallToolObservation),
     }.items():
         app.mount(f"/{name}", create_fastapi_app(*parts, max_concurrent_envs=8))

@@ -7,6 +7,9 @@ import re
 import socket
 import subprocess
 import sys
+import threading
+from collections import Counter
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -149,6 +152,12 @@ class TestOpenEnv:
         assert "right: Input should be greater than or equal to 0" in invalid.observation[0]["content"]
         assert "ConnectionClosed" in lost.traceback
 
+    def test_an_action_that_names_a_tool_of_its_own_is_no_mcp_call(self, server):
+        with pool_of(OpenEnv(f"{server}/workshop")) as pool:
+            reset(pool, [({}, 0)])
+            (result,) = say(pool, call("act", tool_name="saw", target="plank"))
+        assert result.observation[0]["content"] == "saw on plank"
+
     def test_an_mcp_environments_tools_are_the_policys(self, server):
         with pool_of(OpenEnv(f"{server}/calculator")) as pool:
             start, _, bare = reset(pool, [({"prompt": "Divide."}, 0)] * 2 + [({}, 0)])
@@ -222,6 +231,18 @@ class TestTextArena:
                 assert len({result.observation for result in say(pool, *[move] * 4)}) == 1
             assert pool.environments[0].game.state.game_state == alone.state.game_state
 
+    def test_the_choice_of_game_and_side_leaves_the_deal_fair(self):
+        def matches(factory):
+            for seed in range(600):
+                (match := factory()).reset({}, seed)
+                yield match, match.game.state.game_state
+
+        mixed = TextArena({"GuessTheNumber-v0": {"max_number": 16}, "Mastermind-v0": None})
+        assert {state["game_number"] for _, state in matches(mixed) if "game_number" in state} == set(range(1, 17))
+        poker = TextArena("KuhnPoker-v0", lambda seen: "[check]")
+        hands = Counter((match.player, state["player_cards"][match.player]) for match, state in matches(poker))
+        assert list(hands.values()) == pytest.approx([100] * 6, abs=30)
+
     def test_only_news_is_shown_and_a_limit_gives_the_games_own_partial_credit(self):
         import textarena
 
@@ -254,6 +275,12 @@ class TestTextArena:
                     if result.done:
                         break
 
+    @pytest.mark.parametrize(("name", "heard"), [("KuhnPoker-v0", True), ("KuhnPoker-v0-train", False)])
+    def test_an_opponents_words_are_hidden_where_the_game_hides_them(self, name, heard):
+        match = TextArena(name, lambda seen: "My card is weak. [check]")()
+        read = match.reset({}, 0)[0]["content"] + match.step("[check]").observation
+        assert ("My card is weak" in read, f"Player {1 - match.player}, submitted move" in read) == (heard, True)
+
     def test_an_opponent_takes_the_other_side(self):
         def lowest_free_cell(seen):
             return re.findall(r"Available Moves: '(\[\d\])'", seen)[-1]
@@ -280,6 +307,10 @@ class TestTextArena:
     def test_mistakes_are_refused_at_once(self, games, text):
         with pytest.raises(LitRLError, match=text):
             TextArena(games)
+
+    def test_an_opponent_that_cannot_travel_is_refused_at_once(self):
+        with pytest.raises(LitRLError, match="pass a function that makes the agent"):
+            TextArena("TicTacToe-v0", partial(print, threading.Lock()))
 
     def test_a_checkpoint_can_name_it(self):
         assert revive(describe(TextArena({"Sudoku-v0": {"clues": 70}})), trusted=True).games == {

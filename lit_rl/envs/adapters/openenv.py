@@ -22,6 +22,7 @@ from lit_rl.types import Message
 
 FULL_SECONDS = 5.0  # how long a full server may take to free a session
 SCHEMA_SECONDS = 60.0
+MCP_CALL = {"type", "tool_name", "arguments"}  # the fields of OpenEnv's CallToolAction
 
 
 class OpenEnv:
@@ -58,7 +59,7 @@ class OpenEnv:
         schema = self._action_schema()
         fields = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
         main = schema.get("required") or list(fields)
-        if "tool_name" in fields or not fields:
+        if fields.keys() >= MCP_CALL or not fields:
             return SessionTools(Session(self), None)
         if len(main) == 1 and fields[main[0]].get("type") == "string":
             return Session(self, lambda text: {main[0]: text})

@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import Any
 
+import cloudpickle
+
 from lit_rl.envs.adapters import Choices, opening, options_by_name, seed_of
 from lit_rl.envs.process import seed_globals
 from lit_rl.envs.protocol import StepResult
@@ -15,6 +17,7 @@ from lit_rl.types import Message, StopReason
 
 # TextArena has no common way to ask how far a game has got. Its games use these methods at their own turn limits.
 PROGRESS = "_get_percentage_completion", "_calculate_progress", "_progress"
+SILENT_WRAPPERS = "GameMessages", "GameBoard"  # how the names begin of those that hide what the players write
 
 
 class TextArena:
@@ -31,6 +34,13 @@ class TextArena:
     def __init__(self, games: Choices, opponent: Callable[[str], str] | None = None) -> None:
         self.games, self.opponent = games, opponent
         registry = import_extra("textarena.envs.registration", "textarena").ENV_REGISTRY
+        try:
+            cloudpickle.dumps(opponent)
+        except Exception as error:
+            raise LitRLError(
+                f"The opponent can't be sent to the games' processes ({error}). If it holds a client, as TextArena's "
+                "hosted agents do, pass a function that makes the agent and calls it."
+            ) from error
         self._specs = []
         for name, options in options_by_name(games, "games").items():
             hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, registry, n=1))
@@ -57,6 +67,7 @@ class TextArena:
 class Match:
     """One episode. `game` is TextArena's object without its wrappers, in which the policy is `player`."""
 
+    own_process = True
     reads_reasoning = False  # a game takes the first move that it finds
 
     def __init__(self, specs: list[Any], opponent: Callable[[str], str] | None) -> None:
@@ -64,11 +75,15 @@ class Match:
 
     def reset(self, row: dict[str, Any], seed: int) -> list[Message]:
         seed = seed_of(row, seed)
-        seed_globals(seed)
-        players, spec = 2 if self._opponent else 1, random.choice(self._specs)
-        self.name, self.player, self.game = spec.id, random.randrange(players), spec.make()
-        self._wrapped = self.game
-        for wrapper in spec.default_wrappers or ():
+        # A game seeds `random` with `seed`, so the same draws here would tie its deal to the choice of game and side.
+        draw = random.Random(f"game {seed}")
+        seed_globals(draw.getrandbits(32))
+        players, spec = 2 if self._opponent else 1, draw.choice(self._specs)
+        self.name, self.player, self.game = spec.id, draw.randrange(players), spec.make()
+        self._wrapped, wrappers = self.game, spec.default_wrappers or ()
+        silent = any(wrapper.__name__.startswith(SILENT_WRAPPERS) for wrapper in wrappers)
+        self._unheard = range(players) if silent else [self.player]
+        for wrapper in wrappers:
             self._wrapped = wrapper(self._wrapped)
         self._wrapped.reset(num_players=players, seed=seed)
         require(not self._let_opponent_move(), "The opponent ended the game before the policy's first move. Mend it.")
@@ -106,5 +121,5 @@ class Match:
             f"[{state.role_mapping.get(sender, f'Player {sender}')}] {text}" if sender == 1 - self.player else text
             for sender, text, kind in news
             # Some games record the player's move with its arguments out of order, which puts a number for the text.
-            if isinstance(text, str) and not (sender == self.player and kind.name == "PLAYER_ACTION")
+            if isinstance(text, str) and not (sender in self._unheard and kind.name == "PLAYER_ACTION")
         )
