@@ -25,8 +25,8 @@ class TextArena:
 
     Args:
         games: A game's id, a list of ids to draw from, or a dict from ids to their options.
-        opponent: For two-player games, a function from all that the other player has seen to its move, such as one of
-            TextArena's agents. The seed decides who moves first.
+        opponent: For two-player games, a function from all that the other player has seen to its move. It runs in the
+            game's process. The seed decides who moves first.
     """
 
     own_process = True
