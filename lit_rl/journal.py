@@ -44,22 +44,26 @@ def rewind(path: Path, step: int) -> None:
     if path.exists():
         size = max((end for record, end in _scan(path) if record["step"] <= step), default=0)
         with path.open("r+b") as file:
-            file.truncate(size)
+            file.seek(size)
+            file.write(b"\n" if size else b"")
+            file.truncate()
 
 
 def _scan(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each record, with the offset at which its line ends."""
+    """Each record, with the offset at which its text ends."""
     if not path.exists():
         return
     with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            if not line.endswith(b"\n"):  # being written, or torn by a crash
-                return
-            if not line.strip():
+        end = 0
+        for number, line in enumerate((line for part in file for line in part.splitlines(keepends=True)), start=1):
+            start, end, text = end, end + len(line), line.rstrip(b"\r\n")
+            if not text.strip():
                 continue
             try:
-                record = json.loads(line)
+                record = json.loads(text)
             except ValueError:
+                if text == line:  # being written, or torn by a crash
+                    return
                 record = None
             require(
                 isinstance(record, dict) and isinstance(record.get("step"), int),
@@ -70,4 +74,4 @@ def _scan(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 f"{path}, line {number}, has format version {record.get('version')!r}, and this lit_rl reads "
                 f"{VERSION}. Upgrade lit_rl, or move the file away.",
             )
-            yield record, file.tell()
+            yield record, start + len(text)

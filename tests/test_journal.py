@@ -22,6 +22,19 @@ def test_a_torn_last_line_is_passed_over_and_then_cut_off(tmp_path):
     assert steps(path) == [1, 2, 3]
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("lines_after", [0, 1, 2])
+def test_a_file_that_an_editor_saved_loses_no_record(tmp_path, ending, lines_after):
+    path = tmp_path / "lines"
+    lines = [f'{{"version": 1, "step": {step}, "text": "é"}}' for step in (1, 2)]
+    path.write_bytes((ending.join(lines) + ending * lines_after).encode("utf-8-sig"))
+    assert steps(path) == [1, 2]
+
+    journal.rewind(path, 2)
+    journal.append(path, [{"step": 3}])
+    assert steps(path) == [1, 2, 3]
+
+
 @pytest.mark.parametrize(("step", "kept"), [(0, []), (1, [1, 1]), (4, [1, 1]), (9, [1, 1, 5])])
 def test_rewind_drops_later_steps(tmp_path, step, kept):
     journal.append(tmp_path / "lines", [{"step": 1}, {"step": 1}, {"step": 5}])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lit_rl import journal
+from lit_rl.errors import require
 
 MAX_STEPS = 12
 MAX_EPISODES = 16  # of each step
@@ -18,11 +19,19 @@ Record = dict[str, Any]
 
 def read_episodes(path: Path) -> Record:
     """Some of the `steps`, and how many were saved."""
-    saved = sorted({record["step"] for record in journal.read(path)})
+    saved = sorted({_checked(record, path)["step"] for record in journal.read(path)})
     chosen = _spread(saved, MAX_STEPS)
     by_step = groupby(journal.read(path), itemgetter("step"))
     steps = {step: _step(step, records) for step, records in by_step if step in chosen}
     return {"steps": [steps[step] for step in sorted(steps)], "saved": len(saved)}
+
+
+def _checked(record: Record, path: Path) -> Record:
+    require(
+        isinstance(record.get("group"), int) and isinstance(record.get("reward", ""), int | float | None),
+        f"{path} has a line at step {record['step']} whose group or reward is not a number. Mend or delete the line.",
+    )
+    return record
 
 
 def _step(step: int, records: Iterable[Record]) -> Record:

@@ -131,6 +131,7 @@ def test_what_is_no_run_is_refused(run, tmp_path):
     [
         ("metrics.csv", "step,a\n1,2\n2,x\n", "metrics.csv, line 3"),
         ("metrics.csv", "a\n1\n", "with a step"),
+        ("episodes.jsonl", '{"version": 1, "step": 7, "group": 0, "reward": "1"}', "step 7.*not a number"),
         ("config.yaml", "a: [", "not valid YAML"),
     ],
 )
