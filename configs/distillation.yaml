@@ -24,3 +24,7 @@ trainer:
   max_steps: 60
   val_check_interval: 20
   default_root_dir: runs/distillation
+  callbacks:
+    - class_path: lit_rl.callbacks.Checkpoints
+      init_args:
+        monitor: val/metrics/correct  # there is no val/reward

@@ -297,7 +297,7 @@ class Rollout:
         rewards: Rewards on their tokens. Advantage estimators see them less any KL penalty.
         sampler_logprobs: The sampler's log-probabilities, NaN where unknown.
         entropy: The entropy at each token when it was sampled.
-        reward_weights: The weight of each source in `Episode.rewards`. A source not named has 1.
+        reward_weights: The weight of each name in `Episode.rewards`, or 1 if it has none here.
         old_logprobs: The trainer's own log-probabilities at the rollout's start.
         ref_logprobs: The reference's, if there is one.
         values: The critic's estimates at the rollout's start, if there is one.

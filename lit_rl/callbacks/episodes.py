@@ -115,7 +115,8 @@ def _token_record(rollout: Rollout, index: int, tokenizer: Any) -> dict[str, Any
     """`episode_record`, with the rollout's numbers for each turn and token."""
     episode = rollout.episodes[index]
     columns = {"entropy": rollout.entropy[index].tolist(), "reward": episode.action_rewards}
-    if episode.score is not None:  # the row of an unscored episode lies outside the mask
+    counted = bool(rollout.scored[index])  # else its row lies outside the mask
+    if counted:
         if rollout.ref_logprobs is not None:
             logprobs = rollout.sampler_logprobs[index]
             if rollout.old_logprobs is not None:  # NaN on episodes that the trainer had no need to score
@@ -127,7 +128,7 @@ def _token_record(rollout: Rollout, index: int, tokenizer: Any) -> dict[str, Any
             columns["value"] = rollout.values[index].tolist()
     columns = {name: [float(f"{x:.5g}") for x in column] for name, column in columns.items()}
     threshold = _threshold(rollout)
-    if episode.score is not None and threshold is not None:
+    if counted and threshold is not None:
         columns["above_threshold"] = (rollout.entropy[index] >= threshold).tolist()
 
     record = episode_record(episode)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from lit_rl.chat.clipping import clip
 from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.limit import PromptLimit
-from lit_rl.chat.messages import named, text_of
+from lit_rl.chat.messages import has_parts, named, text_of
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
 from lit_rl.chat.parts import TAG, TAGS, without_opener
 from lit_rl.chat.probes import QUESTION
@@ -116,7 +116,7 @@ class ChatFormat:
         if isinstance(history, str) and not tools:
             text = without_opener(text_of(message), history)
             return self._encode.continuation(text + (self.tokenizer.eos_token or ""))
-        if not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
+        if not has_parts(message):
             # Not rendered, because templates drop or add reasoning blocks.
             text = without_opener(text_of(message), template.generation_prompt)
             closes = any(closer in text for closer in TAGS.values())

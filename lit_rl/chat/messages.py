@@ -99,3 +99,8 @@ def with_results_as_text(messages: list[Message], unless_called: bool) -> list[M
         else:
             adapted += run
     return adapted
+
+
+def has_parts(message: Message) -> bool:
+    """Whether it has tool calls or reasoning, which only a chat template can write."""
+    return any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking"))

@@ -44,8 +44,8 @@ class Contents:
         self._module = module
         self._networks: Networks = module.networks
         roles = {"policy": self._networks.policy, "critic": self._networks.critic}
-        if type(given := self._networks.reference) is Frozen:
-            roles[REFERENCE] = given.copy
+        given = {name: each.copy for name, each in self._networks.frozen.items() if type(each) is Frozen}
+        roles = given | roles
         self._models = {role: origin.identify(network.model) for role, network in roles.items() if network}
         if self._networks.sharded:
             self._models = Ranks.of_process().gather(self._models)[0]
@@ -116,15 +116,16 @@ class Contents:
                 "place: load it afresh.)",
             )
             warn(f"{message} The checkpoint's weights replace the policy's.")
-        before, now = (_describe_reference(models) for models in (own["models"], self._models))
-        if own.get("has_reference") and self._networks.reference and before[1] != now[1]:
-            warn(f"The checkpoint's run had another reference, {before[0]}. From here on it is {now[0]}.")
+        for role in self._networks.frozen:
+            before, now = (_describe_frozen(models, role) for models in (own["models"], self._models))
+            if (own.get("has_reference") if role == REFERENCE else role in own["models"]) and before[1] != now[1]:
+                warn(f"The checkpoint's run had another {role}, {before[0]}. From here on it is {now[0]}.")
         if not trainer.strategy.lightning_restore_optimizer:  # ModelParallelStrategy leaves that to its own loader
             trainer.strategy.load_optimizer_state_dict(checkpoint)
         Position(**own["position"]).resume(trainer, checkpoint)
 
     def _check_models(self, saved: dict[str, Any], mismatch: str | None, fitting: bool) -> None:
-        roles = [role for role in self._models if role in saved and role != REFERENCE] if fitting else ["policy"]
+        roles = ["policy", *["critic"] * (fitting and "critic" in saved and "critic" in self._models)]
         problem = mismatch or next(filter(None, (origin.difference(saved[r], self._models[r]) for r in roles)), None)
         require(
             problem is None,
@@ -150,7 +151,7 @@ def _name(models: dict[str, Any], role: str = "policy") -> str:
     return f"'{model['name']}'" if model["name"] else f"a {model['model_type']} model object"
 
 
-def _describe_reference(models: dict[str, Any]) -> tuple[str, str | None]:
+def _describe_frozen(models: dict[str, Any], role: str) -> tuple[str, str | None]:
     """Its name, and its fingerprint if it was given."""
-    given = models.get(REFERENCE)
-    return (_name(models, REFERENCE), given["frozen_weights"]) if given else ("the starting policy", None)
+    given = models.get(role)
+    return (_name(models, role), given["frozen_weights"]) if given else ("the starting policy", None)

@@ -231,6 +231,10 @@ class RLDataModule(LightningDataModule):
         module = self.trainer and self.trainer.lightning_module
         return cast(Policy, module) if hasattr(module, "has_environment") else None
 
+    def _longest_transcript(self) -> int:
+        """The tokens after its prompt, or 0 if no rows that were read are episodes already."""
+        return max((split.recordings.longest() for split in self._splits.values() if split.recordings), default=0)
+
     def _current_settings(self) -> _Settings:
         if isinstance(self.tokenizer, str):
             try:

@@ -1,5 +1,6 @@
 """Demonstrations: episodes without rewards, for a `Supervised` loss."""
 
+from lit_rl.chat.messages import has_parts
 from lit_rl.data.messages import clean_messages
 from lit_rl.data.recorded import Transcripts
 from lit_rl.data.table import Row
@@ -18,8 +19,8 @@ class Demonstrations(Transcripts):
         opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         rest = samples.demonstrated(index, row)
         require(
-            isinstance(prompt, list) or len(rest) < 2,
-            "the prompt is text, but its completion has several messages. Set as_chat.",
+            isinstance(prompt, list) or not (rest[1:] or any(map(has_parts, clean_messages(rest)))),
+            "the prompt is text, but its completion has several messages, tool calls or reasoning. Set as_chat.",
         )
         # A weight of 0 marks the assistant's turns in a few-shot prompt as context.
         return {"messages": [*({**message, "weight": 0} for message in opening), *rest]}

@@ -63,6 +63,7 @@ class Transcripts(ABC):
     def __init__(self, prompts: Prompts) -> None:
         self.prompts = prompts
         self.table = prompts.samples.table
+        self._wordiest = 0, 0  # the most characters from a first turn on, and their row
         for index in range(len(self.table)):
             try:
                 row = self._row(index)
@@ -75,6 +76,12 @@ class Transcripts(ABC):
                 self._check(row, [Step(number, turn_index) for number, (_, turn_index, _) in enumerate(turns)])
             except LitRLError as error:
                 raise self.table.error(index, error) from None
+            if turns:
+                self._wordiest = max(self._wordiest, (len(str(row["messages"][turns[0][0] :])), index))
+
+    def longest(self) -> int:
+        """About the most tokens that follow a prompt."""
+        return len(self._episode(self._wordiest[1], 0, ()).context_ids)
 
     def batch(self, openings: Iterable[int]) -> RecordedBatch:
         prompts = self.prompts

@@ -142,10 +142,9 @@ class Samples:
         if chat := self._whole_chat(row):
             return chat[opening_length(chat) :]
         reply = row.get(COMPLETION)
-        if isinstance(reply, str) and self.table.has_text_cells(index) and is_conversation(parse_cell(reply)):
-            reply = parse_cell(reply)
-        if is_conversation(reply):
-            return list(reply or ())
+        parsed: Any = parse_cell(reply) if isinstance(reply, str) and self.table.has_text_cells(index) else reply
+        if is_conversation(messages := [parsed] if isinstance(parsed, dict) else parsed):
+            return messages
         return [{"role": "assistant", "content": text} for text in (_texts(reply) or self._references(row))[:1]]
 
     def _whole_chat(self, row: Row) -> list[Message] | None:
@@ -153,7 +152,15 @@ class Samples:
         chat = _get(row, self._prompt_path) if self.imitated and self._prompt_path else None
         if not (chat and is_conversation(chat)) or opening_length(chat) == len(chat) or row.get(COMPLETION):
             return None
-        return None if role_of(chat[-1]) == "user" and self._references(row) else chat
+        last = role_of(chat[-1]) if self._references(row) else None
+        if last == "user" or (last == "assistant" and self._options.continue_final_message):
+            return None
+        require(
+            last != "assistant" or self._holds_whole_chats or is_sharegpt(chat[-1]),
+            "the prompt ends with an assistant's message, and the row has a reference too. To imitate the message, "
+            "name its column 'messages'. To have the reference continue it, name the reference's 'completion'.",
+        )
+        return chat
 
     def _references(self, row: Row) -> tuple[str, ...]:
         return tuple(text for path in self._reference_paths for text in _texts(_get(row, path)))
@@ -197,6 +204,10 @@ class Samples:
         name, table = self._options.prompt_column, self.table
         if self.recorded:
             return ("messages",)
+        # Demonstrations often repeat their chat's first message as `prompt`.
+        whole = self.imitated and name == "prompt" and COMPLETION not in table.columns
+        if whole and (chat := self._find_path("messages") or self._find_path("conversations")):
+            return chat
         if path := self._find_path(name) or (name == "prompt" and self._find_path("messages")):
             return path
         if name == "prompt" and self._has_environment:

@@ -112,19 +112,21 @@ class ModelSource:
         # Where mistral-common is installed, as it is with vLLM, Mistral's tokenizers would come without a template.
         return self._read(AutoTokenizer, *place, "tokenizer", mistral_format=False)
 
-    def load(self, lora: LoRA | None = None, autocast: torch.dtype | None = None) -> Any:
+    def load(self, lora: LoRA | None = None, autocast: torch.dtype | None = None, frozen: bool = False) -> Any:
         """The model without its towers, with fp32 weights wherever it trains. A model object is changed in place."""
         with torch.device("cpu"):  # Lightning makes its device the default, and there transformers needs accelerate
-            return self._load(lora, autocast, self.read)
+            return self._load(lora, autocast, self.read, frozen)
 
-    def load_on_first_rank(self, lora: LoRA | None, autocast: torch.dtype | None, ranks: Ranks) -> Any:
+    def load_on_first_rank(
+        self, lora: LoRA | None, autocast: torch.dtype | None, ranks: Ranks, frozen: bool = False
+    ) -> Any:
         """As `load`, but by name only rank 0 reads the weights. On the others they are on the meta device."""
         if ranks.size == 1 or not isinstance(self.given, str):
-            return self.load(lora, autocast)
+            return self.load(lora, autocast, frozen)
         model = shared = None
         if ranks.rank == 0:
             try:
-                model = self.load(lora, autocast)
+                model = self.load(lora, autocast, frozen)
                 shared = skeleton(with_towers(model))
             except LitRLError as error:
                 shared = error
@@ -136,7 +138,7 @@ class ModelSource:
     def load_frozen(self, autocast: torch.dtype | None, ranks: Ranks) -> Any:
         """For a model that only scores. An object keeps its weights as they are, to be copied."""
         if isinstance(self.given, str):
-            return self.load_on_first_rank(None, autocast, ranks)
+            return self.load_on_first_rank(None, autocast, ranks, frozen=True)
         if self.is_quantized(None):
             quantization.adopt(self.given)
         return without_towers(self.given)
@@ -168,10 +170,12 @@ class ModelSource:
             quantization.imitate(model, packing)
         return model
 
-    def _load(self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[..., Any]) -> Any:
+    def _load(
+        self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[..., Any], frozen: bool = False
+    ) -> Any:
         named, asked = isinstance(self.given, str), lora.base_dtype if lora else None
-        # A frozen base that was published in autocast's type may stay in it.
-        may_stay = named and (lora or self._adapter) and asked in (None, "nf4")
+        # A frozen model or base that was published in autocast's type may stay in it.
+        may_stay = named and (frozen or lora or self._adapter) and asked in (None, "nf4")
         narrow = autocast if may_stay and autocast == self.config.dtype else None
         model = _uncompiled(self._by_name(lora, bool(narrow), make) if named else self._as_object(asked))
         require(
@@ -184,10 +188,10 @@ class ModelSource:
             any(parameter.requires_grad for parameter in model.parameters()),
             f"Every weight of the {self.role} is frozen. Unfreeze some (load an adapter with is_trainable=True).",
         )
-        for parameter in model.parameters():
+        for parameter in () if frozen else model.parameters():
             if parameter.is_floating_point() and (parameter.requires_grad or not is_adapted(model)):
                 parameter.data = parameter.data.float()
-        if narrow:
+        if narrow and not frozen:
             narrow_base(model, narrow)
         if "flash" in (model.config._attn_implementation or ""):  # which takes no fp32
             model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")

@@ -195,7 +195,7 @@ class RLModule(LightningModule):
     @property
     def _imitation(self) -> Imitation | None:
         tools = self.environment.schemas if isinstance(self.environment, Tools) else None
-        plays = bool(self.rewards.terms or self.val_metrics.terms or self.has_environment)
+        plays = bool(self.rewards.terms or self.val_metrics.terms or (self.has_environment and not tools))
         return Imitation(tools, plays) if self._settings.imitates else None
 
     @property

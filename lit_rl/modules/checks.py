@@ -92,6 +92,11 @@ def _check_tokenizer(frozen: ModelSource, tokenizer: Any) -> None:
             f"The {frozen.role} '{frozen.name}' has another tokenizer than the policy: token {first} is "
             f"{theirs[first]!r} in it, and {ours[first]!r} in the policy's. Use a model of the same family."
         )
+    if lacking := [ours[i] for i in sorted(ours.keys() - theirs.keys() - {tokenizer.pad_token_id})]:
+        warn(
+            f"The {frozen.role} '{frozen.name}' was never trained on {len(lacking)} of the policy's tokens, such as "
+            f"{lacking[:8]}, so it teaches the policy to avoid them. If those matter, use a model that has them."
+        )
 
 
 def check_routers(policy: ModelSource, settings: Settings) -> bool:

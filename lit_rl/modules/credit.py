@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.backends.portable import Portable
-from lit_rl.errors import require
+from lit_rl.errors import require, warn
 from lit_rl.functional import kl_penalty
 from lit_rl.losses import LossTerm, MicroBatch
 from lit_rl.metrics import QuantileThreshold
@@ -82,10 +82,17 @@ def assign_credit(rollout: Rollout, settings: Settings, threshold: QuantileThres
         kl_coef == 0 or rollout.ref_logprobs is not None,
         "kl_coef was 0 when the run began, so there is no reference. Start it above 0, however little.",
     )
-    penalised = rollout
+    if settings.teaching and settings.advantage.needs_groups and _rewarded_alone(rollout):
+        warn(
+            f"The rewards train nothing, since {type(settings.advantage).__name__} compares a prompt's episodes and "
+            "each group has one. To train on them too, raise group_size."
+        )
+    # An episode that only a teacher judges has no return, and 0 in its place would shift the others' advantages.
+    rewarded = rollout.mask.new_tensor([episode.score is not None for episode in rollout.episodes])
+    penalised = replace(rollout, mask=rollout.mask & rewarded.unsqueeze(1))
     if settings.kl_in == "reward" and rollout.ref_logprobs is not None and rollout.old_logprobs is not None:
         penalty = kl_coef * kl_penalty(rollout.old_logprobs, rollout.ref_logprobs, settings.kl_estimator)
-        penalised = replace(rollout, rewards=rollout.rewards - penalty.where(rollout.mask, 0))
+        penalised = replace(penalised, rewards=rollout.rewards - penalty.where(penalised.mask, 0))
     advantages = settings.advantage(penalised)
     require(
         advantages.shape == rollout.mask.shape,
@@ -96,10 +103,15 @@ def assign_credit(rollout: Rollout, settings: Settings, threshold: QuantileThres
     threshold.update(rollout.entropy, known)
     return replace(
         rollout,
-        advantages=advantages.where(rollout.mask, 0),
+        advantages=advantages.where(penalised.mask, 0),
         returns=None if rollout.values is None else settings.advantage.value_targets(penalised),
         entropy_threshold=threshold.compute().item() if known.any() else None,
     )
+
+
+def _rewarded_alone(rollout: Rollout) -> bool:
+    episodes = rollout.episodes
+    return len({each.group for each in episodes}) == len(episodes) and any(each.total_reward for each in episodes)
 
 
 def _with_frozen(

@@ -39,7 +39,7 @@ class Models:
             for name, model in term.models.items():
                 source = self.frozen.setdefault(name, self._source(model, name))
                 require(
-                    name != REFERENCE and source.given == ModelSource(model).given,
+                    name not in (REFERENCE, "policy", "critic") and source.given == ModelSource(model).given,
                     f"The loss term {term.name!r} gives the name {name!r} to a second model. Choose another.",
                 )
             require(

@@ -72,8 +72,11 @@ def asked(settings: Settings) -> Asked:
 def long_episode(settings: Settings, data: RLDataModule | None, positions: int | None) -> int:
     """The tokens that memory should allow for."""
     turns, limit = settings.limits.max_turns if settings.environment else 1, settings.limits.max_tokens
-    usual = ((data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS) + turns * settings.sampling.max_new_tokens
-    return min(filter(None, [limit if limit and turns > 1 else usual, limit, positions]))
+    prompt = (data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS
+    sampled = limit if limit and turns > 1 else prompt + turns * settings.sampling.max_new_tokens
+    given = data._longest_transcript() if data else 0
+    longest = max(min(sampled, limit or sampled), given and prompt + given)
+    return min(longest, positions or longest)
 
 
 def most_tokens(settings: Settings, data: RLDataModule | None, positions: int | None) -> int | None:

@@ -10,11 +10,16 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
 
-from lit_rl import GRPO, PPO, LitRLError, RLDataModule, Sampling
-from lit_rl.callbacks import Health
+from lit_rl import GRPO, PPO, LitRLError, RLDataModule, Sampling, journal
+from lit_rl.advantages import ReinforcePlusPlus
+from lit_rl.callbacks import EpisodeLog, Health
 from lit_rl.checkpoints import export
+from lit_rl.data import DataSource
 from lit_rl.envs import Agent, Tools
 from lit_rl.losses import Distillation, MicroBatch, Supervised
+from lit_rl.models.source import ModelSource
+from lit_rl.modules.sizing import long_episode
+from lit_rl.ranks import Ranks
 from lit_rl.samplers import LocalSampler
 from lit_rl.types import Rollout
 from tests.agent.client import ask
@@ -22,9 +27,11 @@ from tests.callbacks.replay import make_episode
 from tests.models.naive import assert_same_gradient, gradients, naive_scores
 from tests.modules.runs import ROWS, fit, letters, make_module, make_trainer
 from tests.rollout.parts import TOKENIZER, Echo, count_fed
-from tests.tiny import make_model, make_tokenizer, save_model
+from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
 
-pytestmark = pytest.mark.filterwarnings("error:Health check")
+pytestmark = pytest.mark.filterwarnings(
+    "error:Health check", "error:The rewards train nothing", "error:.*another teacher"
+)
 
 ASCII = make_tokenizer()
 TEACHER = make_model("gpt2", TOKENIZER, seed=1)
@@ -81,6 +88,30 @@ def test_distillation_adds_to_the_rewards_gradient_and_leaves_a_failed_reward_ou
     assert both.logged("unscored") == [0.25]
 
 
+@pytest.mark.parametrize("where", ["environment", "source"])
+def test_rewards_that_groups_of_one_would_waste_are_told_of(where):
+    module = student(environment=Echo if where == "environment" else None)
+    data = RLDataModule({"own": DataSource(ROWS, rewards=letters)}, batch_size=4) if where == "source" else None
+    with pytest.warns(match="The rewards train nothing.*raise group_size"):
+        fit(module, 2, data=data)
+
+
+def test_a_source_without_rewards_has_no_part_in_the_advantages():
+    data = RLDataModule({"scored": DataSource(ROWS, rewards=letters), "taught": DataSource(ROWS)}, batch_size=4)
+    (rollout,) = fit(student(advantage=ReinforcePlusPlus(), group_size=4), data=data).rollouts
+    scored = torch.tensor([episode.sample.source == "scored" for episode in rollout.episodes])
+    returns = torch.tensor([each.score for each in rollout.episodes if each.score is not None for _ in each.action_ids])
+    found = rollout.advantages[scored][rollout.mask[scored]]
+    torch.testing.assert_close(found, (returns - returns.mean()) / returns.std(), atol=1e-4, rtol=0)
+    assert rollout.mask[~scored].any()
+    assert not rollout.advantages[~scored].any()
+
+
+def test_episodes_without_a_reward_are_saved_with_their_kl(tmp_path):
+    fit(student(kl_coef=0.1, reference=TEACHER), callbacks=[EpisodeLog(folder=tmp_path)])
+    assert any(next(journal.read(tmp_path / "episodes.jsonl"))["turns"][0]["tokens"]["kl"])
+
+
 def test_in_expectation_it_is_the_kl_and_has_its_gradient_even_after_an_update():
     old, logits, teacher = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)).log_softmax(dim=1)[..., None]
     logprobs = logits.requires_grad_().log_softmax(dim=0)
@@ -125,6 +156,30 @@ def test_another_tokenizer_is_refused_before_weights_load(tmp_path):
     with pytest.raises(LitRLError, match="has another tokenizer than the policy: token 5 is '0' in it, and 'a'"):
         fit(module)
     assert not hasattr(module, "networks")
+
+
+def test_a_token_that_falls_on_the_teachers_padding_is_named(tmp_path):
+    ours = make_tokenizer(FEW_CHARACTERS)
+    ours.add_tokens(["<think>"])
+    terms = [Distillation(save_model(tmp_path, "gpt2", TOKENIZER, vocab_size=48))]
+    module = GRPO(make_model("llama", ours), tokenizer=ours, losses=terms, group_size=1, sampling=Sampling(4))
+    with pytest.warns(match="never trained on 1 of the policy's tokens.*<think>"):
+        fit(module)
+
+
+def test_resuming_with_another_teacher_is_told_of():
+    fit(student(), 1).trainer.save_checkpoint("first.ckpt")
+    with pytest.warns(match="had another teacher"):
+        fit(student(make_model("gpt2", TOKENIZER, seed=2)), 2, ckpt_path="first.ckpt")
+
+
+def test_a_teacher_in_the_precisions_type_is_never_widened_and_scores_the_same(tmp_path):
+    folder, teacher = save_model(tmp_path, "llama", TOKENIZER), make_model("llama", TOKENIZER, seed=1)
+    deepcopy(teacher).bfloat16().save_pretrained(folder)
+    loaded = ModelSource(str(folder)).load_frozen(torch.bfloat16, Ranks())
+    assert {weight.dtype for weight in loaded.parameters()} == {torch.bfloat16}
+    named, given = (fit(student(each), precision="bf16-mixed").rollouts[0] for each in (folder, teacher))
+    assert torch.equal(named.frozen_logprobs["teacher"], given.frozen_logprobs["teacher"])
 
 
 def user(text):
@@ -205,6 +260,14 @@ def test_supervised_is_cross_entropy_on_the_assistants_turns_in_one_pass(micro_b
         ({"messages": CHATS[0]}, {"system_prompt": "S"}, "[system\nS]\n" + TEXTS[0]),
         ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}, {}, TEXTS[0]),
         ({"prompt": CHATS[2][:1], "completion": CHATS[2][1:]}, {}, TEXTS[2]),
+        ({"prompt": CHATS[0][:1], "completion": CHATS[0][1]}, {}, TEXTS[0]),
+        ({"prompt": "Hi", "messages": CHATS[0], "answer": "42"}, {}, TEXTS[0]),
+        ({"prompt": [user("Hi"), assistant("He")], "completion": "llo"}, {}, "[user\nHi]\n[assistant\nHe«llo]»"),
+        (
+            {"prompt": [user("Hi"), assistant("He")], "answer": "llo"},
+            {"chat_template_kwargs": {"continue_final_message": True}},
+            "[user\nHi]\n[assistant\nHe«llo]»",
+        ),
         (
             {"prompt": [*CHATS[0], user("Bye")], "answer": "Bye"},
             {},
@@ -216,6 +279,20 @@ def test_each_layout_of_a_demonstration_has_its_held_out_loss(row, options, text
     module = imitator(compile=False)
     (found,) = make_trainer().validate(module, RLDataModule(val=[row], **options), verbose=False)
     assert found["val/losses/supervised"] == pytest.approx(naive_loss(module.networks.policy.model, [text]).item())
+
+
+def test_tools_without_a_reward_leave_validation_its_loss():
+    rows = [{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}]
+    run = fit(imitator(environment=Tools([add]), lr=0.0), data=RLDataModule(rows, rows, batch_size=1))
+    assert run.logged("loss") == [pytest.approx(run.module.last_evaluation["val/losses/supervised"])]
+    assert "val/reward" not in run.module.last_evaluation
+
+
+def test_memory_is_planned_for_the_longest_demonstration():
+    chats = [[user("b" * 20), assistant("a")], [user("Hi"), assistant("a" * 90), user("?"), assistant("a" * 90)]]
+    data = RLDataModule([{"messages": chat} for chat in chats], batch_size=2, max_prompt_tokens=50)
+    run = fit(imitator(sampling=Sampling(4)), data=data)
+    assert long_episode(run.module._settings, data, 1024) == 50 + max(len(each.context_ids) for each in run.episodes)
 
 
 @pytest.mark.slow
@@ -256,6 +333,8 @@ def test_a_run_resumes_bit_for_bit_and_exports_and_loads_without_its_teacher(kin
     [
         (imitator, lambda: RLDataModule([{"messages": CHATS[0]}, {"messages": [user("Hi")]}]), "2.*nothing to imitate"),
         (imitator, lambda: RLDataModule([{"prompt": "a", "completion": CHATS[2][1:]}]), "Set as_chat"),
+        (imitator, lambda: RLDataModule([{"prompt": "a", "completion": CHATS[2][1:2]}]), "Set as_chat"),
+        (imitator, lambda: RLDataModule([{"prompt": CHATS[0], "answer": "!"}]), "1.*has a reference too"),
         (imitator, lambda: DataLoader(ROWS, batch_size=2), "Give the Trainer one as `datamodule`"),
         (lambda: imitator(spare_prompts=1), demonstrations, "Set spare_prompts to 0"),
         (lambda: student(algorithm=PPO), lambda: None, "Use GRPO instead of PPO"),
