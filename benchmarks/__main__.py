@@ -14,12 +14,14 @@ from lit_rl.backends.hardware import describe
 # Sampling time depends on the mode alone and the rest on the micro-batch alone, so one trial tries one of each.
 TRIALS = [(8, "generate"), (2, "continuous_batching"), (4, "static_cache")]
 SMALL_TRIALS = [(32, "generate"), (16, "continuous_batching"), (8, "static_cache")]
+# Fresh pages are slow, and lit_rl has glibc keep freed ones. TRL gets the same.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def run_trl(name, label, settings):
     if name == "ppo":
-        return run_job("run_trl_ppo", label, settings, old_trl_environment())
-    return run_job("run_trl", label, settings)
+        return run_job("run_trl_ppo", label, settings, KEEP_FREED_MEMORY | old_trl_environment())
+    return run_job("run_trl", label, settings, KEEP_FREED_MEMORY)
 
 
 def best_trl_settings(name, settings):
@@ -74,8 +76,8 @@ def main():
         for trainer, result in (("lit_rl", ours), ("TRL", theirs)):
             print(table_row(name, trainer, result, flops, rate), flush=True)
         ratios.append(
-            f"{name}: {medians(theirs)['seconds'] / medians(ours)['seconds']:.1f}× as fast, in "
-            f"{ours['peak_gb'] / theirs['peak_gb']:.0%} of the memory; {flops / 1e12:.2f} necessary TFLOP; "
+            f"{name}: {medians(theirs)['seconds'] / medians(ours)['seconds']:.1f}× as fast; "
+            f"{flops / 1e12:.2f} necessary TFLOP; "
             f"TRL had {best}"
         )
     print("\n".join(ratios))

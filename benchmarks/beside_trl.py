@@ -11,7 +11,7 @@ from statistics import fmean
 
 import yaml
 
-from benchmarks.__main__ import best_trl_settings
+from benchmarks.__main__ import best_trl_settings, run_trl
 from benchmarks.measure import hardware
 from benchmarks.processes import run_job
 from benchmarks.results import BLUE, ORANGE, cell, picture, print_table, remembered
@@ -40,7 +40,8 @@ def curve(trainer, label, settings, toy):
         settings |= {"micro_batch": 8, "generation": "generate"} if toy else best_trl_settings("demo", settings)
     every = 1 if toy else DEMO["trainer"]["val_check_interval"]
     held_out = {"held_out": arithmetic("val")[: 4 if toy else None], "every": every}
-    result = run_job(f"run_{trainer.lower()}", f"beside-trl-{label}", settings | held_out)
+    job = f"beside-trl-{label}", settings | held_out
+    result = run_trl("demo", *job) if trainer == "TRL" else run_job("run_lit_rl", *job)
     return {"points": result["held_out"], "notes": result["notes"]}
 
 
@@ -64,7 +65,7 @@ def main(arguments=None):
         return name, before, after, cell([run[-1]["minutes"] for run in runs], 1)
 
     print_table(["Trainer", "Held out, before", "After", "Minutes"], [row(*each) for each in curves.items()])
-    with picture(root / "beside-trl.png", xlabel="minutes", ylabel="held-out accuracy", ylim=(0, None)) as axes:
+    with picture(root / "beside-trl.png", xlabel="minutes", ylabel="held-out accuracy", ylim=(0, 1)) as axes:
         for name, runs in curves.items():
             lines = [[[point[key] for point in run] for run in runs] for key in ("minutes", "accuracy")]
             for line in zip(*lines, strict=True):
