@@ -122,7 +122,7 @@ def _token_record(rollout: Rollout, index: int, tokenizer: Any) -> dict[str, Any
             if rollout.old_logprobs is not None:  # NaN on episodes that the trainer had no need to score
                 logprobs = logprobs.where(rollout.old_logprobs[index].isnan(), rollout.old_logprobs[index])
             columns["kl"] = (logprobs - rollout.ref_logprobs[index]).tolist()
-        if rollout.advantages is not None:
+        if rollout.advantages is not None and episode.score is not None:
             columns["advantage"] = rollout.advantages[index].tolist()
         if rollout.values is not None:
             columns["value"] = rollout.values[index].tolist()

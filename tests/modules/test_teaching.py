@@ -107,9 +107,11 @@ def test_a_source_without_rewards_has_no_part_in_the_advantages():
     assert not rollout.advantages[~scored].any()
 
 
-def test_episodes_without_a_reward_are_saved_with_their_kl(tmp_path):
+def test_episodes_without_a_reward_are_saved_with_their_kl_and_no_advantage(tmp_path):
     fit(student(kl_coef=0.1, reference=TEACHER), callbacks=[EpisodeLog(folder=tmp_path)])
-    assert any(next(journal.read(tmp_path / "episodes.jsonl"))["turns"][0]["tokens"]["kl"])
+    tokens = next(journal.read(tmp_path / "episodes.jsonl"))["turns"][0]["tokens"]
+    assert any(tokens["kl"])
+    assert "advantage" not in tokens
 
 
 def test_in_expectation_it_is_the_kl_and_has_its_gradient_even_after_an_update():
