@@ -31,6 +31,7 @@ class Phases:
         self._backend, self._profiler = backend, trainer.profiler
         self._start = perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
+        self.tokens_per_pass: float | None = None  # of the sampler, if it counts its passes
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
@@ -49,6 +50,8 @@ class Phases:
         metrics["perf/tokens_per_second"] = tokens / seconds["step"]
         if "sample" in seconds:
             metrics["perf/sampled_tokens_per_second"] = tokens / seconds["sample"]
+        if self.tokens_per_pass is not None:
+            metrics["perf/tokens_per_pass"] = self.tokens_per_pass
         if peak := max(ranks.gather(self._backend.peak_memory() or 0)):
             metrics["perf/peak_memory_gb"] = peak / 1e9
         return metrics

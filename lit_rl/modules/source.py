@@ -75,7 +75,10 @@ class RolloutSource:
         if settings.max_staleness and isinstance(batch, Observation):
             self._sync(settings.sampler, trainer.global_step, phase)
             self._play_ahead(number, batch, collector, trainer)
-        return collect_with_spares(collect, len(batch), settings.spare_prompts, settings.advantage.credit)
+        collection = collect_with_spares(collect, len(batch), settings.spare_prompts, settings.advantage.credit)
+        if collection.passes:
+            phase.tokens_per_pass = collection.tokens / collection.passes
+        return collection
 
     def prepare_evaluation(self) -> None:
         """It may be of other weights, such as an average, from which no training episode may be drawn."""

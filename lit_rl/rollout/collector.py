@@ -34,10 +34,14 @@ class Collection:
     metrics: dict[str, list[float]] = field(default_factory=dict)
     failures: dict[str, int] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)  # of the environments, also in episodes that were dropped since
+    tokens: int = 0  # that the sampler drew
+    passes: int = 0  # that it took for them, as in `Progress`
 
     def add(self, other: "Collection") -> None:
         self.episodes += other.episodes
         self.errors += other.errors
+        self.tokens += other.tokens
+        self.passes += other.passes
         for name, values in other.metrics.items():
             self.metrics.setdefault(name, []).extend(values)
         for name, count in other.failures.items():
@@ -55,7 +59,7 @@ class Played:
 
     Attributes:
         closing: Closes the environments.
-        early: The numbers from the rewards that ran during play, because `max_open` had the environments closed then.
+        early: The sampler's counts, and the numbers from the rewards that `max_open` made run during play.
     """
 
     episodes: list[Episode]
@@ -174,7 +178,9 @@ class Collector:
             loop = EpisodeLoop(
                 sampler, batch.chat, self.sampling, max_tokens, self.limits, pool, count, reward_early, together
             )
-            return loop.play(batch, groups, self.group_size, self.key)
+            episodes = loop.play(batch, groups, self.group_size, self.key)
+        early.add(Collection(tokens=loop.tokens, passes=loop.passes))
+        return episodes
 
     def _rewards_of(self, sample: Sample) -> RewardSet:
         return self.rewards.get(sample.source, self.rewards[None])

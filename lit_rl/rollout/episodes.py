@@ -31,6 +31,8 @@ class EpisodeLoop:
         before_closing: Under `limits.max_open`, environments close as their episodes end. This gets both first, and
             gives the episodes back.
         together: It gets episodes in whole runs of this many, which must fit in `limits.max_open`.
+        tokens: How many the sampler has drawn so far.
+        passes: The forward passes that it took for them, summed over rows, or 0 if it doesn't say.
     """
 
     sampler: Sampler
@@ -42,6 +44,8 @@ class EpisodeLoop:
     on_progress: Callable[[int, int], None] = lambda tokens, finished: None
     before_closing: Callable[[list[Episode], list[Any]], list[Episode]] = lambda episodes, environments: episodes
     together: int = 1
+    tokens: int = field(default=0, init=False)
+    passes: int = field(default=0, init=False)
 
     def play(self, batch: Observation, groups: Sequence[int], size: int, key: Callable[[int], Key]) -> list[Episode]:
         """`size` episodes of each of these prompts of the batch. `key` names a group's random numbers."""
@@ -107,6 +111,8 @@ class _Scheduler:
         completions: dict[int, Completion] = {}
         while True:
             progress = self._sampler.poll()
+            self._loop.tokens += progress.tokens
+            self._loop.passes += progress.passes
             self._loop.on_progress(progress.tokens, 0)
             completions |= {self._sampling.pop(each.episode): each for each in progress.completions}
             if not (self._lockstep and progress.running and self._sampling):

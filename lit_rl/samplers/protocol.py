@@ -82,11 +82,20 @@ class Completion:
 
 @dataclass(frozen=True)
 class Progress:
-    """The turns that have finished since the last `poll`, the tokens drawn meanwhile, and the turns under way."""
+    """What a sampler has done since the last `poll`.
+
+    Attributes:
+        completions: The turns that have finished.
+        tokens: How many tokens were drawn.
+        running: How many turns are under way.
+        passes: The forward passes that drew those tokens, summed over rows, or 0 if the sampler doesn't know. Without
+            drafts it equals `tokens`.
+    """
 
     completions: Sequence[Completion]
     tokens: int
     running: int
+    passes: int = 0
 
 
 class Sampler(ABC):
