@@ -7,23 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig
 
 from lit_rl.cli import main
 from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.cli.training import parse
 from tests import families
+from tests.recipes import RECIPES
 from tests.scaling.test_launch import history
 
 ROOT = Path(__file__).parents[1]
-QWEN3_5_4B = {"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True}
-# The family, the card's GB, and the published sizes where they differ from transformers' defaults for that family.
-RECIPES = {
-    "gpu_16gb": ("Qwen3.5", 16, {"text_config": QWEN3_5_4B, "tie_word_embeddings": True}),
-    "gpu_24gb": ("Mistral 3", 24, {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False}),
-    "gpu_80gb": ("gpt-oss", 80, {"num_hidden_layers": 24, "num_local_experts": 32}),
-    "gpu_8x80gb": ("Qwen3.5", 80, {}),
-}
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")]
 
 
@@ -41,9 +33,8 @@ def arguments(recipe, policy):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_fits_its_card_by_the_estimate_that_it_quotes(recipe):
-    family, card, sizes = RECIPES[recipe]
-    model_type = families.FAMILIES[family].outer_type or families.FAMILIES[family].model_type
-    AutoConfig.for_model(model_type, dtype="bfloat16", **sizes).save_pretrained("large")
+    _, card, config = RECIPES[recipe]
+    config.save_pretrained("large")
     cli = parse("doctor", "", arguments(recipe, "large"))
     findings = list(Sizing(cli.model, cli.datamodule, cli.trainer, card * 1e9).findings())
     assert findings[-1].sound
@@ -54,7 +45,7 @@ def test_it_fits_its_card_by_the_estimate_that_it_quotes(recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_trains_a_tiny_model_of_its_family(recipe):
-    family = RECIPES[recipe][0]
+    family = RECIPES[recipe].family
     families.make_model(family).bfloat16().save_pretrained("tiny")
     small = ["--model.sampling.max_new_tokens=4", "--data.batch_size=2", "--data.val_split=2", "--trainer.max_steps=1"]
     small += [f"--model.tokenizer={families.save_model('tokenizer', 'Llama')}", "--model.entropy_coef=0.1"]

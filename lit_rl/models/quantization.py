@@ -24,7 +24,9 @@ FILE = "quantization_config.json"  # beside an adapter, it says how its base was
 
 
 def quantization_of(config: PreTrainedConfig) -> Quantization | None:
-    found: Any = getattr(config, "quantization_config", None)
+    """transformers takes it from the text model's config too."""
+    parts = config, config.get_text_config(decoder=True)
+    found: Any = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
     return found.to_dict() if hasattr(found, "to_dict") else found
 
 
@@ -104,7 +106,7 @@ def dequantize(model: Any) -> None:
             weight = layer.unpacked()
             plain.weight, plain.bias = nn.Parameter(weight.T.contiguous() if transposed else weight), layer.bias
             model.set_submodule(name, plain)
-    for owner in (model, model.config):
+    for owner in (model, model.config, model.config.get_text_config(decoder=True)):
         for name in ("hf_quantizer", "is_quantized", "is_loaded_in_4bit", "quantization_method", "quantization_config"):
             vars(owner).pop(name, None)
     model._weight_conversions = None  # those of loading would look for packed weights as they save

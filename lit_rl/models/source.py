@@ -65,6 +65,12 @@ class ModelSource:
         return config
 
     @property
+    def dtype(self) -> Any:
+        """The type that it was published in, if known. Qwen3.5 names it only for its text model, and gpt-oss never."""
+        unpacked = torch.bfloat16 if method(quantization_of(self.config)) == "mxfp4" else None
+        return self.config.dtype or self.config.get_text_config(decoder=True).dtype or unpacked
+
+    @property
     def positions(self) -> int | None:
         """The longest sequence that the model takes, if it has a limit."""
         config = self.config.get_text_config()
@@ -163,7 +169,8 @@ class ModelSource:
 
     def _empty(self, auto: Any, dtype: torch.dtype, packing: Quantization | None) -> Any:
         config, published = deepcopy(self.config), quantization_of(self.config)
-        vars(config).pop("quantization_config", None)
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
         with torch.device("meta"):
             model = auto.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
         if packing := published if method(published) == FOUR_BIT else packing:
@@ -176,7 +183,7 @@ class ModelSource:
         named, asked = isinstance(self.given, str), lora.base_dtype if lora else None
         # A frozen model or base that was published in autocast's type may stay in it.
         may_stay = named and (frozen or lora or self._adapter) and asked in (None, "nf4")
-        narrow = autocast if may_stay and autocast == self.config.dtype else None
+        narrow = autocast if may_stay and autocast == self.dtype else None
         model = _uncompiled(self._by_name(lora, bool(narrow), make) if named else self._as_object(asked))
         require(
             not (is_adapted(model) and model.active_peft_config.is_prompt_learning),
@@ -206,7 +213,7 @@ class ModelSource:
             model = make(auto, torch.bfloat16, packing)
         else:
             as_published = narrow or self.is_quantized(lora)  # packed from that type, it is the same at any precision
-            model = make(auto, (as_published and self.config.dtype) or torch.float32, packing)
+            model = make(auto, (as_published and self.dtype) or torch.float32, packing)
             if not narrow:
                 widen(model)
         if not self._adapter:

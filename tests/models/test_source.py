@@ -1,11 +1,16 @@
 """Loading a model, whatever Lightning or the user has made the default."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from lit_rl import LoRA
+from lit_rl import LitRLError, LoRA
 from lit_rl.models.source import ModelSource
+from tests import families
+from tests.recipes import RECIPES
 from tests.scaling.runs import TOKENIZER, assert_same, fit, make_module, tiny
 from tests.tiny import save_model
 
@@ -33,3 +38,30 @@ def test_a_model_object_with_flash_attention_trains(plain):
     policy.config._attn_implementation = "flash_attention_2"
     expected = fit(make_module(policy=tiny().bfloat16(), plain=plain), max_steps=1)
     assert_same(fit(make_module(policy=policy, plain=plain), max_steps=1), expected)
+
+
+def test_a_base_stays_in_16_bits_if_only_its_text_config_names_them():
+    families.make_model("Qwen3.5").bfloat16().save_pretrained("model")
+    expected = ModelSource("model").load(LoRA(), torch.bfloat16).state_dict()
+    config = json.loads(Path("model/config.json").read_bytes())
+    config["text_config"]["dtype"] = config.pop("dtype")
+    Path("model/config.json").write_text(json.dumps(config))
+    found = ModelSource("model").load(LoRA(), torch.bfloat16).state_dict()
+    assert torch.bfloat16 in {weight.dtype for weight in found.values()}
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "gb"), [("gpu_8x80gb", 20), ("gpu_80gb", 43)])
+def test_a_published_base_takes_about_two_bytes_a_weight(recipe, gb):
+    RECIPES[recipe].config.save_pretrained("model")
+    weights = ModelSource("model").outline(LoRA(), torch.bfloat16).parameters()
+    assert sum(weight.nbytes for weight in weights if not weight.requires_grad) / 1e9 == pytest.approx(gb, abs=0.5)
+
+
+def test_a_quantisation_that_only_the_text_config_names_is_seen():
+    config = families.make_model("Qwen3.5").config
+    config.text_config.quantization_config = {"quant_method": "gptq", "bits": 4}
+    config.save_pretrained("model")
+    with pytest.raises(LitRLError, match="quantised with gptq"):
+        ModelSource("model").load(LoRA())
