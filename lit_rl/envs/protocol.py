@@ -93,3 +93,7 @@ class EpisodeLimits:
             self.failure_reward is None or is_reward(self.failure_reward),
             f"limits.failure_reward must be {A_REWARD}, or null for unscored, not {self.failure_reward}.",
         )
+
+    def turns_for(self, factory: EnvironmentFactory | None) -> int:
+        """The most turns in an episode of this environment. Without one, an episode is a single turn."""
+        return 1 if factory is None else self.max_turns

@@ -162,6 +162,7 @@ class EvaluationStatistics(Statistics):
 
     def reset(self) -> None:
         samples, passing = self._settings.val_samples, self._settings.pass_reward
+        passing = passing if isinstance(passing, int | float) else 1.0
         tries = sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else []
         if [(metric.k, metric.pass_reward) for metric in self.pass_at_k] != [(k, passing) for k in tries]:
             self.pass_at_k = nn.ModuleList(PassAtK(k, passing).to(self.reward.device) for k in tries)
