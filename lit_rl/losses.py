@@ -4,12 +4,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
 
+from lit_rl.backends.transfer import to_device
 from lit_rl.errors import LitRLError
 from lit_rl.functional import KLKind, kl_penalty, value_loss
 from lit_rl.functional.importance import importance
@@ -37,10 +39,10 @@ class MicroBatch:
     scores: Mapping[str, Tensor]
 
     def take(self, table: Tensor | None) -> Tensor:
-        """These episodes' rows of one of the rollout's tensors."""
+        """These episodes' rows of one of the rollout's tensors. Unlike indexing by `rows`, it never waits for a GPU."""
         if table is None:
             raise LitRLError("A loss term took a tensor that this run's rollouts lack. Name it in the term's `needs`.")
-        return table[self.rows].where(self.mask, 0)
+        return table[self._index].where(self.mask, 0)
 
     @property
     def logprobs(self) -> Tensor:
@@ -72,6 +74,10 @@ class MicroBatch:
     def frozen(self, name: str) -> Tensor:
         """The log-probabilities under the "reference", or under one of a term's `models`."""
         return self.take(self._needed(self.rollout.frozen_logprobs, name))
+
+    @cached_property
+    def _index(self) -> Tensor:
+        return to_device(self.rows, self.mask.device)
 
     @staticmethod
     def _needed(tensors: Mapping[str, Tensor], name: str) -> Tensor:
@@ -124,11 +130,11 @@ class Policy(LossTerm):
         rollout, old, present = batch.rollout, batch.old_logprobs, batch.logprobs.detach()
         losses = self.objective(batch.logprobs, old, batch.advantages, batch.mask)
         rules = self.cap, self.max_token_ratio, self.max_sequence_ratio
-        weights, *acted = importance(old, rollout.sampler_logprobs[batch.rows], batch.mask, *rules)
+        weights, *acted = importance(old, batch.take(rollout.sampler_logprobs), batch.mask, *rules)
         shares = {name: tokens for name, tokens, rule in zip(self.SHARES, acted, rules, strict=True) if rule}
         losses = losses * weights
         if rollout.entropy_threshold is not None:
-            losses = losses.where(rollout.entropy[batch.rows] >= rollout.entropy_threshold, 0)
+            losses = losses.where(batch.take(rollout.entropy) >= rollout.entropy_threshold, 0)
         clipped = self.objective.clipped(present, old, batch.advantages, batch.mask)
         return losses, {"clip_fraction": clipped, "policy_kl": kl_penalty(old, present, "low_var_kl"), **shares}
 
