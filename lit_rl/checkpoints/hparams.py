@@ -6,6 +6,7 @@ name, as a lambda or a credential, `{"unnamed": what it is}`.
 
 import inspect
 import re
+from argparse import SUPPRESS
 from collections.abc import Mapping
 from functools import cache, partial
 from importlib import import_module
@@ -139,6 +140,8 @@ def _arguments_of(value: Any) -> dict[str, Any] | None:
         name = next((name for name in (parameter.name, f"_{parameter.name}") if name in known), None)
         if name and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             arguments[parameter.name] = known[name]
+        elif parameter.default is SUPPRESS:  # a field of Sampling that was left unset
+            continue
         elif not (parameter.kind == parameter.VAR_KEYWORD and isinstance(value, Metric)):  # which are for syncing
             return None
     return arguments
