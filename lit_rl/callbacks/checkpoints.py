@@ -15,6 +15,7 @@ from lit_rl.checkpoints import files, folders
 from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, warn
+from lit_rl.paths import is_remote, local_path
 
 
 class Checkpoints(LastFinder):
@@ -42,7 +43,7 @@ class Checkpoints(LastFinder):
         for name, count in (("every_n_steps", every_n_steps), ("keep_last", keep_last)):
             require(count is None or count >= 1, f"{name} must be at least 1, or None, not {count}.")
         require(mode in ("max", "min"), f"mode must be 'max' or 'min', not {mode!r}.")
-        super().__init__(dirpath, monitor=monitor, mode=mode)
+        super().__init__(dirpath and local_path(dirpath), monitor=monitor, mode=mode)
         self.every_n_steps, self.keep_last = every_n_steps, keep_last
         self._given_folder = self.dirpath
         self._folder: Path | None = None  # chosen at the first save, unless the run goes on in its old one
@@ -66,7 +67,7 @@ class Checkpoints(LastFinder):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require(
-            stage != "fit" or "://" not in str(self._given_folder or trainer.default_root_dir),
+            stage != "fit" or not is_remote(self._given_folder or trainer.default_root_dir),
             "Checkpoints needs a local or mounted folder. Give it a dirpath, and add a ModelCheckpoint for uploads.",
         )
 
@@ -155,7 +156,7 @@ class Checkpoints(LastFinder):
             warn(f"Checkpoints keeps no best, as validation logged no {self.monitor}. Set monitor to one of: {logged}")
             return False
         score, sign = float(trainer.callback_metrics[self.monitor]), 1 if self.mode == "max" else -1
-        if isnan(score) or (self._best and sign * score <= sign * self._best["score"]):
+        if isnan(score) or (self._best and sign * score < sign * self._best["score"]):  # a tie goes to the later step
             return False
         self._best = {"step": trainer.global_step, "score": score, "monitor": self.monitor, "mode": self.mode}
         return True

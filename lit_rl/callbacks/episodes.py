@@ -11,6 +11,7 @@ from lightning import Callback, LightningModule, Trainer
 from lit_rl import journal
 from lit_rl.callbacks.text import token_pieces
 from lit_rl.errors import require
+from lit_rl.paths import local_path
 from lit_rl.types import Episode, Rollout
 
 
@@ -29,7 +30,7 @@ class EpisodeLog(Callback):
         require(episodes is None or episodes >= 1, f"EpisodeLog's episodes must be at least 1 or None, not {episodes}.")
         self.every_n_steps = every_n_steps
         self.episodes = episodes
-        self.folder = folder
+        self.folder = folder and local_path(folder)
         self._unsaved: Rollout | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -7,11 +7,14 @@ learns to bring the older formats up to date.
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from lit_rl import _lightning
 from lit_rl.checkpoints import hparams, origin, tensors
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
 from lit_rl.models.networks import Networks
+from lit_rl.models.precision import weight_types
 from lit_rl.models.reference import Frozen, Reference
 from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE
@@ -37,6 +40,11 @@ def is_as_released(checkpoint: dict[str, Any]) -> bool:
     return header(checkpoint).get("as_released", True)
 
 
+def stored_arguments(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The module's arguments, as `hparams.describe` gives them. The first release stored none."""
+    return header(checkpoint).get("arguments", checkpoint.get("hyper_parameters", {}))
+
+
 class Contents:
     """Saves and restores one module. Make it before the module trains, as it notes where the models began."""
 
@@ -49,6 +57,7 @@ class Contents:
         self._models = {role: origin.identify(network.model) for role, network in roles.items() if network}
         if self._networks.sharded:
             self._models = Ranks.of_process().gather(self._models)[0]
+        self.trained_in = torch.float32  # the type that the policy's weights were rounded to whenever it was sampled
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
         if "lit_rl" in checkpoint:
@@ -57,10 +66,10 @@ class Contents:
         names, source = self._reference_names(), self._module.source
         files = origin.hub_files(self._networks.policy.model, self._module.tokenizer, self._run_folders())
         checkpoint["state_dict"] = tensors.compact(self._module, checkpoint["state_dict"])
-        if "hyper_parameters" in checkpoint:  # a subclass's own may hold objects
-            checkpoint["hyper_parameters"] = hparams.describe(checkpoint["hyper_parameters"])
         checkpoint["lit_rl"] = {
             "format": FORMAT,
+            # Under Lightning's key, LightningCLI would lay them over its flags. A subclass's own may hold objects.
+            "arguments": hparams.describe(checkpoint.pop("hyper_parameters", {})),
             "position": asdict(Position.of(self._module.trainer)),
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
@@ -84,6 +93,8 @@ class Contents:
         self._check_models(own["models"], tensors.mismatch(saved, weights), fitting)
         for name, weight in weights.items():
             weight.detach().copy_(tensors.laid_out_like(weight, saved[name]))
+        self.trained_in = getattr(torch, own["policy_dtype"])
+        self.keep_policy()
 
         if isinstance(self._networks.reference, Reference) and own["reference"]:
             for name, saved_name in self._reference_names().items():
@@ -95,6 +106,19 @@ class Contents:
             checkpoint.pop("callbacks", None)  # they belong to the training run
             for average in _lightning.averaged_modules(trainer) if trainer else ():
                 average.load_state_dict(self._module.state_dict())
+
+    def keep_policy(self) -> None:
+        """At another precision than the one that trained the policy, round its weights as that one did.
+
+        Mixed precision samples the rounded weights. Their fp32 copies also hold drift that never had any effect, and
+        with it they can be a much worse policy.
+        """
+        if self.trained_in not in (torch.float32, self._networks.policy_dtype):
+            model = self._networks.policy.model
+            type_of = weight_types(model, self.trained_in)
+            for name, weight in model.named_parameters():
+                weight.detach().copy_(weight.detach().to(dtype=type_of(name)))
+            self.trained_in = torch.float32
 
     def began_alike(self, checkpoint: dict[str, Any]) -> bool:
         """Whether this policy started from the weights that the checkpoint's did."""

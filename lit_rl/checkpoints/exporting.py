@@ -17,13 +17,14 @@ from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
 from lit_rl.errors import require
 from lit_rl.models.lora import from_settings, unwrap
-from lit_rl.models.publishing import publish
+from lit_rl.models.publishing import GENERATION_CONFIG, publish
 from lit_rl.models.quantization import quantization_of
 from lit_rl.models.source import ModelSource
 from lit_rl.models.towers import auto_class
 from lit_rl.models.vocabulary import keep_embeddings, kept_embeddings, resize
+from lit_rl.paths import local_path
 
-CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 NAMES_CODE = re.compile("(attn|experts)_implementation|^megatron_")
 
 
@@ -40,11 +41,11 @@ def export(
     Args:
         checkpoint: A file, or a sharded checkpoint's folder.
         folder: Where to write. It must be new or empty.
-        adapter: Write a LoRA adapter alone, instead of merging it into the weights.
+        adapter: Write a LoRA adapter alone. By default it is merged into the weights, and also kept in `adapter/`.
         base: The hub id or folder of the frozen weights, which no checkpoint holds. By default, where the run got them.
         trust_remote_code: Let a model that came with code of its own run it.
     """
-    folder = Path(folder).expanduser()
+    folder = local_path(folder)
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} exists already, and export overwrites nothing. Delete it, or name a new folder.",

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_map_only
 from lit_rl import _lightning
 from lit_rl.checkpoints import files, tensors
 from lit_rl.checkpoints.contents import header
-from lit_rl.errors import require
+from lit_rl.errors import LitRLError, require
+from lit_rl.paths import local_path
+from lit_rl.ranks import Ranks
 
 
 class Storage:
@@ -50,8 +52,10 @@ class Storage:
             tensors.restore_optimizer(optimizer, self._strategy.lightning_module, saved)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        strategy, path = self._strategy, Path(filepath).expanduser()
+        strategy = self._strategy
+        path = local_path(filepath) if _is_local(filepath) else Path(filepath)
         strategy.lightning_module._contents.add_to(checkpoint)
+        _require_finite(checkpoint, strategy.lightning_module)
         if _lightning.saves_shards(strategy):
             require(_is_local(filepath), f"A sharded checkpoint needs a local or mounted folder, not {filepath}.")
             files.write_sharded(checkpoint, path)
@@ -81,6 +85,22 @@ class Storage:
     def _needs_plugin(self, path: str | Path) -> bool:
         """Whether the user gave a `CheckpointIO`, or a URL for Lightning's to handle."""
         return type(self._strategy.checkpoint_io) is not TorchCheckpointIO or not _is_local(path)
+
+
+def _require_finite(checkpoint: dict[str, Any], module: nn.Module) -> None:
+    """A ruined checkpoint would become the one to resume from, and push the sound ones out. A collective."""
+    weights = {name for name, tensor in tensors.module_tensors(module).items() if isinstance(tensor, nn.Parameter)}
+    ruined = [
+        name
+        for state in (checkpoint["state_dict"], checkpoint.get("current_model_state", {}))
+        for name, saved in state.items()
+        if name in weights and not (saved.to_local() if isinstance(saved, DTensor) else saved).isfinite().all()
+    ]
+    if ruined := next(filter(None, Ranks.of_process().gather(ruined)), []):
+        raise LitRLError(
+            f"At step {checkpoint['global_step']}, {ruined[0]} is no longer finite, so the weights are not saved. "
+            "Earlier checkpoints are untouched. Lower lr, or check any optimizer or callback of your own, and resume."
+        )
 
 
 def _is_local(path: str | Path) -> bool:

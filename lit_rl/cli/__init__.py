@@ -11,6 +11,7 @@ from typing import Any
 from lit_rl.cli.mistakes import describe, did_you_mean
 from lit_rl.cli.project import create_project
 from lit_rl.errors import LitRLError, printable
+from lit_rl.paths import local_path
 
 __all__ = ["main"]
 
@@ -89,12 +90,12 @@ def build_parser() -> argparse.ArgumentParser:
     }
 
     init = commands["init"]
-    init.add_argument("folder", metavar="DIR", type=Path, help="Where to write the project. Nothing is overwritten.")
-    init.set_defaults(action=lambda options: create_project(options.folder))
+    init.add_argument("folder", metavar="DIR", help="Where to write the project. Nothing is overwritten.")
+    init.set_defaults(action=lambda options: create_project(local_path(options.folder)))
 
     export = commands["export"]
     export.add_argument("checkpoint", metavar="CKPT", type=Path, help="A checkpoint: a file, or a sharded folder.")
-    export.add_argument("folder", metavar="DIR", type=Path, help="Where to write the weights and the tokenizer.")
+    export.add_argument("folder", metavar="DIR", help="Where to write the weights and the tokenizer.")
     export.add_argument("--adapter", action="store_true", help="Write LoRA as a peft adapter instead of merging it.")
     export.add_argument("--base", help="Where LoRA's frozen weights are now. Default: where the run got them.")
     export.add_argument("--trust_remote_code", action="store_true", help="Let the model run code of its own.")
@@ -102,7 +103,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     report = commands["report"]
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="A run's folder. Several are overlaid.")
-    report.add_argument("-o", "--output", metavar="FILE", type=Path, help="Default: report.html in the first run.")
+    report.add_argument("-o", "--output", metavar="FILE", help="Default: report.html in the first run.")
     report.set_defaults(action=_report)
 
     serve = commands["serve"]
@@ -121,11 +122,14 @@ def build_parser() -> argparse.ArgumentParser:
 def _export(options: argparse.Namespace) -> None:
     from lit_rl.checkpoints import export
     from lit_rl.cli.noise import quiet_libraries
+    from lit_rl.models.publishing import ADAPTER
 
     with quiet_libraries():
         source = {"base": options.base, "trust_remote_code": options.trust_remote_code}
         export(options.checkpoint, options.folder, adapter=options.adapter, **source)
     print(f"Wrote {options.folder}")
+    if (adapter := local_path(options.folder) / ADAPTER).is_dir():
+        print(f"To serve it in 16 bits, put {adapter} on its base. Rounding the merged weights loses small changes.")
 
 
 def _report(options: argparse.Namespace) -> None:

@@ -9,6 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_rl.callbacks.episodes import episode_record
 
 
+def begins_predictions(line: bytes) -> bool:
+    """Whether a file's first line is one that `PredictionWriter` wrote. Those of `episodes.jsonl` begin otherwise."""
+    return line.startswith(b'{"id": ') and b'"final_observation": ' in line
+
+
 class PredictionWriter(Callback):
     """Writes a line of JSON for each episode, batch by batch, so that an interrupted command keeps what it has."""
 

@@ -16,13 +16,14 @@ from lit_rl.cli import runs
 from lit_rl.cli.mistakes import causes
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.parsing import Parser, shorten
-from lit_rl.cli.predictions import PredictionWriter
+from lit_rl.cli.predictions import PredictionWriter, begins_predictions
 from lit_rl.cli.recorder import Recorder
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import SOURCES
 from lit_rl.errors import LitRLError, require
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.strategies import check_strategy_name
+from lit_rl.paths import local_path, output_file
 
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs/default",
@@ -109,8 +110,7 @@ class CLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = dict(self.config_init.trainer.items(branches=True, nested=False))
-        require("://" not in str(settings["default_root_dir"]), "trainer.default_root_dir must be a local folder.")
-        root = Path(settings["default_root_dir"] or ".").expanduser()
+        root = local_path(settings["default_root_dir"] or ".")
         self.checkpoint = self._find_checkpoint(root)
 
         if settings["precision"] is None and not _includes(settings["plugins"], Precision):
@@ -166,15 +166,14 @@ class CLI(LightningCLI):
         return self.parser.dump(config, skip_unset=False)  # a null may stand in place of another default
 
     def _output(self) -> Path:
-        output = Path(self.config.output).expanduser()
-        require(not output.is_dir(), f"{output} is a folder. Give --output the name of a file.")
+        output = local_path(self.config.output)
         given = (source.data for stage in SOURCES for source in self.datamodule.sources(stage).values())
         names = (name for each in given for name in (each if isinstance(each, list) else [each]))
         data = [
             Path(name).expanduser().resolve() for name in names if isinstance(name, str | Path) and Path(name).suffix
         ]
         require(output.resolve() not in data, f"--output would overwrite the data in {output}. Name another file.")
-        return output
+        return output_file(self.config.output, "predictions", begins_predictions)
 
     def run(self) -> None:
         options = {"fit": {}, "predict": {"return_predictions": False}}.get(self.command, {"verbose": False})

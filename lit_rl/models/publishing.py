@@ -7,29 +7,44 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from lit_rl.chat import ChatFormat
-from lit_rl.errors import import_extra
+from lit_rl.errors import import_extra, require
 from lit_rl.models import quantization
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.precision import cast_weights
 from lit_rl.models.vocabulary import end_tokens, kept_embeddings
 
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER = "adapter"  # the subfolder of a merged model
+
 
 def publish(model: Any, tokenizer: Any, folder: Path, adapter: bool, dtype: torch.dtype) -> None:
     """Write the weights and their configs. It uses the model up, which must have its towers."""
+    for name, weight in model.named_parameters():
+        finite = weight.is_meta or weight.isfinite().all()
+        require(finite, f"The policy's {name} is not finite, so nothing is written. Export an earlier checkpoint.")
     generation = deepcopy(unwrap(model).generation_config)
     ends = list(dict.fromkeys([*end_tokens(unwrap(model)), *sorted(ChatFormat(tokenizer).turn_end_ids)]))
     generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     if adapter:
-        model.save_pretrained(folder, save_embedding_layers=bool(kept_embeddings(model)))
-        if quantization.is_quantized(model):
-            settings = quantization.quantization_of(model.config)
-            (folder / quantization.FILE).write_text(json.dumps(settings, indent=2), encoding="utf-8")
-    else:
-        cast_weights(model, dtype)
-        (_merged(model) if is_adapted(model) else model).save_pretrained(folder)
-    generation.to_json_file(folder / "generation_config.json")
+        _write_adapter(model, generation, folder)
+        return
+    if is_adapted(model):  # served in 16 bits, the merged weights can lose most of a small change, and this does not
+        _write_adapter(model, generation, folder / ADAPTER)
+        tokenizer.save_pretrained(folder / ADAPTER)
+    cast_weights(model, dtype)
+    (_merged(model) if is_adapted(model) else model).save_pretrained(folder)
+    generation.to_json_file(folder / GENERATION_CONFIG)
+
+
+def _write_adapter(model: Any, generation: GenerationConfig, folder: Path) -> None:
+    model.save_pretrained(folder, save_embedding_layers=bool(kept_embeddings(model)))
+    generation.to_json_file(folder / GENERATION_CONFIG)
+    if quantization.is_quantized(model):
+        settings = quantization.quantization_of(model.config)
+        (folder / quantization.FILE).write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
 def _merged(model: Any) -> Any:

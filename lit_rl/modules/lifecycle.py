@@ -48,6 +48,7 @@ class Lifecycle(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module._run.learner.rates.start()
+        pl_module._contents.trained_in = pl_module.networks.policy_dtype
         _lightning.set_log_step(trainer, trainer.global_step + 1)  # so that `self.log` counts as the module does
 
     def on_train_batch_start(

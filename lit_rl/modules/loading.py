@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.core.saving import load_hparams_from_yaml
 
 from lit_rl.checkpoints import files, hparams
-from lit_rl.checkpoints.contents import header
+from lit_rl.checkpoints.contents import header, stored_arguments
 from lit_rl.checkpoints.exporting import rebuild, stored_tokenizer
 from lit_rl.errors import LitRLError, require
 from lit_rl.models.source import ModelSource
@@ -47,7 +47,7 @@ def load_from_checkpoint(
     """
     checkpoint = files.read_any(checkpoint_path, weights_only is not False)
     own = header(checkpoint, checkpoint_path)
-    stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else checkpoint.get("hyper_parameters", {})
+    stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else stored_arguments(checkpoint)
     if given.get("policy", stored.get("policy")) != stored.get("policy"):
         stored = {name: value for name, value in stored.items() if name != "revision"}  # which pinned another
     parameters = inspect.signature(cls).parameters

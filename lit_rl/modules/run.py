@@ -74,6 +74,7 @@ class Run:
             "Make a new module for this Trainer.",
         )
         networks.run_on(self.backend, strategies.autocast_dtype(trainer))
+        module._contents.keep_policy()
         if models.needs_reference and networks.reference is None:
             models.add_reference(networks)
         plan = plan_memory(settings, networks, trainer, self._data, models.positions, self._memory)

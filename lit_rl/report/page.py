@@ -9,6 +9,7 @@ from pathlib import Path
 from string import Template
 
 from lit_rl.errors import LitRLError
+from lit_rl.paths import output_file
 from lit_rl.report.dashboard import CHARTS, SET
 from lit_rl.report.runs import read_runs
 
@@ -16,12 +17,13 @@ SCRIPTS = "elements.js", "tip.js", "charts.js", "curves.js", "transcript.js", "e
 PREFIX = f"(train|val|test)/({SET}/)?"  # of a metric's name, before its statistic
 
 
-def write_report(runs: list[Path], output: Path | None = None) -> Path:
+def write_report(runs: list[Path], output: str | Path | None = None) -> Path:
     """Write one self-contained HTML page about one or more runs, and return its path.
 
     Args:
         runs: The runs' folders. A run may still be in progress.
-        output: The file to write. `None` is `report.html` in the first run's folder.
+        output: The file to write. `None` is `report.html` in the first run's folder. It may replace only an
+            HTML page.
     """
     read = read_runs([Path(run) for run in runs])
     data = json.dumps({"layout": CHARTS, "prefix": PREFIX, "runs": [vars(run) for run in read]}, separators=(",", ":"))
@@ -33,13 +35,17 @@ def write_report(runs: list[Path], output: Path | None = None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    path = Path(runs[0]) / "report.html" if output is None else Path(output)
+    path = output_file(output or Path(runs[0], "report.html"), "the report", _begins_page)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise LitRLError(f"Can't write the report to {path}: {error.strerror}. Name another output file.") from error
     return path
+
+
+def _begins_page(line: bytes) -> bool:
+    return line.lower().startswith(b"<!doctype html")
 
 
 def _asset(name: str) -> str:

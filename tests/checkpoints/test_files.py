@@ -29,6 +29,7 @@ def test_it_holds_what_trains_and_no_frozen_model():
     assert sum(weight.numel() for weight in checkpoint["state_dict"].values()) == trainable
     assert checkpoint["lit_rl"].keys() == {
         "format",
+        "arguments",
         "position",
         "models",
         "policy_dtype",

@@ -93,7 +93,7 @@ def test_other_code_needs_trust(part):
 )
 def test_a_trusted_checkpoint_gives_a_module_that_goes_on_as_the_unbroken_run(algorithm, settings):
     module, _ = trained(algorithm, **settings)
-    assert torch.load(LAST, weights_only=True)["hyper_parameters"] == module.hparams
+    assert torch.load(LAST, weights_only=True)["lit_rl"]["arguments"] == module.hparams
     loaded = algorithm.load_from_checkpoint(LAST, trusted=True)
     assert loaded.hparams == module.hparams
     assert torch.equal(logits(loaded.networks.policy.model), logits(module.networks.policy.model))
@@ -195,7 +195,7 @@ def edit(change):
 )
 def test_without_trust_nothing_that_it_names_runs(stored):
     trained(rewards=rewards.missing_stop)
-    path = edit(lambda checkpoint: checkpoint["hyper_parameters"].update(stored))
+    path = edit(lambda checkpoint: checkpoint["lit_rl"]["arguments"].update(stored))
     loaded = GRPO.load_from_checkpoint(path)
     loaded.generate(["ab"])
     export(path, "model")
@@ -216,7 +216,7 @@ def test_a_stored_trust_remote_code_is_never_obeyed(planted):
         files = checkpoint["lit_rl"]["files"]
         adapter = json.loads(files["adapter_config.json"]) | {"megatron_config": {"a": 1}, "megatron_core": "planted"}
         files["adapter_config.json"] = json.dumps(adapter).encode()
-        checkpoint["hyper_parameters"]["trust_remote_code"] = True
+        checkpoint["lit_rl"]["arguments"]["trust_remote_code"] = True
 
     assert not GRPO.load_from_checkpoint(edit(change), trusted=True).source.trust_remote_code
     export("edited.ckpt", "model")
