@@ -1,5 +1,6 @@
-"""What is refused as a run starts, before any weights load."""
+"""What a run refuses, before any weights load where that is possible."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lightning import LightningModule, Trainer
@@ -8,6 +9,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Sto
 from lit_rl import _lightning
 from lit_rl.callbacks import RefreshReference
 from lit_rl.data import RLDataModule
+from lit_rl.envs import Agent, OpenEnv
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.losses import RouterBalance
 from lit_rl.models.reference import STAYS
@@ -18,6 +20,7 @@ from lit_rl.modules.models import Models
 from lit_rl.modules.rates import check_end
 from lit_rl.modules.settings import Settings
 from lit_rl.ranks import Ranks
+from lit_rl.types import Episode
 
 REFUSED_CALLBACKS = {
     LearningRateFinder: "Tuner.lr_find looks for the rate at which the loss falls fastest, and this loss doesn't show "
@@ -113,6 +116,36 @@ def check_routers(policy: ModelSource, settings: Settings) -> bool:
             f"train on it, add lit_rl.losses.RouterBalance(weight={weight}) to losses."
         )
     return bool(terms)
+
+
+def check_groups(episodes: Sequence[Episode], settings: Settings) -> None:
+    """A group's members are compared, so they must meet one problem. An agent's first call is its own affair."""
+    if not (settings.environment and settings.advantage.needs_groups) or isinstance(settings.environment, Agent):
+        return
+    firsts: dict[int, Episode] = {}
+    for episode in filter(lambda episode: episode.steps, episodes):
+        first = firsts.setdefault(episode.group, episode)
+        if episode.prompt_ids == first.prompt_ids:
+            continue
+        found = f"two episodes of a group opened differently: {_difference(str(first.prompt), str(episode.prompt))}."
+        # A user's own environment may differ on purpose. OpenEnv drops, unseen, a seed that a reset doesn't name.
+        require(
+            not isinstance(settings.environment, OpenEnv),
+            f"The OpenEnv server ignores the seed, as {found} Have its reset take `seed`, or choose the problem by "
+            "reset_columns. If only a field such as an id differs, leave that out with `observation`. Or compare no "
+            "episodes: use PPO, or advantage=ReinforcePlusPlus() with group_size=1.",
+        )
+        warn(
+            f"Despite their common seed, {found} If those are different problems, their advantages are mostly luck. "
+            "Draw the problem from the seed that reset is given.",
+            topic="different openings",
+        )
+        return
+
+
+def _difference(first: str, second: str) -> str:
+    start = next((place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
+    return " and ".join(f"…{text[max(start - 30, 0) : start + 30]}…" for text in (first, second))
 
 
 def check_seeds(seed: int, ranks: Ranks) -> None:
