@@ -206,6 +206,7 @@ class Episode:
         unmatched: How many step outputs named no turn.
         extras: What reward functions recorded with `log_extra`.
         error: The traceback, if the environment failed.
+        forfeited: Whether it broke off through the policy's doing, so that the rule for failures gives its reward.
     """
 
     sample: Sample
@@ -220,6 +221,7 @@ class Episode:
     unmatched: int = 0
     extras: Mapping[str, Any] = field(default_factory=dict)
     error: str | None = None
+    forfeited: bool = False
 
     @property
     def context_ids(self) -> tuple[int, ...]:
@@ -305,6 +307,7 @@ class Rollout:
         advantages: What the objective pushes each token by.
         entropy_threshold: Tokens at or above it keep their policy term.
         frozen_logprobs: Each frozen model's log-probabilities by name, the reference's among them.
+        unpenalised_rewards: The rewards before any KL penalty, if an estimator is given `rewards` that are less one.
     """
 
     episodes: tuple[Episode, ...]
@@ -322,6 +325,7 @@ class Rollout:
     advantages: Tensor | None = None
     entropy_threshold: float | None = None
     frozen_logprobs: Mapping[str, Tensor] = field(default_factory=dict)
+    unpenalised_rewards: Tensor | None = None
 
     @classmethod
     def from_episodes(

@@ -193,6 +193,11 @@ class RLModule(LightningModule):
         return bool(self._settings.teaching)
 
     @property
+    def _relative_metrics(self) -> set[str]:
+        """The names in the last evaluation that only compare a group's episodes, and so can't compare two policies."""
+        return self._run.evaluator.relative_metrics
+
+    @property
     def _imitation(self) -> Imitation | None:
         tools = self.environment.schemas if isinstance(self.environment, Tools) else None
         plays = bool(self.rewards.terms or self.val_metrics.terms or (self.has_environment and not tools))

@@ -68,7 +68,8 @@ class Arguments:
             One that you give takes nothing from `sampling`, and is greedy only at temperature 0.
         val_samples: Episodes for each prompt in validation, test and predict. More than 1 gives pass@k.
         val_metrics: Functions like `rewards`, which validation and test log but nothing trains on.
-        pass_reward: The total reward at which an episode counts as correct for pass@k.
+        pass_reward: The total reward at which an episode counts as correct for pass@k. By default it is 1 for a single
+            reward, and several have no pass@k of their total. Each of those passes at 1, or at its value in a dict.
         metrics: torchmetrics by name, whose `update` gets the rollout's tensors that it names.
         lora: Train low-rank adapters instead of all the weights. It may also be a dict, or peft's LoraConfig.
         activation_checkpointing: Recompute activations in backward, for less memory and more time. By default, only
@@ -120,7 +121,7 @@ class Arguments:
     val_sampling: Sampling | None = None
     val_samples: int = 1
     val_metrics: Rewards | None = None
-    pass_reward: float = 1.0
+    pass_reward: float | dict[str, float] | None = 1.0
     metrics: dict[str, Metric] | None = None
     lora: LoRA | None = None
     activation_checkpointing: bool | None = None

@@ -59,7 +59,7 @@ class Echo:
 
     def step(self, text):
         if text.startswith("h"):
-            raise ValueError("no h")
+            raise ConnectionError("no h")  # which every version leaves unscored
         self.turns_left -= 1
         return StepResult(f" {text[:2]} ", 0.5 * text.count("f"), done=not self.turns_left)
 
@@ -67,6 +67,7 @@ class Echo:
 def grpo(**common):
     rewards = {"letters": letters, "picky": Reward(picky, weight=0.5, on_failure="unscored")}
     settings = {"environment": Echo, "val_samples": 4, "val_metrics": {"length": length}, "epochs": 2, "minibatches": 2}
+    settings["pass_reward"] = 1.0  # the first release's default, and now what asks for the total's pass@k
     return GRPO(rewards=rewards, entropy_coef=0.01, top_entropy_fraction=0.5, **settings, **common), []
 
 
