@@ -1,12 +1,14 @@
 """Padded batches through the model's own forward. That suits any model, and checks the tuned path."""
 
 from collections.abc import Sequence
+from itertools import chain, compress
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from lit_rl.backends.transfer import to_device
 from lit_rl.models.routers import recording
 from lit_rl.types import Episode
 
@@ -24,7 +26,7 @@ class Pass(NamedTuple):
     """
 
     outputs: Any
-    paths: Sequence[Sequence[int]]
+    paths: Sequence[Any]
     hidden: Tensor
     tokens: Tensor
     fan_out: Tensor | None = None
@@ -39,9 +41,9 @@ def pad(
     filled = [
         [*row, *[0] * (width - len(row))] if side == "right" else [*[0] * (width - len(row)), *row] for row in rows
     ]
-    lengths = torch.tensor([len(row) for row in rows], device=device)
+    lengths = to_device([len(row) for row in rows], device)
     mask = torch.arange(width, device=device) < lengths[:, None]
-    return torch.tensor(filled, dtype=torch.long, device=device), mask if side == "right" else mask.flip(1)
+    return to_device(filled, device), mask if side == "right" else mask.flip(1)
 
 
 def distinct(rows: Sequence[tuple[int, ...]], device: torch.device) -> tuple[list[tuple[int, ...]], Tensor]:
@@ -64,13 +66,15 @@ def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device
     pairs = list(zip(openings, episodes, strict=True))
     rows = [(*opening, *e.context_ids[:-1]) for opening, e in pairs]
     ids, mask = pad(rows, device)
-    keep = pad([(*[0] * (len(opening) - 1), *e.action_mask) for opening, e in pairs], device)[0].bool()
-    tokens = torch.tensor([token for episode in episodes for token in episode.action_ids], device=device)
+    acting = [(*[0] * (len(opening) - 1), *e.action_mask) for opening, e in pairs]
+    tokens = to_device([token for episode in episodes for token in episode.action_ids], device)
     paths = [range(row * ids.shape[1], row * ids.shape[1] + len(fed)) for row, fed in enumerate(rows)]
     inputs: dict[str, Any] = {"use_cache": False, **recording(model, routers)}
     if not head:  # no token sees the padding after it, and a mask would take tokens × tokens
         outputs = model.base_model(input_ids=ids, **inputs)
-        return Pass(outputs, paths, outputs.last_hidden_state[keep], tokens)
+        places = to_device([*chain.from_iterable(map(compress, paths, acting))], device)
+        return Pass(outputs, paths, outputs.last_hidden_state.flatten(0, 1).index_select(0, places), tokens)
+    keep = pad(acting, device)[0].bool()
     if seq2seq:
         encoded, encoder_mask = encode(model, [e.prompt_ids for e in episodes], device)
         inputs |= {

@@ -152,7 +152,7 @@ class _Prefill(KernelTree):
         tree.read = [0]  # none is, and so the last block does almost nothing
         super().__init__(tree, device)
         width = max(map(len, tree.paths))
-        self._paths = self.ends.new_tensor([path + [0] * (width - len(path)) for path in tree.paths])
+        self._paths = self.ends.new_tensor([[*path, *[0] * (width - len(path))] for path in tree.paths])
         self._stores, self._slots = slots.stores, [slots.of[prompt] for prompt in prompts]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
