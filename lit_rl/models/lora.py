@@ -79,6 +79,14 @@ def expert_weights(model: nn.Module) -> list[str]:
     return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
 
 
+def adopt_experts(model: nn.Module) -> None:
+    """Have any adapters on a mixture's experts act at low rank."""
+    if is_adapted(model):
+        from lit_rl.models.experts import apply_at_low_rank
+
+        apply_at_low_rank(model)
+
+
 def bypassed_layers(model: nn.Module) -> list[str]:
     """The linear layers whose weights Mamba's scan reads without calling them. They can't be adapted or packed."""
     mixers = ((name, part) for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D"))
@@ -127,6 +135,7 @@ def _target_all(config: Any, model: Any, towers: Collection[str]) -> None:
     }.difference(bypassed_layers(model))
     if experts:
         config.target_parameters = sorted({".".join(name.split(".")[-2:]) for name in experts})
+    if any(name.endswith(".gate_up_proj") for name in experts):
         # Two matrices in one get the rank of both. peft would give it to some families' as it loads the adapter.
         fused = r".*\.gate_up_proj"
         config.rank_pattern, config.alpha_pattern = {fused: 2 * config.r}, {fused: 2 * config.lora_alpha}

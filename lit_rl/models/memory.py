@@ -44,7 +44,7 @@ class Footprint:
         update: What an update adds, but for its activations.
         activations: Those of one token of a micro-batch, by whether blocks are recomputed.
         cached: One token's keys and values.
-        folded: The copies of a mixture's experts that peft adds adapters to. They stay unless blocks are recomputed.
+        folded: The copies of weights that peft adds adapters to, if any. They stay unless blocks are recomputed.
     """
 
     resident: float
@@ -121,7 +121,8 @@ def footprint(
 
 
 def _folded(block: Any) -> int:
-    return sum(layer.get_param().nbytes for layer in block.modules() if hasattr(layer, "get_param"))
+    wrappers = (part for part in block.modules() if hasattr(part, "get_param"))
+    return sum(wrapper.get_param().nbytes for wrapper in wrappers if type(wrapper).__module__.startswith("peft."))
 
 
 def _activations(model: Any, width: int, recompute: bool) -> float:

@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.models import quantization
 from lit_rl.models.blueprint import skeleton
-from lit_rl.models.lora import LoRA, SavedAdapter, add_adapter, is_adapted, read_settings
+from lit_rl.models.lora import LoRA, SavedAdapter, add_adapter, adopt_experts, is_adapted, read_settings
 from lit_rl.models.precision import narrow_base, widen
 from lit_rl.models.quantization import FOUR_BIT, UNPACKED, Quantization, method, quantization_of
 from lit_rl.models.towers import PROCESSOR_FILES, auto_class, find_towers, with_towers, without_towers
@@ -147,6 +147,7 @@ class ModelSource:
             return self.load_on_first_rank(None, autocast, ranks, frozen=True)
         if self.is_quantized(None):
             quantization.adopt(self.given)
+        adopt_experts(self.given)
         return without_towers(self.given)
 
     def outline(self, lora: LoRA | None, autocast: torch.dtype | None) -> Any:
@@ -191,6 +192,7 @@ class ModelSource:
         )
         if lora and not is_adapted(model):
             model = add_adapter(model, lora, find_towers(model), self.as_released, self.revision)
+        adopt_experts(model)
         require(
             any(parameter.requires_grad for parameter in model.parameters()),
             f"Every weight of the {self.role} is frozen. Unfreeze some (load an adapter with is_trainable=True).",
