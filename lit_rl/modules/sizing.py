@@ -71,7 +71,7 @@ def asked(settings: Settings) -> Asked:
 
 def long_episode(settings: Settings, data: RLDataModule | None, positions: int | None) -> int:
     """The tokens that memory should allow for."""
-    turns, limit = settings.limits.max_turns if settings.environment else 1, settings.limits.max_tokens
+    turns, limit = settings.limits.turns_for(settings.environment), settings.limits.max_tokens
     prompt = (data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS
     sampled = limit if limit and turns > 1 else prompt + turns * settings.sampling.max_new_tokens
     given = data._longest_transcript() if data else 0
