@@ -155,6 +155,13 @@ class Checkpoints(LastFinder):
             logged = ", ".join(name for name in trainer.callback_metrics if name.startswith("val/"))
             warn(f"Checkpoints keeps no best, as validation logged no {self.monitor}. Set monitor to one of: {logged}")
             return False
+        if not self._best and self.monitor in getattr(trainer.lightning_module, "_relative_metrics", ()):
+            warn(
+                f"Checkpoints keeps no best, as {self.monitor} comes only from rewards with per_group, whose ranks "
+                "within a group can't tell two policies apart. Add an absolute score to val_metrics, and set monitor "
+                "to val/metrics/<name>. If the judge's own scores are absolute, set it to val/rewards/<name>."
+            )
+            return False
         score, sign = float(trainer.callback_metrics[self.monitor]), 1 if self.mode == "max" else -1
         if isnan(score) or (self._best and sign * score < sign * self._best["score"]):  # a tie goes to the later step
             return False

@@ -1,6 +1,6 @@
 """The logged metrics, grouped by meaning, for TensorBoard and the report alike."""
 
-SET = "(?!rewards/|reward_failures/|metrics/|losses/)[^/]+"  # the name of a source, or of a validation set
+SET = "(?!pass_at_|rewards/|reward_failures/|metrics/|losses/)[^/]+"  # the name of a source, or of a validation set
 
 # section -> chart -> regular expressions, each of which matches a whole metric name
 CHARTS = {
@@ -8,6 +8,7 @@ CHARTS = {
         "Reward": ["train/reward", "val/reward"],
         "Reward by function": ["train/rewards/.+", "val/rewards/.+"],
         "Pass@k": [r"val/pass_at_\d+"],
+        "Pass@k by function": [r"val/pass_at_\d+/(?!.*_se$).+"],
         "Your metrics": ["train/metrics/.+", "val/metrics/.+"],
         "Spread of reward": ["train/reward_std"],
         "Groups with equal rewards": ["train/equal_groups"],
@@ -49,6 +50,7 @@ CHARTS = {
     },
     "Failures": {
         "Unscored episodes": ["train/unscored"],
+        "Forfeited episodes": ["train/forfeited", "val/forfeited"],
         "Failed calls": ["train/reward_failures/.+", "train/environment_failures"],
         "Unmatched step rewards": ["train/unmatched_steps"],
         "Skipped updates": ["train/skipped_updates"],
@@ -57,6 +59,7 @@ CHARTS = {
         "Seconds a step": ["time/step"],
         "Seconds by phase": ["time/sync", "time/sample", "time/wait", "time/reward", "time/score", "time/update"],
         "Tokens a second": ["perf/tokens_per_second", "perf/sampled_tokens_per_second"],
+        "Tokens a forward pass": ["perf/tokens_per_pass"],
         "Peak memory, GB": ["perf/peak_memory_gb"],
     },
 }

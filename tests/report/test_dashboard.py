@@ -23,4 +23,5 @@ def test_tensorboard_reads_the_layout_and_each_chart_takes_only_its_metrics(tmp_
     assert charts_of("train/gsm8k/reward") == ["Reward by source"]
     assert charts_of("train/rewards/reward") == ["Reward by function"]
     assert charts_of("train/kl_coef") == ["KL coefficient"]
-    assert charts_of("val/pass_at_4_se") == []
+    assert charts_of("val/pass_at_4/reward") == ["Pass@k by function"]
+    assert charts_of("val/pass_at_4_se") == charts_of("val/pass_at_4/correct_se") == []
