@@ -48,11 +48,11 @@ def run(command: str, description: str, arguments: list[str]) -> None:
             raise LitRLError(str(error).strip()) from error
 
 
-def parse(command: str, description: str, arguments: list[str]) -> "CLI":
+def parse(command: str, description: str, arguments: list[str], kind: "type[CLI] | None" = None) -> "CLI":
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))  # the user's rewards and environments, as under `python -m`
     try:
-        return CLI(command, description, arguments)
+        return (kind or CLI)(command, description, arguments)
     except Exception as error:  # nothing has run yet, so the config is at fault
         raise LitRLError(_explain(error)) from error
 
