@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import partial
 
 import pytest
@@ -6,6 +7,10 @@ from hypothesis import HealthCheck, settings
 
 # Tiny models gain nothing from threads, and the tests run several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A run leaves an ignored signal ignored, and the tests may have been started under nohup or in the background.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -17,6 +22,7 @@ settings.load_profile("quick")
 def _with_nothing_left_over(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     monkeypatch.setattr("lit_rl.errors._said", {})
+    monkeypatch.setattr("lit_rl.credentials._remembered", set(), raising=False)
 
 
 def use_backend(monkeypatch, name):
@@ -34,6 +40,7 @@ def use_backend(monkeypatch, name):
         # Flex there also multiplies by the whole cache and by every padded token, so they had best be few.
         monkeypatch.setattr(Cuda, "micro_batch_tokens", 128)
         monkeypatch.setattr(Cuda, "row_counts", (32,))
+        monkeypatch.setattr(Cuda, "ridge_tokens", 0)  # drafts have tests of their own, and would double what compiles
         monkeypatch.setattr("lit_rl.samplers.decoders.MOST_ROWS", 32)
         monkeypatch.setattr("lit_rl.modules.sizing.USUAL_CACHE_BYTES", 1e6)
 
