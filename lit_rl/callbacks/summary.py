@@ -13,7 +13,7 @@ from lit_rl.types import Episode
 
 EXCERPT = 200  # characters
 FILES = ("config.yaml", "metrics.csv", "episodes.jsonl", "checkpoints")
-MISHAPS = re.compile(r"_failures|/unscored")  # shown only if there were any
+MISHAPS = re.compile(r"_failures|/unscored|/forfeited")  # shown only if there were any
 
 
 class Evaluates(Protocol):

@@ -4,6 +4,7 @@ from lit_rl.envs.adapters.openenv import OpenEnv
 from lit_rl.envs.adapters.reasoning_gym import ReasoningGym
 from lit_rl.envs.adapters.textarena import TextArena
 from lit_rl.envs.agent import Agent
+from lit_rl.envs.failures import InfrastructureError
 from lit_rl.envs.protocol import Environment, EnvironmentFactory, EpisodeLimits, StepResult
 from lit_rl.envs.running_total import RunningTotal
 from lit_rl.envs.tools import Tools
@@ -13,6 +14,7 @@ __all__ = [
     "Environment",
     "EnvironmentFactory",
     "EpisodeLimits",
+    "InfrastructureError",
     "OpenEnv",
     "ReasoningGym",
     "RunningTotal",

@@ -28,14 +28,6 @@ class Opening:
     lockstep: bool = True
 
 
-@dataclass(frozen=True)
-class Failure:
-    """An environment raised, timed out, or returned something unusable."""
-
-    reason: StopReason
-    traceback: str
-
-
 class Instance:
     """One episode's environment. Its methods block, so the pool calls them on a thread."""
 

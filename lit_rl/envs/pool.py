@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
@@ -18,7 +17,10 @@ from lit_rl.background import bypass_loop_if_blocked
 from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent import Agent
 from lit_rl.envs.agent.instance import AgentInstance
-from lit_rl.envs.instance import Failure, Instance
+from lit_rl.envs.agent.privacy import bypass_proxy, disable_tracing
+from lit_rl.envs.failures import Failure
+from lit_rl.envs.instance import Instance
+from lit_rl.envs.open_files import most_agents
 from lit_rl.envs.process import ForkServer, ProcessInstance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits, asks_for_own_process
 from lit_rl.envs.quota import Quota
@@ -87,16 +89,20 @@ class EnvironmentPool:
             f"environment must make a new environment for each episode, but it is a {type(factory).__name__} object. "
             "Pass the class itself, or functools.partial(the_class, its_arguments).",
         )
-        self._factory, self._limits, self._poll = factory, limits, poll
+        self.factory, self._limits, self._poll = factory, limits, poll
         self.holds_agents = isinstance(factory, Agent)
         self._new_instance: Callable[[], Instance] = partial(Instance, factory)
         if self.holds_agents:
+            bypass_proxy()
+            disable_tracing()
+            limits = replace(limits, max_turns=limits.turns_for(factory))
             # At OpenAI, a new turn follows even a last message that is the assistant's.
             chat = replace(chat, template_kwargs={**chat.template_kwargs, "continue_final_message": False})
             self._new_instance = partial(AgentInstance, factory, chat, limits, positions)
         # Agents may wait for each other, as at a semaphore, so none may have to wait for its reply.
         self._concurrency = inf if self.holds_agents else limits.concurrency
-        self._room = _OPEN if limits.max_open else Quota()
+        self._most_open = limits.max_open or (most_agents() if self.holds_agents else inf)
+        self._room = Quota() if self._most_open == inf else _OPEN
         self._server: ForkServer | None = None
         self._slots: list[_Slot] = []
         self._calls: dict[int, _Call] = {}  # those yet to be answered
@@ -108,7 +114,7 @@ class EnvironmentPool:
         self._finished: SimpleQueue[_Call] = SimpleQueue()
 
     def __enter__(self) -> Self:
-        if self._limits.own_process or asks_for_own_process(self._factory):
+        if self._limits.own_process or asks_for_own_process(self.factory):
             self._server = ForkServer(self._new_instance, self._poll)
         return self
 
@@ -139,11 +145,11 @@ class EnvironmentPool:
 
     @property
     def busy(self) -> bool:
-        """Whether any call is under way, other than those that wait for `max_open` to let them make an environment."""
+        """Whether any call is under way, other than those that wait for room to make an environment."""
         return len(self._calls) > len(self._unopened) or bool(self._to_close)
 
     def open(self, requests: Sequence[tuple[dict, int]]) -> None:
-        """Make and reset an environment for each (row, seed), in order, as `max_open` allows. Gives `Opening`s."""
+        """Make and reset an environment for each (row, seed), in order, as there is room. Gives `Opening`s."""
         starts: dict[Hashable, Callable[[], None]] = {}
         for place, (row, seed) in enumerate(requests, start=len(self._slots)):
             instance = ProcessInstance(self._server, self._limits.timeout) if self._server else self._new_instance()
@@ -151,7 +157,7 @@ class EnvironmentPool:
             self._calls[place] = _Call(place, partial(instance.open, row, seed))
             self._unopened.add(place)
             starts[slot] = partial(self._queue, self._calls[place])
-        self._room.join(starts, self._limits.max_open or inf)
+        self._room.join(starts, self._most_open)
 
     def step(self, place: int, step: Step) -> None:
         """Give an environment its turn. Gives a `StepResult`."""
@@ -276,6 +282,4 @@ class EnvironmentPool:
 
 
 def _result(future: Future) -> Any:
-    if (error := future.exception()) is None:
-        return future.result()
-    return Failure(StopReason.ENVIRONMENT_ERROR, "".join(traceback.format_exception(error)))
+    return future.result() if (error := future.exception()) is None else Failure.of(error)

@@ -25,7 +25,8 @@ import cloudpickle
 import psutil
 
 from lit_rl.background import ending_forks, resolve
-from lit_rl.envs.instance import Failure, Instance, Opening
+from lit_rl.envs.failures import Failure
+from lit_rl.envs.instance import Instance, Opening
 from lit_rl.envs.protocol import StepResult
 from lit_rl.envs.threads import Worker
 from lit_rl.errors import LitRLError, require
@@ -78,7 +79,7 @@ class ForkServer(Subprocess):
 @dataclass(frozen=True)
 class _Raised:
     error: BaseException
-    traceback: str
+    failure: Failure  # made where it was raised, since a copy of an error loses its causes
 
 
 class ProcessInstance:
@@ -126,13 +127,13 @@ class ProcessInstance:
         require(not self.ended, "The environment has closed. To see it alive, name `environments` as an argument.")
         reply = self._ask(function, arguments, self._timeout)
         if isinstance(reply, _Raised):
-            reply.error.add_note(f"In the environment's process:\n{reply.traceback}")
+            reply.error.add_note(f"In the environment's process:\n{reply.failure.traceback}")
             raise reply.error
         return reply
 
     def _call(self, function: Callable, *arguments: Any) -> Any:
         reply = self._ask(function, arguments, timeout=None)  # the pool keeps the time
-        return Failure(StopReason.ENVIRONMENT_ERROR, reply.traceback) if isinstance(reply, _Raised) else reply
+        return reply.failure if isinstance(reply, _Raised) else reply
 
     def _ask(self, function: Callable, arguments: tuple, timeout: float | None) -> Any:
         request = cloudpickle.dumps((function, arguments))
@@ -148,7 +149,7 @@ class ProcessInstance:
                 if not isinstance(error, EOFError | ConnectionError):
                     raise
                 problem = "The environment's process has ended: it crashed, or was killed for its memory."
-                return _Raised(LitRLError(problem), problem)
+                return _Raised(LitRLError(problem), Failure(StopReason.ENVIRONMENT_ERROR, problem))
         return pickle.loads(reply)
 
     def _kill_group(self) -> None:
@@ -216,7 +217,7 @@ def _serve_episode(connection: Connection, instance: Instance) -> None:
                 with ending_forks():
                     reply = cloudpickle.dumps(function(instance, *arguments))
             except BaseException as error:
-                reply = cloudpickle.dumps(_Raised(_portable(error), traceback.format_exc()))
+                reply = cloudpickle.dumps(_Raised(_portable(error), Failure.of(error)))
             connection.send_bytes(reply)
 
 

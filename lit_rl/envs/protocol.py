@@ -8,6 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 from lit_rl.errors import require
 from lit_rl.types import A_REWARD, Prompt, TurnIndex, is_reward
 
+USUAL_TURNS = 8
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -62,17 +64,19 @@ class EpisodeLimits:
     """Bounds on an episode and on the calls to its environment.
 
     Args:
-        max_turns: The most assistant turns in an episode.
+        max_turns: The most assistant turns in an episode. By default 8, or 100 calls for an `Agent`.
         max_tokens: The most tokens in an episode, its prompt included. By default, the model's positions.
         max_observation_tokens: A longer observation ends its episode. By default, only `max_tokens` bounds it.
         concurrency: The most environment calls that run at once in one process.
         timeout: Seconds that one call may run, not counting its wait for a turn. `None` waits for ever.
-        failure_reward: The score of an episode whose environment raised or timed out. `None` leaves it unscored.
-        max_open: The most environments alive at once in one process. By default, all of a rollout's.
+        failure_reward: The score of an episode whose environment or agent failed after the policy had acted. By default
+            its total is the lesser of 0 and the lowest finished one, in its group or its validation set.
+        max_open: The most environments alive at once in one process. By default all of a rollout's, or as many agents
+            as the limit on open files allows.
         own_process: Run each environment in a process of its own, which is killed at a time-out.
     """
 
-    max_turns: int = 8
+    max_turns: int | None = None
     max_tokens: int | None = None
     max_observation_tokens: int | None = None
     concurrency: int = 16
@@ -91,9 +95,9 @@ class EpisodeLimits:
         )
         require(
             self.failure_reward is None or is_reward(self.failure_reward),
-            f"limits.failure_reward must be {A_REWARD}, or null for unscored, not {self.failure_reward}.",
+            f"limits.failure_reward must be {A_REWARD}, or null for the lowest reward, not {self.failure_reward}.",
         )
 
     def turns_for(self, factory: EnvironmentFactory | None) -> int:
         """The most turns in an episode of this environment. Without one, an episode is a single turn."""
-        return 1 if factory is None else self.max_turns
+        return 1 if factory is None else self.max_turns or getattr(factory, "usual_turns", USUAL_TURNS)

@@ -12,6 +12,7 @@ from lit_rl.background import resolve
 from lit_rl.chat.arguments import fit_arguments
 from lit_rl.chat.messages import TEXT_ONLY
 from lit_rl.chat.parsing import calls_in, read_text
+from lit_rl.envs.failures import InfrastructureError
 from lit_rl.envs.protocol import StepResult, asks_for_own_process
 from lit_rl.envs.schemas import describe
 from lit_rl.errors import require
@@ -22,7 +23,8 @@ class Tools:
     """An `environment` in which the policy calls Python functions, until it takes a turn without a call.
 
     A tool has type hints, may be `async`, and is described to the model by its Google-style docstring. The model reads
-    what it returns or raises. To reward the turn or end the episode, return a `StepResult`.
+    what it returns or raises, except for an `InfrastructureError`. To reward the turn or end the episode, return a
+    `StepResult`.
 
     Args:
         tools: A list of functions, or a class whose public methods are the tools. Each episode gets its own instance,
@@ -112,6 +114,8 @@ class ToolEnvironment:
             return StepResult(f"Error: there is no tool {name!r}. The tools are {list(self.functions)}.")
         try:  # the episode keeps the call, so the tool gets a copy
             value = resolve(self.functions[name](**fit_arguments(copy.deepcopy(arguments), schema)))
+        except InfrastructureError:
+            raise
         except (Exception, SystemExit) as error:
             return StepResult(f"Error: {type(error).__name__}: {error}")
         return value if isinstance(value, StepResult) else StepResult(value)

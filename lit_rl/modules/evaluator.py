@@ -1,23 +1,25 @@
 """Validation, testing and prediction."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from math import nan
 from typing import Any
 
 from lightning import Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from lit_rl.data import RecordedBatch
 from lit_rl.keys import Stream
 from lit_rl.losses import Supervised
 from lit_rl.modules.credit import score_held_out
-from lit_rl.modules.scoring import Scoring, counted
+from lit_rl.modules.scoring import Scoring, counted, judges_of
 from lit_rl.modules.source import RolloutSource
 from lit_rl.modules.statistics import EvaluationStatistics
 from lit_rl.observation import Observation
 from lit_rl.rollout.collector import Collection
-from lit_rl.types import Rollout
+from lit_rl.rollout.floor import Floor, finished
+from lit_rl.types import Episode, Rollout
 
 
 class Evaluator:
@@ -52,8 +54,14 @@ class Evaluator:
             self._statistics.append(statistics[key])
             self._statistics[-1].reset()
         self._prompts, self._played, self._failed = Counter[int](), 0, Collection()
+        self._floors: dict[int, Floor] = defaultdict(lambda: Floor(self._rewards))
+        # The loader, episodes and entropies of each batch with a forfeit, whose floor is known only at the set's end.
+        self._waiting: list[tuple[int, Collection, Tensor]] = []
+        self._ranks: dict[str, set[float]] = defaultdict(set)  # by prefix, the totals that group judges alone gave
+        self._absolute: set[str] = set()  # the prefixes under which any other reward gave one
 
     def play(self, batch: Observation | RecordedBatch, loader: int) -> Rollout:
+        """The batch's episodes. Forfeited ones are at the floor of their set so far."""
         settings, backend = self._source.settings, self._source.networks.backend
         # Keyed by a prompt's place in its whole set, so every evaluation draws alike whatever its batch size.
         draws = settings.val_sampling, settings.val_samples, (Stream.EVALUATION, 0), self._prompts[loader]
@@ -63,23 +71,62 @@ class Evaluator:
         self._prompts[loader] += len(batch)
         self._played += len(collection.episodes)
         self._failed.errors += collection.errors
-        rollout = Rollout.from_episodes(
-            collection.episodes, backend.device, None, counted(collection.episodes, settings)
-        )
+        self._floors[loader].include(collection.episodes)
+        rollout = self._rollout_of(collection, loader)
         if not self._statistics:
             return rollout
         terms = [t for t in settings.teaching if isinstance(batch, RecordedBatch) or not isinstance(t, Supervised)]
         temperature = settings.val_sampling.temperature or 1.0
         rollout, losses = score_held_out(rollout, self._source.networks, temperature, terms, collector.ranks)
-        for statistics in (*self._statistics[:1], *self._statistics[1 + loader : 2 + loader]):
-            statistics.update(rollout, collection)
+        for prefix, statistics in self._sets_of(loader):
+            self._note_judges(prefix, collection.episodes)
             for name, values in losses.items():
                 statistics.means.update(f"losses/{name}", values)
+        if any(episode.forfeited for episode in collection.episodes):
+            self._waiting.append((loader, collection, rollout.entropy.where(rollout.mask, nan).cpu()))
+        else:
+            self._record(rollout, collection, loader)
         return rollout
 
     def results(self) -> dict[str, float]:
         self._failed.require_mostly_sound(self._played)
+        while self._waiting:
+            loader, collection, entropy = self._waiting.pop(0)
+            rollout = self._rollout_of(collection, loader)
+            self._record(replace(rollout, entropy=entropy.to(rollout.mask.device)), collection, loader)
         sets = zip(self._prefixes, self._statistics, strict=True)
         return {
             f"{at}/{name}": x for at, each in sets if each.reward.update_called for name, x in each.compute().items()
         }
+
+    @property
+    def relative_metrics(self) -> set[str]:
+        """The mean rewards that group judges alone gave, which average to the same whatever the policy is.
+
+        A judge that tells groups of one apart is not ranking them, so its scores do compare policies.
+        """
+        alone = self._source.settings.val_samples == 1
+        ranked = {prefix for prefix, totals in self._ranks.items() if not (alone and len(totals) > 1)}
+        return {f"{prefix}/reward" for prefix in ranked - self._absolute}
+
+    def _rollout_of(self, collection: Collection, loader: int) -> Rollout:
+        episodes, source = [self._floors[loader].apply(episode) for episode in collection.episodes], self._source
+        return Rollout.from_episodes(episodes, source.networks.backend.device, None, counted(episodes, source.settings))
+
+    def _sets_of(self, loader: int) -> list[tuple[str, Any]]:
+        """The prefix and the statistics of the whole stage, and of the loader if it has its own."""
+        sets = list(zip(self._prefixes, self._statistics, strict=True))
+        return [sets[0], *sets[1 + loader : 2 + loader]]
+
+    def _record(self, rollout: Rollout, collection: Collection, loader: int) -> None:
+        for _, statistics in self._sets_of(loader):
+            statistics.update(rollout, collection)
+
+    def _note_judges(self, prefix: str, episodes: list[Episode]) -> None:
+        for episode in filter(finished, episodes):
+            terms = self._rewards.get(episode.sample.source, self._rewards[None]).terms
+            weighed = [name for name in judges_of(episode) if name not in terms or terms[name].weight]
+            if any(name not in terms or not terms[name].per_group for name in weighed):
+                self._absolute.add(prefix)
+            elif weighed and episode.total_reward is not None:
+                self._ranks[prefix].add(episode.total_reward)

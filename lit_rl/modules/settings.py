@@ -121,7 +121,7 @@ class Arguments:
     val_sampling: Sampling | None = None
     val_samples: int = 1
     val_metrics: Rewards | None = None
-    pass_reward: float | dict[str, float] | None = 1.0
+    pass_reward: float | dict[str, float] | None = None
     metrics: dict[str, Metric] | None = None
     lora: LoRA | None = None
     activation_checkpointing: bool | None = None

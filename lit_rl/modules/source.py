@@ -25,6 +25,7 @@ from lit_rl.rollout.ahead import Ahead
 from lit_rl.rollout.collector import Collection, Collector, Played
 from lit_rl.rollout.dynamic import collect_with_spares
 from lit_rl.rollout.episodes import EpisodeLoop
+from lit_rl.rollout.floor import floored_by_group
 from lit_rl.samplers import LocalSampler, RemoteSampler, Sampler
 from lit_rl.types import Episode, Sampling
 
@@ -70,7 +71,8 @@ class RolloutSource:
                 return self._ahead.pop(number).result()
 
         def collect(groups: Sequence[int]) -> Collection:
-            return collector(number).collect(batch, groups, wait if number in self._ahead else None)
+            collection = collector(number).collect(batch, groups, wait if number in self._ahead else None)
+            return replace(collection, episodes=floored_by_group(collection.episodes, rewards))
 
         if settings.max_staleness and isinstance(batch, Observation):
             self._sync(settings.sampler, trainer.global_step, phase)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import compress
-from math import isnan, nan
+from math import inf, isnan, nan
 from typing import Any
 
 import torch
@@ -16,13 +16,17 @@ from lit_rl.errors import require
 from lit_rl.functional import explained_variance
 from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
 from lit_rl.metrics.named import NamedMeans, NamedSums
+from lit_rl.modules.scoring import judges_of
 from lit_rl.modules.settings import Settings
 from lit_rl.rollout.collector import Collection
-from lit_rl.types import Rollout
+from lit_rl.rollout.floor import finished
+from lit_rl.types import Episode, Rollout
 
 # What a user's metric can name. `logits_or_entropy` is MaskedEntropy's word for the entropy.
 INPUTS = "rollout", "mask", "entropy", "logits_or_entropy", "rewards", "scores", "group_ids"
 TRAINING_INPUTS = "logprobs", "ref_logprobs", "advantages"
+
+USUAL_PASS_REWARD = 1.0
 
 
 class Statistics(nn.Module):
@@ -54,6 +58,8 @@ class Statistics(nn.Module):
         self.reward.update(inputs["scores"], rollout.group_ids)
         self.entropy.update(rollout.entropy, rollout.mask & ~rollout.entropy.isnan())
         self.means.update("unscored", [not each for each in counts])
+        if self._settings.environment is not None:
+            self.means.update("forfeited", [episode.forfeited for episode in rollout.episodes])
         for name in dict.fromkeys(name for episode in scored for name in episode.rewards):
             self.means.update(f"rewards/{name}", [x for each in scored if (x := each.rewards.get(name)) is not None])
         self.means.update("completion_length", [len(episode.action_ids) for episode in scored])
@@ -157,21 +163,26 @@ class EvaluationStatistics(Statistics):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.pass_at_k: Any = nn.ModuleList()
         self.reset()
 
     def reset(self) -> None:
-        samples, passing = self._settings.val_samples, self._settings.pass_reward
-        passing = passing if isinstance(passing, int | float) else 1.0
-        tries = sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else []
-        if [(metric.k, metric.pass_reward) for metric in self.pass_at_k] != [(k, passing) for k in tries]:
-            self.pass_at_k = nn.ModuleList(PassAtK(k, passing).to(self.reward.device) for k in tries)
+        self.pass_at_k: Any = nn.ModuleList()
+        self._passing: list[str | None] = []  # the reward that each of those is for, or `None` for the total
+        self._judges: set[str] = set()
+        self._several = False  # whether any episode had several rewards
         super().reset()
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
         super().update(rollout, collection)
-        for metric in self.pass_at_k:
-            metric.update(_scores(rollout), rollout.group_ids)
+        for judges in map(judges_of, filter(finished, rollout.episodes)):
+            self._judges.update(judges)
+            self._several |= len(judges) > 1
+        for name in dict.fromkeys([None, *(name for episode in rollout.episodes for name in episode.rewards)]):
+            if name not in self._passing:
+                self._add_pass_at_k(name)
+        for name, metric in zip(self._passing, self.pass_at_k, strict=True):
+            scores = [_passing_score(episode, name) for episode in rollout.episodes]
+            metric.update(rollout.rewards.new_tensor(scores), rollout.group_ids)
 
     def compute(self) -> dict[str, float]:
         return dict(sorted(super().compute().items(), key=lambda item: not item[0].startswith(("reward", "pass"))))
@@ -179,9 +190,23 @@ class EvaluationStatistics(Statistics):
     def _results(self) -> Iterator[tuple[str, Any]]:
         yield from super()._results()
         yield "reward_se", self.reward.standard_error()
-        for metric in self.pass_at_k:
-            yield f"pass_at_{metric.k}", metric.compute()
-            yield f"pass_at_{metric.k}_se", metric.standard_error()
+        # A total of several rewards can reach 1 on format alone, so only the user can say what passes there.
+        given = self._settings.pass_reward
+        apart = self._several or isinstance(given, dict)
+        shown = {*(self._judges if apart else ()), *[None] * (not apart or isinstance(given, int | float))}
+        for name, metric in zip(self._passing, self.pass_at_k, strict=True):
+            if name in shown:
+                label = f"pass_at_{metric.k}" if name is None else f"pass_at_{metric.k}/{name}"
+                yield label, metric.compute()
+                yield f"{label}_se", metric.standard_error()
+
+    def _add_pass_at_k(self, name: str | None) -> None:
+        samples, given = self._settings.val_samples, self._settings.pass_reward
+        thresholds: dict[Any, Any] = given if isinstance(given, dict) else {None: given}
+        passing = USUAL_PASS_REWARD if thresholds.get(name) is None else thresholds[name]
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else []:
+            self._passing.append(name)
+            self.pass_at_k.append(PassAtK(k, passing, sync_on_compute=False).to(self.reward.device))
 
 
 def arguments_of(metric: Any) -> dict[str, bool]:
@@ -204,6 +229,12 @@ def _inputs(rollout: Rollout) -> dict[str, Any]:
 def _scores(rollout: Rollout) -> Tensor:
     totals = [nan if episode.total_reward is None else episode.total_reward for episode in rollout.episodes]
     return torch.tensor(totals, dtype=torch.float32, device=rollout.mask.device)
+
+
+def _passing_score(episode: Episode, name: str | None) -> float:
+    """One of its rewards, or its total. A forfeited episode passes nothing, however low the bar."""
+    reward = episode.total_reward if name is None else episode.rewards.get(name)
+    return nan if reward is None else -inf if episode.forfeited else reward
 
 
 def _logprobs(rollout: Rollout) -> Tensor:

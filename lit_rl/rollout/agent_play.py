@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+from lit_rl.chat.parsing import calls_in
+from lit_rl.chat.parts import split
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs.agent.conversations import Context, Ending
-from lit_rl.envs.instance import Failure
+from lit_rl.envs.failures import Failure
 from lit_rl.errors import warn
 from lit_rl.rollout.play import Play
-from lit_rl.samplers import Request
-from lit_rl.types import EvaluateResult
+from lit_rl.samplers import Completion, Request
+from lit_rl.types import EvaluateResult, StopReason
 
 AGENT = "agent"  # what the function returns, among an episode's rewards
 
@@ -18,36 +20,62 @@ class AgentPlay(Play):
     """Its environment tokenises the calls and keeps the limits, since it must be able to refuse a call."""
 
     _verdict: EvaluateResult | None = None
+    _begun: Completion | None = None  # a turn that one of the call's stop strings interrupted too early
 
     def begin(self, opening: Any) -> None:
         self.has_environment = True
         if isinstance(opening, Failure):
-            self._end(opening.reason, opening.traceback)
+            self._fail(opening)
             return
         self.episode = replace(self.episode, prompt=opening.prompt, prompt_ids=opening.ids)
         self._first_key, self._start = self.key, opening.ids
         self._call, self.observation, self.tools = opening, opening.prompt, opening.tools
 
     def request(self) -> Request:
-        sampling, call = self.sampling, self._call
-        room, stop = int(min(sampling.max_new_tokens, call.room)), [*sampling.stop_strings, *call.request.stop]
-        sampling = replace(sampling, max_new_tokens=room, stop=stop or None)
-        return Request(self.key, self._start, self.context, sampling, self.chat)
+        begun, stop = self._begun.tokens if self._begun else (), [*self.sampling.stop_strings, *self._call.request.stop]
+        sampling = replace(self.sampling, max_new_tokens=self._room - len(begun), stop=stop or None)
+        return Request(self.key, self._start, self.context + begun, sampling, self.chat)
+
+    def act(self, completion: Completion) -> bool:
+        """A call's stop strings are for its reply, so the turn goes on past any in its reasoning."""
+        completion, self._begun = _joined(self._begun, completion) if self._begun else completion, None
+        if completion.stop_reason == StopReason.STOP_STRING and self._stopped_early(completion):
+            if len(completion.tokens) < self._room:
+                self._begun = completion
+                return False
+            completion = replace(completion, stop_reason=StopReason.LENGTH)
+        return super().act(completion)
 
     def observe(self, reply: Any) -> None:
         if isinstance(reply, Failure):
-            self._end(reply.reason, reply.traceback)
+            self._fail(reply)
         elif isinstance(reply, Ending):
             self._verdict = reply.verdict
-            self._end(reply.reason)
+            self._end(reply.reason, forfeited=reply.raised is not None)
             if reply.raised:
                 warn(
-                    f"An episode reached its limit ({reply.reason}), and gets 0 from the agent, whose function raised. "
-                    f"Raise `limits`, or catch the error and return a reward.\n{reply.raised}",
+                    f"The agent's function raised after the policy met a limit or made a mistake ({reply.reason}), so "
+                    "the episode is forfeited. train/forfeited is the share of these. If limits cause many, raise "
+                    f"`limits` or sampling.max_new_tokens.\n{reply.raised}",
                     topic=f"agent at {reply.reason}",
                 )
         else:
             self._take(reply)
+
+    @property
+    def _room(self) -> int:
+        return int(min(self.sampling.max_new_tokens, self._call.room))
+
+    def _stopped_early(self, completion: Completion) -> bool:
+        """Whether a stop string of the call's, and none of training's, came in a thought or before what follows it."""
+        text = self.chat.decode(completion.tokens, keep_special=True)
+        if any(stop in text for stop in self.sampling.stop_strings):
+            return False
+        action, message, _ = self._parse(completion)
+        thoughts = [part for part in split(action) if part.kind == "thought"]
+        if thoughts and not thoughts[-1].closed:
+            return True
+        return bool(thoughts or "reasoning_content" in message) and not (message["content"] or calls_in(message))
 
     def _take(self, call: Context) -> None:
         self._call, self.observation, self.observation_ids, self.tools = call, call.prompt, call.ids, call.tools
@@ -61,3 +89,11 @@ class AgentPlay(Play):
 
     def _add_own_rewards(self) -> None:
         self.episode = add_reward(self.episode, AGENT, self._verdict)
+
+
+def _joined(start: Completion, rest: Completion) -> Completion:
+    def join(first: Any, second: Any) -> Any:
+        return None if first is None or second is None else first + second
+
+    by_token = "tokens", "logprobs", "entropies", "versions"
+    return replace(rest, **{name: join(getattr(start, name), getattr(rest, name)) for name in by_token})

@@ -129,7 +129,8 @@ class Collector:
         whole.errors = [episode.error for episode in whole.episodes if episode.error is not None]
         if whole.errors:
             warn(
-                "The environment failed in an episode, which is unscored unless limits.failure_reward is set. "
+                "The environment failed in an episode. If the policy had acted, the episode is forfeited and gets the "
+                "lowest reward, unless the error is a lit_rl.envs.InfrastructureError or a lost connection. "
                 f"train/environment_failures counts these.\n{whole.errors[0]}",
                 topic="environment failure",
             )
@@ -209,10 +210,9 @@ class Collector:
     def _reward(self, episodes: list[Episode], environments: Sequence[Any] | None, early: bool = False) -> Collection:
         whole, wanted = Collection(list(episodes)), [self._rewards_of(episode.sample) for episode in episodes]
         for rewards in dict.fromkeys(wanted):
-            rows = [row for row, each in enumerate(wanted) if each is rewards and episodes[row].error is None]
-            judged = [episodes[row] for row in rows]
-            theirs = None if environments is None else [environments[row] for row in rows]
-            verdicts = self._call(rewards, judged, theirs, early)
+            sound = [row for row, each in enumerate(wanted) if each is rewards and episodes[row].error is None]
+            rows = [row for row in sound if not episodes[row].forfeited]
+            verdicts = self._call(rewards, episodes, environments, rows, early)
             for place, row in enumerate(rows):
                 episode = replace(episodes[row], extras={**episodes[row].extras, **verdicts.extras[place]})
                 for name, results in verdicts.results.items():
@@ -223,17 +223,19 @@ class Collector:
                 whole.episodes[row] = episode
             whole.add(Collection([], verdicts.metrics, verdicts.failures))
             if self.measures is not None:
-                whole.add(_measured(judged, self._call(self.measures, judged, theirs, early)))
+                verdicts = self._call(self.measures, episodes, environments, sound, early)
+                whole.add(_measured([episodes[row] for row in sound], verdicts))
         return whole
 
     def _call(
-        self, rewards: RewardSet, episodes: list[Episode], environments: Sequence[Any] | None, early: bool
+        self, rewards: RewardSet, episodes: list[Episode], environments: Any, rows: list[int], early: bool
     ) -> Verdicts:
-        due = self._due(rewards, early)
+        due, judged = self._due(rewards, early), [episodes[row] for row in rows]
+        theirs = None if environments is None else [environments[row] for row in rows]
 
         def call() -> Verdicts:
             with _REWARDING_EARLY if early and due.terms else nullcontext():
-                return due(episodes, environments, self.state)
+                return due(judged, theirs, self.state)
 
         return call_interruptibly(call, self.poll)
 

@@ -1,6 +1,5 @@
 """The scheduler: it passes each episode between the sampler and its environment, until all have ended."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import EpisodeLimits
 from lit_rl.envs.instance import Opening
+from lit_rl.envs.open_files import allow_open_files
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.keys import Key, generator
 from lit_rl.observation import Observation
@@ -17,8 +17,6 @@ from lit_rl.rollout.agent_play import AgentPlay
 from lit_rl.rollout.play import Play
 from lit_rl.samplers import Completion, Sampler
 from lit_rl.types import Episode, Sampling
-
-OPEN_FILES = 10_240  # which macOS allows too
 
 
 @dataclass
@@ -49,14 +47,15 @@ class EpisodeLoop:
 
     def play(self, batch: Observation, groups: Sequence[int], size: int, key: Callable[[int], Key]) -> list[Episode]:
         """`size` episodes of each of these prompts of the batch. `key` names a group's random numbers."""
-        _allow_open_files()
+        allow_open_files()
         plays: list[Play] = []
         kind = AgentPlay if self.pool is not None and self.pool.holds_agents else Play
+        limits = replace(self.limits, max_turns=self.limits.turns_for(self.pool and self.pool.factory))
         for group in groups:
             sample = batch.samples[group]
             start = Episode(sample, group, sample.prompt, batch.prompt_tokens(group))
             for member in range(size):
-                plays.append(kind((*key(group), member), start, self.chat, self.sampling, self.max_tokens, self.limits))
+                plays.append(kind((*key(group), member), start, self.chat, self.sampling, self.max_tokens, limits))
         return _Scheduler(self, plays).run()
 
 
@@ -97,7 +96,8 @@ class _Scheduler:
             request = replace(play.request(), group=play.episode.group)
             self._sampling[request.episode] = place
             self._sampler.submit(request)
-            play.act((yield))
+            if not play.act((yield)):
+                continue
             if pool is not None:
                 pool.step(place, play.episode.steps[-1])
                 play.observe((yield))
@@ -141,6 +141,9 @@ class _Scheduler:
             self._loop.on_progress(0, len(ended))
             if self._pool is not None and self._loop.limits.max_open:
                 self._close(self._pool, ended)
+            elif self._pool is not None and self._pool.holds_agents:  # which leave nothing for a reward to look into
+                for place in ended:
+                    self._pool.close(place)
 
     def _close(self, pool: EnvironmentPool, ended: list[int]) -> None:
         places, together = [], self._loop.together
@@ -160,13 +163,3 @@ def _row_and_seed(play: Play) -> tuple[dict, int]:
     sample = play.episode.sample
     row = {**sample.metadata, "prompt": sample.prompt} if sample.prompt else dict(sample.metadata)
     return row, int(generator(play.key[:-1]).integers(2**31))  # the group's key, so one seed
-
-
-def _allow_open_files() -> None:
-    """An episode may hold sockets or pipes to an engine, its agent and its process. Shells allow only 256 or 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < OPEN_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))

@@ -1,21 +1,24 @@
 """One episode as a state machine: `begin`, then `request`, `act` and `observe` for each turn, then `result`."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
 
 from lit_rl.chat import ChatFormat, PromptTooLong, extend
-from lit_rl.chat.parsing import calls_in
+from lit_rl.chat.parsing import ParsedTurn, calls_in
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs import EpisodeLimits, StepResult
-from lit_rl.envs.instance import Failure, Opening
+from lit_rl.envs.failures import Failure
+from lit_rl.envs.instance import Opening
 from lit_rl.errors import require
 from lit_rl.keys import Key
 from lit_rl.observation import tools_of
+from lit_rl.rollout.floor import finished
 from lit_rl.samplers import Completion, Request
 from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
+
+ENVIRONMENT, FAILURE = "environment", "environment_failure"  # among an episode's rewards
 
 
 class Play:
@@ -46,7 +49,7 @@ class Play:
         """Take the environment's opening. An episode that gets none is a single turn."""
         self.has_environment = True
         if isinstance(opening, Failure):
-            self._end(opening.reason, opening.traceback)
+            self._fail(opening)
             return
         if opening.tools:
             self.chat.require_readable_calls()
@@ -61,7 +64,7 @@ class Play:
             self.episode = replace(self.episode, prompt=prompt, prompt_ids=ids)
             if not ids or len(ids) >= self.max_tokens:
                 cure = "The opening leaves no room for a turn. Shorten it, or raise max_prompt_tokens or max_tokens."
-                self._end(StopReason.OBSERVATION_TOO_LONG, cure)
+                self._fail(Failure(StopReason.OBSERVATION_TOO_LONG, cure))
 
     def request(self) -> Request:
         """What the sampler needs for the next turn."""
@@ -70,11 +73,9 @@ class Play:
         require(room >= 1, f"Sample {self.episode.sample.id!r} leaves no room for a turn. Raise limits.max_tokens.")
         return Request(self.key, prompt, context, replace(self.sampling, max_new_tokens=int(room)), self.chat)
 
-    def act(self, completion: Completion) -> None:
-        """Take the sampled turn."""
-        index = len(self.episode.steps)
-        before = self.observation_ids if index else self.episode.prompt_ids
-        turn = self.chat.parse_turn(completion.tokens, before, self.tools, self.calls_made)
+    def act(self, completion: Completion) -> bool:
+        """Take what was sampled, and say whether the turn is complete. If not, the next `request` continues it."""
+        index, turn = len(self.episode.steps), self._parse(completion)
         self.calls_made += len(calls_in(turn.message))
         self.context += completion.tokens
         step = Step(
@@ -93,11 +94,12 @@ class Play:
         self.episode = replace(self.episode, steps=(*self.episode.steps, step), final_observation=None)
         if not self.has_environment:
             self._end(step.stop_reason)
+        return True
 
     def observe(self, reply: StepResult | Failure) -> None:
         """Take the environment's answer to the last turn."""
         if isinstance(reply, Failure):
-            self._end(reply.reason, reply.traceback)
+            self._fail(reply)
             return
         *earlier, step = self.episode.steps
         index = step.system_index if reply.turn_id is None else reply.turn_id
@@ -117,12 +119,12 @@ class Play:
     def at_limit(self) -> bool:
         """Whether a limit ended it, so that its environment may have a last reward."""
         limits = StopReason.MAX_TURNS, StopReason.MAX_TOKENS, StopReason.OBSERVATION_TOO_LONG
-        return self.episode.error is None and self.episode.stop_reason in limits
+        return finished(self.episode) and self.episode.stop_reason in limits
 
     def add_last_reward(self, reward: float | Failure | None) -> None:
         """Add what the environment gave at a limit to the last turn's reward."""
         if isinstance(reward, Failure):
-            self._end(reward.reason, reward.traceback)
+            self._fail(reward)
         elif reward is not None:
             index = self.episode.steps[-1].turn_index
             assert index is not None
@@ -136,17 +138,21 @@ class Play:
             with self._failing_alone():  # two turns may have one id, or one turn two rewards
                 self._add_own_rewards()
         episode = self.episode
-        if episode.error is not None:
+        if not finished(episode):
             episode = replace(episode, score=None)
-        if self.has_environment and episode.steps and self.limits.failure_reward is not None:
-            penalty = 0.0 if episode.error is None else self.limits.failure_reward  # GDPO compares term by term
-            episode = add_reward(episode, "environment_failure", EvaluateResult(penalty))
+        if self.has_environment and self.limits.failure_reward is not None and (episode.forfeited or finished(episode)):
+            penalty = self.limits.failure_reward if episode.forfeited else 0.0  # GDPO compares term by term
+            episode = add_reward(episode, FAILURE, EvaluateResult(penalty))
         return episode
+
+    def _parse(self, completion: Completion) -> ParsedTurn:
+        before = self.observation_ids if self.episode.steps else self.episode.prompt_ids
+        return self.chat.parse_turn(completion.tokens, before, self.tools, self.calls_made)
 
     def _add_own_rewards(self) -> None:
         """An environment that rewards only success gives a failure 0."""
-        self.episode = replace(self.episode, rewards={"environment": 0.0})
-        self.episode = add_reward(self.episode, "environment", EvaluateResult(0.0, self.step_outputs))
+        self.episode = replace(self.episode, rewards={ENVIRONMENT: 0.0})
+        self.episode = add_reward(self.episode, ENVIRONMENT, EvaluateResult(0.0, self.step_outputs))
 
     def _read(self, step: Step, observation: Prompt) -> None:
         room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
@@ -160,14 +166,17 @@ class Play:
         elif len(self.episode.prompt_ids) + len(self.context) >= self.max_tokens:
             self._end(StopReason.MAX_TOKENS)
 
-    def _end(self, reason: StopReason, error: str | None = None) -> None:
-        self.episode = replace(self.episode, stop_reason=reason, error=error)
+    def _end(self, reason: StopReason, error: str | None = None, forfeited: bool = False) -> None:
+        self.episode = replace(self.episode, stop_reason=reason, error=error, forfeited=forfeited)
         self.over = True
+
+    def _fail(self, failure: Failure) -> None:
+        self._end(failure.reason, failure.traceback, bool(self.episode.steps) and not failure.infrastructure)
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
         """Around the use of what the environment gave, at which a template or a tokenizer can raise anything."""
         try:
             yield
-        except Exception:
-            self._end(StopReason.ENVIRONMENT_ERROR, traceback.format_exc())
+        except Exception as error:
+            self._fail(Failure.of(error))

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from lit_rl.envs.agent.endpoint import LARGEST_BODY, Inbox
 from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
-from lit_rl.errors import LitRLWarning
 from tests.agent.client import post
 
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
@@ -153,11 +152,6 @@ def test_what_cannot_be_served_is_named(fields, param):
     with pytest.raises(ApiError) as caught:
         parse(**fields)
     assert (caught.value.status, caught.value.body["error"]["param"]) == (400, param)
-
-
-def test_a_constraint_that_is_not_enforced_is_said():
-    with pytest.warns(LitRLWarning, match="sets response_format, which is not enforced"):
-        parse(response_format={"type": "json_object"})
 
 
 WORDS = st.sampled_from(

@@ -192,21 +192,21 @@ LIMITS = [
 
 
 @pytest.mark.parametrize(("limits", "reason", "code", "turns"), LIMITS)
-def test_a_limit_refuses_the_call_and_the_episode_counts(limits, reason, code, turns):
+def test_a_limit_refuses_the_call_and_to_raise_then_forfeits_the_episode(limits, reason, code, turns):
     def prepared(row, *api):
         try:
             endless(row, *api)
         except Refused as error:
             return 0.5 if error.args == (400, code) else -1
 
-    with pytest.warns(LitRLWarning, match=rf"(?s)reached its limit \({reason}\).*{code}"):
+    with pytest.warns(LitRLWarning, match=rf"(?s)met a limit.*\({reason}\).*{code}"):
         unprepared = play(endless, **limits)
-    for episode, reward in [(unprepared, 0), (play(prepared, **limits), 0.5)]:
+    for episode, reward in [(unprepared, None), (play(prepared, **limits), 0.5)]:
         assert (episode.stop_reason, len(episode.steps), episode.error) == (reason, turns, None)
-        assert episode.total_reward == reward
+        assert (episode.total_reward, episode.forfeited) == (reward, reward is None)
 
 
-@pytest.mark.filterwarnings("ignore:An episode reached its limit")
+@pytest.mark.filterwarnings("ignore:The agent's function raised")
 def test_positions_bound_each_context_and_max_tokens_all_together():
     def agent(row, *api):
         for letter in "abcd":

@@ -12,7 +12,8 @@ import pytest
 from lit_rl.background import resolve
 from lit_rl.envs import EpisodeLimits, StepResult
 from lit_rl.envs import pool as pool_module
-from lit_rl.envs.instance import Failure, Opening
+from lit_rl.envs.failures import Failure
+from lit_rl.envs.instance import Opening
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.types import Step, StopReason

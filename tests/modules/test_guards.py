@@ -122,12 +122,12 @@ class Fragile:
         return StepResult("", letters([text])[0], done=True)
 
 
-@pytest.mark.parametrize(("penalty", "unscored"), [(None, 0.25), (-1.0, 0.0)])
-def test_a_failing_environment_costs_its_episodes_alone(penalty, unscored):
+@pytest.mark.parametrize(("penalty", "score"), [(None, 0.0), (-1.0, -1.0)])
+def test_a_failing_environment_costs_its_episodes_alone(penalty, score):
     with pytest.warns(LitRLWarning, match="the sandbox is down"):
         run = fit(make_module(environment=Fragile, rewards=None, limits=EpisodeLimits(failure_reward=penalty)))
-    assert [episode.score for episode in run.episodes if episode.error] == [penalty] * 3
-    assert (run.logged("environment_failures"), run.logged("unscored")) == ([3], [unscored])
+    assert [episode.score for episode in run.episodes if episode.error] == [score] * 3
+    assert (run.logged("environment_failures"), run.logged("unscored")) == ([3], [0])
     assert not torch.equal(*run.weights)
 
 

@@ -130,9 +130,9 @@ def test_rewards_land_on_their_turns():
 
 
 @pytest.mark.parametrize(("penalty", "total"), [(None, None), (-3.0, -2.5)])
-def test_a_failed_episode_is_unscored_or_penalised(penalty, total):
+def test_a_failed_episode_is_forfeited_and_waits_for_its_floor_unless_it_has_a_penalty(penalty, total):
     for episode in play(replying(StepResult("c", 0.5)), limits=EpisodeLimits(failure_reward=penalty)):
-        assert episode.total_reward == total
+        assert (episode.forfeited, episode.total_reward) == (True, total)
         assert "StopIteration" in episode.error
 
 

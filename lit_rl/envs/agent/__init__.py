@@ -4,10 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from lit_rl.envs.agent.privacy import bypass_proxy, disable_tracing
 from lit_rl.errors import LitRLError
 
 if TYPE_CHECKING:
     from lit_rl.envs.agent.episode import AgentEpisode
+
+bypass_proxy()  # now, since a client reads the variables when it is made, which may be at the top of the agent's module
 
 
 class Agent:
@@ -20,12 +23,15 @@ class Agent:
             reward, an `EvaluateResult` or `None`.
     """
 
+    usual_turns = 100  # for limits.max_turns. It is above frameworks' own limits, and only ends an endless loop
+
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
             inspect.signature(function).bind("row", "base_url", "api_key")
         except TypeError as error:
             cause = f"Agent calls function(row, base_url, api_key), which {function!r:.80} can't take: {error}."
             raise LitRLError(f"{cause} Bind any other arguments with functools.partial.") from None
+        disable_tracing()
         from lit_rl.envs.agent.episode import AgentEpisode  # here, since the web server is slow to import
 
         # A fork server that is sent the class imports it once, and not in each episode's process.

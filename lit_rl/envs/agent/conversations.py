@@ -41,7 +41,7 @@ class Context(Opening):
 
 @dataclass(frozen=True)
 class Ending:
-    """What comes in place of a next call: the function has returned, or has `raised` at a limit."""
+    """What comes in place of a next call: the function has returned, or has `raised` at the policy's doing."""
 
     reason: StopReason
     verdict: EvaluateResult | None

@@ -13,6 +13,7 @@ from functools import cache
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from lit_rl.envs.agent.privacy import HOST
 from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
 
 LARGEST_BODY = 2**24  # bytes, which is room for some millions of tokens
@@ -90,8 +91,8 @@ class _Server:
 
     def __init__(self) -> None:
         self.inboxes: dict[str, Inbox] = {}
-        listener = socket.create_server(("127.0.0.1", 0))
-        self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        listener = socket.create_server((HOST, 0))
+        self.base_url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
         loop = asyncio.new_event_loop()
         threading.Thread(target=loop.run_forever, name="lit_rl-endpoint", daemon=True).start()
         asyncio.run_coroutine_threadsafe(self._start(listener), loop).result()
@@ -115,10 +116,13 @@ class _Server:
         inbox.put(call)
         answer = await asyncio.wrap_future(call.answer)
         if isinstance(answer, ApiError):
-            return _error(answer)
-        if call.request.stream:
-            return web.Response(text="".join(answer.events(call.request)), content_type="text/event-stream")
-        return web.json_response(answer.whole(call.request))
+            response = _error(answer)
+        elif call.request.stream:
+            response = web.Response(text="".join(answer.events(call.request)), content_type="text/event-stream")
+        else:
+            response = web.json_response(answer.whole(call.request))
+        response.force_close()  # else a client that is never closed would hold two files after its episode
+        return response
 
     async def _models(self, http: web.Request) -> web.Response:
         self._inbox(http)

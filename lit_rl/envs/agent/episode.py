@@ -9,11 +9,14 @@ from lit_rl.background import resolve
 from lit_rl.envs.agent.conversations import Context, Conversations, Ending, LimitReached
 from lit_rl.envs.agent.endpoint import Inbox
 from lit_rl.envs.agent.wire import ApiError
+from lit_rl.envs.failures import class_names, is_infrastructure
 from lit_rl.envs.threads import Worker
 from lit_rl.errors import LitRLError, require, summarise
 from lit_rl.types import A_REWARD, EvaluateResult, Step, StopReason, TurnIndex, is_reward
 
 CLEAN_UP_SECONDS = 1.0  # how long closing waits for a function that is still running
+# What the OpenAI Agents SDK raises at the policy's doing.
+MISTAKES = {"MaxTurnsExceeded": StopReason.MAX_TURNS, "ModelBehaviorError": StopReason.ENVIRONMENT_ERROR}
 
 
 class AgentEpisode:
@@ -42,12 +45,14 @@ class AgentEpisode:
         self._inbox.answer(reply)
         if (context := self._next_call()) is not None:
             return context
-        if not isinstance(self._refusal, LimitReached):
-            return Ending(StopReason.DONE, self._verdict())
-        # Few agents expect a limit, and to run into one is the policy's doing, so that episode must count.
-        if error := self._run.exception():
-            return Ending(self._refusal.reason, EvaluateResult(0.0), summarise(error))
-        return Ending(self._refusal.reason, self._verdict())
+        limit = self._refusal.reason if isinstance(self._refusal, LimitReached) else None
+        if (error := self._run.exception()) and not is_infrastructure(error):
+            # Few agents expect a limit or a mistake. Both are usual early in training, so they must not stop the run.
+            cut_off = StopReason.MAX_TOKENS if step.stop_reason == StopReason.LENGTH else None
+            mistake = next((MISTAKES[name] for name in MISTAKES if name in class_names(error)), None)
+            if reason := limit or cut_off or mistake:
+                return Ending(reason, None, summarise(error))
+        return Ending(limit or StopReason.DONE, self._verdict())
 
     def stack(self) -> str:
         return self._worker.stack()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_rl.chat.messages import named, text_of
-from lit_rl.errors import LitRLError, warn
+from lit_rl.errors import LitRLError
 from lit_rl.types import Message
 
 Json = dict[str, Any]
@@ -45,12 +45,10 @@ class ChatRequest:
         fields = {name: value for name, value in fields.items() if value is not None}
         _expect(fields.get("n", 1) == 1, "n", "A call is one turn, so n must be 1. Make a call for each reply.")
         _expect("functions" not in fields, "functions", "The functions argument is deprecated. Pass tools instead.")
-        for name, usual in [("tool_choice", "auto"), ("response_format", {"type": "text"})]:
-            if fields.get(name, usual) != usual:
-                warn(f"The agent sets {name}, which is not enforced, since the policy samples freely in training.")
+        demands = _format(fields.get("response_format", {"type": "text"})), _choice(fields.get("tool_choice", "auto"))
         options = fields.get("stream_options")
         return cls(
-            _messages(fields.get("messages")),
+            _instructed(_messages(fields.get("messages")), *filter(None, demands)),
             _tools(fields.get("tools", [])),
             _stop(fields.get("stop", [])),
             str(fields.get("model", cls.model)),
@@ -149,6 +147,45 @@ def _are_functions(items: Any) -> bool:
         isinstance(item, dict) and isinstance(item.get("function"), dict) and _texts(item["function"], "name")
         for item in items
     )
+
+
+def _instructed(messages: list[Message], *instructions: str) -> list[Message]:
+    """Tell the policy what a server would enforce, since training must sample freely.
+
+    The words join an opening message. A new system message would displace the template's own, or be refused.
+    """
+    if not instructions:
+        return messages
+    first, *rest = messages if messages[0]["role"] in ("system", "user") else [{"role": "user"}, *messages]
+    return [first | {"content": "\n\n".join(filter(None, [first.get("content"), *instructions]))}, *rest]
+
+
+def _format(given: Any) -> str | None:
+    """A `response_format` in words."""
+    match given:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return "Write your final answer as a JSON object, with no other text."
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as about}:
+            schema = json.dumps(_texts(about, "description") | schema, ensure_ascii=False)
+            return f"Write your final answer as JSON that follows this schema, with no other text:\n{schema}"
+    cure = "response_format must have the type text, json_object, or json_schema with a schema."
+    raise ApiError(cure, param="response_format")
+
+
+def _choice(given: Any) -> str | None:
+    """A `tool_choice` in words."""
+    match given:
+        case "auto":
+            return None
+        case "none":
+            return "Do not call a tool in your next reply."
+        case "required":
+            return "Call a tool in your next reply."
+        case {"function": {"name": str(name)}}:
+            return f"Call the tool {name} in your next reply."
+    raise ApiError("tool_choice must be auto, none, required, or a function with a name.", param="tool_choice")
 
 
 def _stop(given: Any) -> tuple[str, ...]:

@@ -1,0 +1,64 @@
+"""The reward of a forfeited episode: one that broke off through the policy's doing.
+
+Left unscored, a crash would cost nothing in training and would flatter validation. With a fixed score, it would beat
+finishing wherever finished episodes score less.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from lit_rl.rewards import RewardSet
+from lit_rl.types import Episode
+
+
+class Floor:
+    """The worst that some finished episodes got, and no better than 0.
+
+    Args:
+        rewards: Those of each source of data, and under `None` those of any other.
+    """
+
+    def __init__(self, rewards: Mapping[str | None, RewardSet]) -> None:
+        self._rewards = rewards
+        self._total = 0.0
+        self._terms: dict[str, float] = {}
+        self._any_finished = self._any_scored = False
+
+    def include(self, episodes: Iterable[Episode]) -> None:
+        """Lower the floor to the finished ones among these."""
+        for episode in filter(finished, episodes):
+            self._any_finished = True
+            if episode.total_reward is None:
+                continue
+            self._any_scored, self._total = True, min(self._total, episode.total_reward)
+            terms = self._rewards.get(episode.sample.source, self._rewards[None]).terms
+            for name, reward in episode.rewards.items():
+                if reward is not None:
+                    worse = max if name in terms and terms[name].weight < 0 else min
+                    self._terms[name] = worse(self._terms.get(name, 0.0), reward)
+
+    def apply(self, episode: Episode) -> Episode:
+        """Give a forfeited episode the floor as its total, and the worst of each named reward, which GDPO compares."""
+        if not episode.forfeited or (self._any_finished and not self._any_scored):  # as where only a teacher judges
+            return episode
+        if episode.score is not None:  # by limits.failure_reward
+            own = {name: reward for name, reward in episode.rewards.items() if reward is not None}
+            return replace(episode, rewards={**episode.rewards, **self._terms, **own})
+        # Its last turn pays back what the earlier ones gained. To refund their penalties would reward the crash.
+        steps = tuple(replace(step, reward=None) if (step.reward or 0.0) < 0 else step for step in episode.steps)
+        score = self._total - sum(step.reward or 0.0 for step in steps)
+        return replace(episode, steps=steps, score=score, rewards=dict.fromkeys(episode.rewards) | self._terms)
+
+
+def finished(episode: Episode) -> bool:
+    """Whether it came to an end at which rewards can judge it, be that a limit."""
+    return episode.error is None and not episode.forfeited
+
+
+def floored_by_group(episodes: Sequence[Episode], rewards: Mapping[str | None, RewardSet]) -> list[Episode]:
+    """The episodes, with each forfeited one at its group's floor."""
+    floors: dict[int, Floor] = defaultdict(lambda: Floor(rewards))
+    for episode in episodes:
+        floors[episode.group].include([episode])
+    return [floors[episode.group].apply(episode) for episode in episodes]

@@ -1,0 +1,127 @@
+"""An agent's prompts and keys reach neither a proxy nor a trace collector. Both stand on loopback here."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.request import Request, build_opener
+
+import pytest
+
+from lit_rl.envs.agent.privacy import NO_TRACING, bypass_proxy
+from tests.agent.client import user
+from tests.agent.parts import play
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _with_variables_of_its_own(monkeypatch):
+    kept = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy") and name != NO_TRACING}
+    monkeypatch.setattr(os, "environ", kept)
+
+
+@pytest.fixture
+def listener():
+    """Keeps the bodies that it is sent, and passes nothing on."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.heard.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.heard, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def run_script(script, **variables):
+    variables = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    subprocess.run([sys.executable, "-c", script], env=variables, check=True, timeout=300)
+
+
+def test_a_call_goes_to_the_endpoint_and_not_to_the_proxy(listener):
+    def agent(row, base_url, api_key):
+        body, headers = json.dumps({"messages": [user("a")]}).encode(), {"Authorization": f"Bearer {api_key}"}
+        with build_opener().open(Request(f"{base_url}/chat/completions", body, headers)) as reply:
+            return reply.status
+
+    os.environ["http_proxy"] = listener.url
+    assert (play(agent).total_reward, listener.heard) == (200, [])
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, [None, None]),  # on macOS, a lone no_proxy would hide the system's proxies
+        ({"ALL_PROXY": "x"}, ["127.0.0.1"] * 2),
+        ({"HTTP_PROXY": "x", "NO_PROXY": ".corp"}, [".corp,127.0.0.1"] * 2),
+        ({"http_proxy": "x", "no_proxy": "a, 127.0.0.1", "NO_PROXY": "b"}, ["a, 127.0.0.1", "b,127.0.0.1"]),
+        ({"http_proxy": "x", "no_proxy": "*"}, ["*", "*"]),
+    ],
+)
+def test_the_users_own_exemptions_stay(given, expected):
+    os.environ |= given
+    bypass_proxy()
+    bypass_proxy()
+    assert [os.environ.get(name) for name in ("no_proxy", "NO_PROXY")] == expected
+
+
+SHARED_CLIENT = """
+from openai import OpenAI
+from lit_rl.envs import Agent
+
+client = OpenAI(api_key="none", base_url="http://127.0.0.1:0")
+
+def agent(row, base_url, api_key):
+    own = client.with_options(base_url=base_url, api_key=api_key)
+    return len(own.chat.completions.create(model="policy", messages=[{"role": "user", "content": "a"}]).choices)
+
+from tests.agent.parts import play
+assert play(agent).total_reward == 1
+"""
+
+
+@pytest.mark.slow
+def test_so_does_that_of_a_client_at_the_top_of_the_agents_module(listener):
+    run_script(SHARED_CLIENT, http_proxy=listener.url)
+    assert listener.heard == []
+
+
+TRACED = """
+import os
+import agents
+from agents.tracing.processors import BackendSpanExporter, BatchTraceProcessor
+from openai import AsyncOpenAI
+from tests.agent.parts import play
+
+processor = BatchTraceProcessor(BackendSpanExporter(api_key="none", endpoint=os.environ["COLLECTOR"]))
+agents.set_trace_processors([processor])
+with agents.trace("before training"):  # which has it read its variable
+    pass
+
+async def agent(row, base_url, api_key):
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        model = agents.OpenAIChatCompletionsModel("policy", client)
+        return len((await agents.Runner.run(agents.Agent("speaker", model=model), row["prompt"])).final_output)
+
+assert play(agent, prompts=["a secret"]).total_reward == 3
+processor.force_flush()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_agents_sdk_uploads_episodes_only_if_asked(listener, asked):
+    run_script(TRACED, COLLECTOR=listener.url, **{NO_TRACING: "0"} if asked else {})
+    heard = "".join(listener.heard)
+    assert ("before training" in heard, "a secret" in heard) == (True, asked)
