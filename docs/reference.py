@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from argparse import SUPPRESS
 from dataclasses import MISSING, fields, is_dataclass
 from importlib import import_module
 from pathlib import Path
@@ -56,6 +57,7 @@ def rows(item):
     found = []
     for name, parameter in inspect.signature(item).parameters.items():
         default = parameter.default if made.get(name, MISSING) is MISSING else made[name]()
+        default = getattr(item, name) if default is SUPPRESS else default
         cells = f"`{name}`", shown(default), " ".join(meanings[name].split())
         found.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     return found

@@ -45,6 +45,16 @@ def stored_arguments(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return header(checkpoint).get("arguments", checkpoint.get("hyper_parameters", {}))
 
 
+def began_with(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The rate and the lengths that its run started with. Where it has no arguments, the first release's hold."""
+    if kept := header(checkpoint).get("began_with"):
+        return kept
+    stored = stored_arguments(checkpoint)
+    sampling = stored.get("sampling") or {}
+    length = sampling.get("init_args", sampling).get("max_new_tokens", 256)
+    return {"lr": stored.get("lr", 1e-5), "max_new_tokens": length, "reserved_tokens": length}
+
+
 class Contents:
     """Saves and restores one module. Make it before the module trains, as it notes where the models began."""
 
@@ -71,6 +81,7 @@ class Contents:
             # Under Lightning's key, LightningCLI would lay them over its flags. A subclass's own may hold objects.
             "arguments": hparams.describe(checkpoint.pop("hyper_parameters", {})),
             "position": asdict(Position.of(self._module.trainer)),
+            "began_with": asdict(self._module._settings.began_with),
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
             "files": files | source.processor_files,

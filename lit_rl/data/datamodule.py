@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
 from lit_rl.data.demonstrations import Demonstrations
+from lit_rl.data.history import History, Sides
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.prompts import Prompts
@@ -72,7 +73,7 @@ class RLDataModule(LightningDataModule):
         test: Test data, in any of those forms. Prediction uses this, or else `val`, or else `train`.
         batch_size: Prompts in a rollout, over all devices. For recorded episodes, groups.
         val_batch_size: Prompts in a batch of validation, testing or prediction, over all devices.
-        val_split: Without `val`, how much of each source to hold out: a share below 1, or a number of prompts.
+        val_split: Without `val`, how many of each source's distinct prompts to hold out: a number, or a share below 1.
         prompt_column: The column that holds the prompt, as text or as a list of messages. Dots reach inside one.
         prompt_template: Makes the prompt from columns instead, as in "Question: {question}".
         system_prompt: A system message for each prompt that has none. It makes text prompts chat prompts.
@@ -138,21 +139,26 @@ class RLDataModule(LightningDataModule):
         self._settings: _Settings | None = None
         self._prompts: dict[tuple[Stage, Name], Prompts] = {}
         self._splits: dict[tuple[Stage, Name], _Split] = {}
+        self._sides: dict[Name, Sides] = {}
+        self._history, self._followed = History(), None
         self._loader: TrainingLoader | None = None
         self._filters: list[Ignoring] = []
         self._restored: dict[str, Any] = {"step": 0, "position": 0}
 
     def setup(self, stage: str | None = None) -> None:
         """Read and check the data that a stage needs, so that mistakes show before any weights load."""
-        settings = self._current_settings()
-        if settings != self._settings:
-            self._settings, self._prompts, self._splits = settings, {}, {}
-        if stage == "fit" and self.trainer is not None and self.trainer.global_step == 0:
+        self._follow_module()
+        loaded = getattr(self._policy, "_data_state", None)  # from the checkpoint that the module's weights came from
+        starts = stage == "fit" and self.trainer is not None and self.trainer.global_step == 0
+        if starts:
             self._loader, self._restored = None, {"step": 0, "position": 0}  # a checkpoint is restored after this
+        if starts or (loaded is not None and loaded is not self._followed):
+            self._take_history(loaded)
         for needed in filter(self.has_data, SOURCES) if stage is None else [FIRST_STAGE[stage]]:
             self._splits_of(needed)
         if stage == "fit" and self.has_data("val"):
             self._splits_of("val")
+            self._history.check_overlap(self._read_so_far("train"), self._read_so_far("val"))
         elif stage == "fit":
             inform("Training on every row, with no validation. To validate, set the data's val or val_split.")
 
@@ -193,6 +199,9 @@ class RLDataModule(LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader:
         splits, policy, overfit = self._splits_of("train"), self._policy, getattr(self.trainer, "overfit_batches", 0)
+        read = self._read_so_far("train"), self._read_so_far("val")
+        self._history.note_versions(*read, resumed=self._restored["step"] > 0)
+        self._history.check_overlap(*read)  # again, now that a checkpoint may have said what else was trained on
         seed, shuffle = (
             policy.seed if policy else int(os.environ.get("PL_GLOBAL_SEED", 0)),
             self.shuffle and not overfit,
@@ -200,13 +209,14 @@ class RLDataModule(LightningDataModule):
         passes = [Passes(name, split.rows, split.prompts.fits, seed, shuffle) for name, split in splits.items()]
         stream = Stream(passes, [source.weight for source in self._sources["train"].values()])
         trainer = self.trainer if policy else None  # another kind of module may not take one step a batch
-        self._loader = TrainingLoader(stream, partial(_mixed_batch, splits), self.batch_size, trainer, overfit)
+        collate = partial(_training_batch, splits, self._history)
+        self._loader = TrainingLoader(stream, collate, self.batch_size, trainer, overfit)
         self._loader.load_state_dict(self._restored)
         return self._loader
 
     def val_dataloader(self) -> Any:
-        if self.has_data("val"):
-            return self._evaluation_loader("val")
+        if self.has_data("val") and (loaders := self._evaluation_loader("val")):
+            return loaders
         # Lightning skips validation for an empty loader or a missing one, and warns about either.
         self._filters.append(Ignoring("Total length of `EvaluationLoader` across ranks is zero"))
         return EvaluationLoader(np.arange(0), list, self.val_batch_size)
@@ -218,13 +228,20 @@ class RLDataModule(LightningDataModule):
         return self._evaluation_loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """The loader's state again, since Lightning restores a loader only in the middle of an epoch."""
-        return dict(self._restored) if self._loader is None else self._loader.state_dict()
+        """It repeats the loader's state, since Lightning restores a loader only in the middle of an epoch."""
+        place = self._restored if self._loader is None else self._loader.state_dict()
+        return place | {"history": self._history.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._restored = dict(state_dict)
+        self._restored = {key: value for key, value in state_dict.items() if key != "history"}
+        self._take_history(state_dict)
+        if self._policy is not None:  # it may have taken the checkpoint's lengths, which bound the prompts
+            read = list(self._prompts)
+            self._follow_module()
+            for origin, name in read:
+                self._read(origin, name)
         if self._loader is not None:
-            self._loader.load_state_dict(state_dict)
+            self._loader.load_state_dict(self._restored)
 
     @property
     def _policy(self) -> Policy | None:
@@ -234,6 +251,19 @@ class RLDataModule(LightningDataModule):
     def _longest_transcript(self) -> int:
         """The tokens after its prompt, or 0 if no rows that were read are episodes already."""
         return max((split.recordings.longest() for split in self._splits.values() if split.recordings), default=0)
+
+    def _follow_module(self) -> None:
+        settings = self._current_settings()
+        if settings != self._settings:
+            self._settings, self._prompts, self._splits, self._sides = settings, {}, {}, {}
+
+    def _take_history(self, state: dict[str, Any] | None) -> None:
+        self._history, self._followed, self._sides = History(state), state, {}
+        if self.val_split:
+            self._splits = {}
+
+    def _read_so_far(self, origin: Stage) -> dict[Name, Prompts]:
+        return {name: prompts for (stage, name), prompts in self._prompts.items() if stage == origin}
 
     def _current_settings(self) -> _Settings:
         if isinstance(self.tokenizer, str):
@@ -291,10 +321,15 @@ class RLDataModule(LightningDataModule):
         return {name: self._split(stage, name) for name in self._sources[origin]}
 
     def _split(self, stage: Stage, name: Name) -> _Split:
+        origin, training = self._origin(stage), stage == "train"
+        if origin == "train" and not self._sides:
+            sources = {each: self._read(origin, each) for each in self._sources[origin]}
+            self._sides = self._history.split(sources, self.val_split)
         if (stage, name) not in self._splits:
-            origin, training = self._origin(stage), stage == "train"
             prompts = self._read(origin, name)
-            rows = self._hold_out(prompts, training) if origin == "train" and self.val_split else prompts.rows
+            rows = prompts.rows
+            if origin == "train" and self.val_split:
+                rows = self._sides[name].train if training else self._sides[name].val
             recordings = self._transcripts(stage, name, prompts)
             self._splits[stage, name] = _Split(prompts, prompts.screen(rows, lazily=training), recordings)
         return self._splits[stage, name]
@@ -309,24 +344,21 @@ class RLDataModule(LightningDataModule):
         played = stage != "train" and (imitation.plays or self.sources(stage)[name].rewards is not None)
         return None if played else Demonstrations(prompts)
 
-    def _hold_out(self, prompts: Prompts, training: bool) -> NDArray[np.int64]:
-        """One side of `val_split`. The run's seed plays no part, so that runs can be compared."""
-        total, name = len(prompts.rows), prompts.samples.table.name
-        count = int(self.val_split) if self.val_split >= 1 else max(1, round(self.val_split * total))
-        require(count < total, f"val_split would hold out {count} prompts, and {name} has only {total}. Lower it.")
-        held_out = np.random.default_rng(0).permutation(total) < count
-        if training:
-            inform(f"{name}: {count:,} of {total:,} prompts are held out for validation.")
-        return prompts.rows[held_out != training]
-
     def _evaluation_loader(self, stage: Stage) -> Any:
         """One loader, or a dict of them by name."""
         splits = self._splits_of(stage)
         loaders = {
             name: EvaluationLoader(split.rows, partial(_named_batch, splits, name), self.val_batch_size)
             for name, split in splits.items()
+            if len(split.rows)  # a resumed run may have no untrained prompt left to hold out
         }
         return loaders.get(None, loaders)
+
+
+def _training_batch(splits: dict[Name, _Split], history: History, items: list[tuple[Name, int]]) -> Any:
+    for name, row in items:
+        history.add_trained(splits[name].prompts, [row])
+    return _mixed_batch(splits, items)
 
 
 def _mixed_batch(splits: dict[Name, _Split], items: list[tuple[Name, int]]) -> Any:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from lit_rl.chat import ChatFormat, PromptTooLong
 from lit_rl.chat.schemas import read_schemas
+from lit_rl.data.fingerprints import Fingerprints
 from lit_rl.data.samples import Samples
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Observation, encode_sample
@@ -32,6 +33,7 @@ class Prompts:
     Attributes:
         rows: The rows that take part. Recorded rows with the same opening count once, as the first of them.
         groups: For recorded episodes, all the rows that each of `rows` stands for.
+        fingerprints: What identifies each row and its prompt.
         dropped: The rows found to be too long so far.
     """
 
@@ -49,20 +51,24 @@ class Prompts:
 
         table = samples.table
         self._bounds = np.zeros(len(table), dtype=np.int64)
+        self.fingerprints = Fingerprints(len(table))
         first_with_opening: dict[str, int] = {}
         for index in range(len(table)):
             row = samples.row(index)
             prompt = samples.prompt(index, row)
             self._bounds[index] = self._token_bound(index, prompt, read_schemas(row.get("tools")))
+            self.fingerprints.add(index, row, samples.words(row, prompt))
             if samples.recorded:
                 opening = json.dumps([prompt, row.get("tools") or None], sort_keys=True, default=str)
                 self.groups.setdefault(first_with_opening.setdefault(opening, index), []).append(index)
+        if samples.has_environment:
+            self.fingerprints.skip_shared_prompt()
         self.rows: NDArray[np.int64] = np.array(list(self.groups)) if samples.recorded else np.arange(len(table))
 
     def screen(self, rows: NDArray[np.int64], lazily: bool) -> NDArray[np.int64]:
         """Refuse or drop the overlong among these rows. `lazily` leaves to `fits` what is beyond the budget."""
         limit = self.chat.max_prompt_tokens
-        if limit is None:
+        if limit is None or not len(rows):
             return rows
         if self.chat.overlong != "error":
             self.tokens(int(rows[0]))  # raises if the template's markers leave no room for a cut prompt

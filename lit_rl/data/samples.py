@@ -6,6 +6,7 @@ from typing import Any
 
 from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.cells import parse_cell
+from lit_rl.data.fingerprints import words_of
 from lit_rl.data.images import refuse_images
 from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length, role_of
 from lit_rl.data.table import Row, Table, fold
@@ -69,7 +70,7 @@ class Samples:
     ) -> None:
         self.table = table
         self._options = options
-        self._has_environment = has_environment
+        self.has_environment = has_environment
         self.recorded = {"messages", "evaluation_result"} <= set(table.columns) and any(
             table[index].get("evaluation_result") is not None for index in range(len(table))
         )
@@ -137,6 +138,13 @@ class Samples:
             prompt = [{"role": "system", "content": system}, *prompt]
         return prompt
 
+    def words(self, row: Row, prompt: Prompt) -> list[Any]:
+        """The row's own part in its prompt, without what `prompt_template` and `system_prompt` add."""
+        if self._fields:
+            return [str(_get(row, path)).strip() for path in self._fields.values()]
+        added = {"role": "system", "content": self._options.system_prompt}
+        return words_of(prompt[1:] if prompt[:1] == [added] else prompt)
+
     def demonstrated(self, index: int, row: Row) -> list[Message]:
         """What follows a demonstration's prompt: the rest of its chat, or else its completion or first reference."""
         if chat := self._whole_chat(row):
@@ -175,7 +183,7 @@ class Samples:
             return value
         if value is None or isinstance(value, str) or value == []:
             name = ".".join(self._prompt_path)
-            require(self._has_environment, f"{name!r} is empty or absent. Fill it, or remove the row.")
+            require(self.has_environment, f"{name!r} is empty or absent. Fill it, or remove the row.")
             return ""
         messages = clean_messages(value)
         if self.recorded or self._whole_chat(row):
@@ -210,7 +218,7 @@ class Samples:
             return chat
         if path := self._find_path(name) or (name == "prompt" and self._find_path("messages")):
             return path
-        if name == "prompt" and self._has_environment:
+        if name == "prompt" and self.has_environment:
             require(
                 not self._options.system_prompt,
                 f"{table.name} has no prompts to put system_prompt before. Have the environment's reset give it.",

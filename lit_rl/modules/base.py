@@ -18,6 +18,7 @@ from lit_rl.callbacks import Health, Preemption
 from lit_rl.checkpoints import hparams, tensors
 from lit_rl.checkpoints.contents import Contents
 from lit_rl.data import RecordedBatch
+from lit_rl.data.history import saved_state
 from lit_rl.data.rows import observation_of
 from lit_rl.data.samples import Imitation
 from lit_rl.envs import Tools
@@ -40,11 +41,10 @@ from lit_rl.modules.settings import Arguments, Settings
 from lit_rl.modules.signature import constructor, forwarded
 from lit_rl.modules.source import RolloutSource
 from lit_rl.modules.statistics import EvaluationStatistics, TrainingStatistics
+from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet
 from lit_rl.types import Episode, Prompt, Rollout, Sampling, StepReport
-
-OFF_POLICY_CAP = 2.0
 
 
 class Predictions(list[Episode]):
@@ -62,7 +62,7 @@ class RLModule(LightningModule):
     # The settings that are also attributes.
     kl_coef, lr, max_grad_norm, seed = map(forwarded, ("kl_coef", "lr", "max_grad_norm", "seed"))
     sampling, group_size, spare_prompts = map(forwarded, ("sampling", "group_size", "spare_prompts"))
-    val_sampling, val_samples, pass_reward = map(forwarded, ("val_sampling", "val_samples", "pass_reward"))
+    val_samples, pass_reward = map(forwarded, ("val_samples", "pass_reward"))
     environment, limits, lora, plain = map(forwarded, ("environment", "limits", "lora", "plain"))
     activation_checkpointing, cache_gb = map(forwarded, ("activation_checkpointing", "cache_gb"))
 
@@ -84,6 +84,7 @@ class RLModule(LightningModule):
         self.collecting = False  # while true, the step has changed nothing, so a failure can still be saved
         self._lacking: dict[str, str] = {}  # what a checkpoint could not give back, and why
         self._saved_autocast: torch.dtype | None = None  # that checkpoint's precision
+        self._data_state: dict[str, Any] | None = None  # and its DataModule's, which says what was trained on
         self._running: Run | None = None
         self._generations = 0
 
@@ -126,7 +127,7 @@ class RLModule(LightningModule):
 
         Args:
             prompts: Text is continued as it is, and messages go through the chat template.
-            sampling: By default, `val_sampling`. Each call draws afresh.
+            sampling: In place of `val_sampling`, and like it completed from the module's. Each call draws afresh.
             template: Arguments for the chat template, such as `enable_thinking`.
         """
         listed = not isinstance(prompts, str) and all(isinstance(prompt, str | list) for prompt in prompts)
@@ -140,7 +141,8 @@ class RLModule(LightningModule):
             source = RolloutSource(self._settings, self.networks, self._models.episode_tokens, USUAL_CACHE_BYTES)
         self._generations += 1
         key = self.seed, Stream.GENERATION, self._generations
-        episodes = source.complete(batch, sampling or self.val_sampling, self.global_step, key)
+        sampling = sampling.inheriting(self.sampling) if sampling else self.val_sampling
+        episodes = source.complete(batch, sampling, self.global_step, key)
         return [episode.steps[0].action for episode in episodes]
 
     def save_pretrained(self, folder: str | Path, adapter: bool = False) -> None:
@@ -148,13 +150,13 @@ class RLModule(LightningModule):
 
         Args:
             folder: Where to write.
-            adapter: Write a LoRA adapter alone, instead of merging it into the weights.
+            adapter: Write a LoRA adapter alone. By default it is merged into the weights, and also kept in `adapter/`.
         """
+        folder, write = local_path(folder), self.global_rank == 0
         self._load()
-        write = self.global_rank == 0
         self.networks.save_pretrained(folder, self.tokenizer, adapter, write)
         for name, contents in self.source.processor_files.items() if write else ():
-            Path(folder, name).write_bytes(contents)
+            (folder / name).write_bytes(contents)
 
     load_from_checkpoint = classmethod(loading.load_from_checkpoint)
 
@@ -167,6 +169,14 @@ class RLModule(LightningModule):
     def tokenizer(self) -> Any:
         given = self._settings.tokenizer
         return self.source.load_tokenizer(given) if isinstance(given, str | Path | None) else given
+
+    @property
+    def val_sampling(self) -> Sampling:
+        return self._settings.val_sampling
+
+    @val_sampling.setter
+    def val_sampling(self, given: Sampling) -> None:
+        self._settings.val_sampling = given.inheriting(self.sampling)
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -222,14 +232,18 @@ class RLModule(LightningModule):
     def configure_model(self) -> None:
         trainer = _lightning.trainer_of(self)
         run = self._run if trainer and trainer.state.status == "running" else None
+        checkpoint = _lightning.coming_checkpoint(trainer) if trainer and run else None
+        if checkpoint:
+            self._models.keep_defaults(checkpoint)
         if not hasattr(self, "networks"):
             autocast = strategies.autocast_dtype(trainer) if trainer else self._saved_autocast
             mesh = strategies.sharding_mesh(trainer) if trainer else None
-            if trainer and run and (checkpoint := _lightning.coming_checkpoint(trainer)):
+            if checkpoint:
                 self._models.suit(checkpoint)
             with explaining_memory("load"):
                 self.networks = self._models.build(run.backend if run else None, autocast, mesh)
             self._contents = Contents(self)
+        self._models.fill_defaults()
         if run:
             run.place()
 
@@ -242,6 +256,7 @@ class RLModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._contents.restore(checkpoint)  # likewise
+        self._data_state = saved_state(checkpoint)
 
     @property
     def hparams_initial(self) -> Any:
@@ -275,7 +290,7 @@ class RLModule(LightningModule):
     def _terms(self, recorded: bool = False) -> list[LossTerm]:
         """The loss, by the settings as they are now."""
         settings = self._settings
-        cap = settings.importance_cap or (OFF_POLICY_CAP if recorded or settings.max_staleness else None)
+        cap = settings.importance_cap_for(strategies.compute_dtype(self.trainer, self.networks.policy.model), recorded)
         return [
             Policy(settings.objective, cap, settings.max_token_ratio, settings.max_sequence_ratio),
             KL(settings.kl_coef * (settings.kl_in == "loss"), settings.kl_estimator),

@@ -9,11 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lit_rl import backends
 from lit_rl.backends.protocol import Backend
-from lit_rl.checkpoints.contents import is_as_released
+from lit_rl.checkpoints.contents import began_with, is_as_released
 from lit_rl.errors import require
 from lit_rl.losses import LossTerm
 from lit_rl.models.networks import Networks
 from lit_rl.models.source import ModelSource
+from lit_rl.modules.defaults import Defaults
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.statistics import arguments_of
 from lit_rl.ranks import Ranks
@@ -34,6 +35,7 @@ class Models:
         self.reference = None if settings.reference is None else self._source(settings.reference, REFERENCE)
         self.frozen: dict[str, ModelSource] = {}
         self.had_reference = False  # in the run that a checkpoint came from, where a callback may have set kl_coef
+        self._kept: Defaults | None = None  # from that run too
         known = {"entropy", "router_balance", REFERENCE, *["values"] * values}
         for term in terms:
             for name, model in term.models.items():
@@ -75,11 +77,8 @@ class Models:
     @property
     def prompt_limit(self) -> tuple[int | None, str | None]:
         """The most tokens in a prompt, and why, with the cure."""
-        settings, positions = self._settings, self.positions
-        turn, limit = (
-            max(settings.sampling.max_new_tokens, settings.val_sampling.max_new_tokens),
-            settings.limits.max_tokens,
-        )
+        self.fill_defaults()
+        positions, turn, limit = self.positions, self._settings.reserved_tokens, self._settings.limits.max_tokens
         require(
             positions is None or turn < positions,
             f"max_new_tokens is {turn}, but the model has only {positions} positions for a prompt and its completion. "
@@ -97,6 +96,16 @@ class Models:
         """Load the models in the shape that this checkpoint's had."""
         for source in filter(None, (self.policy, self.critic)):
             source.as_released = is_as_released(checkpoint)
+        self.keep_defaults(checkpoint)
+
+    def keep_defaults(self, checkpoint: dict[str, Any]) -> None:
+        """Where the user sets no rate or length, take those of this checkpoint's run."""
+        self._kept = Defaults(**began_with(checkpoint))
+
+    def fill_defaults(self) -> None:
+        """Settle the rate and the lengths, which takes the models' configs but no weights."""
+        adapters = bool(self._settings.lora) or self.policy.has_adapter
+        self._settings.fill(self._kept or Defaults.of_models(adapters, self.positions))
 
     def build(self, backend: Backend | None, autocast: torch.dtype | None, mesh: DeviceMesh | None) -> Networks:
         """Without a back end, they stay where the policy is."""

@@ -65,12 +65,17 @@ class PPO(RLModule):
 
     def _compose(self, given: PPOArguments) -> None:  # type: ignore[override]
         super()._compose(given, GAE(), values=True, critic=given.critic)
-        self.critic_lr, self.value_head_lr = (
-            self.lr if given.critic_lr is None else given.critic_lr,
-            given.value_head_lr,
-        )
+        self._critic_lr, self.value_head_lr = given.critic_lr, given.value_head_lr
         self._value = Value(given.value_coef, given.value_clip)
         self._rules = {"policy_from": given.critic_warmup, "stop_kl": given.stop_kl}
+
+    @property
+    def critic_lr(self) -> float:
+        return self._settings.began_with.lr if self._critic_lr is None else self._critic_lr
+
+    @critic_lr.setter
+    def critic_lr(self, rate: float) -> None:
+        self._critic_lr = rate
 
     def _terms(self, recorded: bool = False) -> list[LossTerm]:
         return [*super()._terms(recorded), self._value]

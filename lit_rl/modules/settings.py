@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -17,6 +18,7 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.functional import KLKind, canonical_kl
 from lit_rl.losses import LossTerm, Supervised
 from lit_rl.models.lora import LoRA, from_peft
+from lit_rl.modules.defaults import Defaults
 from lit_rl.objectives import Clipped, Objective
 from lit_rl.rewards import Rewards
 from lit_rl.samplers import LocalSampler, RemoteSampler, Sampler
@@ -25,6 +27,7 @@ from lit_rl.types import Sampling
 
 SCHEDULES = "constant", "linear", "cosine"
 OWN_TERMS = "policy", "kl", "entropy", "value"
+IMPORTANCE_CAP = 2.0
 
 
 @dataclass(eq=False)
@@ -53,19 +56,20 @@ class Arguments:
         entropy_coef: The weight of the entropy bonus.
         top_entropy_fraction: Only this share of tokens, those of highest entropy, keep their policy term. 1 is off.
         mask_truncated: Leave episodes that a token limit cut off out of the loss. They still count in baselines.
-        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. By default it is
-            2 with `max_staleness` and for recorded episodes, and off otherwise.
+        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. 0 is off. By
+            default it is 2 wherever the two are known to differ: with `max_staleness`, for recorded episodes, with a
+            float8 cache, and with vLLM in 16 bits unless top-p or top-k is on.
         max_token_ratio: A token loses its policy term if those two probabilities differ by more than this factor.
         max_sequence_ratio: So does a whole episode, if they do in their geometric mean.
         epochs: Passes over each rollout.
         minibatches: Updates in each pass.
-        lr: The policy's learning rate. It overrides that of `optimizer`.
+        lr: The policy's learning rate, which overrides that of `optimizer`. By default, 1e-6, or 1e-5 for LoRA.
         lr_schedule: How learning rates decay towards the run's end, or their factor as a function of the step.
         warmup_steps: Rollouts over which learning rates rise from near 0.
         optimizer: Makes an optimizer from parameter groups. By default, fused AdamW without weight decay.
         max_grad_norm: Gradients are clipped to this norm. None is off.
-        val_sampling: How validation, test and predict draw. By default like `sampling`, and greedy for one sample.
-            One that you give takes nothing from `sampling`, and is greedy only at temperature 0.
+        val_sampling: How validation, test and predict draw. Fields that it doesn't set come from `sampling`. Without
+            it, they draw like `sampling`, but greedily if `val_samples` is 1.
         val_samples: Episodes for each prompt in validation, test and predict. More than 1 gives pass@k.
         val_metrics: Functions like `rewards`, which validation and test log but nothing trains on.
         pass_reward: The total reward at which an episode counts as correct for pass@k. By default it is 1 for a single
@@ -94,7 +98,7 @@ class Arguments:
     reward_weights: dict[str, float] | list[float] | None = None
     environment: EnvironmentFactory | None = None
     limits: EpisodeLimits = EpisodeLimits()
-    sampling: Sampling = Sampling()
+    sampling: Sampling = Sampling(temperature=1.0, top_p=1.0, top_k=0, stop=None)  # which a saved config then lists
     group_size: int
     spare_prompts: int = 0
     advantage: Advantage | None
@@ -113,7 +117,7 @@ class Arguments:
     max_sequence_ratio: float | None = None
     epochs: int = 1
     minibatches: int = 1
-    lr: float = 1e-5
+    lr: float | None = None
     lr_schedule: Literal["constant", "linear", "cosine"] | Callable[[int], float] = "constant"
     warmup_steps: int = 0
     optimizer: Callable[[Iterable], Optimizer] | None = None
@@ -143,6 +147,7 @@ class Settings(Arguments):
     aggregation: Aggregation
     losses: list[LossTerm]
     kl_estimator: KLKind
+    lr: float
     val_sampling: Sampling
     metrics: dict[str, Metric]
     sampler: Sampler
@@ -162,8 +167,10 @@ class Settings(Arguments):
         self.advantage = given.advantage or advantage  # type: ignore[assignment]
         self.objective, self.aggregation = given.objective or Clipped(), given.aggregation or TokenMean()
         self.kl_estimator = given.kl_estimator or ("kl" if self.kl_in == "reward" else "low_var_kl")
-        greedy = replace(self.sampling, temperature=0.0)
-        self.val_sampling = self.val_sampling or (greedy if self.val_samples == 1 else self.sampling)
+        usual = Sampling(temperature=0.0) if self.val_samples == 1 else Sampling()
+        self._given = given.lr, self.sampling, self.val_sampling or usual
+        self._filled: dict[str, Any] = {}
+        self.fill(Defaults.of_models(adapters=bool(self.lora)))
         self.sampler = given.sampler or LocalSampler()
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if given.seed is None else given.seed
         require(isinstance(given.losses, Sequence | None), "losses must be a list of lit_rl.losses.LossTerm objects.")
@@ -173,6 +180,35 @@ class Settings(Arguments):
         self._check_numbers()
         self._check_algorithm()
         self.check_sampler()
+
+    def fill(self, defaults: Defaults) -> None:
+        """Supply the rate and the lengths that were not given. A setting that has been changed since stays."""
+        lr, sampling, val_sampling = self._given
+        lr = defaults.lr if lr is None else lr
+        if (length := vars(sampling).get("max_new_tokens")) is not None:
+            defaults = replace(defaults, max_new_tokens=length, reserved_tokens=length)
+        self.began_with = replace(defaults, lr=lr)  # for a checkpoint to hand to the run that resumes from it
+        sampling = sampling.inheriting(Sampling(defaults.max_new_tokens))
+        filled = {"lr": lr, "sampling": sampling, "val_sampling": val_sampling.inheriting(sampling)}
+        for name, value in filled.items():
+            if name not in self._filled or getattr(self, name) == self._filled[name]:
+                setattr(self, name, value)
+        self._filled = filled
+
+    @property
+    def reserved_tokens(self) -> int:
+        """The positions that every prompt must leave: a whole turn's, unless its length is the default."""
+        start, lengths = self.began_with, (self.sampling.max_new_tokens, self.val_sampling.max_new_tokens)
+        return max(start.reserved_tokens if length == start.max_new_tokens else length for length in lengths)
+
+    def importance_cap_for(self, dtype: torch.dtype, recorded: bool) -> float | None:
+        """The cap on importance weights for a policy that computes in this type, or None for no weights."""
+        if self.importance_cap is not None:
+            return self.importance_cap or None
+        # An engine reports its probabilities after top-p and top-k, and LocalSampler before them.
+        rounded = isinstance(self.sampler, Engine) and dtype.itemsize == 2 and not self.sampling.truncates
+        coarse_cache = getattr(self.sampler, "cache_dtype", None) == "float8"
+        return IMPORTANCE_CAP if recorded or self.max_staleness or rounded or coarse_cache else None
 
     @property
     def teaching(self) -> list[LossTerm]:
@@ -244,8 +280,9 @@ class Settings(Arguments):
             require(value >= least, f"{name} must be {'at least 1' if least else '0 or more'}, not {value}.")
         for name in ("max_grad_norm", "cache_gb"):
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0, or None.")
-        for name in ("micro_batch_tokens", "importance_cap", "max_token_ratio", "max_sequence_ratio"):
+        for name in ("micro_batch_tokens", "max_token_ratio", "max_sequence_ratio"):
             require(getattr(self, name) is None or getattr(self, name) >= 1, f"{name} must be at least 1, or None.")
+        require(not self.importance_cap or self.importance_cap >= 1, "importance_cap must be at least 1, or 0 (off).")
         require(self.epochs >= 1 and self.minibatches >= 1, "epochs and minibatches must each be at least 1.")
         require(self.lr >= 0 and self.kl_coef >= 0, "lr and kl_coef must be 0 or more.")
         require(

@@ -1,0 +1,79 @@
+"""Numbers that identify rows and prompts by their content, alike in every process and every release."""
+
+import json
+import pickle
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_rl.data.table import Row
+from lit_rl.types import Message, Prompt
+
+Numbers = NDArray[np.int64]
+
+
+class Fingerprints:
+    """Two for each row of a table. Rows that share either one pose the same problem.
+
+    Attributes:
+        rows: Of all its columns.
+        prompts: Of its prompt. Where an environment makes the prompt, this is the whole row's again.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.rows: Numbers = np.zeros(count, dtype=np.int64)
+        self.prompts: Numbers = np.zeros(count, dtype=np.int64)
+
+    def add(self, index: int, row: Row, words: list[Any]) -> None:
+        self.rows[index] = _fingerprint({column: cell for column, cell in row.items() if cell is not None})
+        self.prompts[index] = _fingerprint(words) if words else self.rows[index]
+
+    def skip_shared_prompt(self) -> None:
+        """For an environment's rows. A prompt that all of them share is an instruction, and the rest is the problem."""
+        if len(self.prompts) > 1 and (self.prompts == self.prompts[0]).all():
+            self.prompts = self.rows
+
+    def of(self, rows: Any) -> Numbers:
+        """Both fingerprints of each of these rows."""
+        return np.concatenate([self.prompts[rows], self.rows[rows]])
+
+    def among(self, rows: Numbers, others: Numbers) -> NDArray[np.bool_]:
+        """Which of these rows have a fingerprint among the others."""
+        return np.isin(self.prompts[rows], others) | np.isin(self.rows[rows], others)
+
+    def distinct(self, rows: Numbers) -> Numbers:
+        """The first of these rows with each prompt, in the order of the prompts' fingerprints, which looks random."""
+        return rows[np.unique(self.prompts[rows], return_index=True)[1]]
+
+    @property
+    def version(self) -> list[int]:
+        """The number of rows, and a fingerprint of all of them in their order."""
+        return [len(self.rows), _hash(self.rows.astype("<i8").tobytes())]
+
+
+def words_of(prompt: Prompt) -> list[Any]:
+    """What a prompt says, which is the same for text and for a user's message with that text."""
+    messages: list[Message] = [{"content": prompt}] if isinstance(prompt, str) else prompt
+    return [words for message in messages if (words := message.get("tool_calls") or message["content"].strip())]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):  # whose order differs between processes
+        return sorted(map(_fingerprint, value))
+    return value.tolist() if hasattr(value, "tolist") else pickle.dumps(value, protocol=4).hex()
+
+
+_as_json = json.JSONEncoder(sort_keys=True, default=_plain).encode
+
+
+def _fingerprint(value: Any) -> int:
+    try:
+        return _hash(_as_json(value).encode())
+    except TypeError:  # a dict has keys that JSON can't sort or write
+        return _hash(pickle.dumps(value, protocol=4))
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), "little", signed=True)
