@@ -30,7 +30,7 @@ def solve(row, base_url, api_key):
 
 def main(policy="HuggingFaceTB/SmolLM2-135M-Instruct"):
     rows = [{"question": f"What is {a} + {b}?", "answer": a + b} for a in range(2, 20) for b in range(2, 20)]
-    model = GRPO(policy, environment=Agent(solve), group_size=4, sampling=Sampling(max_new_tokens=16))
+    model = GRPO(policy, environment=Agent(solve), group_size=4, lr=1e-5, sampling=Sampling(max_new_tokens=16))
     L.Trainer(max_steps=3, enable_checkpointing=False).fit(model, RLDataModule(train=rows, batch_size=2))
 
 

@@ -25,7 +25,7 @@ class GroupRank(Advantage):
 
 
 def main(policy="HuggingFaceTB/SmolLM2-135M-Instruct"):
-    model = GRPO(policy, rewards=last_number, advantage=GroupRank(), sampling=Sampling(max_new_tokens=20))
+    model = GRPO(policy, rewards=last_number, advantage=GroupRank(), lr=1e-5, sampling=Sampling(max_new_tokens=20))
     L.Trainer(max_steps=3, enable_checkpointing=False).fit(model, RLDataModule(train="arithmetic", batch_size=2))
 
 

@@ -41,7 +41,7 @@ class Longest(MaxMetric):
 
 def main(policy="HuggingFaceTB/SmolLM2-135M-Instruct"):
     parts = {"losses": [SelfImitation()], "metrics": {"longest": Longest()}}
-    model = GRPO(policy, rewards=last_number, sampling=Sampling(max_new_tokens=20), **parts)
+    model = GRPO(policy, rewards=last_number, lr=1e-5, sampling=Sampling(max_new_tokens=20), **parts)
     L.Trainer(max_steps=3, enable_checkpointing=False).fit(model, RLDataModule(train="arithmetic", batch_size=2))
 
 

@@ -29,6 +29,7 @@ def main(policy="HuggingFaceTB/SmolLM2-135M-Instruct"):
         environment=GuessTheDigit,
         limits=EpisodeLimits(max_turns=3),
         group_size=4,
+        lr=1e-5,
         sampling=Sampling(max_new_tokens=12),
     )
     data = RLDataModule(train=[{"secret": digit} for digit in range(10)], batch_size=2)

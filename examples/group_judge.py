@@ -74,7 +74,7 @@ def main(policy="HuggingFaceTB/SmolLM2-135M-Instruct"):
     data = RLDataModule(train=[{"prompt": [{"role": "user", "content": text}]} for text in questions], batch_size=2)
     with mock_chat_server() as url:
         judge = Reward(Judge(url, "mock"), per_group=True, concurrency=8, timeout=60, on_failure="unscored")
-        model = GRPO(policy, rewards=judge, group_size=4, sampling=Sampling(max_new_tokens=24))
+        model = GRPO(policy, rewards=judge, group_size=4, lr=1e-5, sampling=Sampling(max_new_tokens=24))
         L.Trainer(max_steps=3, enable_checkpointing=False).fit(model, data)
 
 

@@ -37,6 +37,7 @@ def main(policy="HuggingFaceTB/SmolLM2-135M-Instruct"):
         rewards=correct,
         limits=EpisodeLimits(max_turns=3),
         group_size=4,
+        lr=1e-5,
         sampling=Sampling(max_new_tokens=40),
     )
     L.Trainer(max_steps=3, enable_checkpointing=False).fit(model, RLDataModule(train=rows, batch_size=2))

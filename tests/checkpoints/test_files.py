@@ -31,6 +31,7 @@ def test_it_holds_what_trains_and_no_frozen_model():
         "format",
         "arguments",
         "position",
+        "began_with",
         "models",
         "policy_dtype",
         "files",
