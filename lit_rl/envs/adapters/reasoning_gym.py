@@ -12,6 +12,12 @@ from lit_rl.envs.protocol import StepResult
 from lit_rl.errors import LitRLError, import_extra, require, summarise
 from lit_rl.types import Message
 
+# These pass the policy's answer to `eval`, or to SymPy's `parse_expr`, which calls it.
+EVALUATING = {
+    *("binary_matrix", "n_queens", "spiral_matrix", "string_insertion"),
+    *("countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"),
+}
+
 
 class ReasoningGym:
     """An `environment` of one turn: a generated problem, whose answer its own task scores from 0 to 1.
@@ -21,13 +27,14 @@ class ReasoningGym:
     Args:
         tasks: A task's name, a list of names to draw from, or a dict from names to their options.
         system_prompt: Must ask for the answer in `<answer>` tags. By default, reasoning-gym's. "" gives none.
+        allow_eval: Allow the tasks that run the policy's answer as Python, with the trainer's rights.
     """
 
     own_process = True
 
-    def __init__(self, tasks: Choices, system_prompt: str | None = None) -> None:
+    def __init__(self, tasks: Choices, system_prompt: str | None = None, allow_eval: bool = False) -> None:
         gym = import_extra("reasoning_gym", "reasoning-gym")
-        self.tasks, self.system_prompt = tasks, system_prompt
+        self.tasks, self.system_prompt, self.allow_eval = tasks, system_prompt, allow_eval
         self._create = gym.create_dataset  # a fork server that is sent this imports the package once for all episodes
         self._options = options_by_name(tasks, "tasks")
         for name, options in self._options.items():
@@ -37,15 +44,29 @@ class ReasoningGym:
                 not {"seed", "size"} & set(options), f"The data's rows give {name!r} its seed and size. Remove them."
             )
             try:
-                self._create(name, seed=0, size=1, **options)
+                dataset = self._create(name, seed=0, size=1, **options)
             except Exception as error:
                 raise LitRLError(f"The task {name!r} refuses its options: {summarise(error)}") from error
+            evaluating = sorted(EVALUATING & _tasks_in(name, dataset))
+            require(
+                allow_eval is True or not evaluating,
+                f"reasoning-gym runs the policy's answers to {evaluating} as Python, so the policy could do whatever "
+                "the trainer may, such as read keys or delete files. Choose other tasks, or train in a container and "
+                "set allow_eval to true.",
+            )
 
     def __call__(self) -> "Problem":
         from reasoning_gym.utils import SYSTEM_PROMPTS
 
         system_prompt = SYSTEM_PROMPTS["default"] if self.system_prompt is None else self.system_prompt
         return Problem(self._create, self._options, system_prompt)
+
+
+def _tasks_in(name: str, dataset: Any) -> set[str]:
+    """The task, or those that a composite mixes."""
+    if name != "composite":
+        return {name}
+    return {task for each in dataset.datasets.items() for task in _tasks_in(*each)}
 
 
 class Problem:
