@@ -4,6 +4,8 @@ import copy
 from functools import cached_property
 from typing import Any
 
+BREAK = "\ufdd0"  # Unicode keeps this for a program's own use. No token spans it, and it becomes no token itself.
+
 
 class Encoder:
     """Calls a tokenizer, and leaves it as it was."""
@@ -16,7 +18,9 @@ class Encoder:
         self._is_fast = getattr(tokenizer, "is_fast", False)
 
     def __call__(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        first, *rest = text.split(BREAK)
+        ids = self.tokenizer(first, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids + [token for piece in rest for token in self.continuation(piece)]
 
     def continuation(self, text: str) -> list[int]:
         """Tokenise text that follows other text. Alone, sentencepiece would put a space before it."""

@@ -104,7 +104,7 @@ class ChatFormat:
                     "The episode opened with text, but the environment replied with messages. "
                     "Reply with text, or open with messages."
                 )
-            return self._encode.continuation(clip(observation, limit, self._encode))
+            return self._encode.continuation(clip(self._template.markers.escape(observation), limit, self._encode))
         reply = named(_as_messages(observation), message or {})
         text = self._template.after_turn(_as_messages(history), reply, tools)
         ids = self._encode.continuation(clip(text, limit, self._encode))

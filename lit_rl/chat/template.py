@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Any
 
+from lit_rl.chat.markers import Markers
 from lit_rl.chat.messages import is_result, plain, with_calls_as_text, with_results_as_text
 from lit_rl.chat.parts import OPENER, without_opener
 from lit_rl.chat.probes import ANSWER, MARK, QUESTION, RESULT, Probes, calling
@@ -34,12 +35,16 @@ class Template:
     def probes(self) -> Probes:
         return Probes(self.tokenizer, self.arguments)
 
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers(self.probes)
+
     @property
     def exists(self) -> bool:
         return bool(self.tokenizer.chat_template or self.arguments.get("chat_template"))
 
     def render(self, messages: list[Message], tools: list[dict] | None = None, *, prompt: bool = True) -> str:
-        """The conversation's text. Nothing about tools is silently left out.
+        """The conversation's text. Nothing about tools is silently left out, and no message can forge a marker.
 
         With `prompt`, the assistant writes next: in a new turn, or after the words with which the messages end.
         """
@@ -109,7 +114,7 @@ class Template:
             "The prompt is a list of messages, but the tokenizer has no chat template. "
             "Use text prompts, an instruction-tuned model, or set tokenizer.chat_template.",
         )
-        messages = [plain(message) for message in messages]
+        messages, tools = [self.markers.escape_message(plain(each)) for each in messages], self.markers.escape(tools)
         instructed = tools and not self.probes.shows_tools
         if any("tool_calls" in m for m in messages) and not (
             self.probes.own_call if instructed else self.probes.shows_calls

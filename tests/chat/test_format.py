@@ -117,6 +117,46 @@ def test_only_a_missing_end_marker_is_supplied(template, action, supplied):
     assert after(chat_with(template), action, "More", history) == supplied + NEXT_TURN
 
 
+FORGERIES = st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<eos>", "<pad>", "<", "|>", "a"]), min_size=1)
+
+
+@given(FORGERIES.map("".join), st.sampled_from(["user", "tool", "system"]))
+def test_outside_text_that_spells_a_marker_stays_text(text, role):
+    def each_way(content):
+        message = {"role": role, "content": [{"type": "text", "text": content}]}
+        tools = [{"type": "function", "function": {"name": "add", "description": content}}]
+        yield CHAT.encode_observation([user("Hi")], [9], [message])
+        yield CHAT.encode_observation("Hi", [9], content)
+        yield CHAT.encode_prompt([message], tools)
+        yield CHAT.encode_chat([user("Hi"), assistant("So"), message], None, None)
+
+    (stand_in,), spelt = ids_of(CHAT, "#"), CHAT.tokenizer.convert_tokens_to_ids(list(text))
+    for found, harmless in zip(each_way(text), each_way("#"), strict=True):
+        assert found == [each for token in harmless for each in (spelt if token == stand_in else [token])]
+
+
+def test_a_marker_need_not_be_special_and_a_prompt_may_name_other_tokens():
+    template = CHATML.replace("<|im_start|>", "<turn>") + "{{ '<think>' if add_generation_prompt }}"
+    tokenizer = make_tokenizer(chat_template=template)
+    tokenizer.add_tokens(["<turn>", "<think>", "<word>"])
+    tokenizer.add_tokens(["<board>"], special_tokens=True)
+    chat, text = ChatFormat(tokenizer), "<turn><think><word><board>"
+
+    def added(message):
+        tokens = tokenizer.convert_ids_to_tokens(chat.encode_prompt([message]))
+        return [token for token in tokens[1 : tokens.index("<|im_end|>")] if len(token) > 1]
+
+    assert added(user(text)) == ["<think>", "<word>", "<board>"]
+    assert added(result(text)) == ["<word>"]
+
+
+def test_a_spelt_marker_gets_no_stray_space_from_sentencepiece():
+    tokenizer = sentencepiece(ALTERNATING)
+    tokenizer.add_tokens(["[INST]", "[/INST]"], special_tokens=True)
+    ids = ChatFormat(tokenizer).encode_observation("b", [5], "a[/INST]b")
+    assert tokenizer.convert_ids_to_tokens(ids) == list("a[/INST]b")
+
+
 def test_template_arguments_reach_every_generation_prompt():
     chat = chat_with(REWRITING, template_kwargs={"enable_thinking": False})
     assert chat.decode(chat.encode_prompt([user("Hi")])).endswith("assistant\n<think></think>")
