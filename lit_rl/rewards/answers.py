@@ -1,59 +1,62 @@
-"""Rewards for the right answer: 1 if what follows any reasoning agrees with any of the sample's references, else 0."""
+"""Rewards for the right answer: 1 if the final answer agrees with any of the sample's references, else 0."""
 
+import atexit
+import os
 import re
+import threading
+import unicodedata
 from collections.abc import Sequence
-from decimal import Decimal
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from lit_rl.errors import import_extra, require
+from lit_rl.errors import LitRLError, import_extra, require
+from lit_rl.rewards.call import Call, Failure
+from lit_rl.rewards.expressions import has_maths, last_expression
+from lit_rl.rewards.final_answer import final_answer
+from lit_rl.rewards.numbers import Value, are_equal, last_values
 from lit_rl.rewards.texts import with_references
+from lit_rl.rewards.worker import Worker
 from lit_rl.types import Prompt
-
-_NUMBER = re.compile(
-    r"""
-    (?P<minus> (?<![\w)\]%-]) - (?:\\?[$€£])? )?       # after an operand, a dash subtracts or spans: "3-5"
-    (?P<digits>
-        (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)?
-        | (?<![\w.]) \.\d+                             # ".5", but not "so...5" or "done.5"
-    )
-    (?P<exponent> [eE][-+]?\d{1,3} (?!\d) )?
-    """,
-    re.VERBOSE,
-)
 
 
 def exact_match(
     completions: Sequence[Prompt], references: Sequence[Any] | None = None, answer: Sequence[Any] | None = None
 ) -> list[float]:
-    """Whether the completion is a reference, apart from white space at its ends."""
+    """Whether the completion, or the part that it marks as its final answer, is a reference.
+
+    >>> exact_match([" Paris", "I know: <answer>Paris</answer>", "paris"], answer=["Paris"] * 3)
+    [1.0, 1.0, 0.0]
+    """
     return [
-        float(text.strip() in map(str.strip, expected))
+        float(any(_wordings(text) & _wordings(reference) for reference in expected))
         for text, expected in with_references(completions, references, answer)
     ]
+
+
+def _wordings(text: str) -> set[str]:
+    text = unicodedata.normalize("NFC", text)  # é is one character or two
+    return {text.strip(), final_answer(text)} - {""}
 
 
 def last_number(
     completions: Sequence[Prompt], references: Sequence[Any] | None = None, answer: Sequence[Any] | None = None
 ) -> list[float]:
-    """Whether the completion's last number equals a reference's last number.
+    """Whether the last number of the completion's final answer equals that of a reference's.
 
     >>> last_number(["That makes $1234.00.", "1, 234"], answer=["617 * 2\\n#### 1,234"] * 2)
     [1.0, 0.0]
     """
     scores = []
     for text, expected in with_references(completions, references, answer):
-        numbers = {_last_number_in(reference) for reference in expected} - {None}
-        require(numbers, f"The answer {expected[0][-80:]!r} holds no number. Mend the row, or use exact_match.")
-        scores.append(float(_last_number_in(text) in numbers))
+        right = [value for reference in expected for value in _final_values(reference)]
+        require(right, f"The answer {expected[0][-80:]!r} holds no number. Mend the row, or use exact_match.")
+        scores.append(float(any(are_equal(value, given) for given in _final_values(text) for value in right)))
     return scores
 
 
-def _last_number_in(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("−", "-").replace("{,}", ","))
-    if not numbers:
-        return None
-    minus, digits, exponent = numbers[-1]
-    return Decimal(minus[:1] + digits.replace(",", "") + exponent)
+def _final_values(text: str) -> set[Value]:
+    return last_values(final_answer(text, last_values))
 
 
 class MathEquivalence:
@@ -65,7 +68,9 @@ class MathEquivalence:
     def __init__(self) -> None:
         # Held here, so that a worker imports the library as it loads, and not against its first call's time.
         library = import_extra("math_verify", "math")
-        self._parse, self._verify = library.parse, library.verify
+        self._parse, self._verify, usual = library.parse, library.verify, library.LatexExtractionConfig()
+        # Its list of units would take "2ab" for 2.
+        self._latex = replace(usual, normalization_config=replace(usual.normalization_config, units=False))
 
     def __call__(
         self,
@@ -73,17 +78,42 @@ class MathEquivalence:
         references: Sequence[Any] | None = None,
         answer: Sequence[Any] | None = None,
     ) -> list[float | None]:
+        if threading.current_thread() is not threading.main_thread():
+            arguments = {"completions": completions, "references": references, "answer": answer}
+            return _score_in_worker(Call(arguments, len(completions)))
         return [self._score(text, expected) for text, expected in with_references(completions, references, answer)]
 
     def _score(self, text: str, expected: list[str]) -> float | None:
-        answers = [parsed for parsed in map(self._parse_reference, expected) if parsed]
+        answers = [parsed for parsed in map(self._read, expected) if parsed]
         if not answers:
             return None
-        attempt = self._parse(text)
+        attempt = self._read(text)
         return float(any(self._verify(answer, attempt) for answer in answers))
 
-    def _parse_reference(self, reference: str) -> list[Any]:
-        reference = reference.rpartition("####")[2].strip()
-        # Outside delimiters, math-verify would read "2\sqrt{3}" as 2.
-        is_bare = not re.search(r"(?<!\\)\$|\\boxed|\\\(|\\\[|(?<![\\a-zA-Z{])[a-zA-Z]{3,} ", reference)
-        return self._parse(f"${reference}$" if is_bare else reference)
+    def _read(self, text: str) -> list[Any]:
+        answer = final_answer(text, has_maths)
+        is_name = re.fullmatch(r"\w{1,20}( \w{1,20})?", answer)  # such as "Evelyn" or "no solution"
+        latex = last_expression(answer) or (answer if is_name else "")
+        return self._parse(f"$${latex}$$", [self._latex]) if latex else []
+
+
+_ONE_CALL_AT_A_TIME = threading.Lock()
+
+
+def _score_in_worker(call: Call) -> list[float | None]:
+    """math-verify gives up on an endless expression by a signal, which only a process's main thread can get."""
+    with _ONE_CALL_AT_A_TIME:
+        if not _worker(os.getpid()).alive:
+            _worker.cache_clear()
+        outcome = _worker(os.getpid()).run(call, timeout=None)
+    if isinstance(outcome, Failure):
+        raise LitRLError(f"MathEquivalence {outcome.problem}") from outcome.cause
+    return [getattr(result, "score", None) for result in outcome.results]
+
+
+@cache
+def _worker(process: int) -> Worker:
+    """A forked process must not share its parent's."""
+    worker = Worker("math_equivalence", MathEquivalence)
+    atexit.register(worker.kill)
+    return worker

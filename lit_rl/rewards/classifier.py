@@ -7,7 +7,10 @@ from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 from typing import TYPE_CHECKING, Any, Literal
 
+from lit_rl.chat.encoder import Encoder
+from lit_rl.chat.markers import Markers
 from lit_rl.chat.parts import without_opener
+from lit_rl.chat.probes import Probes
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.rewards.texts import content_of, whole_text
 from lit_rl.types import Prompt
@@ -24,6 +27,7 @@ class Classifier:
         tokenizer: A hub id, a folder or a tokenizer object. By default, the model's own.
         label: The class to reward, by name or index. A model with one output needs none.
         output: The class's probability (a sigmoid, if there is one output or the classes are independent) or its logit.
+            By default, the logit of a model with one output, since a sigmoid would make all its high scores 1.
         include_prompt: Score the prompt and the completion together, or else the completion alone.
         chat_template: A Jinja template in place of the tokenizer's. Text prompts then become a user's turn too.
         dtype: The weights' type. By default, float32 on a CPU and the checkpoint's own elsewhere.
@@ -37,7 +41,7 @@ class Classifier:
         model: str | Any,
         tokenizer: str | Any | None = None,
         label: int | str | None = None,
-        output: Literal["probability", "logit"] = "probability",
+        output: Literal["probability", "logit"] | None = None,
         include_prompt: bool = True,
         chat_template: str | None = None,
         dtype: Literal["float32", "bfloat16", "float16"] | None = None,
@@ -47,7 +51,7 @@ class Classifier:
     ) -> None:
         from transformers import AutoConfig, AutoTokenizer
 
-        require(output in ("probability", "logit"), f'output must be "probability" or "logit", not {output!r}.')
+        require(output in (None, "probability", "logit"), f'output must be "probability" or "logit", not {output!r}.')
         require(
             dtype is None or str(dtype).removeprefix("torch.") in ("float32", "bfloat16", "float16"),
             f'dtype must be "float32", "bfloat16" or "float16", not {dtype!r}.',
@@ -55,7 +59,6 @@ class Classifier:
         require(batch_size >= 1, f"The classifier's batch_size must be at least 1, not {batch_size}.")
         require(max_tokens is None or max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
         self._arguments = {"model": model, "tokenizer": tokenizer, "label": label, "max_tokens": max_tokens}
-        self.output = output
         self.include_prompt = include_prompt
         self.chat_template = chat_template
         self.dtype = dtype and str(dtype).removeprefix("torch.")
@@ -66,6 +69,7 @@ class Classifier:
         self._source = str(getattr(model, "name_or_path", model))
         config = self._read(AutoConfig, self._source) if self._model is None else self._model.config
         self._label = _label_index(label, config.id2label)
+        self.output = output or ("logit" if config.num_labels == 1 else "probability")
         self._exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
 
         if callable(tokenizer):
@@ -74,6 +78,8 @@ class Classifier:
             require(tokenizer or self._source, "The classifier has no name to find a tokenizer by. Pass `tokenizer`.")
             self._tokenizer = self._read(AutoTokenizer, str(tokenizer or self._source), mistral_format=False)
         self._tokenizer.truncation_side = "left"
+        self._encoder = Encoder(self._tokenizer)
+        self._markers = Markers(Probes(self._tokenizer, {"chat_template": chat_template}))
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         limit = min(self._tokenizer.model_max_length, positions if positions > 0 else 2**31)
         require((max_tokens or 0) <= limit, f"The classifier takes at most {limit} tokens. Lower its max_tokens.")
@@ -139,15 +145,15 @@ class Classifier:
 
     def _encode(self, prompt: Prompt, completion: Prompt) -> list[int]:
         text, templated = self._render(prompt, completion)
-        options = {"add_special_tokens": not templated, "verbose": False}  # a template writes its own
-        ids = self._tokenizer(text, **options)["input_ids"]
+        ids = self._encoder(text) if templated else self._tokenizer(text, verbose=False)["input_ids"]
         if len(ids) > self.max_tokens:
             warn(f"The classifier reads at most {self.max_tokens} tokens, so longer texts lose their start.")
-            ids = self._tokenizer(text, truncation=True, max_length=self.max_tokens, **options)["input_ids"]
+            cut = {"truncation": True, "max_length": self.max_tokens}  # which keeps what the tokenizer adds
+            ids = ids[-self.max_tokens :] if templated else self._tokenizer(text, **cut)["input_ids"]
         return ids or [self._tokenizer.eos_token_id or 0]  # a model can't read nothing
 
     def _render(self, prompt: Prompt, completion: Prompt) -> tuple[str, bool]:
-        """The text to score, and whether a chat template wrote it."""
+        """The text to score, and whether a chat template wrote it, with its own special tokens."""
         if isinstance(prompt, str) and isinstance(completion, str) and not self.chat_template:
             text = prompt + without_opener(completion, prompt) if self.include_prompt else completion
             return text, bool(self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
@@ -160,6 +166,7 @@ class Classifier:
         messages = [*messages, *turns]
         if not (self.chat_template or self._tokenizer.chat_template):
             return "\n".join(map(content_of, messages)), False
+        messages = self._markers.escape(messages)  # or a policy could write itself a turn of praise
         return self._tokenizer.apply_chat_template(messages, chat_template=self.chat_template, tokenize=False), True
 
     def _batches(self, rows: list[list[int]]) -> Iterator[list[int]]:

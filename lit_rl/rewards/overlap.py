@@ -1,5 +1,6 @@
 """Rewards from 0 to 1 for overlap with a sample's references. They need the `text` extra."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
@@ -9,6 +10,10 @@ from lit_rl.rewards.texts import with_references
 from lit_rl.types import Prompt
 
 RougeKind = Literal["rouge1", "rouge2", "rougeL"]
+
+# A character of a script that is written without spaces, with its marks. Each counts as a word.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
+_WORD = rf"{_UNSPACED}|\p{{Emoji_Presentation}}|(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])+"
 
 
 class _Overlap(ABC):
@@ -25,8 +30,20 @@ class _Overlap(ABC):
     def _score(self, text: str, references: list[str]) -> float: ...
 
 
+class _Words:
+    """A tokenizer for rouge-score, whose own drops all but a to z and digits. On those, the two agree."""
+
+    def __init__(self, stem: bool) -> None:
+        self._word = import_extra("regex", "text").compile(_WORD)
+        self._english = import_extra("rouge_score.tokenizers", "text").DefaultTokenizer(use_stemmer=stem)
+
+    def tokenize(self, text: str) -> list[str]:
+        words = self._word.findall(unicodedata.normalize("NFKC", text).casefold())
+        return [self._english.tokenize(word)[0] if word.isascii() else word for word in words]
+
+
 class ROUGE(_Overlap):
-    """The ROUGE F-measure against the best reference, by rouge-score, which sees only a to z and digits.
+    """The ROUGE F-measure against the best reference, by rouge-score, on the words of any script.
 
     Args:
         kind: Compare words, pairs of words, or the longest common subsequence.
@@ -36,9 +53,7 @@ class ROUGE(_Overlap):
     def __init__(self, kind: RougeKind = "rougeL", stem: bool = False) -> None:
         require(kind in get_args(RougeKind), f"ROUGE's kind must be one of {get_args(RougeKind)}, not {kind!r}.")
         self.kind, self.stem = kind, stem
-        # Left to make its own tokenizer, the scorer logs a line, which configures the root logger.
-        tokenizer = import_extra("rouge_score.tokenizers", "text").DefaultTokenizer(use_stemmer=stem)
-        self._scorer = import_extra("rouge_score.rouge_scorer", "text").RougeScorer([kind], tokenizer=tokenizer)
+        self._scorer = import_extra("rouge_score.rouge_scorer", "text").RougeScorer([kind], tokenizer=_Words(stem))
 
     def _score(self, text: str, references: list[str]) -> float:
         return float(self._scorer.score_multi(references, text)[self.kind].fmeasure)
@@ -48,7 +63,8 @@ class BLEU(_Overlap):
     """Smoothed sentence BLEU, by sacreBLEU.
 
     Args:
-        tokenize: The name of one of sacreBLEU's tokenizers, such as "13a", "intl", "zh" or "char".
+        tokenize: The name of one of sacreBLEU's tokenizers, such as "13a", "intl", "zh" or "char". The first two
+            would take a sentence without spaces for one word, so with them each of its characters is a word.
     """
 
     def __init__(self, tokenize: str = "13a") -> None:
@@ -56,8 +72,11 @@ class BLEU(_Overlap):
         require(tokenize in metric.TOKENIZERS, f"tokenize must be one of {list(metric.TOKENIZERS)}, not {tokenize!r}.")
         self.tokenize = tokenize
         self._metric = metric(tokenize=tokenize, effective_order=True)
+        self._unspaced = import_extra("regex", "text").compile(_UNSPACED)
 
     def _score(self, text: str, references: list[str]) -> float:
+        if self.tokenize in ("13a", "intl"):
+            text, *references = (self._unspaced.sub(r" \g<0> ", each) for each in (text, *references))
         return self._metric.sentence_score(text, references).score / 100
 
 

@@ -5,6 +5,8 @@ from math import exp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rouge_score.rouge_scorer import RougeScorer
+from rouge_score.tokenizers import DefaultTokenizer
 
 from lit_rl.errors import LitRLError
 from lit_rl.rewards import (
@@ -136,6 +138,34 @@ def test_overlap_with_the_best_reference(build, completion, expected):
     found = scores(build(), episodes)
     assert found == pytest.approx([expected, 1, 0, 0])
     assert max(found) <= 1
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "expected"),
+    [
+        ("добрый день", "Добрый день!", 1),
+        ("добрый вечер", "добрый день", 1 / 2),
+        ("नमस्ते दुनिया", "नमस्ते दोस्त", 1 / 2),
+        ("今天很好", "今天不好", 3 / 4),
+        ("GPT很好", "gpt 不好", 2 / 3),
+        ("cafe\u0301", "café", 1),
+        ("schön", "schon", 0),
+        ("مرحبا", "hello", 0),
+    ],
+)
+def test_rouge_reads_any_script(text, reference, expected):
+    assert ROUGE()([text], [reference]) == pytest.approx([expected])
+
+
+@given(st.lists(st.text("aBs ing1_'-.\n", min_size=1).filter(str.strip), min_size=2, max_size=2), st.booleans())
+def test_rouge_on_english_is_the_librarys(texts, stem):
+    expected = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(stem)).score(*texts)["rougeL"].fmeasure
+    assert ROUGE(stem=stem)(texts[1:], texts[:1]) == [expected]
+
+
+def test_bleu_gives_partial_credit_without_spaces():
+    pair = ["今天天气很好"], ["今天天气不好"]
+    assert 0 < BLEU()(*pair)[0] == BLEU("zh")(*pair)[0] < 1
 
 
 @pytest.mark.parametrize(
