@@ -7,29 +7,34 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
+
+from lit_rl.backends.hardware import default_precision
 from lit_rl.cli.noise import quiet_libraries
-from lit_rl.cli.training import parse
+from lit_rl.cli.training import CLI, parse
 from lit_rl.errors import LitRLError, warn
+from lit_rl.models.memory import USUAL_CACHE_BYTES
 from lit_rl.modules.sizing import most_tokens
-from lit_rl.modules.strategies import autocast_dtype, compute_dtype
 from lit_rl.samplers import VLLMServer
 from lit_rl.samplers.engines.arguments import engine_arguments
 
 LOOPBACK = "127.0.0.1", "localhost", "::1"
+HALVES = {"bf16": torch.bfloat16, "16": torch.float16}  # by how the name of a Trainer's precision starts
+CARD_SHARE = 0.8  # what vLLM has of a card for weights and cache, roughly
+
+
+class _WithoutTrainer(CLI):
+    """A config's devices and strategy are those of the training job, which a server's machine need not have."""
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        return None
 
 
 def serve(settings: list[str], host: str, port: int | None, flags: list[str]) -> None:
     """This process becomes the server, so that signals reach it and nothing is left behind."""
-    program = shutil.which("vllm")
-    if program is None:
-        raise LitRLError('There is no `vllm` on the PATH. Install the vllm extra: pip install ".[vllm]"')
     with quiet_libraries():
-        cli = parse("serve", "", settings)
-        module, autocast, sampler = cli.model, autocast_dtype(cli.trainer), cli.model._settings.sampler
-        model = module.source.outline(module.lora, autocast)
-        tokens = most_tokens(module._settings, cli.datamodule, module._models.positions)
-        dtype, device = compute_dtype(cli.trainer, model), cli.trainer.strategy.root_device
-        arguments = engine_arguments(module.source, model, dtype, device, tokens)
+        cli = parse("serve", "", settings, _WithoutTrainer)
+        arguments, sampler = _arguments(cli), cli.model._settings.sampler
         port = port or (isinstance(sampler, VLLMServer) and urlsplit(sampler.urls[0]).port) or 8000
         if host not in LOOPBACK:
             warn(f"Whoever can reach {host}:{port} can replace the server's weights: those endpoints take no key.")
@@ -38,7 +43,30 @@ def serve(settings: list[str], host: str, port: int | None, flags: list[str]) ->
     name = arguments.pop("model")
     ours = ["serve", name, *_as_flags(arguments | {"host": host, "port": port, "disable_uvicorn_access_log": True})]
     print(*(f"{name}={value}" for name, value in variables.items()), "vllm", shlex.join(ours), flush=True)
+    program = shutil.which("vllm")
+    if program is None:
+        raise LitRLError(
+            "There is no `vllm` on the PATH. Run the command above where there is one, or install the vllm extra in "
+            'an environment of its own, without constraints.txt: pip install ".[vllm]"'
+        )
     os.execve(program, [program, *ours, *flags], os.environ | variables)
+
+
+def _arguments(cli: CLI) -> dict[str, Any]:
+    module, trainer = cli.model, cli.config_init.trainer
+    plugins = trainer.plugins if isinstance(trainer.plugins, list) else [trainer.plugins]
+    precisions = [trainer.precision, *(getattr(plugin, "precision", None) for plugin in plugins)]
+    precision = str(next(filter(None, precisions), default_precision(trainer.accelerator)))
+    half = HALVES.get(precision.partition("-")[0])
+    model = module.source.outline(module.lora, None if precision.endswith("-true") else half)
+    dtype = half or next((weight.dtype for weight in model.parameters() if weight.itemsize == 2), torch.float32)
+
+    device, cache_bytes = torch.device("cpu"), USUAL_CACHE_BYTES
+    if trainer.accelerator != "cpu" and torch.cuda.is_available():
+        device, weights = torch.device("cuda", 0), dtype.itemsize * sum(map(torch.numel, model.parameters()))
+        cache_bytes = max(cache_bytes, CARD_SHARE * torch.cuda.get_device_properties(device).total_memory - weights)
+    tokens = most_tokens(module._settings, cli.datamodule, module._models.positions)
+    return engine_arguments(module.source, model, dtype, device, tokens, cache_bytes)
 
 
 def _as_flags(arguments: dict[str, Any]) -> Iterator[str]:

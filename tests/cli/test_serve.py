@@ -44,6 +44,14 @@ def test_the_slurm_scripts_list_of_urls_is_read_as_a_list(serve):
     assert "--port=8123" in serve("--model.sampler", "VLLMServer", "--model.sampler.url", urls).words
 
 
-def test_serving_without_vllm_names_the_extra(cli, monkeypatch):
+@pytest.mark.parametrize(("precision", "dtype"), [("16-mixed", "float16"), ("bf16-true", "bfloat16")])
+def test_a_server_needs_none_of_the_trainers_devices(serve, precision, dtype):
+    trainer = "--trainer.accelerator", "cuda", "--trainer.devices", 64, "--trainer.strategy", "ModelParallelStrategy"
+    assert f"--dtype={dtype}" in serve(*trainer, "--trainer.precision", precision).words
+
+
+def test_without_vllm_the_command_is_printed_and_the_extra_is_named(cli, monkeypatch, policy):
     monkeypatch.setenv("PATH", "")
-    assert '".[vllm]"' in cli("serve", status=1).err
+    printed = cli("serve", status=1)
+    assert f"vllm serve {policy} --dtype=float32" in printed.out
+    assert '".[vllm]"' in printed.err

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from lit_rl import LitRLError, LoRA
 from lit_rl.models.source import ModelSource
@@ -20,9 +21,9 @@ FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 
 OPTIONAL = {"enable_lora_embedding_modules", "enable_mixed_moe_lora_format"}
 
 
-def arguments(policy, lora, dtype=torch.bfloat16):
+def arguments(policy, lora, dtype=torch.bfloat16, cache_bytes=4e9):
     source = ModelSource(policy)
-    return engine_arguments(source, source.outline(lora, None), dtype, torch.device("cuda"), None)
+    return engine_arguments(source, source.outline(lora, None), dtype, torch.device("cuda"), None, cache_bytes)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,33 @@ def test_a_mixtures_adapter_has_the_layout_that_vllm_calls_3d(tmp_path):
 def test_what_vllm_cannot_run_is_refused(tmp_path, config, lora, dtype, message):
     with pytest.raises(LitRLError, match=message):
         arguments(save_policy(tmp_path, **config), lora, dtype)
+
+
+def vllm_blocks(config, cache_bytes):
+    """As vLLM 0.36 lays out Qwen3.5: equal pages for states and for keys, in groups as large as the attention layers."""
+    keys, values = (
+        config.linear_num_key_heads * config.linear_key_head_dim,
+        config.linear_num_value_heads * config.linear_value_head_dim,
+    )
+    state = 4 * values * config.linear_key_head_dim + 2 * (config.linear_conv_kernel_dim - 1) * (2 * keys + values)
+    unit = 16 * 2 * 2 * config.num_key_value_heads * config.head_dim
+    return cache_bytes // (-(-state // unit) * unit * config.layer_types.count("full_attention"))
+
+
+@pytest.mark.parametrize("cache_bytes", [5e8, 4e9, 2e10])
+@pytest.mark.parametrize(
+    ("width", "layers", "heads"), [(1024, 24, 16), (2048, 24, 16), (4096, 32, 32), (2048, 40, 32), (5120, 64, 48)]
+)
+def test_a_hybrid_runs_no_more_sequences_than_its_cache_has_blocks(tmp_path, width, layers, heads, cache_bytes):
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "linear_num_value_heads": heads}
+    (config := AutoConfig.for_model("qwen3_5_text", **sizes)).save_pretrained(tmp_path)
+    source, blocks = ModelSource(tmp_path), vllm_blocks(config, cache_bytes)
+    found = engine_arguments(source, torch.nn.Identity(), torch.bfloat16, torch.device("cuda"), None, cache_bytes)
+    assert min(blocks // 5, 512) <= found["max_num_seqs"] <= blocks  # a sequence takes at least four
+
+
+def test_a_model_without_states_keeps_vllms_own_limit(tmp_path):
+    assert "max_num_seqs" not in arguments(save_policy(tmp_path), None)
 
 
 def test_starting_an_engine_leaves_the_users_choice_of_tf32(tmp_path, monkeypatch):

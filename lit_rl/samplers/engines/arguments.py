@@ -5,17 +5,26 @@ from typing import Any
 import torch
 
 from lit_rl.errors import require
+from lit_rl.models.layers import caching_layers, has_states
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.quantization import method, packed_shapes, quantization_of
 from lit_rl.models.source import ModelSource
 
 LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # the bounds that vLLM offers
 WHAT_FITS = -1
+MOST_HYBRID_SEQUENCES = 512
+# A recurrent layer's state has about twice the model's width × 128 numbers in fp32, and vLLM pads it. This is double.
+STATE_BYTES_A_FEATURE = 2048
 ADAPTER_LAYOUT = {"is_3d_lora_weight": True}  # peft stacks a mixture's experts. vLLM ignores this for other models
 
 
 def engine_arguments(
-    source: ModelSource, model: Any, dtype: torch.dtype, device: torch.device, max_tokens: int | None
+    source: ModelSource,
+    model: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    max_tokens: int | None,
+    cache_bytes: float,
 ) -> dict[str, Any]:
     """vLLM's, by their names in Python. `model` is the policy, which may be on the meta device."""
     name, revision = source.base
@@ -45,7 +54,19 @@ def engine_arguments(
         "generation_config": "vllm",  # and not the model's own settings for sampling
         "language_model_only": True,
     }
+    if has_states(source.config):
+        arguments["max_num_seqs"] = _hybrid_sequences(source.config, cache_bytes)
     return arguments | (_adapter_arguments(model, dtype, device) if is_adapted(model) else {})
+
+
+def _hybrid_sequences(config: Any, cache_bytes: float) -> int:
+    """vLLM refuses a hybrid whose cache has fewer blocks than `max_num_seqs`, which is 1,024 by default on an H100.
+
+    A block holds a state for about as many layers as have attention, and a sequence takes several blocks.
+    """
+    text = config.get_text_config()
+    block = (len(caching_layers(config)) or text.num_hidden_layers) * text.hidden_size * STATE_BYTES_A_FEATURE
+    return max(1, min(int(cache_bytes // block), MOST_HYBRID_SEQUENCES))
 
 
 def _adapter_arguments(model: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
