@@ -1,6 +1,7 @@
 """Real OpenEnv servers on one port, each of which allows 8 sessions. It prints the port."""
 
 import socket
+from itertools import count
 
 import uvicorn
 from fastapi import FastAPI
@@ -55,6 +56,13 @@ class Words(Counted):
         return Heard(text=action.message.upper(), reward=len(action.message), done=self.steps == 2)
 
 
+class Unseeded(Words):
+    games = count()
+
+    def reset(self):
+        return Heard(text=f"Game {next(self.games)}.")
+
+
 class Board(Counted):
     def reset(self):
         return Place(x=0, y=0)
@@ -90,6 +98,7 @@ if __name__ == "__main__":
     app = FastAPI()
     for name, parts in {
         "words": (Words, Say, Heard),
+        "unseeded": (Unseeded, Say, Heard),
         "board": (Board, Move, Place),
         "workshop": (Workshop, Use, Heard),
         "calculator": (Calculator, CallToolAction, CallToolObservation),

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,12 +19,14 @@ import torch
 import yaml
 
 from lit_rl import GRPO, EpisodeLimits, LitRLError, RLDataModule, Sampling, StopReason
+from lit_rl.advantages import ReinforcePlusPlus
 from lit_rl.background import resolve
 from lit_rl.chat import ChatFormat
 from lit_rl.chat.parsing import read_text
 from lit_rl.checkpoints.hparams import describe, revive
 from lit_rl.envs import OpenEnv, ReasoningGym, StepResult, TextArena
 from lit_rl.envs.adapters import opening
+from lit_rl.envs.adapters.reasoning_gym import EVALUATING
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.types import Step
 from tests.envs.calling import reset, step, wait_for
@@ -76,10 +79,11 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def train(environment, prompts=4, group_size=4, rewards=None, **limits):
+def train(environment, prompts=4, group_size=4, rewards=None, advantage=None, **limits):
     tokenizer = make_tokenizer()
     model = make_model("llama", tokenizer, max_position_embeddings=4096)
     settings = {"group_size": group_size, "sampling": Sampling(4), "limits": EpisodeLimits(**limits), "seed": 0}
+    settings |= {"advantage": advantage} if advantage else {}
     module = GRPO(model, rewards=rewards, tokenizer=tokenizer, environment=environment, **settings)
     return fit(module, data=RLDataModule(train="seeds", batch_size=prompts))
 
@@ -131,6 +135,11 @@ class TestOpenEnv:
         monkeypatch.setattr("lit_rl.envs.adapters.openenv.FULL_SECONDS", 0.5)
         with pytest.raises(LitRLError, match=r"(?s)24 of 32 episodes.*Set limits\.max_open to 8"):
             train(OpenEnv(f"{server}/words"), 8, 4)
+
+    def test_a_server_that_ignores_the_seed_is_refused_where_episodes_are_compared(self, server):
+        with pytest.raises(LitRLError, match=r"ignores the seed.*Game \d.* and .*Game \d.*Have its reset take"):
+            train(OpenEnv(f"{server}/unseeded"), 2, 2)
+        assert len(train(OpenEnv(f"{server}/unseeded"), 2, 2, advantage=ReinforcePlusPlus()).episodes) == 4
 
     def test_text_is_the_action_without_its_reasoning(self, server):
         with pool_of(OpenEnv(f"{server}/words", reset_columns=["level"])) as pool:
@@ -334,8 +343,29 @@ class TestReasoningGym:
         assert ("<answer>" in start.prompt[0]["content"], start.prompt[1]) == (True, user(entry["question"]))
         assert [(result.reward, result.done) for result in results] == [(1, True), (0, True), (0, True), (0, True)]
 
+    def test_the_tasks_that_need_consent_are_those_that_run_an_answer(self, monkeypatch):
+        import reasoning_gym
+
+        ran = set()
+        monkeypatch.setattr(sys, "note_task", ran.add, raising=False)
+        for name in reasoning_gym.factory.DATASETS.keys() - {"composite"}:
+            dataset = reasoning_gym.create_dataset(name, seed=0, size=1)
+            entry, code = dataset[0], f"__import__('sys').note_task('{name}')"
+            for answer in (code, f"[{code}]", f"[[{code}]]"):
+                with suppress(Exception):
+                    dataset.score_answer(answer, entry)
+        assert ran == EVALUATING
+
+    def test_they_are_refused_without_it_also_in_a_composite(self):
+        from reasoning_gym.composite import DatasetSpec
+
+        for tasks in (["gcd", "countdown"], {"composite": {"datasets": [DatasetSpec("countdown", 1.0, {})]}}):
+            with pytest.raises(LitRLError, match=r"answers to \['countdown'\] as Python.*set allow_eval"):
+                ReasoningGym(tasks)
+            assert ReasoningGym(tasks, allow_eval=True)().reset({}, 0)
+
     def test_an_answer_that_is_evaluated_for_ever_costs_its_episode_alone(self):
-        with pool_of(ReasoningGym("spiral_matrix", system_prompt=""), timeout=3) as pool:
+        with pool_of(ReasoningGym("spiral_matrix", system_prompt="", allow_eval=True), timeout=3) as pool:
             assert [message["role"] for message in reset(pool, [({}, 0)] * 2)[0].prompt] == ["user"]
             hung, wrong = say(pool, "<answer>9**9**9**9</answer>", "<answer>1</answer>")
         assert (hung.reason, wrong.done) == (StopReason.ENVIRONMENT_TIMEOUT, True)
