@@ -1,7 +1,7 @@
 """Advantage estimators turn a rollout's rewards into how hard to push each token."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import nan
 from typing import Literal
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_rl.errors import LitRLError, require
 from lit_rl.functional import gae, group_advantages, masked_whiten
 from lit_rl.functional.groups import group_statistics
-from lit_rl.functional.masks import zero_padding
+from lit_rl.functional.masks import masked_mean, zero_padding
 from lit_rl.functional.returns import token_returns, turn_returns
 from lit_rl.types import Rollout
 
@@ -73,7 +73,8 @@ class GroupNormalized(Advantage):
         advantages = group_statistics(returns, rollout.group_ids).centered
         if self.scale != "none":
             peers = rollout.group_ids if self.scale == "group" else torch.zeros_like(rollout.group_ids)
-            advantages = advantages / (group_statistics(returns, peers).std.amax(dim=1, keepdim=True) + self.epsilon)
+            std = group_statistics(returns, peers).std.amax(dim=1) + self.epsilon
+            advantages = advantages / std.masked_fill(_only_penalties_differ(rollout, peers, self.credit), 1)[:, None]
         return _spread(advantages, rollout, self.credit)
 
 
@@ -113,8 +114,12 @@ class ReinforcePlusPlus(Advantage):
 
     def __call__(self, rollout: Rollout) -> Tensor:
         if self.baseline:
-            return masked_whiten(GroupNormalized(scale="none", credit="episode")(rollout), rollout.mask)
-        return masked_whiten(token_returns(rollout.rewards, rollout.mask), rollout.mask)
+            returns, peers = GroupNormalized(scale="none", credit="episode")(rollout), rollout.group_ids
+        else:
+            returns, peers = token_returns(rollout.rewards, rollout.mask), torch.zeros_like(rollout.group_ids)
+        if _only_penalties_differ(rollout, peers, self.credit).all():
+            return zero_padding(returns - masked_mean(returns, rollout.mask), rollout.mask)
+        return masked_whiten(returns, rollout.mask)
 
 
 @dataclass
@@ -189,6 +194,16 @@ class GAE(Advantage):
 def equal_groups(rollout: Rollout, credit: Credit) -> Tensor:
     """`[episodes]`, whether the episode's group has nothing to teach, as no return differs from the group's mean."""
     return (group_statistics(_returns(rollout, credit), rollout.group_ids).std == 0).all(dim=1)
+
+
+def _only_penalties_differ(rollout: Rollout, peers: Tensor, credit: Credit) -> Tensor:
+    """`[episodes]`, whether the episode's peers have equal rewards but for a KL penalty.
+
+    Dividing by their std would scale that penalty up to ±1, however small it is, and even its rounding error.
+    """
+    if rollout.unpenalised_rewards is None:
+        return torch.zeros_like(rollout.scored)
+    return equal_groups(replace(rollout, rewards=rollout.unpenalised_rewards, group_ids=peers), credit)
 
 
 def _turns(rollout: Rollout, credit: Credit) -> Tensor:
