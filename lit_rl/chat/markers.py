@@ -40,8 +40,7 @@ class Markers:
         texts = (self.probes.attempt(chat, prompt=prompt) for chat in chats for prompt in (True, False))
         written = self.probes.markers_in("".join(texts))
         named = [token for token in self.probes.tokenizer.special_tokens_map.values() if isinstance(token, str)]
-        reasoning = {*TAGS, *TAGS.values(), *(self.probes.reasoning_tags or ())}
-        return {*written, *named, *(self._around_results & self._special)} - reasoning
+        return {*written, *named, *(self._around_results & self._special)} - {*TAGS, *TAGS.values()}
 
     @cached_property
     def _around_results(self) -> set[str]:

@@ -12,20 +12,20 @@ _SHORT_WORDS = "is|in|of|to|so|as|at|by|if|on|it|we|be|my|no|or|[A-Z][a-z]"  # o
 _FUNCTIONS = "sqrt|sinh?|cosh?|tanh?|cot|sec|csc|log|exp"
 _PIECE = re.compile(
     rf"""
-    (?P<maths> \$\$.+?\$\$ | \\\[.+?\\\] | \\\(.+?\\\) | \\begin.+?\\end
+    (?P<maths> \$\$.+?\$\$ | \\\[.+?\\\] | \\\(.+?\\\) | \\begin.+?\\end\{{\w+\}}
              | \$ (?!\d[^$\\]*\ [a-zA-Z]{{3}}) (?:\\[^\n]|[^$\\\n])+ \$ (?!\d) )    # and not two prices
     | (?P<and> \b(?:and|or)\b | [和或、，] )
     | \\[a-zA-Z]+ (?:\{{[^{{}}]*\}})? | \\. | \b(?:{_FUNCTIONS})\b
     | (?P<words> (?: (?<!\+\ ) (?<!\+) \b(?:[a-zA-Z]{{3,}}|{_SHORT_WORDS})\b (?!\ ?[+^])  # "abc + 1" has none
                    | [^\W\d_a-zA-ZΑ-ω]+ )
                  (?: \ (?!or\b) (?:[a-z]{{2}}|a) (?=\ [\w$]) )*
-               | (?<=[^\d\s]): | :(?!\ ?\d) | \.(?!\d) | [\n。?] )
+               | (?<=\ ) a (?=\ [a-z]{{3}}) | (?<=[^\d\s]): | :(?!\ ?\d) | \.(?!\d) | [\n。?] )
     | .
     """,
     re.VERBOSE | re.DOTALL,
 )
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[][()])|\\\$|[€£¥₹]|\*\*(?!\d)|(?<![\w)])\*\*")
-_UNIT = r"(?:\\(?:text|mathrm|mbox)\{(?![ie]\})[^{}]+\}|(?<=[ /])(?:[ckm]?m|[km]?g|ft|m[lL]|s|hr?)\b)(?:\^\{?\d\}?)?"
+_UNIT = r"(?:\\(?:text|mathrm|mbox)\{(?![ie]\})[^{}]+\}|[ckm]m|kg|(?<=[ /])(?:[mgsh]|mg|ft|m[lL]|hr))(?:\^\{?\d\}?)?"
 _FINAL_UNIT = re.compile(rf"(?<=[\d}}i])(?:(?:[ /~]|\\[ ,;]){{0,3}}{_UNIT}){{1,3}}$")
 
 
@@ -53,5 +53,8 @@ def _as_latex(stretch: str) -> str:
     if not re.search(r"[(\[]", latex):  # (1,234) is a point
         latex = GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), latex)
     latex = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", latex)  # 3 1/2
-    latex = re.sub(r",(?:\s*,)+", ",", latex).lstrip(" \n,;=)").rstrip(" \n,;(")
+    latex = re.sub(r",(?:\s*,)+", ",", latex).lstrip(" \n,;)").rstrip(" \n,;(/")
+    working, _, result = latex.rpartition("=")
+    if not re.search(r"[^\W\d]|[<>]", re.sub(r"\\(?:times|cdot|div|frac)", "", working)):
+        latex = result  # without an unknown, it is no equation to compare
     return _FINAL_UNIT.sub("", latex)

@@ -30,7 +30,7 @@ _NUMBER = re.compile(
                       | (?:\\pi|π) / \d+
                       | \\frac (?=\{{[^{{}}]*\\(?:sqrt|pi)|\{{[^{{}}]*\}}\{{[^{{}}]*\\(?:sqrt|pi))
                         (?:\{{ (?:[^{{}}]|\{{[^{{}}]*\}})* \}}){{2}}
-                      | \d+ (?::(?!00\b)\d+)+                            # a time or a ratio
+                      | \d+ (?::(?!00)\d\d?(?!\d))+                      # a time or a ratio
                       | \d+ (?:/\d+){{2,}} )                             # a date
         | (?:(?P<whole>\d+)\ ?)? \\frac \{{(?P<above>-?{_PLAIN})\}} \{{(?P<below>-?{_PLAIN})\}}
         | (?:(?P<units>\d+)\ (?=\d+/\d))? (?P<over>{_PLAIN}) \ ?/\ ? (?P<under>{_PLAIN})

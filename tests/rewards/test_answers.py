@@ -39,6 +39,9 @@ UNMARKED = [
     "Final answer: She has 12 apples.",
     "She had $5 and then $7, so now she has $12.",
     "So x = 12.",
+    "Week 3:120 - 108 = $12.00 a month",
+    "3 boxes * 400% = 12cm",
+    "It is $1/month * 12 = $12/year",
     "总共有12个苹果。",
 ]
 
@@ -179,6 +182,7 @@ def test_a_policy_that_loops_is_read_to_its_end(piece):
         (r"\boxed{abc + 1}", "1", 0),
         (r"\boxed{\frac{abc}{2}}", "2", 0),
         (r"\boxed{y = 2x + 3}", "y = 3 + 2x", 1),
+        (r"\boxed{\theta = 3}", r"\alpha = 3", 0),
         (r"\boxed{6 - 5i}", "6-5i", 1),
         (r"\boxed{\text{Evelyn}}", "Evelyn", 1),
         (r"\boxed{\text{no solution}}", "no solution", 1),

@@ -69,7 +69,7 @@ def test_what_vllm_cannot_run_is_refused(tmp_path, config, lora, dtype, message)
 
 
 def vllm_blocks(config, cache_bytes):
-    """As vLLM 0.36 lays out Qwen3.5: equal pages for states and for keys, in groups as large as the attention layers."""
+    """As vLLM 0.36 lays out Qwen3.5: equal pages for states and keys, in groups as large as the attention layers."""
     keys, values = (
         config.linear_num_key_heads * config.linear_key_head_dim,
         config.linear_num_value_heads * config.linear_value_head_dim,
