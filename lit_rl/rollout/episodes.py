@@ -50,7 +50,7 @@ class EpisodeLoop:
         allow_open_files()
         plays: list[Play] = []
         kind = AgentPlay if self.pool is not None and self.pool.holds_agents else Play
-        limits = replace(self.limits, max_turns=self.limits.turns_for(self.pool and self.pool.factory))
+        limits = replace(self.limits, max_turns=self.limits.turns_for(self.pool.factory if self.pool else None))
         for group in groups:
             sample = batch.samples[group]
             start = Episode(sample, group, sample.prompt, batch.prompt_tokens(group))

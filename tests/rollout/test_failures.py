@@ -126,6 +126,14 @@ def test_at_no_turn_does_crashing_beat_going_on_from_the_same_start(start, endin
     assert (advantages[0] <= advantages[1:]).all()
 
 
+def test_a_crash_is_not_paid_for_ending_an_episode_that_had_gone_badly():
+    episodes = [episode_of([-5.0, None], forfeited=True), episode_of([0.0, 1.0], score=0.0)]
+    advantages = GroupNormalized(credit="turn")(
+        Rollout.from_episodes(floored_by_group(episodes, {None: RewardSet(None)}))
+    )
+    assert advantages[0].max() < 0
+
+
 def test_under_gdpo_a_crash_is_the_worst_in_each_reward_whatever_its_weights_sign():
     weights = {"gain": 1.0, "cost": -1.0}
     rewards = RewardSet({name: Reward(len, weight) for name, weight in weights.items()})
@@ -180,6 +188,14 @@ def test_a_real_clients_lost_connection_is_not_the_policys_doing(call):
         deaf.bind(("127.0.0.1", 0))  # and never listens
         (episode,) = collect(collector(Calling, size=1), 1).episodes
     assert ("onnect" in episode.error, episode.forfeited, len(episode.steps)) == (True, False, 1)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "arguments"),
+    [("websockets", "ConnectionClosedError", (None, None)), ("httpx2", "RemoteProtocolError", ("hung up",))],
+)
+def test_nor_is_a_connection_that_drops_midway(module, name, arguments):
+    assert is_infrastructure(getattr(pytest.importorskip(module), name)(*arguments))
 
 
 def test_an_error_is_judged_by_what_led_to_it_unless_it_disowns_that():

@@ -65,6 +65,18 @@ def unequal_lengths():
     return module, make_data(["a", "bad cafe " * 20], batch_size=2), controller()
 
 
+class Crashing(Echo):
+    def step(self, text):
+        if text[:1] in ("g", "h"):
+            raise ValueError("a crash")
+        return super().step(text)
+
+
+def forfeits():
+    """A validation's floor may come from another rank's episode, in a later batch."""
+    return make_module(environment=Crashing, val_samples=4), make_data(validate=True, val_batch_size=2)
+
+
 def multi_turn_lora():
     module = make_module(environment=Echo, rewards=None, lora=LoRA(rank=3), top_entropy_fraction=0.5, group_size=2)
     return module, make_data(), RefreshReference(2)
@@ -167,6 +179,6 @@ def preset(name):
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
 SLOW = [multi_turn_ppo, agent, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed]
-SLOW += [routed, shared_keys, sinks, hybrid, distilled, supervised]
+SLOW += [routed, shared_keys, sinks, hybrid, distilled, supervised, forfeits]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded, own_parts, sources]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}

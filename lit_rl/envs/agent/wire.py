@@ -168,8 +168,8 @@ def _format(given: Any) -> str | None:
         case {"type": "json_object"}:
             return "Write your final answer as a JSON object, with no other text."
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as about}:
-            schema = json.dumps(_texts(about, "description") | schema, ensure_ascii=False)
-            return f"Write your final answer as JSON that follows this schema, with no other text:\n{schema}"
+            text = json.dumps(_texts(about, "description") | schema, ensure_ascii=False)
+            return f"Write your final answer as JSON that follows this schema, with no other text:\n{text}"
     cure = "response_format must have the type text, json_object, or json_schema with a schema."
     raise ApiError(cure, param="response_format")
 
