@@ -290,6 +290,9 @@ class TestTextArena:
         read = match.reset({}, 0)[0]["content"] + match.step("[check]").observation
         assert ("My card is weak" in read, f"Player {1 - match.player}, submitted move" in read) == (heard, True)
 
+    def test_a_game_is_not_cut_short_by_default(self):
+        assert EpisodeLimits().turns_for(TextArena("Sudoku-v0")) >= 81
+
     def test_an_opponent_takes_the_other_side(self):
         def lowest_free_cell(seen):
             return re.findall(r"Available Moves: '(\[\d\])'", seen)[-1]

@@ -30,6 +30,7 @@ class TextArena:
     """
 
     own_process = True
+    usual_turns = 100  # a game has its own limit, and few can be won in the 8 turns that other environments get
 
     def __init__(self, games: Choices, opponent: Callable[[str], str] | None = None) -> None:
         self.games, self.opponent = games, opponent
