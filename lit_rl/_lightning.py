@@ -29,11 +29,13 @@ def has_static_graph(trainer: Trainer) -> bool:
 
 
 def note_checkpoints(trainer: Trainer) -> None:
-    """Let `coming_checkpoint` answer. Lightning itself tells only after `configure_model`."""
+    """Let a `LastFinder` choose a fit's checkpoint, and `coming_checkpoint` answer before `configure_model`."""
     vars(trainer)["_run"] = partial(_run_noting_checkpoint, trainer)
 
 
 def _run_noting_checkpoint(trainer: Any, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
+    for finder in trainer.checkpoint_callbacks if trainer.state.fn == "fit" else ():
+        ckpt_path = (isinstance(finder, LastFinder) and finder.find_requeued(trainer)) or ckpt_path
     trainer.lit_rl_checkpoint = ckpt_path, weights_only
     return type(trainer)._run(trainer, model, ckpt_path=ckpt_path, weights_only=weights_only)
 
@@ -95,6 +97,21 @@ def spare_unchanged_weights(callback: WeightAveraging) -> None:
         callback._kwargs["avg_fn"] = average if isinstance(average, _Sparing) else _Sparing(average)
 
 
+def note_swaps(callback: WeightAveraging) -> None:
+    """Let `swap_back` tell whether the module holds the average, as it does during a validation."""
+    vars(callback).update(_swap_models=partial(_swap_and_note, callback), lit_rl_swapped=False)
+
+
+def _swap_and_note(callback: Any, module: LightningModule) -> None:
+    type(callback)._swap_models(callback, module)
+    callback.lit_rl_swapped = not callback.lit_rl_swapped
+
+
+def swap_back(callback: WeightAveraging, module: LightningModule) -> None:
+    if vars(callback).get("lit_rl_swapped"):
+        callback._swap_models(module)
+
+
 def averaged_modules(trainer: Any) -> list[Any]:
     """The copies that WeightAveraging swaps in for each validation, even after its fit."""
     averages = (each._average_model for each in trainer.callbacks if isinstance(each, WeightAveraging))
@@ -114,6 +131,10 @@ class LastFinder(ModelCheckpoint):
 
     def find_last(self, trainer: Trainer) -> Path | None:
         raise NotImplementedError
+
+    def find_requeued(self, trainer: Trainer) -> Path | None:
+        """A checkpoint that a fit resumes from, whatever its `ckpt_path`."""
+        return None
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         return {str(last)} if (last := self.find_last(trainer)) else set()

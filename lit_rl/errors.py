@@ -1,10 +1,12 @@
-"""The package's errors, warnings and notes. They may quote data, so none holds what a terminal would obey."""
+"""The package's errors, warnings and notes. They may quote data, so none holds a key or a terminal's controls."""
 
 import logging
 import re
 import warnings
 from importlib import import_module
 from types import ModuleType
+
+from lit_rl.credentials import redact
 
 __all__ = ["LitRLError", "LitRLWarning"]
 
@@ -15,8 +17,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def printable(text: str) -> str:
-    r"""Spell out the characters that a terminal would obey: ESC becomes `\x1b`. Tabs and newlines stay."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+    r"""Hide keys, and spell out what a terminal would obey: ESC becomes `\x1b`. Tabs and newlines stay."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], redact(text, by_looks=True))
 
 
 class LitRLError(ValueError):
@@ -51,7 +53,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 def summarise(error: BaseException) -> str:
     """The start of another library's error, in one line."""
-    opening = str(error).strip().partition("\n\n")[0]
+    opening = redact(str(error), by_looks=True).strip().partition("\n\n")[0]  # before a cut can halve a key
     return f"{type(error).__name__}: {' '.join(opening.split())[:300]}"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lit_rl.credentials import redact
 from lit_rl.errors import require
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 VERSION = 1
 EPISODES = "episodes.jsonl"
 HEALTH = "health.jsonl"
+FROM_USERS_CODE = "error", "extras", "observation", "final_observation"
 
 
 def run_folder(trainer: Trainer) -> Path | None:
@@ -31,7 +33,19 @@ def run_folder(trainer: Trainer) -> Path | None:
 def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps({"version": VERSION, **record}) + "\n" for record in records)
+        file.writelines(json.dumps({"version": VERSION, **without_keys(record)}) + "\n" for record in records)
+
+
+def without_keys(record: dict[str, Any]) -> dict[str, Any]:
+    """A copy that quotes no known key. What users' code raised or reported has nothing that looks like one either."""
+    clean = redact(record)
+    for part in (clean, *clean.get("turns", ())):
+        part.update(redact({name: part[name] for name in FROM_USERS_CODE if name in part}, by_looks=True))
+        tokens = part.get("tokens", {})
+        if (text := "".join(tokens.get("text", ()))) != redact(text):  # the policy has repeated a key, in pieces
+            rest = len(tokens["text"]) - 1
+            tokens.update(id=[None] * (rest + 1), text=[redact(text), *[""] * rest])
+    return clean
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:

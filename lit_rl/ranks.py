@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -18,6 +19,7 @@ T = TypeVar("T")
 # after 30 minutes, so that wait is on the host. A rank that dies still ends it at once, by closing its connections.
 PATIENCE = timedelta(days=7)
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_alone = ContextVar("alone", default=False)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Ranks:
 
     @classmethod
     def of_process(cls) -> Self:
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() and not _alone.get() else cls()
 
     def gather(self, item: T) -> list[T]:
         """Every rank's item, however long the last one takes to arrive."""
@@ -55,3 +57,13 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Make `Ranks.of_process` give this process as the only one, for when the others can't be reached."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)

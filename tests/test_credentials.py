@@ -1,6 +1,9 @@
 import pytest
 
-from lit_rl.credentials import HIDDEN, hide, is_credential, refer_to_environment
+from lit_rl import LitRLError
+from lit_rl.credentials import HIDDEN, hide, is_credential, notice, redact
+from lit_rl.errors import summarise
+from lit_rl.journal import without_keys
 
 KEY = "made0up1for2this3test"
 
@@ -42,6 +45,7 @@ def test_credentials_are_known_by_name_or_by_looks(name, value):
         ("think_token", "<think>"),
         ("stop_tokens.0", "END"),
         ("answer_key", "solution"),
+        ("prompt_key", "question"),
         ("animal", "monkey"),
         ("monkey", "yes"),
         ("data.train", "task-with-a-rather-long-name.jsonl"),
@@ -59,9 +63,45 @@ def test_a_key_from_the_environment_is_known_under_any_name(monkeypatch):
     assert hide(settings) == {"judges": [{"url": HIDDEN, "retries": 3}]}
 
 
-def test_only_what_came_from_a_variable_refers_to_it(monkeypatch):
-    for name, value in {"JUDGE_API_KEY": KEY, "PW": "a.c", "SEED": "1", "USER": "me"}.items():
-        monkeypatch.setenv(name, value)
-    named = ["PW", "SEED", "NOT_SET"]
-    assert refer_to_environment(f"Bearer {KEY}", named) == "Bearer ${oc.env:JUDGE_API_KEY}"
-    assert refer_to_environment("https://me:a.c@abc/v1", named) == "https://me:${oc.env:PW}@abc/v1"
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("api_key", KEY),
+        ("headers.Authorization", f"Bearer {KEY}"),
+        ("url", f"https://me:{KEY}@example.invalid"),
+        ("url", f"https://example.invalid/v1?key={KEY}&model=a"),
+    ],
+)
+def test_a_key_that_was_noticed_is_hidden_in_any_text(name, value):
+    error = f"{'.' * 290} {KEY} was refused"
+    assert redact(error) == error
+    assert notice(name, value)
+    assert redact({"a": [error, 1]}) == {"a": [error.replace(KEY, HIDDEN), 1]}
+    assert KEY[:5] not in summarise(OSError(error)) + str(LitRLError(error))
+
+
+def test_a_word_under_a_doubtful_name_stays_in_other_text():
+    assert hide({"key": "solution", "prompt": "Give the solution."}) == {"key": HIDDEN, "prompt": "Give the solution."}
+
+
+def test_a_key_is_hidden_as_a_url_would_spell_it():
+    notice("password", "open sesame/1")
+    assert redact("GET /login/open%20sesame%2F1") == f"GET /login/{HIDDEN}"
+
+
+def test_an_episode_keeps_what_only_looks_like_a_key_unless_users_code_said_it():
+    example = "postgres://me:pw@db/app"
+    turn = {"action": example, "observation": example}
+    hidden = f"postgres://me:{HIDDEN}@db/app"
+    assert without_keys({"prompt": example, "error": example, "turns": [turn]}) == {
+        "prompt": example,
+        "error": hidden,
+        "turns": [{"action": example, "observation": hidden}],
+    }
+
+
+def test_a_key_that_the_policy_repeats_is_not_left_in_its_tokens():
+    notice("api_key", KEY)
+    tokens = {"id": [4, 5, 6], "text": ["Use ", KEY[:7], KEY[7:]], "entropy": [1, 2, 3]}
+    (turn,) = without_keys({"turns": [{"action": f"Use {KEY}", "tokens": tokens}]})["turns"]
+    assert turn["tokens"] == {"id": [None] * 3, "text": [f"Use {HIDDEN}", "", ""], "entropy": [1, 2, 3]}

@@ -154,6 +154,26 @@ def test_weight_averaging_takes_its_function_late():
     assert torch.equal(callback._average_model.avg_fn(same, same, 1), same), "`avg_fn` no longer comes from `_kwargs`"
 
 
+def test_weight_averagings_swaps_can_be_noted_and_undone():
+    def look(trainer, module):
+        averaged = module.weight.item()
+        _lightning.swap_back(averaging, module)
+        _lightning.swap_back(averaging, module)
+        seen.append((averaged, module.weight.item()))
+
+    seen, averaging = [], EMAWeightAveraging(decay=0.5, update_starting_at_step=0)
+    _lightning.note_swaps(averaging)
+    run(averaging, LambdaCallback(on_validation_epoch_start=look), max_steps=2)
+    assert seen == [pytest.approx((0.85, 0.8))], "validation no longer goes through `_swap_models`"
+
+
+def test_a_finder_can_choose_a_fits_checkpoint():
+    run()[0].save_checkpoint("elsewhere.ckpt")
+    finder = type("Finder", (_lightning.LastFinder,), {"find_requeued": lambda *_: "elsewhere.ckpt"})(save_top_k=0)
+    trainer, _ = run(finder, prepare=_lightning.note_checkpoints, enable_checkpointing=True)
+    assert trainer.ckpt_path == "elsewhere.ckpt", "a fit no longer takes its checkpoint through `_run`"
+
+
 def test_ckpt_path_last_asks_a_finder():
     run()[0].save_checkpoint("elsewhere.ckpt")
     finder = type("Finder", (_lightning.LastFinder,), {"find_last": lambda *_: Path("elsewhere.ckpt")})(save_top_k=0)

@@ -1,6 +1,5 @@
 """When to save a run, and which of its checkpoints to keep."""
 
-import os
 from functools import partial
 from math import isnan
 from pathlib import Path
@@ -9,16 +8,19 @@ from typing import Any, Literal
 import torch
 from lightning import LightningModule, Trainer
 
-from lit_rl._lightning import LastFinder
+from lit_rl import _lightning
+from lit_rl.callbacks.rescue import Rescue
 from lit_rl.chat import PromptTooLong
-from lit_rl.checkpoints import files, folders
+from lit_rl.checkpoints import files, folders, resuming
+from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.checkpoints.position import Position
-from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, warn
+from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, summarise, warn
 from lit_rl.paths import is_remote, local_path
+from lit_rl.ranks import Ranks
 
 
-class Checkpoints(LastFinder):
+class Checkpoints(_lightning.LastFinder):
     """Saves between rollouts: at regular steps, at a best validation, at the end, and when a run is cut short.
 
     It is a ModelCheckpoint only so that the Trainer's `ckpt_path="last"` and `"best"` ask it.
@@ -48,7 +50,11 @@ class Checkpoints(LastFinder):
         self._given_folder = self.dirpath
         self._folder: Path | None = None  # chosen at the first save, unless the run goes on in its old one
         self._lock = FolderLock()  # the first rank's
+        self._holds_folder = False
         self._saved: Position | None = None
+        self._attempted: Position | None = None
+        self._updating: tuple[int, int] | None = None  # the finished epochs and batches at the latest update
+        self._rescue: Rescue | None = None  # while the module holds a run that is worth saving
         self._best: dict[str, Any] = {}
 
     @property
@@ -73,24 +79,27 @@ class Checkpoints(LastFinder):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._lock.release()
+        self._holds_folder, self._attempted, self._updating, self._rescue = False, None, None, None
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Go on in the checkpoint's folder, unless that would overwrite later ones."""
+        """Go on in the checkpoint's folder, unless that would overwrite later ones or another experiment's."""
         path, position = Path(trainer.ckpt_path or "").expanduser(), Position(**checkpoint["lit_rl"]["position"])
         steps = folders.saved_steps(path.parent)
         ours = path.parent.resolve() in folders.versions(self._first_folder(trainer))
-        goes_on = trainer.strategy.broadcast(
-            ours and (path.name == folders.LAST or position.step >= max(steps, default=0))
-        )
+        if changes := _experiment(trainer).changes_since(Experiment.stored_in(checkpoint)):
+            inform(f"{path} is from a run with {'; '.join(changes.values())}. This one saves to a folder of its own.")
+        newest = path.name == folders.LAST or position.step >= max(steps, default=0)
+        goes_on = trainer.strategy.broadcast(ours and newest and not changes)
         self._folder = self._hold(trainer, path.parent.resolve()) if goes_on else None
         self._saved = position if goes_on and position.step in steps else None
         self._best = {}
         self._publish_paths()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        if restarted and trainer.global_step == 0 and self.find_last(trainer):
-            warn("SLURM restarted this job, but it begins at step 0. To resume, pass ckpt_path='last' to fit.")
+        self._rescue = Rescue(trainer)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        self._updating = _lightning.finished(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -115,34 +124,47 @@ class Checkpoints(LastFinder):
         self._save(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        # Only these are raised by every rank together, and before the step has changed anything.
+        """Save, unless a step's updates have begun and not ended."""
         collecting = trainer.validating or getattr(pl_module, "collecting", False)
-        together = RolloutAbandoned | (LitRLError if collecting else PromptTooLong)
-        if trainer.state.fn == "fit" and isinstance(exception, together):
-            try:
-                self._save(trainer)
-            except LitRLError as error:  # which must not hide why the run ends
-                warn(str(error))
-            else:
-                if self._saved:
-                    inform(f"Step {self._saved.step} is saved. To go on, resume with ckpt_path 'last'.")
-        self._lock.release()
+        on_every_rank = isinstance(exception, RolloutAbandoned | (LitRLError if collecting else PromptTooLong))
+        try:
+            if self._rescue and self._updating != _lightning.finished(trainer):
+                save = partial(self._save_at_last, trainer)
+                if on_every_rank:
+                    save()
+                else:
+                    self._rescue.attempt(save)
+        except Exception as error:  # which must not hide why the run ends
+            warn(str(error) if isinstance(error, LitRLError) else f"Can't save the run as it ends: {summarise(error)}")
+        finally:
+            self.teardown(trainer, pl_module, "")
 
     def find_last(self, trainer: Trainer) -> Path | None:
-        return folders.newest([self._folder] if self._folder else folders.versions(self._first_folder(trainer)))
+        if self._folder:
+            return folders.newest([self._folder])
+        # In Python, a reward that is wrapped or moved has another name, which alone is too little to refuse it for.
+        may_differ = ["rewards"] if trainer.state.fn == "fit" else resuming.ANY_PART
+        return resuming.last(folders.versions(self._first_folder(trainer)), _experiment(trainer), may_differ)
+
+    def find_requeued(self, trainer: Trainer) -> Path | None:
+        if trainer.global_step:  # this Trainer goes on with its own fit
+            return None
+        return resuming.requeued(folders.versions(self._first_folder(trainer)), _experiment(trainer))
 
     def _first_folder(self, trainer: Trainer) -> Path:
         return Path(self._given_folder or Path(trainer.default_root_dir, "checkpoints")).resolve()
 
     def _hold(self, trainer: Trainer, folder: Path | None) -> Path:
         """Lock that folder, or else a new one, until the run ends. A collective."""
-        held = None
-        if trainer.is_global_zero and folder is None:
+        held, first = None, Ranks.of_process().rank == 0
+        if first and folder is None:
             held = folders.claim(self._first_folder(trainer), self._lock)
-        elif trainer.is_global_zero and folder and self._lock.take(folder):
+        elif first and folder and self._lock.take(folder):
             held = folder
         if (held := trainer.strategy.broadcast(held)) is None:
             raise LitRLError(in_use(folder))
+        files.together(partial(resuming.note_slurm_job, held) if first else None, held)
+        self._holds_folder = True
         return held
 
     def _regular(self, trainer: Trainer) -> bool:
@@ -172,17 +194,25 @@ class Checkpoints(LastFinder):
         position = Position.of(trainer)
         if position.step == 0 or position == self._saved or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        folder = self._folder = self._hold(trainer, self._folder)
+        self._attempted, first = position, Ranks.of_process().rank == 0
+        folder = self._folder = (self._holds_folder and self._folder) or self._hold(trainer, self._folder)
         self.dirpath = str(folder)
         path = folders.step_path(folder, position.step)
-        files.together(partial(folders.remove_unfinished, folder) if trainer.is_global_zero else None, path)
+        files.together(partial(folders.remove_unfinished, folder) if first else None, path)
         trainer.save_checkpoint(path, weights_only=False)
         self._saved = position
         self._publish_paths()
-        files.together(partial(self._tidy, folder, position.step) if trainer.is_global_zero else None, path)
+        files.together(partial(self._tidy, folder, position.step) if first else None, path)
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(self)
+
+    def _save_at_last(self, trainer: Trainer) -> None:
+        position = Position.of(trainer)
+        if position != self._attempted:  # else it is saved, or that save is what failed
+            self._save(trainer)
+        if position == self._saved:
+            inform(f"Step {position.step} is saved. To go on, resume with ckpt_path 'last'.")
 
     def _tidy(self, folder: Path, step: int) -> None:
         """Move the links, and only then delete what they named."""
@@ -204,3 +234,7 @@ class Checkpoints(LastFinder):
         if folder and self._best:
             self.best_model_path = str(folders.step_path(folder, self._best["step"]))
             self.best_model_score = torch.tensor(self._best["score"], device="cpu")
+
+
+def _experiment(trainer: Trainer) -> Experiment:
+    return Experiment.of(trainer.lightning_module, getattr(trainer, "datamodule", None))

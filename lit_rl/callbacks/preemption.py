@@ -4,17 +4,23 @@ import os
 import signal
 import subprocess
 import threading
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
-from uuid import uuid4
 
-import torch.distributed as dist
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lit_rl import _lightning
+from lit_rl.callbacks.outputs import outliving_readers
+from lit_rl.callbacks.rescue import shared_store
 from lit_rl.callbacks.signals import Listener
 from lit_rl.errors import RolloutAbandoned, inform, warn
 from lit_rl.ranks import Ranks
+
+# A hangup, and the end of a job's CPU time. They end a process unless it has a use of its own for them.
+FATAL = [getattr(signal, name) for name in ("SIGHUP", "SIGXCPU") if hasattr(signal, name)]
+BROKEN_PIPE = getattr(signal, "SIGPIPE", signal.SIGTERM)
 
 
 class Preempted(SystemExit, RolloutAbandoned):
@@ -23,13 +29,14 @@ class Preempted(SystemExit, RolloutAbandoned):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.signal = signal.Signals(number)
-        self.code = 130 if number == signal.SIGINT else 143
+        self.code = 128 + number if self.signal.name in ("SIGINT", "SIGHUP", "SIGPIPE") else 143
 
 
 class Preemption(Callback):
-    """On SIGTERM or Ctrl-C to any rank, abandons the rollout, lets `Checkpoints` save, and exits with 143 or 130.
+    """On SIGTERM, Ctrl-C, a hangup or a broken pipe on any rank, abandons the rollout, and exits once it is saved.
 
-    A second Ctrl-C exits at once. SLURM's requeue signal acts like SIGTERM, and then requeues the job.
+    A second Ctrl-C exits at once. SLURM's requeue signal acts like SIGTERM, and then requeues the job. A signal that
+    is ignored, as under nohup, stays so.
 
     Args:
         requeue: Whether SLURM's signal requeues the job, after saving.
@@ -66,6 +73,8 @@ class Handlers:
     def __init__(self, trainer: Trainer, module: Any, requeue: bool) -> None:
         self._trainer, self._module, self._requeue = trainer, module, requeue
         self._listener: Listener | None = None
+        self._requeue_signals: list[int] = []
+        self._outputs = ExitStack()
         self.stopped_by: int | None = None
 
     @property
@@ -73,15 +82,15 @@ class Handlers:
         return self._listener.heard if self._listener else None
 
     def register_signal_handlers(self) -> None:
-        store = None
-        if self._trainer.world_size > 1:
-            prefix = self._trainer.strategy.broadcast(f"lit_rl/{uuid4().hex}")
-            store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        store = shared_store(self._trainer)
         if threading.current_thread() is threading.main_thread():
-            self._listener = Listener(
-                [signal.SIGTERM, signal.SIGINT, *self._slurm_signals()], store, self._kill_children
-            )
+            self._requeue_signals = self._slurm_signals()
+            fatal = [number for number in FATAL if signal.getsignal(number) == signal.SIG_DFL]
+            wanted = [signal.SIGTERM, signal.SIGINT, *fatal, *self._requeue_signals]
+            heeded = [number for number in wanted if signal.getsignal(number) != signal.SIG_IGN]
+            self._listener = Listener(heeded, store, self._kill_children)
             self._module.poll.append(self._poll)
+            self._outputs.enter_context(outliving_readers(partial(self._listener.hear, BROKEN_PIPE)))
 
     def teardown(self) -> None:
         try:
@@ -92,6 +101,7 @@ class Handlers:
                 self._module.poll.remove(self._poll)
                 self._listener.close(failed=self._trainer.interrupted and not self.stopped_by)
             self._listener = self.stopped_by = None
+            self._outputs.close()
 
     def _poll(self) -> None:
         if self.heard:
@@ -106,7 +116,8 @@ class Handlers:
 
     def _leave_together(self) -> None:
         """A launcher kills all ranks once one has exited with a status, so none may exit before rank 0 is done."""
-        if self._requeue and self._trainer.is_global_zero and self.stopped_by not in (signal.SIGTERM, signal.SIGINT):
+        asked = self.stopped_by in self._requeue_signals and self.stopped_by not in (signal.SIGTERM, signal.SIGINT)
+        if asked and self._requeue and self._trainer.is_global_zero:
             _requeue_job()
         _lightning.launched_processes(self._trainer).clear()  # or the launcher's watch would kill this process
         self._trainer.strategy.barrier()

@@ -62,6 +62,9 @@ class Listener:
         self._thread.start()
         self.open.append(self)
 
+    def hear(self, number: int) -> None:
+        self.heard = self.heard or number
+
     def close(self, failed: bool) -> None:
         """Stop listening. If this rank has `failed`, the others end too, even from inside a collective."""
         if failed and self._store is not None:
@@ -79,7 +82,7 @@ class Listener:
         self.open.remove(self)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.heard = self.heard or number
+        self.hear(number)
         if number == signal.SIGINT and self._interactive:  # a second Ctrl-C must spare the notebook's kernel
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if number == signal.SIGTERM and callable(self._previous[number]):
@@ -93,7 +96,7 @@ class Listener:
                 ready = select.select([self._reader], [], [], POLL_SECONDS)[0]
                 for number in self._reader.recv(64) if ready else b"":
                     if number in self._signals:
-                        self.heard = self.heard or number
+                        self.hear(number)
                     interrupts += number == signal.SIGINT
                 if interrupts > 1 and not self._interactive:
                     self._exit(130, "Interrupted again: exiting without saving.")
@@ -111,11 +114,12 @@ class Listener:
             self._prods, self._next_prod = self._prods + 1, time.monotonic() + SECONDS_BETWEEN_PRODS
             signal.pthread_kill(self._main_thread, PROD)
             if self._prods == PRODS_BEFORE_A_WARNING:
-                os.write(2, STUCK.encode())
+                with suppress(OSError):  # the reader has gone
+                    os.write(2, STUCK.encode())
 
     def _exchange(self, store: Store) -> None:
         if store.check(["signal"]):
-            self.heard = self.heard or int(store.get("signal"))
+            self.hear(int(store.get("signal")))
         elif self.heard:
             store.set("signal", str(int(self.heard)))
         if store.check(["failed"]) and not self._closed.wait(SECONDS_TO_FOLLOW_A_FAILURE):

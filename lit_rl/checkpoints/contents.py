@@ -11,6 +11,7 @@ import torch
 
 from lit_rl import _lightning
 from lit_rl.checkpoints import hparams, origin, tensors
+from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
 from lit_rl.models.networks import Networks
@@ -67,6 +68,7 @@ class Contents:
         self._models = {role: origin.identify(network.model) for role, network in roles.items() if network}
         if self._networks.sharded:
             self._models = Ranks.of_process().gather(self._models)[0]
+        self.experiment = Experiment()  # as the latest fit began, since a callback may change the environment
         self.trained_in = torch.float32  # the type that the policy's weights were rounded to whenever it was sampled
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
@@ -80,6 +82,7 @@ class Contents:
             "format": FORMAT,
             # Under Lightning's key, LightningCLI would lay them over its flags. A subclass's own may hold objects.
             "arguments": hparams.describe(checkpoint.pop("hyper_parameters", {})),
+            "experiment": asdict(self.experiment),
             "position": asdict(Position.of(self._module.trainer)),
             "began_with": asdict(self._module._settings.began_with),
             "models": self._models,

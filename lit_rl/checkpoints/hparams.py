@@ -17,18 +17,18 @@ from typing import Any
 from lightning import LightningModule
 from torchmetrics import Metric
 
-from lit_rl.credentials import is_credential
+from lit_rl.credentials import names_credential, notice
 from lit_rl.errors import LitRLError, require, summarise
 
 PUBLIC = "", ".advantages", ".aggregations", ".envs", ".losses", ".metrics", ".objectives", ".rewards", ".samplers"
 DEEPEST, LONGEST = 12, 1000  # beyond which a value is data, and no setting
-ANY_TEXT = "any text"
+CREDENTIAL = "a credential"
 NEVER_STORED = "trust_remote_code"
 REACH_OUTSIDE = {f"lit_rl.envs.{name}" for name in ("OpenEnv", "ReasoningGym", "TextArena")}
 
 
 def record(module: LightningModule, arguments: dict[str, Any]) -> None:
-    module.save_hyperparameters(describe(arguments))
+    module.save_hyperparameters(describe(describe(arguments)))  # the first pass may learn a key only after its twin
 
 
 def describe(value: Any, name: str = "", depth: int = 0) -> Any:
@@ -41,8 +41,8 @@ def describe(value: Any, name: str = "", depth: int = 0) -> Any:
     if type(value) is partial and getattr(value.func, "__module__", "").startswith("jsonargparse"):
         value = partial(value.args[-1], **value.keywords)  # a config's factory, whose class comes last
     wrapped = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Mapping)  # as in a SecretStr
-    if is_credential(name, ANY_TEXT if wrapped else value):
-        return {"unnamed": "a credential"}
+    if names_credential(name) if wrapped else notice(name, value):
+        return {"unnamed": CREDENTIAL}
     if value is None or type(value) in (bool, int, float, str) or (type(value) is dict and [*value] == ["unnamed"]):
         return value
     if depth < DEEPEST and type(value) in (list, tuple) and len(value) <= LONGEST:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import yaml
-from jsonargparse import Namespace, get_loader, set_dumper, set_loader
+from jsonargparse import Namespace, _typehints, get_loader, set_dumper, set_loader
+from jsonargparse._loaders_dumpers import load_value
 from jsonargparse.typing import register_type
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -20,6 +21,7 @@ _load_yaml = get_loader("yaml")
 # What is meant as other than text, though it has no quotes to tell by: a list or dict in brackets, or one bare word.
 _DATA = re.compile(r"\s*[\[{].*|~|[-+.]*\w[\w.+:-]*", re.DOTALL)
 _BASIC = re.compile(r"true|false|null|[\d.e-]+")  # jsonargparse converts these before YAML sees them
+INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")  # one that is not escaped
 
 
 class Text(str):
@@ -86,6 +88,11 @@ def resolve(settings: dict[str, Any]) -> dict[str, Any]:
         return _merge(settings, OmegaConf.to_container(OmegaConf.create(unmarked(settings)), resolve=True))
     except OmegaConfBaseException as error:
         key, reason = str(error.full_key).replace(".init_args", ""), str(error).partition("\n")[0]
+        if unset := re.search(r"Environment variable '(\w+)' not found", reason):
+            raise LitRLError(
+                f"{key} comes from the environment variable {unset[1]}, which is not set. Set it, or give the setting "
+                "in a flag or in another config. A run's config.yaml names a variable in place of each key."
+            ) from error
         raise LitRLError(f"{key}: {reason}. `${{` begins an interpolation. If it is text, write `\\${{`.") from error
 
 
@@ -100,16 +107,28 @@ def _merge(given: Any, resolved: Any) -> Any:
     return map_strings(resolved, lambda text: protect(str(text), quoted=not from_variable))
 
 
-def escape(text: str, original: str | None = None) -> str:
-    """What resolves to this text. References to variables stay live if they were not in the `original`."""
-
-    def replace(found: re.Match[str]) -> str:
-        live = original is not None and found[3] and found[2] not in original
-        return found[1] * 2 + ("" if live else "\\") + found[2]
-
-    return re.sub(r"(\\*)(\$\{(oc\.env:\w+\})?)", replace, text) if "${" in text else text
+def escape(text: str) -> str:
+    """What resolves to this text."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if "${" in text else text
 
 
+def as_typed(settings: Any, typed: Any) -> Any:
+    """What resolves to these settings. It has each interpolation of `typed`, which they were resolved from."""
+    if isinstance(typed, str) and INTERPOLATION.search(typed):
+        return typed
+    if isinstance(settings, dict) and isinstance(typed, dict):
+        return {key: as_typed(item, typed.get(key)) for key, item in settings.items()}
+    if isinstance(settings, list) and isinstance(typed, list) and len(settings) == len(typed):
+        return list(map(as_typed, settings, typed))
+    return map_strings(settings, escape)
+
+
+def _load_unless_text(value: str, **options: Any) -> Any:
+    return value if isinstance(value, Text) else load_value(value, **options)
+
+
+# Under dict_kwargs, jsonargparse converts numbers and switches before it asks the loader, and has no setting for that.
+_typehints.load_value = _load_unless_text  # type: ignore[assignment]
 register_type(Text, serializer=Text)
 set_loader(MODE, load, (yaml.YAMLError,))
 set_dumper(MODE, dump)

@@ -63,7 +63,7 @@ def _showing_notes() -> Iterator[None]:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # the Ctrl-C that a note is about may have ended `tee`, and the run has yet to save
+        with suppress(OSError):  # the disk of a log may be full, and the run has yet to save
             tqdm.write(record.getMessage(), file=sys.stdout)
             sys.stdout.flush()
 

@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 from jsonargparse._common import lenient_check, parser_context
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_rl.cli import config_text
+from lit_rl.cli import api_keys, config_text
 from lit_rl.cli.help import Formatter
 from lit_rl.cli.mistakes import did_you_mean
 from lit_rl.cli.setting import Setting
@@ -54,7 +54,7 @@ class Parser(LightningArgumentParser):
         kwargs["parser_mode"] = config_text.MODE
         kwargs.setdefault("usage", SUPPRESS)  # it would list every setting of a class a second time
         super().__init__(*args, formatter_class=Formatter, **kwargs)
-        self.variables: set[str] = set()  # of the environment, which the settings name
+        self._typed: dict[str, Any] = {}  # the settings before their interpolations were resolved, if they had any
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         try:
@@ -65,21 +65,30 @@ class Parser(LightningArgumentParser):
             self.error(str(error).replace('"<unicode string>"', str(path)), error)
 
     def _parse_common(self, cfg: Namespace, *args: Any, **kwargs: Any) -> Namespace:
-        if self._is_outermost and not lenient_check.get() and "${" in str(cfg):  # after the last flag, and only once
-            self.variables.update(re.findall(r"oc\.env:\s*(\w+)", str(cfg)))
-            with parser_context(lenient_check=True):
-                Setting.add_sub_defaults(self, cfg)  # an interpolation may name one
-            with parser_context(parent_parser=self, path_dump_preserve_relative=True):
-                settings = config_text.load(super().dump(cfg, skip_validation=True, skip_unset=False))
-                cfg = self._apply_actions(config_text.resolve(settings))
+        if self._is_outermost and not lenient_check.get():  # after the last flag, and only once
+            self._typed = {}
+            if "${" in str(cfg):
+                cfg = self._resolve(cfg)
         return super()._parse_common(cfg, *args, **kwargs)
 
+    def _resolve(self, cfg: Namespace) -> Namespace:
+        with parser_context(lenient_check=True):
+            Setting.add_sub_defaults(self, cfg)  # an interpolation may name one
+        with parser_context(parent_parser=self, path_dump_preserve_relative=True):
+            self._typed = config_text.load(super().dump(cfg, skip_validation=True, skip_unset=False))
+            api_keys.remember_variables(self._typed)
+            return self._apply_actions(config_text.resolve(self._typed))
+
     def dump(self, *args: Any, **kwargs: Any) -> str:
-        """Text that parses to the same settings, so with `${` escaped."""
+        """Text that parses to the same settings: interpolations are as they were typed, and any other `${` escaped."""
         text = super().dump(*args, **kwargs)
-        if self._is_outermost and "${" in text:
-            return config_text.dump(config_text.map_strings(config_text.load(text), config_text.escape))
+        if self._is_outermost and (self._typed or "${" in text):
+            return config_text.dump(config_text.as_typed(config_text.load(text), self._typed))
         return text
+
+    def resolved(self, cfg: Namespace) -> dict[str, Any]:
+        """Every setting as plain data, with the value that it has."""
+        return config_text.unmarked(config_text.load(super().dump(cfg, skip_unset=False)))
 
     @property
     def _is_outermost(self) -> bool:

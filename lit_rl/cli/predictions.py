@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.callbacks.episodes import episode_record
+from lit_rl.journal import without_keys
 
 
 def begins_predictions(line: bytes) -> bool:
@@ -37,7 +38,8 @@ class PredictionWriter(Callback):
     ) -> None:
         if trainer.is_global_zero:
             with self.path.open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(episode_record(episode), default=str) + "\n" for episode in outputs)
+                records = (without_keys(episode_record(episode)) for episode in outputs)
+                file.writelines(json.dumps(record, default=str) + "\n" for record in records)
             self.count += len(outputs)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -1,7 +1,6 @@
 """The callback that gives a run its folder, and keeps its config and metrics there across resumes."""
 
-import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,12 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl import _lightning, journal
+from lit_rl.checkpoints import resuming
+from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.cli import config_text, runs
 from lit_rl.cli.loggers import Dashboard, MetricsCSV, read_history, write_atomically
-from lit_rl.credentials import hide, refer_to_environment
+from lit_rl.credentials import hide
 from lit_rl.errors import inform, require
 
 
@@ -21,22 +22,20 @@ class Recorder(Callback):
 
     Args:
         root: The folder that holds the runs.
-        config: The text of a config with every setting, and no interpolations but escaped ones.
+        config_file: The text of a config that repeats the run.
+        settings: The value of every setting, with keys hidden.
         checkpoint: What the run resumes from, if anything.
         newest: Whether that was asked for as the newest one, and not by its path.
-        logger: The `trainer.logger` setting. The user's own logger replaces TensorBoard, and `False` the CSV file too.
-        variables: The environment variables that the settings were read from.
     """
 
     def __init__(
-        self, root: Path, config: str, checkpoint: Path | None, newest: bool, logger: Any, variables: Collection[str]
+        self, root: Path, config_file: str, settings: dict[str, Any], checkpoint: Path | None, newest: bool
     ) -> None:
-        self.root = root
-        settings = config_text.unmarked(config_text.resolve(config_text.load(config)))
-        self.config_file = _config_file(settings, variables)
-        self.config = self.saved_config = config_text.dump(hide(settings))
+        self.root, self.config_file = root, config_file
+        self.config = self.saved_config = config_text.dump(settings)
         self.checkpoint, self.newest = checkpoint, newest
         self.lock = FolderLock()  # the first rank's
+        logger = settings["trainer"]["logger"]  # the user's own replaces TensorBoard, and `False` the CSV file too
         self.wants_csv = logger is not False
         self.wants_dashboard = logger is None or logger is True
         self.claimed: Path | None = None
@@ -44,7 +43,7 @@ class Recorder(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # One rank chooses and tells the rest, which works under any launcher.
-        choice = self._choose_folder() if trainer.is_global_zero else (self.root, False)
+        choice = self._choose_folder(trainer) if trainer.is_global_zero else (self.root, False)
         self.folder, free = trainer.strategy.broadcast(choice)
         require(free, in_use(self.folder))
         _lightning.set_root_dir(trainer, self.folder)
@@ -54,9 +53,11 @@ class Recorder(Callback):
                 logger.log_hyperparams(dict(_settings(yaml.safe_load(self.config))))
         trainer.loggers = [*trainer.loggers, *[self.dashboard] * self.wants_dashboard, *[self.csv] * self.wants_csv]
 
-    def _choose_folder(self) -> tuple[Path, bool]:
+    def _choose_folder(self, trainer: Trainer) -> tuple[Path, bool]:
         """The folder, and whether it is free of other runs."""
-        folder = self.checkpoint and runs.run_to_continue(self.root, self.checkpoint)
+        experiment = Experiment.of(trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
+        own = self.checkpoint and not resuming.changes(self.checkpoint, experiment)
+        folder = runs.run_to_continue(self.root, self.checkpoint) if self.checkpoint and own else None
         # A run that is still going may have saved again since `last` was looked up.
         wanted = folder or (runs.run_of(self.checkpoint) if self.checkpoint and self.newest else None)
         if wanted and not self.lock.take(wanted):
@@ -65,7 +66,6 @@ class Recorder(Callback):
             folder = self.claimed = runs.claim_folder(self.root)
             self.lock.take(folder)
             write_atomically(folder / runs.CONFIG, self.config_file)
-        runs.note_slurm_job(folder)
         return folder, True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -79,7 +79,7 @@ class Recorder(Callback):
         if origin is not None:
             for name in (journal.EPISODES, journal.HEALTH):
                 if self.claimed and (origin / name).exists():
-                    shutil.copyfile(origin / name, self.folder / name)  # their callbacks cut them at this step
+                    journal.append(self.folder / name, journal.read(origin / name))  # its callback cuts it short
         write_atomically(self.folder / runs.CONFIG, self.config_file)
         if self.wants_csv:
             self._rewind(trainer, origin or self.folder)
@@ -127,18 +127,6 @@ def changed_settings(old_config: str, new_config: str) -> list[str]:
     # This one's default was once true, and it has no bearing on training.
     keys = [key for key in old | new if key != "trainer.enable_autolog_hparams"]
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
-
-
-def _config_file(settings: dict[str, Any], variables: Collection[str]) -> str:
-    """A config that repeats the run, and takes its keys from the environment if they came from there."""
-
-    def refer(key: str) -> str:
-        return config_text.Text(config_text.escape(refer_to_environment(key, variables), original=key))
-
-    def escape(text: str) -> str:
-        return text if isinstance(text, config_text.Text) else config_text.escape(text)
-
-    return config_text.dump(config_text.map_strings(hide(settings, refer), escape))
 
 
 def _settings(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -9,11 +9,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from lit_rl.checkpoints import folders
 from lit_rl.errors import require
 
 CONFIG = "config.yaml"
 CHECKPOINTS = "checkpoints"
-SLURM_JOB = ".slurm_job"
 
 
 def holds_run(folder: Path) -> bool:
@@ -49,35 +49,18 @@ def claim_folder(root: Path) -> Path:
 
 def release_folder(folder: Path) -> None:
     """Undo a claim, so that a mistake at start-up doesn't use a folder up."""
-    for name in (CONFIG, SLURM_JOB):
-        (folder / name).unlink(missing_ok=True)
+    (folder / CONFIG).unlink(missing_ok=True)
     with suppress(OSError):  # it holds other files
         folder.rmdir()
 
 
-def note_slurm_job(folder: Path) -> None:
-    if job := os.environ.get("SLURM_JOB_ID"):
-        (folder / SLURM_JOB).write_text(job)
+def checkpoint_folders(root: Path) -> list[Path]:
+    """The newest first. The root may itself be a folder of checkpoints, or that of a plain Trainer."""
+    runs = [*list_runs(root), root]
+    return list(dict.fromkeys([*(each for run in runs for each in folders.versions(run / CHECKPOINTS)), root]))
 
 
-def requeued_checkpoint(root: Path) -> Path | None:
-    """The newest checkpoint of this very job, if SLURM has restarted it. Other jobs may share the root."""
-    if os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
-        return None
-    job = os.environ.get("SLURM_JOB_ID")
-    return _newest([run / CHECKPOINTS for run in list_runs(root) if _slurm_job(run) == job])
-
-
-def _slurm_job(run: Path) -> str | None:
-    return (run / SLURM_JOB).read_text() if (run / SLURM_JOB).exists() else None
-
-
-def find_checkpoint(root: Path, ckpt_path: str | None) -> Path | None:
-    """What `--ckpt_path` names. `last` gives `None` while there is no checkpoint."""
-    if ckpt_path is None:
-        return None
-    if ckpt_path == "last":
-        return _newest([*(run / CHECKPOINTS for run in list_runs(root)), root])
+def named_checkpoint(ckpt_path: str) -> Path:
     path = Path(ckpt_path).expanduser()
     require(path.exists(), f"There is no checkpoint at {path}. Give --ckpt_path a checkpoint's path, or 'last'.")
     require(
@@ -97,13 +80,6 @@ def run_to_continue(root: Path, checkpoint: Path) -> Path | None:
     """The checkpoint's run, if it is under this root and going on in it would overwrite no later checkpoint."""
     for run in list_runs(root):
         if checkpoint.parent.resolve() == (run / CHECKPOINTS).resolve():
-            newest = _newest([run / CHECKPOINTS])
+            newest = folders.newest([run / CHECKPOINTS])
             return run if checkpoint.name == "last.ckpt" or (newest and newest.samefile(checkpoint)) else None
     return None
-
-
-def _newest(folders: list[Path]) -> Path | None:
-    """The newest checkpoint of the first folder that has one."""
-    from lit_rl.checkpoints import find_last_checkpoint
-
-    return next(filter(None, map(find_last_checkpoint, folders)), None)

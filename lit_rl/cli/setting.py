@@ -7,6 +7,7 @@ from functools import partial
 from types import NoneType
 from typing import Any, get_args
 
+from jsonargparse import Namespace
 from jsonargparse._typehints import ActionTypeHint, accepts_any_value
 from jsonargparse._util import NestedArg
 
@@ -57,7 +58,19 @@ class Setting(ActionTypeHint):
         return _either(lambda: read(str), lambda: read(Text))
 
     def instantiate_classes(self, value: Any) -> Any:
-        return unmarked(super().instantiate_classes(value))  # a checkpoint that held a `Text` would not load
+        return unmarked(super().instantiate_classes(_unmark_dict_kwargs(value)))  # a `Text` must reach no checkpoint
+
+
+def _unmark_dict_kwargs(value: Any) -> Any:
+    """They go to their class as they are, with no setting of their own between."""
+    if isinstance(value, Namespace):
+        value = value.clone()
+        vars(value).update(_unmark_dict_kwargs(vars(value)))
+    elif type(value) is dict:
+        return {key: unmarked(x) if key == "dict_kwargs" else _unmark_dict_kwargs(x) for key, x in value.items()}
+    elif type(value) is list:
+        return list(map(_unmark_dict_kwargs, value))
+    return value
 
 
 def _either(first: Callable[[], Any], second: Callable[[], Any]) -> Any:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -12,12 +13,15 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_rl.backends.hardware import default_precision
 from lit_rl.callbacks import Checkpoints, EpisodeLog, Progress, SampleLog, Summary
-from lit_rl.cli import runs
+from lit_rl.checkpoints import resuming
+from lit_rl.checkpoints.experiment import Experiment
+from lit_rl.cli import api_keys, config_text, runs
 from lit_rl.cli.mistakes import causes
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.parsing import Parser, shorten
 from lit_rl.cli.predictions import PredictionWriter, begins_predictions
 from lit_rl.cli.recorder import Recorder
+from lit_rl.credentials import hide
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import SOURCES
 from lit_rl.errors import LitRLError, require
@@ -95,8 +99,8 @@ class CLI(LightningCLI):
         parser.add_argument(
             "--ckpt_path",
             type=str | None,
-            help="A checkpoint, or 'last' for the newest under trainer.default_root_dir. With 'last' and no "
-            "checkpoint yet, fit starts afresh.",
+            help="A checkpoint, or 'last' for this experiment's newest under trainer.default_root_dir. With "
+            "'last' and no checkpoint yet, fit starts afresh.",
         )
         if self.command == "predict":
             parser.add_argument("-o", "--output", type=str, default="predictions.jsonl", help="The file to write.")
@@ -129,11 +133,15 @@ class CLI(LightningCLI):
         return Trainer(**settings)
 
     def _find_checkpoint(self, root: Path) -> Path | None:
-        if self.command == "fit":
-            return runs.requeued_checkpoint(root) or runs.find_checkpoint(root, self.config.ckpt_path)
-        checkpoint = runs.find_checkpoint(root, self.config.ckpt_path)
+        given, fitting, folders = self.config.ckpt_path, self.command == "fit", runs.checkpoint_folders(root)
+        experiment = Experiment.of(self.model, self.datamodule)
+        if fitting and (checkpoint := resuming.requeued(folders, experiment)):
+            return checkpoint
+        if given != "last":
+            return None if given is None else runs.named_checkpoint(given)
+        checkpoint = resuming.last(folders, experiment, () if fitting else resuming.ANY_PART)
         require(
-            checkpoint or self.config.ckpt_path is None,
+            checkpoint or fitting,
             f"There is no checkpoint under {root}. Set --trainer.default_root_dir, or give --ckpt_path a path.",
         )
         return checkpoint
@@ -150,20 +158,28 @@ class CLI(LightningCLI):
             "A run's checkpoints lie in its folder, where --ckpt_path last looks. Set trainer.default_root_dir instead "
             "of Checkpoints' dirpath.",
         )
+        shown = self._settings()
         if self.command == "fit":
-            variables = self.parser.variables  # type: ignore[attr-defined]
             newest = self.config.ckpt_path in (None, "last")
-            recorder = Recorder(root, self.saved_config(), self.checkpoint, newest, settings["logger"], variables)
+            recorder = Recorder(root, self.saved_config(), shown, self.checkpoint, newest)
             return [recorder, *callbacks]
         if self.command == "predict":
             return [*callbacks, PredictionWriter(self._output())]
         return callbacks
 
     def saved_config(self) -> str:
-        """The text of a config that repeats this run from its beginning."""
+        """The text of a config that repeats this run from its beginning, and holds no key."""
+        text = self.parser.dump(self._run_config(), skip_unset=False)  # a null may stand in place of another default
+        return config_text.dump(api_keys.without_keys(config_text.load(text)))
+
+    def _settings(self) -> dict[str, Any]:
+        """The value of every setting, with keys hidden. From then on, those are known in any text."""
+        return hide(self.parser.resolved(self._run_config()))  # type: ignore[attr-defined]
+
+    def _run_config(self) -> Namespace:
         config = self.config.clone()
         config.pop("ckpt_path")
-        return self.parser.dump(config, skip_unset=False)  # a null may stand in place of another default
+        return config
 
     def _output(self) -> Path:
         output = local_path(self.config.output)

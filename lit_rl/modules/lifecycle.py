@@ -4,12 +4,14 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
+from lightning.pytorch.cli import SaveConfigCallback
 
 from lit_rl import _lightning
 from lit_rl.callbacks import Checkpoints
+from lit_rl.credentials import hide
 from lit_rl.data import RecordedBatch
 from lit_rl.data.rows import rows_of
-from lit_rl.errors import Ignoring
+from lit_rl.errors import Ignoring, summarise, warn
 from lit_rl.observation import Observation
 
 FALSE_ALARMS = (
@@ -24,6 +26,8 @@ def join(trainer: Any) -> None:
     """As the Trainer takes the module. `configure_callbacks` comes after ckpt_path="last" is looked up."""
     for old in (callback for callback in trainer.callbacks if isinstance(callback, Lifecycle)):
         old.filters.close()
+    for saver in (callback for callback in trainer.callbacks if isinstance(callback, SaveConfigCallback)):
+        saver.config = hide(saver.config)  # which Lightning's own command line writes to the run's folder
     saving, stock = trainer.checkpoint_callbacks, _lightning.take_stock_checkpoint(trainer)
     if saving and not any(isinstance(callback, Checkpoints) for callback in saving):
         saving = [*(callback for callback in saving if callback is not stock), Checkpoints()]
@@ -38,10 +42,12 @@ class Lifecycle(Callback):
     """Tells an `RLModule` how its run goes on. It has no state to save."""
 
     def __init__(self) -> None:
-        self.filters, self._validating = Ignoring(*FALSE_ALARMS), False
+        self.filters = Ignoring(*FALSE_ALARMS)
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         _ = pl_module._run
+        for callback in _averaging(trainer):
+            _lightning.note_swaps(callback)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module._run.start_fit()
@@ -54,18 +60,18 @@ class Lifecycle(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        pl_module._run.raise_postponed()
         rows = batch if isinstance(batch, Observation | RecordedBatch) else rows_of(batch)
         _lightning.set_log_batch_size(trainer, len(rows))
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         _lightning.set_log_step(trainer, trainer.global_step)
+        pl_module._run.raise_postponed()
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._validating = not (trainer.testing or trainer.predicting)
         pl_module._run.start_evaluation()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._validating = False
         pl_module._run.end_evaluation()
 
     on_validation_batch_start = on_test_batch_start = on_train_batch_start
@@ -73,13 +79,19 @@ class Lifecycle(Callback):
     on_test_epoch_end = on_validation_epoch_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        for callback in trainer.callbacks if self._validating else ():
-            if isinstance(callback, WeightAveraging):  # it swaps the trained weights back in, before they are saved
-                callback.on_validation_epoch_end(trainer, pl_module)
-        self.teardown(trainer, pl_module, "")
+        for callback in _averaging(trainer):
+            _lightning.swap_back(callback, pl_module)  # so that the trained weights are the ones saved
+        try:
+            self.teardown(trainer, pl_module, "")
+        except Exception as error:  # `Checkpoints` has yet to save
+            warn(f"The run's rewards, environments or sampler failed to close: {summarise(error)}")
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self.filters.close()
         if run := getattr(pl_module, "_running", None):
             pl_module._running = None
             run.close()
+
+
+def _averaging(trainer: Any) -> list[WeightAveraging]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, WeightAveraging)]

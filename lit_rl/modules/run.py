@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning import Trainer
 
 from lit_rl import backends
+from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.storage import Storage
 from lit_rl.data import RecordedBatch, RLDataModule
 from lit_rl.data.rows import keeping_rows, observation_of, rows_of
@@ -48,6 +49,7 @@ class Run:
         settings, models, data = module._settings, module._models, getattr(trainer, "datamodule", None)
         self._module, self._trainer, self._data = module, trainer, data if isinstance(data, RLDataModule) else None
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self._postponed: Exception | None = None
         stage: Any = trainer.state.fn
         require_arguments(module._lacking, stage, models.needs_reference)
         strategies.check_trainer(trainer)
@@ -75,6 +77,8 @@ class Run:
         )
         networks.run_on(self.backend, strategies.autocast_dtype(trainer))
         module._contents.keep_policy()
+        if trainer.state.fn == "fit":
+            module._contents.experiment = Experiment.of(module, self._data)
         if models.needs_reference and networks.reference is None:
             models.add_reference(networks)
         plan = plan_memory(settings, networks, trainer, self._data, models.positions, self._memory)
@@ -131,8 +135,16 @@ class Run:
         for name, value in metrics.items():
             self._module.log(name, value, prog_bar=name in ON_THE_BAR, **options)
         for logger in trainer.loggers if fitting and not trainer.sanity_checking else ():
-            logger.log_metrics(metrics, trainer.global_step)  # Lightning would repeat a metric that this step lacks
-            logger.save()
+            try:
+                logger.log_metrics(metrics, trainer.global_step)  # Lightning would repeat a metric that this step lacks
+                logger.save()
+            except Exception as error:
+                self._postponed = self._postponed or error
+
+    def raise_postponed(self) -> None:
+        """A logger's failure waits until the callbacks have seen its step, so that the step can be saved whole."""
+        if self._postponed:
+            raise self._postponed
 
     def close(self) -> None:
         self.scoring.close()

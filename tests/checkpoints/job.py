@@ -22,7 +22,7 @@ from tests.scaling.scenarios import controller
 
 
 class Mishap(Callback):
-    """On one rank, once `step` rollouts are done, raises an error or sends itself signals."""
+    """On one rank or all (`None`), once `step` rollouts are done, raises an error or sends itself signals."""
 
     def __init__(self, what, step, during, rank=0):
         self.what, self.step, self.during, self.rank = what, step, during, rank
@@ -33,8 +33,14 @@ class Mishap(Callback):
     def on_before_backward(self, trainer, *_):
         self._happen(trainer, "update")
 
+    def on_train_batch_start(self, trainer, *_):
+        self._happen(trainer, "start")
+
+    def on_train_batch_end(self, trainer, *_):
+        print(f"step {trainer.global_step}", flush=True)
+
     def _happen(self, trainer, during):
-        if (trainer.global_step, trainer.global_rank, during) == (self.step, self.rank, self.during):
+        if (trainer.global_step, during) == (self.step, self.during) and self.rank in (None, trainer.global_rank):
             self.step = None
             if self.what == "error":
                 raise RuntimeError("a bug on one rank")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from lit_rl import GRPO, PPO, LoRA
@@ -48,6 +48,29 @@ def test_lora_is_merged_or_written_alone():
     torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained("merged")), expected)
     torch.testing.assert_close(logits(AutoPeftModelForCausalLM.from_pretrained("adapter")), expected)
     assert not Path("adapter/model.safetensors").exists()
+
+
+def test_a_merged_export_keeps_the_adapter_whose_change_survives_16_bits(capsys):
+    base = tiny().bfloat16()
+    base.save_pretrained("base")
+    module = make_module(policy="base", lora=LoRA(rank=3), lr=2e-5)
+    fit(module, max_steps=1, enable_checkpointing=True, default_root_dir=".")
+    module.save_pretrained("saved")
+    assert main(["export", LAST, "exported"]) == 0
+    assert "put exported/adapter on its base" in capsys.readouterr().out
+
+    def share_kept(served):
+        """Of the trained change to the logits, by weights that were rounded to bf16."""
+        change = (logits(served.bfloat16().float()) - start).flatten()
+        return change @ wanted / (wanted @ wanted)
+
+    start = logits(base.float())
+    wanted = (logits(module.networks.policy.model) - start).flatten()
+    for folder in ("saved", "exported"):
+        adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), f"{folder}/adapter")
+        assert share_kept(adapted) == pytest.approx(1, abs=0.01)
+        assert share_kept(AutoModelForCausalLM.from_pretrained(folder)) < 0.5
+        assert AutoTokenizer.from_pretrained(f"{folder}/adapter").chat_template == CHATML
 
 
 def test_a_base_that_has_moved_is_named_again_and_checked(capsys):

@@ -30,6 +30,7 @@ def test_it_holds_what_trains_and_no_frozen_model():
     assert checkpoint["lit_rl"].keys() == {
         "format",
         "arguments",
+        "experiment",
         "position",
         "began_with",
         "models",

@@ -79,6 +79,14 @@ def test_the_last_few_and_the_best_are_kept():
     assert Path("checkpoints/best.ckpt").resolve().name == "step-000002.ckpt"
 
 
+def test_a_tie_for_the_best_goes_to_the_later_step():
+    def level_until_step_2(completions, trainer_state):
+        return [float(trainer_state.global_step <= 2)] * len(completions)
+
+    fit(make_module(rewards=level_until_step_2), make_data(validate=True), val_check_interval=1, **SAVING)
+    assert Path("checkpoints/best.ckpt").resolve().name == "step-000002.ckpt"
+
+
 @pytest.mark.parametrize("in_validation", [False, True])
 def test_a_failing_reward_keeps_the_runs_progress(in_validation):
     def fails_late(completions, trainer_state):

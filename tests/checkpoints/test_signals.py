@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import random
+import signal
+import sys
 import time
 
 import pytest
@@ -21,9 +23,10 @@ def unbroken(tmp_path_factory):
     return last_saved(root)[1]
 
 
-def forked(root, **settings):
+def forked(root, prepare=lambda: None, **settings):
     """A job that spares the seconds of importing torch."""
-    process = multiprocessing.get_context("fork").Process(target=train, args=(root,), kwargs=settings, daemon=True)
+    job = lambda: (prepare(), train(root, **settings))  # noqa: E731
+    process = multiprocessing.get_context("fork").Process(target=job, daemon=True)
     process.start()
     return process
 
@@ -34,13 +37,42 @@ def status_of(process):
     return process.exitcode
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130)])
+@pytest.mark.parametrize(
+    ("name", "status"), [("SIGTERM", 143), ("SIGINT", 130), pytest.param("SIGHUP", 129, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(("during", "saved"), [("sampling", 2), ("update", 3)])
 def test_a_signal_abandons_sampling_but_lets_an_update_finish(tmp_path, unbroken, name, status, during, saved):
     assert status_of(forked(tmp_path, mishap=[name, 2, during])) == status
     assert last_saved(tmp_path)[0] == saved
     train(tmp_path)
     assert torch.equal(last_saved(tmp_path)[1], unbroken)
+
+
+def test_an_ignored_signal_stays_ignored(tmp_path):
+    def nohup():
+        for number in (signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+
+    assert status_of(forked(tmp_path, nohup, mishap=["SIGHUP SIGINT", 2, "sampling"])) == 0
+    assert last_saved(tmp_path)[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("connect", "mishap", "status", "saved"),
+    [
+        (os.pipe, ["SIGINT", 0, "update"], 130, 1),  # Ctrl-C has also ended `tee`
+        pytest.param(os.pipe, ["", 0, "update"], 141, 1, marks=pytest.mark.slow),
+        (os.openpty, ["SIGHUP", 0, "update"], 129, 1),  # the terminal has closed
+    ],
+)
+def test_a_run_whose_output_nobody_reads_finishes_its_step_and_saves(tmp_path, connect, mishap, status, saved):
+    def lose_the_reader():
+        reader, writer = connect()
+        os.close(reader)
+        sys.stdout = sys.stderr = os.fdopen(writer, "w")
+
+    assert status_of(forked(tmp_path, lose_the_reader, mishap=mishap)) == status
+    assert last_saved(tmp_path)[0] == saved
 
 
 def test_a_second_ctrl_c_exits_without_saving(tmp_path):
@@ -95,10 +127,23 @@ def test_two_ranks_resume_bit_for_bit_and_take_over_from_one(tmp_path, unbroken,
     ("rank", "during"),
     [(1, "update"), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, "update"), (1, "sampling")])],
 )
-def test_an_exception_on_one_rank_ends_all(tmp_path, rank, during):
+def test_an_exception_on_one_rank_ends_all_and_saves(tmp_path, unbroken, rank, during):
     status, log = run(tmp_path, mishap=["error", 1, during, rank], strategy="ddp", devices=2)
     assert status != 0
     assert "a bug on one rank" in log
+    assert last_saved(tmp_path)[0] == 1
+    train(tmp_path)
+    torch.testing.assert_close(last_saved(tmp_path)[1], unbroken, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_an_exception_on_every_rank_saves(tmp_path, unbroken, strategy):
+    status, log = run(tmp_path, mishap=["error", 2, "start", None], strategy=strategy, devices=2)
+    assert status != 0
+    assert last_saved(tmp_path)[0] == 2, log
+    train(tmp_path)
+    torch.testing.assert_close(last_saved(tmp_path)[1], unbroken, rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow

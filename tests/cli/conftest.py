@@ -20,6 +20,10 @@ def count_a(completions):
     return [float(completion.count("a")) for completion in completions]
 
 
+def brevity(completions):
+    return [-len(completion) for completion in completions]
+
+
 def broken(completions):
     return [1 / 0]
 
@@ -45,6 +49,15 @@ class Wait(Callback):
             signal.pause()
 
 
+class CtrlC(Callback):
+    """As a terminal does, interrupts the whole pipeline. That is during the second step's update."""
+
+    def on_before_backward(self, trainer, *_):
+        if trainer.global_step == 1 and trainer.is_global_zero and not os.path.exists("interrupted"):
+            open("interrupted", "w").close()
+            os.killpg(0, signal.SIGINT)
+
+
 class Crash(Callback):
     """Ends the run with no chance to save, as it starts the step that CRASH_AT names."""
 
@@ -52,6 +65,7 @@ class Crash(Callback):
         if str(trainer.global_step + 1) == os.environ.get("CRASH_AT"):
             if "CRASH_HARD" in os.environ:
                 os.kill(os.getpid(), signal.SIGKILL)
+            trainer.checkpoint_callback.on_exception = lambda *_: None
             raise RuntimeError("crash")
 '''
 

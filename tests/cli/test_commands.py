@@ -63,6 +63,18 @@ def test_predict_refuses_to_overwrite_its_data(cli):
     assert "ha" in Path("val.jsonl").read_text()
 
 
+@pytest.mark.slow
+def test_predict_replaces_only_its_own_output_and_only_locally(cli):
+    cli("predict")
+    episode = json.loads(Path("predictions.jsonl").read_text().splitlines()[0])
+    Path("episodes.jsonl").write_text(json.dumps({"version": 1, "step": 1} | episode))
+    for output in ("episodes.jsonl", "run.yaml"):
+        assert f"would overwrite {output}" in cli("predict", "-o", output, status=1).err
+    assert "is a URL" in cli("predict", "-o", "s3://bucket/p.jsonl", status=1).err
+    cli("predict")
+    assert len(Path("predictions.jsonl").read_text().splitlines()) == 3
+
+
 def test_validating_last_without_a_checkpoint_is_an_error(cli):
     assert "no checkpoint under out" in cli("validate", "--ckpt_path", "last", status=1).err
 

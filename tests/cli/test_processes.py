@@ -100,3 +100,16 @@ def test_a_second_job_is_refused_on_every_rank_while_the_first_runs(devices):
     assert statuses == [0], log
     assert list_runs(Path("out")) == [Path("out")]
     assert list(read_history(Path("out"))) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("devices", ["1", "2"])
+def test_ctrl_c_saves_though_it_ends_tee_too(devices):
+    job = [*FIT, "--trainer.max_steps", "9", "--trainer.devices", devices, "--trainer.callbacks+", "project_code.CtrlC"]
+    tee = subprocess.Popen(["tee", "log.txt"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0)
+    options = {"stdout": tee.stdin, "stderr": tee.stdin, "env": os.environ | {"MASTER_PORT": free_port()}}
+    with tee, subprocess.Popen([sys.executable, *job], process_group=tee.pid, **options) as fit:
+        try:
+            assert (fit.wait(timeout=250), tee.wait(timeout=10)) == (130, -signal.SIGINT), Path("log.txt").read_text()
+        finally:
+            fit.kill()
+    assert Path("out/checkpoints/last.ckpt").resolve().name == "step-000002.ckpt"

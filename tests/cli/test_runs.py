@@ -8,7 +8,9 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 from lit_rl.cli import runs
 from lit_rl.cli.loggers import MetricsCSV, read_history
+from lit_rl.cli.training import parse
 from tests.checkpoints.locks import held_by_another_process
+from tests.cli.test_commands import snapshot
 
 CRASH = ["--trainer.callbacks+", "project_code.Crash"]
 EVERY_TWO = ["--trainer.callbacks+", "lit_rl.callbacks.Checkpoints", "--trainer.callbacks.every_n_steps", 2]
@@ -21,6 +23,11 @@ def rows(folder):
             {k: float(v) for k, v in row.items() if v and not k.startswith(("time/", "perf/"))}
             for row in csv.DictReader(file)
         ]
+
+
+def chosen(*arguments):
+    """The checkpoint that `fit` would resume from."""
+    return parse("fit", "", ["-c", "run.yaml", *arguments]).checkpoint
 
 
 def events(folder):
@@ -110,7 +117,7 @@ def test_resuming_an_older_checkpoint_branches_and_keeps_the_later_history(cli):
     assert Path("out/metrics.csv").read_bytes() == original
     assert rows("out/run-2")[:3] == rows("out")[:3]
     assert charted_steps("out/run-2") == [1, 2, 3]
-    assert runs.find_checkpoint(Path("out"), "last").parent == Path("out/run-2/checkpoints")
+    assert chosen("--ckpt_path", "last").parent == Path("out/run-2/checkpoints")
 
 
 def test_a_requeued_slurm_job_resumes_its_own_run(cli, monkeypatch):
@@ -123,7 +130,43 @@ def test_a_requeued_slurm_job_resumes_its_own_run(cli, monkeypatch):
     assert (max(read_history(Path("out"))), max(read_history(Path("out/run-2")))) == (2, 1)
 
     monkeypatch.setenv("SLURM_JOB_ID", "13")  # requeued before it saved anything
-    assert runs.requeued_checkpoint(Path("out")) is None
+    assert chosen() is None
+
+    Path("out/run-2/checkpoints/.slurm_job").unlink()
+    Path("out/run-2/.slurm_job").write_text("13")  # as earlier releases marked it
+    assert chosen() == Path("out/run-2/checkpoints/step-000001.ckpt")
+
+
+OTHER_EXPERIMENTS = {
+    "rewards project_code.count_a, not project_code.brevity": ["--model.rewards.a", "project_code.brevity"],
+    "data train.jsonl, not val.jsonl": ["--data.train", "val.jsonl"],
+    "environment none, not lit_rl.envs.RunningTotal": ["--model.environment", "lit_rl.envs.RunningTotal"],
+}
+BRIEFLY = ["--data.val", "null", "--trainer.max_steps", 1]
+
+
+def test_last_is_refused_for_another_experiment_and_resumes_an_edited_one(cli):
+    cli("fit", *BRIEFLY)
+    before = snapshot("out")
+    for reason, flags in OTHER_EXPERIMENTS.items():
+        assert f"another experiment, with {reason}." in cli("fit", "--ckpt_path", "last", *flags, status=1).err
+    assert snapshot("out") == before
+
+    with Path("train.jsonl").open("a") as file:
+        file.write('{"prompt": "gag"}\n')
+    more = ["--data.train", '["./train.jsonl", "val.jsonl"]', "--model.rewards", "{renamed: project_code.count_a}"]
+    assert "Resuming after step 1" in cli("fit", *BRIEFLY, *more, "--ckpt_path", "last", "--trainer.max_steps", 2).out
+    assert runs.list_runs(Path("out")) == [Path("out")]
+
+
+@pytest.mark.slow
+def test_another_experiment_goes_on_from_a_path_in_a_new_folder_and_each_finds_its_own_last(cli):
+    cli("fit", *BRIEFLY)
+    before, other = snapshot("out"), ["--model.rewards.a", "project_code.brevity"]
+    cli("fit", *BRIEFLY, *other, "--ckpt_path", "out/checkpoints/last.ckpt", "--trainer.max_steps", 2)
+    assert before.items() < snapshot("out").items()
+    assert chosen("--ckpt_path", "last") == Path("out/checkpoints/step-000001.ckpt")
+    assert chosen("--ckpt_path", "last", *other) == Path("out/run-2/checkpoints/step-000002.ckpt")
 
 
 def test_logger_false_writes_no_metrics(cli):

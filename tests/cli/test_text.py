@@ -99,6 +99,23 @@ def test_a_flag_or_a_variable_is_data_only_if_it_looks_so_and_the_setting_takes_
         assert (part.stop, part.anything, part.extra) == (stop, anything, {"a": anything})
 
 
+@pytest.mark.parametrize("text", ["007", "true", "null", "1e3", "[a]", "a: b"])
+def test_quoted_text_stays_text_under_dict_kwargs(read, text):
+    options = f'{{quoted: "{text}", inside: ["{text}"], bare: 8}}'
+    config = f"it: {{judge: {{class_path: tests.cli.texts.Loose, dict_kwargs: {options}}}}}"
+    found = read("-c", config, "--it.judge.dict_kwargs.flag=9").judge.options
+    assert found == {"quoted": text, "inside": [text], "bare": 8, "flag": 9}
+    assert type(found["quoted"]) is type(found["inside"][0]) is str
+
+
+def test_a_rewards_dict_kwargs_survive_interpolation_and_the_saved_config(project):
+    reward = '{class_path: tests.cli.texts.Loose, dict_kwargs: {pin: "007", size: "${data.batch_size}"}}'
+    cli = parse("fit", "", ["-c", "run.yaml", "--model.rewards", f"{{a: {reward}}}"])
+    for each in (cli, parse("fit", "", ["-c", cli.saved_config()])):
+        options = each.model.rewards.terms["a"].function.options
+        assert (options, type(options["pin"])) == ({"pin": "007", "size": 2}, str)
+
+
 def test_a_setting_that_takes_no_text_still_reads_a_string(project):
     Path("strategy.yaml").write_text("class_path: lightning.pytorch.strategies.SingleDeviceStrategy")
     Path("more.yaml").write_text(

@@ -29,6 +29,12 @@ class Judge:
         return repr(vars(self))
 
 
+class Loose(Judge):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = dict(options)
+
+
 @dataclass
 class Holder:
     text: str | None = None

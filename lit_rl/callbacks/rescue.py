@@ -1,0 +1,71 @@
+"""Saving a run that an exception has ended, which the other ranks may know nothing of."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+from uuid import uuid4
+
+import torch.distributed as dist
+from lightning import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lit_rl import ranks
+
+SECONDS_TO_FAIL_ALIKE = 15.0  # a rank may first spend 10 on closing its environments
+LONGEST_SAVE = timedelta(minutes=30)
+
+
+def shared_store(trainer: Trainer) -> dist.Store | None:
+    """A new store for all ranks, if there are several. It works whatever they are doing. A collective."""
+    if trainer.world_size == 1:
+        return None
+    prefix = trainer.strategy.broadcast(f"lit_rl/{uuid4().hex}")
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+
+class Rescue:
+    """Make it on every rank, while all is well."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._store = trainer, shared_store(trainer)
+
+    def attempt(self, save: Callable[[], None]) -> None:
+        """Save with the ranks that are at hand: the first one to fail, or all of them if each holds only a shard."""
+        if self._store is None:
+            save()
+        elif isinstance(self._trainer.strategy, ModelParallelStrategy):
+            if self._all_failed_alike(self._store):
+                save()
+        elif self._store.add("failures", 1) == 1:
+            try:
+                with _alone(self._trainer.strategy):
+                    save()
+            finally:
+                self._store.set("saved", "yes")
+        else:  # a launcher kills all ranks once one has exited
+            with suppress(RuntimeError):  # the store went down with its rank
+                self._store.wait(["saved"], LONGEST_SAVE)
+
+    def _all_failed_alike(self, store: dist.Store) -> bool:
+        trainer, deadline = self._trainer, time.monotonic() + SECONDS_TO_FAIL_ALIKE
+        trained = {weight for group in trainer.optimizers[0].param_groups for weight in group["params"]}
+        if not trained <= set(trainer.lightning_module.parameters()):  # a pass was cut short, with a block gathered
+            return False
+        keys = [f"{trainer.global_step}/{trainer.validating}/{rank}" for rank in range(trainer.world_size)]
+        store.set(keys[trainer.global_rank], "failed")
+        while not (alike := store.check(keys)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return alike
+
+
+@contextmanager
+def _alone(strategy: Any) -> Iterator[None]:
+    """Make this rank wait for no other, and act as the first."""
+    vars(strategy).update(barrier=lambda *args, **kwargs: None, broadcast=lambda item, src=0: item)
+    try:
+        with ranks.alone():
+            yield
+    finally:
+        del strategy.barrier, strategy.broadcast

@@ -1,0 +1,113 @@
+"""What a run trains on. It tells a run's own checkpoints from those of another experiment under the same root."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from lit_rl.checkpoints import hparams
+from lit_rl.credentials import redact
+from lit_rl.data import RLDataModule
+from lit_rl.data.sources import names_file
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Names alone, so that a run stays the same one when its code, its settings or its rows are edited.
+
+    A part is `None` where a checkpoint is too old to tell.
+
+    Attributes:
+        rewards: The import paths of the module's rewards.
+        environment: Those of the environment, and of its tools or tasks.
+        data: The training data's files and data sets, and the import paths of their own rewards.
+    """
+
+    rewards: list[str] | None = None
+    environment: list[str] | None = None
+    data: list[str] | None = None
+
+    @classmethod
+    def of(cls, module: Any, data: object) -> Self:
+        settings, sources = module._settings, data.sources("train").values() if isinstance(data, RLDataModule) else ()
+        names = [name for source in sources for name in (*_places(source.data), *_code(source.rewards))]
+        return cls(_code(settings.rewards), _code(settings.environment), sorted(set(names)))
+
+    @classmethod
+    def stored_in(cls, checkpoint: dict[str, Any]) -> Self:
+        if "experiment" in checkpoint["lit_rl"]:
+            return cls(**checkpoint["lit_rl"]["experiment"])
+        # Before that key, a checkpoint may hold the module's arguments, and the config of the command line.
+        arguments = checkpoint.get("hyper_parameters")
+        rewards, environment = (arguments and sorted(_names(arguments.get(x))) for x in ("rewards", "environment"))
+        config = checkpoint.get("callbacks", {}).get("Recorder", {}).get("config")
+        train = yaml.safe_load(config)["data"]["train"] if config else None
+        sources = train.values() if isinstance(train, dict) else [train]
+        places = [name for x in sources for name in _places(x.get("data") if isinstance(x, dict) else x)]
+        return cls(rewards, environment, places if config else None)
+
+    def changes_since(self, earlier: "Experiment") -> dict[str, str]:
+        """Each part that makes this another experiment, and how. Data may be added, but not taken away."""
+        same = {
+            "rewards": earlier.rewards is None or set(earlier.rewards) == set(self.rewards or ()),
+            "environment": earlier.environment is None or set(earlier.environment) == set(self.environment or ()),
+            "data": _absolute(earlier.data) <= _absolute(self.data),
+        }
+        return {
+            part: f"{part} {_listed(getattr(earlier, part))}, not {_listed(getattr(self, part))}"
+            for part in same
+            if not same[part]
+        }
+
+
+def _absolute(names: list[str] | None) -> set[str]:
+    """One spelling for each file. A relative one counts from today's directory, so a project can be moved."""
+    return set(map(os.path.realpath, map(os.path.expanduser, names or ())))
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(names[:4] + ["more"] * (len(names) > 4)) or "none"
+
+
+def _places(data: Any) -> list[str]:
+    """The files, the task or the data set that a source names. Rows in memory name none."""
+    if isinstance(data, list | tuple):
+        names = [str(each) for each in data if names_file(each)]
+    elif isinstance(data, str | Path):
+        names = [str(data) if names_file(data) else str(data).partition("@")[0]]  # a split may be a growing slice
+    else:
+        names = [getattr(getattr(data, "info", None), "dataset_name", None) or ""]
+    return [redact(name, by_looks=True) for name in names if name]
+
+
+def _code(given: Any) -> list[str]:
+    return sorted(set(_names(hparams.describe(given))))
+
+
+def _names(description: Any) -> Iterator[str]:
+    """The functions and classes in what `hparams.describe` gave."""
+    match description:
+        case {"import": str(name)} | {"unnamed": str(name)}:
+            yield name
+        case {"partial": inner, "keywords": _}:
+            yield from _names(inner)
+        case {"class_path": "lit_rl.rewards.Reward", "init_args": {"function": inner}}:
+            yield from _names(inner)
+        case {"class_path": str(name), "init_args": dict(arguments)}:
+            yield name
+            if name.startswith("lit_rl.") and arguments:
+                yield from _subjects(next(iter(arguments.values())))
+        case Mapping() | list() | tuple():
+            for inner in description.values() if isinstance(description, Mapping) else description:
+                yield from _names(inner)
+
+
+def _subjects(first: Any) -> list[str]:
+    """What one of lit_rl's own parts is about, by its first argument: tools, tasks or a model, but no address."""
+    if code := list(_names(first)):
+        return [name for name in code if name != hparams.CREDENTIAL]
+    texts = first if isinstance(first, Mapping | list | tuple) else [first]
+    return [text for text in texts if isinstance(text, str) and "://" not in text]

@@ -1,0 +1,63 @@
+"""Which checkpoint a run goes on from, when it was not given one by its path. Folders are listed newest first."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from lit_rl.checkpoints import files, folders
+from lit_rl.checkpoints.contents import header
+from lit_rl.checkpoints.experiment import Experiment
+from lit_rl.errors import LitRLError, require
+
+ANY_PART = "rewards", "environment", "data"
+SLURM_JOB = ".slurm_job"
+
+
+def changes(checkpoint: Path, experiment: Experiment) -> dict[str, str]:
+    """How the experiment differs from the checkpoint's. One that can't be read is left for its loader to explain."""
+    with suppress(LitRLError):
+        header(contents := files.read(checkpoint))
+        return experiment.changes_since(Experiment.stored_in(contents))
+    return {}
+
+
+def last(candidates: list[Path], experiment: Experiment, may_differ: Collection[str] = ()) -> Path | None:
+    """The experiment's newest checkpoint. If there are only others', the newest of those must differ as it may."""
+    newest = [checkpoint for folder in candidates if (checkpoint := folders.newest([folder]))]
+    own = next((checkpoint for checkpoint in newest if not changes(checkpoint, experiment)), None)
+    if own or not newest:
+        return own
+    found = changes(newest[0], experiment)
+    require(
+        found.keys() <= set(may_differ),
+        f"The last checkpoint, {newest[0]}, is from another experiment, with {'; '.join(found.values())}. To start "
+        "afresh, give this one its own default_root_dir. To go on from those weights in a new folder, set ckpt_path "
+        "to that path.",
+    )
+    return newest[0]
+
+
+def note_slurm_job(folder: Path) -> None:
+    """Mark a folder of checkpoints as taken by this start of this job."""
+    if "SLURM_JOB_ID" in os.environ:
+        (folder / SLURM_JOB).write_text(" ".join(_this_start()))
+
+
+def requeued(candidates: list[Path], experiment: Experiment) -> Path | None:
+    """The newest checkpoint of this very run, if SLURM has restarted its job.
+
+    Other jobs may share the root, and a job may hold several runs, which take their folders again in the same order.
+    """
+    job, restarts = _this_start()
+    for folder in reversed(candidates) if restarts != "0" else ():
+        marks = [folder / SLURM_JOB, folder.parent / SLURM_JOB]  # the second is where earlier releases put it
+        its_job, _, its_restarts = next((mark.read_text() for mark in marks if mark.exists()), "").partition(" ")
+        checkpoint = folders.newest([folder])
+        if checkpoint and its_job == job and its_restarts != restarts and not changes(checkpoint, experiment):
+            return checkpoint
+    return None
+
+
+def _this_start() -> tuple[str, str]:
+    return os.environ.get("SLURM_JOB_ID", "none"), os.environ.get("SLURM_RESTART_COUNT", "0")

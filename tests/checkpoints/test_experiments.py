@@ -1,0 +1,87 @@
+"""Which checkpoint a plain Trainer resumes, where several runs share a root."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lit_rl import LitRLError, RLDataModule, rewards
+from lit_rl.checkpoints.experiment import Experiment
+from lit_rl.data import DataSource
+from lit_rl.envs import RunningTotal, Tools
+from tests.checkpoints.test_loading import Judge, add
+from tests.cli.test_commands import snapshot
+from tests.modules.runs import letters
+from tests.scaling.runs import Echo, early_letters, fit, make_module
+
+SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
+
+
+def experiment(train="a.jsonl", **settings):
+    return Experiment.of(make_module(**settings), RLDataModule(train=train))
+
+
+def subtract(a: int, b: int) -> int:
+    """Subtract two numbers."""
+    return a - b
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "changed"),
+    [
+        ({}, {"rewards": {"named": rewards.Reward(early_letters, weight=2)}, "lr": 0.5}, []),
+        ({"rewards": Judge(1, "old-key-1234")}, {"rewards": Judge(2, "new-key-1234", "http://other")}, []),
+        ({"environment": RunningTotal}, {"environment": partial(RunningTotal, turns=2)}, []),
+        ({}, {"train": ["./a.jsonl", "b.jsonl"]}, []),
+        ({}, {"train": {"old": DataSource("a.jsonl", weight=2), "new": DataSource("b.csv", rewards=letters)}}, []),
+        ({"train": "sums@train[:10]"}, {"train": "sums@train[:20]"}, []),
+        ({"train": ["ab"]}, {"train": ["ab", "cd"]}, []),
+        ({}, {"rewards": letters}, ["rewards"]),
+        ({}, {"rewards": [early_letters, letters]}, ["rewards"]),
+        ({"rewards": rewards.RegexFormat("a+")}, {"rewards": rewards.RegexFormat("b+")}, ["rewards"]),
+        ({}, {"environment": Echo, "train": "b.jsonl"}, ["environment", "data"]),
+        ({"environment": Tools([add])}, {"environment": Tools([subtract])}, ["environment"]),
+        ({"train": ["a.jsonl", "b.jsonl"]}, {}, ["data"]),
+        ({"train": DataSource("a.jsonl", rewards=letters)}, {}, ["data"]),
+    ],
+)
+def test_what_makes_another_experiment(earlier, later, changed):
+    assert list(experiment(**later).changes_since(experiment(**earlier))) == changed
+
+
+def test_an_earlier_releases_checkpoint_tells_as_much_as_it_holds():
+    released = Path(__file__).parents[1] / "released"
+    checkpoint = torch.load(released / "ppo.ckpt")
+    assert experiment().changes_since(Experiment.stored_in(checkpoint)) == {}
+
+    config = (released / "run/config.yaml").read_text()
+    checkpoint["callbacks"]["Recorder"] = {"config": config}
+    checkpoint["hyper_parameters"] = dict(make_module().hparams)
+    stored = Experiment.stored_in(checkpoint)
+    assert experiment(yaml.safe_load(config)["data"]["train"]).changes_since(stored) == {}
+    assert list(experiment(rewards=letters).changes_since(stored)) == ["rewards", "data"]
+
+
+def test_last_never_touches_another_experiments_checkpoints():
+    fit(make_module(), max_steps=1, **SAVING)
+    before = snapshot("checkpoints")
+    with pytest.raises(LitRLError, match=r"another experiment, with environment none, not tests\.scaling\.runs\.Echo"):
+        fit(make_module(environment=Echo), ckpt_path="last", **SAVING)
+    assert len(fit(make_module(rewards=letters), max_steps=2, ckpt_path="last", **SAVING).samples) == 1
+    assert snapshot("checkpoints") == before
+    assert Path("checkpoints-2/step-000002.ckpt").exists()
+
+
+def test_a_requeued_job_resumes_each_of_its_own_runs(monkeypatch):
+    def steps_taken(job, restarts, *runs):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+        return [len(fit(make_module(seed=seed, group_size=2), max_steps=n, **SAVING).samples) for seed, n in runs]
+
+    assert steps_taken("7", "0", (0, 2), (1, 1)) == [2, 1]
+    assert steps_taken("8", "1", (2, 1)) == [1]  # another job, which was requeued before it saved
+    assert steps_taken("7", "1", (0, 2), (1, 2)) == [0, 1]
+    assert Path("checkpoints-2/step-000002.ckpt").exists()
+    assert not Path("checkpoints-4").exists()
