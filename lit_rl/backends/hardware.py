@@ -7,18 +7,29 @@ from typing import Literal
 
 import torch
 
+from lit_rl.errors import require
+
 NATIVE_BF16 = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
 
 
-def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "32-true"]:
-    """`bf16-mixed` where bf16 has instructions of its own, else `32-true`: emulated, it is slower than fp32."""
+def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "16-mixed", "32-true"]:
+    """`bf16-mixed` where bf16 has instructions of its own, since emulated it is slower than fp32.
+
+    An older GPU's tensor cores take only fp16, so it gets `16-mixed`. Anything else gets `32-true`.
+    """
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    elif accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available()):
-        native = any(map(torch.cpu.get_capabilities().get, NATIVE_BF16))
-    else:
-        native = False
-    return "bf16-mixed" if native else "32-true"
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    on_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available())
+    return "bf16-mixed" if on_cpu and any(map(torch.cpu.get_capabilities().get, NATIVE_BF16)) else "32-true"
+
+
+def require_float8(device: torch.device) -> None:
+    """Refuse a device whose attention can't read keys in float8's format e4m3."""
+    require(
+        device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)),
+        "A float8 cache needs a GPU of compute capability 8.9 or more, such as an RTX 4090, an L4 or an H100. Triton "
+        "has no e4m3 for older ones, such as an A100 or a T4. Unset the sampler's cache_dtype.",
+    )
 
 
 def describe(device: torch.device) -> str:

@@ -107,7 +107,7 @@ class Branch:
     """Tokens in a key-value cache: a prompt, which episodes share, or what follows it in one of them.
 
     Attributes:
-        room: The most tokens that it will hold.
+        room: The most tokens that it can hold.
         prompt: The branch that it continues, unless it is a prompt.
         tokens: What it holds, or will after a prefill.
         known: How many of those have their keys and values in the cache.
@@ -125,13 +125,26 @@ class Branch:
 
 
 class Cache(Protocol):
-    """Keys and values for decoding. Each prompt is stored once, however many rows continue it."""
+    """Keys and values for decoding. Each prompt is stored once, however many rows continue it.
 
-    def size(self, branches: Sequence[Branch]) -> int:
-        """How many tokens' worth of memory these take together."""
+    Attributes:
+        paged: Whether a branch can gain room as it grows. Otherwise it must reserve its whole turn at the start.
+    """
 
-    def hold(self, branches: Sequence[Branch]) -> None:
-        """Make room for these, and forget all others."""
+    paged: bool
+
+    @property
+    def size(self) -> int:
+        """How many tokens' worth of memory the reserved branches take together."""
+
+    def reserve(self, branch: Branch) -> None:
+        """Count a new or changed branch at its present `room`. Until `hold`, this can be undone at no loss."""
+
+    def drop(self, branch: Branch) -> None:
+        """Forget a branch."""
+
+    def hold(self) -> None:
+        """Give the branches the memory that they have reserved."""
 
     def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
         """The passes that store the tokens that these don't know yet. Prompts come first."""
@@ -140,7 +153,7 @@ class Cache(Protocol):
         """Put the branches in rows, with idle ones at the end. Give their order, and the `index` for `step`."""
 
     def step(self, ids: Tensor, positions: Tensor, index: Tensor) -> Layout:
-        """The pass that feeds each row one token."""
+        """The pass that feeds each row one token. `Pages` also take several for each row, one row after another."""
 
 
 class Pages(Cache, Protocol):
@@ -164,6 +177,8 @@ class Backend(Protocol):
         micro_batch_tokens: The most tokens in a forward pass. It starts as the default where `memory` is unknown.
         steps_between_reads: How far decoding runs before the host looks for finished rows.
         row_counts: The only batch sizes of a decoding step, if shapes are fixed.
+        ridge_tokens: How many tokens' products in 16 bits take as long as reading the weights does. It is 0 where
+            products are so slow that drafts never pay.
     """
 
     name: str
@@ -174,6 +189,7 @@ class Backend(Protocol):
     micro_batch_tokens: int
     steps_between_reads: int
     row_counts: tuple[int, ...]
+    ridge_tokens: int
 
     def turn_off(self, path: str, reason: str) -> None:
         """Give a fast path up, with a warning."""
@@ -217,8 +233,8 @@ class Backend(Protocol):
     def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
         """A cache for these layers, whose branches will have at most this `size`."""
 
-    def pages(self, calls: Sequence[AttentionCall], tokens: int) -> Pages:
-        """Likewise, and paged."""
+    def pages(self, calls: Sequence[AttentionCall], tokens: int, dtype: torch.dtype | None = None) -> Pages:
+        """Likewise, and paged. It may round keys and values to another `dtype`."""
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
         """Faster forwards for a frozen model, until its weights change. Only `blocks` are given a `Cache`'s layouts."""

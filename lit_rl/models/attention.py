@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from lit_rl.backends.portable.attention import TreeLayout
+from lit_rl.backends.portable.delta import delta_rule
 from lit_rl.backends.protocol import AttentionCall, Forwards, Layer, Layout
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.routers import recording
@@ -46,7 +47,7 @@ def run_body(model: Any, layout: Layout, routers: bool = False) -> Any:
     """The outputs of all but the head. A layout for a hybrid model brings the `states` of its recurrent layers."""
     inputs = {"input_ids": layout.ids, "position_ids": layout.positions, "attention_mask": torch.ones_like(layout.ids)}
     states = {"cache": layout.states, "use_cache": True} if hasattr(layout, "states") else {"use_cache": False}
-    with layout_attention(model):
+    with layout_attention(model), delta_rule(model):
         return model.base_model(**inputs, **states, **recording(model, routers), layout=layout)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.backends.portable import Portable
+from lit_rl.backends.portable.delta import delta_rule
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import LitRLError, summarise
 from lit_rl.models.attention import attention_calls
@@ -44,7 +45,7 @@ def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
     if all(weight.dtype == torch.float32 for weight in model.parameters()):
         autocast = None  # for a finer comparison
     episodes = probe_episodes(model)
-    expected = Network(model, backend, tuned=False)(episodes, autocast=autocast).logprobs
+    expected = own_logprobs(model, backend, episodes, autocast=autocast)
 
     def fault() -> str | None:
         with torch.autocast(backend.device.type, autocast, enabled=bool(autocast)):
@@ -57,6 +58,12 @@ def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
         return logprob_gap(found, expected, tolerance(model, autocast))
 
     return _caught(fault)
+
+
+def own_logprobs(model: Any, backend: Backend, episodes: Sequence[Episode], **options: Any) -> Tensor:
+    """Score by the model's own forward, without the kernels that it would take unasked and that are being checked."""
+    with delta_rule(unwrap(model)):
+        return Network(model, backend, tuned=False)(episodes, **options).logprobs
 
 
 def keep_sound_paths(backend: Backend, paths: Sequence[str], fault: Fault, ranks: Ranks) -> str | None:

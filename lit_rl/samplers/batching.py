@@ -1,5 +1,6 @@
 """Continuous batching: a finished row's place goes to the turn that has waited longest."""
 
+from bisect import bisect_left, insort
 from heapq import heappop, heappush
 from itertools import count
 
@@ -7,45 +8,84 @@ from lit_rl.keys import Key
 from lit_rl.samplers.decoders import Decoder
 from lit_rl.samplers.turn import Turn
 
+HEADROOM_TOKENS = 256  # for each running row, or a turn that starts would soon have to step aside
+
 
 class Batcher:
     """Decides which turns share a batch, from their tokens alone and never from a clock.
 
-    Older episodes go first. Between its turns an episode keeps its keys and values, unless an older one needs the room.
+    Older episodes go first. A turn takes memory as it grows, and an episode rests between its turns with its keys and
+    values. When memory runs out, the youngest gives its own up, and is prefilled again later.
     """
 
-    def __init__(self, decoder: Decoder, steps_between_reads: int) -> None:
+    def __init__(self, decoder: Decoder, passes_between_reads: int) -> None:
         self.running: list[Turn] = []
-        self._decoder, self._steps = decoder, steps_between_reads
-        self._waiting: list[tuple[int, Turn]] = []
-        self._ages: dict[Key, int] = {}
+        self._decoder, self._passes = decoder, passes_between_reads
+        self._waiting: list[tuple[int, Turn]] = []  # a heap, by age
+        self._resting: list[tuple[int, Key]] = []  # sorted, by age
+        self._ages: dict[Key, int] = {}  # each episode's place in the order of arrival
         self._arrivals = count()
 
     def submit(self, turn: Turn) -> None:
         heappush(self._waiting, (self._ages.setdefault(turn.request.episode, next(self._arrivals)), turn))
 
-    def advance(self) -> tuple[list[Turn], int]:
-        """Draw a few tokens for each running turn. Give the turns that have finished, and the number of tokens."""
-        while self._waiting and len(self.running) < self._decoder.most_rows and self._admit(*self._waiting[0]):
-            self.running.append(heappop(self._waiting)[1])
+    def advance(self) -> tuple[list[Turn], int, int]:
+        """Draw a few tokens for each running turn. Give the turns that have finished, the tokens and their passes."""
+        ahead = self._passes * self._decoder.width
+        self._start_turns(max(ahead, HEADROOM_TOKENS))
+        self._decoder.reserve(self.running, ahead)
+        while not self._decoder.fits:
+            self._evict_youngest()
         if not self.running:
-            return [], 0
-        tokens = self._decoder.decode(self.running, min(self._steps, max(turn.room for turn in self.running)))
+            return [], 0, 0
+        counts = self._decoder.decode(self.running, min(self._passes, max(turn.room for turn in self.running)))
         finished = [turn for turn in self.running if turn.stop_reason]
         self.running = [turn for turn in self.running if not turn.stop_reason]
-        return finished, tokens
+        for turn in finished:
+            insort(self._resting, (self._age(turn), turn.request.episode))
+        return finished, *counts
 
     def forget(self, episode: Key) -> None:
+        self._end_rest(episode)
         self._ages.pop(episode, None)
         self._decoder.forget(episode)
 
-    def _admit(self, age: int, turn: Turn) -> bool:
+    def _start_turns(self, ahead: int) -> None:
+        if self._waiting:
+            self._decoder.reserve(self.running, ahead)
+        while self._waiting and len(self.running) < self._decoder.most_rows and self._admit(*self._waiting[0], ahead):
+            self.running.append(heappop(self._waiting)[1])
+            self._end_rest(self.running[-1].request.episode)
+
+    def _admit(self, age: int, turn: Turn, ahead: int) -> bool:
         if self.running and turn.drawing != self.running[0].drawing:
             return False
-        while not self._decoder.admit(turn.request):
-            busy = {each.request.episode for each in (turn, *self.running)}
-            youngest = max(set(self._decoder.episodes) - busy, key=self._ages.__getitem__, default=None)
-            if youngest is None or (self.running and self._ages[youngest] < age):
+        while not self._decoder.admit(turn, ahead):
+            others = [each for each in self._resting[-2:] if each[0] != age]
+            if not others or (self.running and others[-1][0] < age):
                 return False
-            self._decoder.forget(youngest)
+            self._evict(others[-1][1])
         return True
+
+    def _evict_youngest(self) -> None:
+        """A turn that runs alone steps aside last, and the decoder then finds it a cache that is large enough."""
+        turn = max(self.running, key=self._age)
+        if self._resting and (len(self.running) == 1 or self._resting[-1][0] > self._age(turn)):
+            self._evict(self._resting[-1][1])
+        else:
+            self.running.remove(turn)
+            self._evict(turn.request.episode)
+            self.submit(turn)
+
+    def _evict(self, episode: Key) -> None:
+        self._end_rest(episode)
+        self._decoder.forget(episode)
+
+    def _end_rest(self, episode: Key) -> None:
+        entry = self._ages.get(episode, -1), episode
+        place = bisect_left(self._resting, entry)
+        if self._resting[place : place + 1] == [entry]:
+            del self._resting[place]
+
+    def _age(self, turn: Turn) -> int:
+        return self._ages[turn.request.episode]

@@ -8,9 +8,8 @@ import torch
 
 from lit_rl.backends.portable import Portable
 from lit_rl.backends.protocol import Drawing, LogitShape
-from lit_rl.errors import warn
-from lit_rl.models.check import keep_sound_paths, logprob_gap, probe_episodes, tolerance
-from lit_rl.models.network import Network
+from lit_rl.errors import require, warn
+from lit_rl.models.check import keep_sound_paths, logprob_gap, own_logprobs, probe_episodes, tolerance
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
 from lit_rl.samplers.batching import Batcher
@@ -21,10 +20,14 @@ from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.samplers.turn import Turn, drawing_of
 from lit_rl.types import Step
 
+FLOAT8_NATS = 1.0  # that its rounding may explain, for the worst token
+
 _checked: WeakKeyDictionary[PolicyCopy, set[Drawing]] = WeakKeyDictionary()
 
 
-def check_decoding(policy: PolicyCopy, like: Request) -> None:
+def check_decoding(
+    policy: PolicyCopy, like: Request, draft_tokens: int | None, cache_dtype: torch.dtype | None
+) -> None:
     """Turn off the fast paths that depart from the model's own forward, and the tuned path if that is not enough.
 
     The model is checked once, and the draw once for each way of drawing.
@@ -32,7 +35,8 @@ def check_decoding(policy: PolicyCopy, like: Request) -> None:
     backend, ways, way = policy.backend, _checked.setdefault(policy, set()), drawing_of(like)
     # Each rank decides for itself, since sampling has no collectives.
     check = partial(keep_sound_paths, backend, backend.decoding_paths, ranks=Ranks())
-    if policy.tuned and not ways and (problem := check(lambda: _fault(policy, like))):
+    if policy.tuned and not ways and (problem := check(lambda: _fault(policy, like, draft_tokens, cache_dtype))):
+        require(cache_dtype is None, f"This model can't sample with a float8 cache: {problem}. Unset cache_dtype.")
         policy.tuned = False
         warn(f"{type(policy.model).__name__} samples on the slower plain path, with the same results: {problem}.")
     if way not in ways:
@@ -40,12 +44,14 @@ def check_decoding(policy: PolicyCopy, like: Request) -> None:
         ways.add(way)
 
 
-def _fault(policy: PolicyCopy, like: Request) -> str | None:
-    decoder = tuned_decoder(policy)
+def _fault(policy: PolicyCopy, like: Request, draft_tokens: int | None, cache_dtype: torch.dtype | None) -> str | None:
+    decoder = tuned_decoder(policy, draft_tokens, cache_dtype)
+    most = FLOAT8_NATS if cache_dtype else tolerance(policy.model, None)
     for rows in _batch_sizes(policy) or [0]:
-        decoder.least_rows = rows
-        if problem := _decoding_fault(policy, decoder, like):
-            return problem
+        for width in decoder.widths_for(rows):
+            decoder.forced_shape = rows, width
+            if problem := _decoding_fault(policy, decoder, like, most):
+                return problem
     return None
 
 
@@ -54,7 +60,7 @@ def _batch_sizes(policy: PolicyCopy) -> list[int]:
     return [rows for fewer, rows in zip((0, *counts), counts, strict=False) if fewer < most]
 
 
-def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request) -> str | None:
+def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request, most: float) -> str | None:
     episodes = probe_episodes(policy.model, 150 if policy.backend.row_counts else 0)  # over more than a page
     batcher = Batcher(decoder, policy.backend.steps_between_reads)
     sampling = replace(like.sampling, max_new_tokens=3, stop=None)
@@ -69,9 +75,9 @@ def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request) ->
     steps = [Step(0, observation_ids=turn.request.context, action_ids=tuple(turn.tokens)) for turn in turns]
     sampled = [replace(episode, steps=(step,)) for episode, step in zip(episodes, steps, strict=True)]
     temperature = sampling.temperature or 1.0
-    expected = Network(policy.model, policy.backend, tuned=False)(sampled, temperature).logprobs
+    expected = own_logprobs(policy.model, policy.backend, sampled, temperature=temperature)
     found = expected.new_tensor([logprob for turn in turns for logprob in turn.completion(0).logprobs or ()])
-    return logprob_gap(found, expected, tolerance(policy.model, None) / min(1, temperature))
+    return logprob_gap(found, expected, most / min(1, temperature))
 
 
 def _draw_fault(policy: PolicyCopy, like: Request) -> str | None:

@@ -1,6 +1,6 @@
 """A decoder draws the next tokens of a batch of turns. This is what the tuned one and the plain one share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 from lit_rl.backends.protocol import Draws
 from lit_rl.keys import Key
 from lit_rl.models.policy_copy import PolicyCopy
-from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.turn import Turn
 
 MOST_ROWS = 512
@@ -19,19 +18,31 @@ LOGIT_SHARE = 1 / 4  # of the cache's memory, at most
 
 
 class Decoder(Protocol):
+    """Holds episodes' keys and values, and draws their tokens.
+
+    Attributes:
+        most_rows: How many turns may share a batch.
+        width: The most tokens that a pass can draw for a row.
+    """
+
     most_rows: int
+    width: int
 
     @property
-    def episodes(self) -> Collection[Key]:
-        """Those whose keys and values it keeps from turn to turn."""
+    def fits(self) -> bool:
+        """Whether its memory holds all that is reserved."""
 
-    def admit(self, request: Request) -> bool:
-        """Make room for a whole turn, if there is any. There always is for an episode that is alone."""
+    def admit(self, turn: Turn, ahead: int) -> bool:
+        """Reserve room for a turn and its next few tokens, if there is any. There is for an episode that is alone."""
 
-    def decode(self, turns: Sequence[Turn], steps: int) -> int:
-        """Extend each of the admitted, unfinished turns by up to so many tokens, and say how many that were in all."""
+    def reserve(self, turns: Sequence[Turn], ahead: int) -> None:
+        """Change how many tokens of these admitted turns are provided for."""
 
-    def forget(self, episode: Key) -> None: ...
+    def decode(self, turns: Sequence[Turn], passes: int) -> tuple[int, int]:
+        """Extend each turn by up to so many passes. Give the tokens that the turns gained, and the passes they took."""
+
+    def forget(self, episode: Key) -> None:
+        """Give up whatever it holds of an episode."""
 
 
 def divide_memory(policy: PolicyCopy) -> tuple[int, float]:
@@ -45,10 +56,11 @@ def last_position(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", 2**31) - 1
 
 
-def uniforms_for(turns: Sequence[Turn], steps: int, rows: int, device: torch.device) -> Tensor:
-    table = np.zeros((steps, rows), np.float32)
+def uniforms_for(turns: Sequence[Turn], tokens: int, rows: int, device: torch.device) -> Tensor:
+    """The `[tokens, rows]` random numbers of the turns' next tokens."""
+    table = np.zeros((tokens, rows), np.float32)
     for row, turn in enumerate(turns):
-        table[: turn.room, row] = turn.uniforms(steps)
+        table[: turn.room, row] = turn.uniforms(tokens)
     return torch.as_tensor(table, device=device)
 
 

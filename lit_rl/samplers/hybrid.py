@@ -5,15 +5,17 @@ only from the very tokens that its slot has seen.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from lit_rl.backends.portable.attention import TreeLayout
 from lit_rl.backends.protocol import Branch, Layer, Layout, Pages, Tokens
+from lit_rl.backends.transfer import to_device
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.attention import run_body
 from lit_rl.models.layers import has_states
@@ -26,8 +28,10 @@ LEAST_STATES_A_ROW = 2.25  # its slot, the copy that it works on, and a share of
 MOST_SLOTS_A_ROW = 8  # the others are for episodes between their turns
 
 
-def tuned_decoder(policy: PolicyCopy) -> TunedDecoder:
-    return HybridDecoder(policy) if has_states(policy.model.config) else TunedDecoder(policy)
+def tuned_decoder(policy: PolicyCopy, draft_tokens: int | None, cache_dtype: torch.dtype | None) -> TunedDecoder:
+    if has_states(policy.model.config):
+        return HybridDecoder(policy, 0, cache_dtype)  # a state couldn't give a wrong draft back
+    return TunedDecoder(policy, draft_tokens, cache_dtype)
 
 
 class HybridDecoder(TunedDecoder):
@@ -41,11 +45,8 @@ class HybridDecoder(TunedDecoder):
         self._slots = max(2, min(count - rows, MOST_SLOTS_A_ROW * rows))
         return rows, max(0, memory - (rows + self._slots) * size)
 
-    def _blocks(self) -> Sequence[nn.Module]:
-        return ()  # each reads its own part of the states, so they couldn't share compiled code
-
     def _make_cache(self, tokens: int) -> "StateCache":
-        pages = self._backend.pages(self._policy.attention_calls, tokens)
+        pages = self._backend.pages(self._policy.attention_calls, tokens, self._cache_dtype)
         return StateCache(pages, tokens, self._states, self.most_rows, self._slots)
 
     def _rows_for(self, turns: int) -> int:
@@ -54,10 +55,10 @@ class HybridDecoder(TunedDecoder):
     def _reusable(self, known: Tokens, wanted: Tokens) -> int:
         return len(known) if known == wanted[: len(known)] else 0
 
-    def _keep(self, order: Sequence[Branch], counts: Sequence[int], steps: int) -> Sequence[int]:
-        """A row that ran on past its turn's end keeps the state from before these few steps."""
-        self._cache.store({row: branch for row, branch in enumerate(order) if counts[row] == steps})
-        return [count if count == steps else 0 for count in counts]
+    def _keep(self, order: Sequence[Branch], counts: Sequence[int], passes: int) -> Sequence[int]:
+        """A row that ran on past its turn's end keeps the state from before these few passes."""
+        self._cache.store({row: branch for row, branch in enumerate(order) if counts[row] == passes})
+        return [count if count == passes else 0 for count in counts]
 
 
 class States(DynamicCache):
@@ -74,6 +75,12 @@ class States(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return keys, values
 
+    def of_layer(self, index: int) -> Self:
+        """Only this layer's states, as the first layer's."""
+        states = copy(self)
+        states.layers = self.layers[index : index + 1]
+        return states
+
     def empty(self, rows: int) -> list[Tensor]:
         return [state.new_empty(rows, *state.shape[1:]) for state in self._like]
 
@@ -84,11 +91,18 @@ class States(DynamicCache):
 
 
 class Rows:
-    """A `Layout` that folds the one row of another into equally long rows."""
+    """A `Layout` that folds the one row of another into equally long rows. It `decodes` unless it prefills."""
 
-    def __init__(self, flat: Layout, rows: int, tokens: int, states: States) -> None:
-        self._flat, self._shape, self._used, self.states = flat, (rows, tokens), rows * tokens, states
+    def __init__(self, flat: Any, rows: int, tokens: int, states: States, decodes: bool = False) -> None:
+        self._flat, self._shape, self._used = flat, (rows, tokens), rows * tokens
         self.ids, self.positions = self._folded(flat.ids), self._folded(flat.positions)
+        self.states, self.decodes = states, decodes
+
+    def of_layer(self, index: int) -> Self:
+        """The layout for one block, whose compiled code is shared and so doesn't know its index."""
+        layout = copy(self)
+        layout._flat = self._flat.of_layer(index)
+        return layout
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         spare = (0, 0, 0, self._flat.ids.shape[1] - self._used)
@@ -102,21 +116,31 @@ class Rows:
 class StateCache:
     """A `Cache` of pages and states. A pass works on copies, whose addresses stay. Slot 0 has the first state."""
 
+    paged = True
+
     def __init__(self, pages: Pages, tokens: int, states: States, rows: int, slots: int) -> None:
         self._pages, self._tokens, self._states, self._most_rows, self._count = pages, tokens, states, rows, slots
         self._stored, self._working = states.empty(1 + slots), states.empty(rows)
         for stored in self._stored:
             stored[0] = 0
-        self._slots: dict[Branch | None, int] = {}
+        self._slots: dict[Branch | None, int] = {}  # 0 until the branch has a state to keep
+        self._free = list(range(slots, 0, -1))
 
-    def size(self, branches: Sequence[Branch]) -> int:
-        return self._pages.size(branches) + (self._tokens + 1) * (len(branches) > self._count)
+    @property
+    def size(self) -> int:
+        return self._pages.size + (self._tokens + 1) * (len(self._slots) > self._count)
 
-    def hold(self, branches: Sequence[Branch]) -> None:
-        self._pages.hold(branches)
-        kept = {branch: self._slots[branch] for branch in branches if branch in self._slots}
-        free = iter(sorted(set(range(1, 1 + self._count)) - set(kept.values())))
-        self._slots = {branch: kept.get(branch) or next(free) for branch in branches}
+    def reserve(self, branch: Branch) -> None:
+        self._pages.reserve(branch)
+        self._slots.setdefault(branch, 0)
+
+    def drop(self, branch: Branch) -> None:
+        self._pages.drop(branch)
+        if slot := self._slots.pop(branch):
+            self._free.append(slot)
+
+    def hold(self) -> None:
+        self._pages.hold()
 
     def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
         """In pieces whose lengths are powers of two, so that branches of any lengths take few passes together."""
@@ -138,10 +162,11 @@ class StateCache:
         return order, index
 
     def step(self, ids: Tensor, positions: Tensor, index: Tensor) -> Layout:
-        return Rows(self._pages.step(ids, positions, index), len(ids), 1, self._states)
+        return Rows(self._pages.step(ids, positions, index), len(ids), 1, self._states, decodes=True)
 
     def store(self, branches: dict[int, Branch]) -> None:
         """Keep the states that these rows of the last pass have reached."""
+        self._slots |= {branch: self._free.pop() for branch in branches.values() if not self._slots[branch]}
         rows, slots = self._indices(list(branches)), self._indices([self._slots[each] for each in branches.values()])
         for stored, working in zip(self._stored, self._working, strict=True):
             stored[slots] = working[rows]
@@ -155,4 +180,4 @@ class StateCache:
         self._states.use(views)
 
     def _indices(self, numbers: list[int]) -> Tensor:
-        return self._stored[0].new_tensor(numbers, dtype=torch.long)
+        return to_device(numbers, self._stored[0].device)

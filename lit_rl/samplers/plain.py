@@ -1,6 +1,6 @@
 """Decoding on the plain path, over the model's own cache."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,13 @@ from lit_rl.models.padded import distinct, encode, keeping, pad
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.routers import recording
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
-from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.turn import Turn
 
 
 class PlainDecoder:
     """Uses the model's own cache, a wave at a time. A recurrent state can't step over padding, so none joins late."""
 
-    episodes: Collection[Key] = ()
+    width, fits = 1, True
 
     def __init__(self, policy: PolicyCopy) -> None:
         self._model, self._backend, self._device = policy.model, policy.backend, policy.backend.device
@@ -34,17 +33,20 @@ class PlainDecoder:
         self._wave: list[Turn] = []
         self._cache: Any = None
 
-    def admit(self, request: Request) -> bool:
-        lengths = [*self._lengths, (len(request.prompt) + len(request.context), request.sampling.max_new_tokens)]
+    def admit(self, turn: Turn, ahead: int) -> bool:
+        lengths = [*self._lengths, (len(turn.request.prompt) + len(turn.request.context), turn.room)]
         if self._wave or (self._lengths and len(lengths) * sum(map(max, zip(*lengths, strict=True))) > self._budget):
             return False
         self._lengths = lengths
         return True
 
-    def decode(self, turns: Sequence[Turn], steps: int) -> int:
+    def reserve(self, turns: Sequence[Turn], ahead: int) -> None:
+        pass  # a wave has room for all of its turns
+
+    def decode(self, turns: Sequence[Turn], passes: int) -> tuple[int, int]:
         draws: list[Draws] = []
         with standing_in(self._forwards):
-            for uniforms in uniforms_for(turns, steps, len(turns), self._device):
+            for uniforms in uniforms_for(turns, passes, len(turns), self._device):
                 logits = (
                     self._feed(draws[-1][0]) if draws else self._resume(turns) if self._wave else self._begin(turns)
                 )
@@ -52,7 +54,7 @@ class PlainDecoder:
         count, self._wave, self._lengths = sum(read_draws(turns, draws)), list(turns), []
         if all(turn.stop_reason for turn in turns):
             self._wave, self._cache = [], None
-        return count
+        return count, count
 
     def forget(self, episode: Key) -> None:
         pass

@@ -1,105 +1,175 @@
 """Decoding on the tuned path, over the back end's cache."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from lit_rl.backends.hooks import hooked
 from lit_rl.backends.protocol import Backend, Branch, Cache, Drawing, Draws, LogitShape, Tokens
+from lit_rl.backends.transfer import to_device
 from lit_rl.keys import Key
 from lit_rl.models.attention import run_body, standing_in
 from lit_rl.models.network import blocks_of
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
-from lit_rl.samplers.protocol import Request
+from lit_rl.samplers.drafts import LONGEST, USUAL_DRAFT_TOKENS, Drafter, PassCost, Step
 from lit_rl.samplers.turn import Turn
+
+FP32_SLOWDOWN = 8  # of a GPU's products, against 16 bits, for each byte of weights
 
 
 class TunedDecoder:
-    """Prefills each distinct prompt once. A turn's first step feeds its last given token, as the others do."""
+    """Prefills each distinct prompt once. A turn's first pass feeds its last given token, as the others do."""
 
-    least_rows = 0  # the start-up check raises it, to reach each fixed batch size
+    forced_shape: tuple[int, int] | None = None  # the start-up check sets the least rows and the width, to reach each
 
-    def __init__(self, policy: PolicyCopy) -> None:
-        self._policy, self._model, self._backend = policy, policy.model, policy.backend
+    def __init__(
+        self, policy: PolicyCopy, draft_tokens: int | None = 0, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        model, backend = policy.model, policy.backend
+        self._policy, self._model, self._backend, self._cache_dtype = policy, model, backend, cache_dtype
         self.most_rows, memory = self._divide_memory()
-        token_bytes = sum(call.key.nbytes + call.value.nbytes for call in policy.attention_calls if call.owns)
+        stored = [tensor for call in policy.attention_calls if call.owns for tensor in (call.key, call.value)]
+        token_bytes = sum(tensor.numel() * (cache_dtype or tensor.dtype).itemsize for tensor in stored)
         self._budget = int(memory // token_bytes)
-        self._forwards = self._backend.decoding_stand_ins(self._model, self._blocks(), policy.may_copy)
-        self._last_position = last_position(self._model)
+        self._cost = _pass_cost(policy, token_bytes) if draft_tokens is None and backend.ridge_tokens else None
+        self.width = 1 + (USUAL_DRAFT_TOKENS if self._cost else draft_tokens or 0)
+        self._drafter = Drafter(self.width, self._budget, backend.device) if self.width > 1 else None
+        self._forwards = backend.decoding_stand_ins(model, blocks_of(model), policy.may_copy)
         self._branches: dict[Key, Branch] = {}
+        self._prompts: dict[Tokens, Branch] = {}
+        self._readers = Counter[Branch]()  # of each prompt
+        self._unfilled: dict[Key, Branch] = {}  # those that have been admitted since the last prefill
         self._open_cache(self._budget)
 
     @property
-    def episodes(self) -> Collection[Key]:
-        return self._branches.keys()
+    def fits(self) -> bool:
+        return self._cache.size <= (self._budget if len(self._branches) > 1 else self._capacity)
 
-    def admit(self, request: Request) -> bool:
-        opening, given = request.prompt[:-1], (request.prompt[-1], *request.context)
-        others = [branch for episode, branch in self._branches.items() if episode != request.episode]
-        prompts = dict.fromkeys(branch.prompt for branch in self._branches.values())
-        prompt = next((old for old in prompts if old and old.tokens == opening), Branch(len(opening), tokens=opening))
-        wanted = Branch(len(given) - 1 + request.sampling.max_new_tokens, prompt, given[:-1])
-        size = self._cache.size(_with_prompts([*others, wanted]))
-        if others and size > self._budget:
-            return False
-        if size > self._capacity:  # it exceeds the budget by itself
-            self._branches, prompt.known = {}, 0
+    def admit(self, turn: Turn, ahead: int) -> bool:
+        episode, opening = turn.request.episode, turn.request.prompt[:-1]
+        resting = self._branches.get(episode)
+        if resting and resting.prompt is not self._prompts.get(opening):
+            self.forget(episode)
+            resting = None
+        branch = resting or self._add_branch(episode, opening)
+        self._reserve(branch, turn, ahead if self._cache.paged else turn.room)
+        if self.fits:
+            given = turn.text[len(opening) : -1]
+            branch.known, branch.tokens = self._reusable(branch.tokens[: branch.known], given), given
+            self._unfilled[episode] = branch
+            if self._drafter:
+                self._drafter.read([turn], [(0,) * LONGEST + turn.text])
+            return True
+        if len(self._branches) == 1:  # it exceeds the budget by itself
+            self._reserve(branch, turn, turn.room)
+            size = self._cache.size
+            self.forget(episode)
             self._open_cache(size)
-        branch = self._branches.get(request.episode)
-        if branch is None or branch.prompt is not prompt:
-            self._branches[request.episode] = wanted
+            return self.admit(turn, ahead)
+        if resting:
+            self._trim(resting)
         else:
-            branch.known = self._reusable(branch.tokens[: branch.known], wanted.tokens)
-            branch.room, branch.tokens = wanted.room, wanted.tokens
-        self._admitted = True
-        return True
+            self.forget(episode)
+        return False
 
-    def decode(self, turns: Sequence[Turn], steps: int) -> int:
+    def reserve(self, turns: Sequence[Turn], ahead: int) -> None:
+        for turn in turns if self._cache.paged else ():
+            self._reserve(self._branches[turn.request.episode], turn, ahead)
+
+    def decode(self, turns: Sequence[Turn], passes: int) -> tuple[int, int]:
         with standing_in(self._forwards):
-            if self._admitted:
-                self._prefill()
+            self._prefill()
             turn_of = {self._branches[turn.request.episode]: turn for turn in turns}
             rows = self._rows_for(len(turns))
             order, index = self._cache.arrange(list(turn_of), rows)
             turns, idle = [turn_of[branch] for branch in order], [0] * (rows - len(turns))
-            lasts, places = [*map(_last_token, turns)], [branch.start + branch.known for branch in order]
-            tokens, positions = index.new_tensor([lasts + idle, places + idle])
-            draws = []
-            for step, uniforms in enumerate(uniforms_for(turns, steps, rows, self._backend.device)):
-                draws.append(self._step(turns[0].drawing, tokens, positions + step, index, uniforms))
-                tokens = draws[-1][0]
-        counts = read_draws(turns, draws)
-        for branch, turn, last, count in zip(order, turns, lasts, self._keep(order, counts, steps), strict=True):
+            lasts, places = [turn.last(1)[0] for turn in turns], [branch.start + branch.known for branch in order]
+            tokens, starts = to_device([lasts + idle, places + idle], self._backend.device)
+            step = partial(self._step, turns[0].drawing, index)
+            if self._drafter and self._drafts(rows, order):
+                counts, taken = self._drafter.decode(turns, starts, passes, step)
+            else:
+                counts = self._decode_singly(turns, tokens, starts, passes, step)
+                taken = sum(counts)
+        for branch, turn, last, count in zip(order, turns, lasts, self._keep(order, counts, passes), strict=True):
             branch.tokens += (last, *turn.tokens[-count:-1]) if count else ()
             branch.known = len(branch.tokens)
-            branch.room = branch.known if turn.stop_reason else branch.room
-        return sum(counts)
+            if turn.stop_reason:
+                self._trim(branch)
+        return sum(counts), taken
 
     def forget(self, episode: Key) -> None:
-        self._branches.pop(episode, None)
+        self._unfilled.pop(episode, None)
+        if (branch := self._branches.pop(episode, None)) and (prompt := branch.prompt):
+            self._cache.drop(branch)
+            self._readers[prompt] -= 1
+            if not self._readers[prompt]:
+                del self._readers[prompt], self._prompts[prompt.tokens]
+                self._cache.drop(prompt)
+
+    def widths_for(self, rows: int) -> list[int]:
+        """The tokens that a pass of so many rows may feed each of them."""
+        if self._cost is None:
+            return [self.width]
+        return sorted({self.width if self._cost.drafts_pay(rows, self.width, x) else 1 for x in (0, self._budget)})
+
+    def _drafts(self, rows: int, branches: Sequence[Branch]) -> bool:
+        if self.forced_shape:
+            return self.forced_shape[1] > 1
+        cached = min(self._budget, sum(branch.known for branch in _with_prompts(branches)))
+        return self._cost is None or self._cost.drafts_pay(rows, self.width, cached)
+
+    def _decode_singly(
+        self, turns: Sequence[Turn], tokens: Tensor, starts: Tensor, passes: int, step: Step
+    ) -> list[int]:
+        draws = []
+        for place, uniforms in enumerate(uniforms_for(turns, passes, len(starts), self._backend.device)):
+            draws.append(step(tokens, starts + place, uniforms))
+            tokens = draws[-1][0]
+        counts = read_draws(turns, draws)
+        if self._drafter:
+            self._drafter.read(turns, [turn.last(LONGEST + count) for turn, count in zip(turns, counts, strict=True)])
+        return counts
+
+    def _add_branch(self, episode: Key, opening: Tokens) -> Branch:
+        prompt = self._prompts.setdefault(opening, Branch(len(opening), tokens=opening))
+        self._readers[prompt] += 1
+        self._cache.reserve(prompt)
+        self._branches[episode] = Branch(0, prompt)
+        return self._branches[episode]
+
+    def _reserve(self, branch: Branch, turn: Turn, ahead: int) -> None:
+        branch.room = len(turn.request.context) + len(turn.tokens) + min(ahead, turn.room)
+        self._cache.reserve(branch)
+
+    def _trim(self, branch: Branch) -> None:
+        branch.room = branch.known
+        self._cache.reserve(branch)
 
     def _divide_memory(self) -> tuple[int, float]:
         return divide_memory(self._policy)
 
-    def _blocks(self) -> Sequence[nn.Module]:
-        return blocks_of(self._model)
-
     def _make_cache(self, tokens: int) -> Cache:
+        if self._drafter or self._cache_dtype:
+            return self._backend.pages(self._policy.attention_calls, tokens, self._cache_dtype)
         return self._backend.cache(self._policy.attention_calls, tokens)
 
     def _rows_for(self, turns: int) -> int:
-        return next((count for count in self._backend.row_counts if count >= max(turns, self.least_rows)), turns)
+        return _batch_size(self._backend, max(turns, self.forced_shape[0] if self.forced_shape else 0))
 
     def _reusable(self, known: Tokens, wanted: Tokens) -> int:
         return sum(takewhile(bool, map(eq, known, wanted)))
 
-    def _keep(self, order: Sequence[Branch], counts: Sequence[int], steps: int) -> Sequence[int]:
-        """How many tokens the cache keeps for each row, which was fed `steps` of them and has use for its `count`."""
+    def _keep(self, order: Sequence[Branch], counts: Sequence[int], passes: int) -> Sequence[int]:
+        """How many tokens the cache keeps for each row, which ran so many passes and has use for its `count`."""
         return counts
 
     def _open_cache(self, tokens: int) -> None:
@@ -107,17 +177,17 @@ class TunedDecoder:
         self._cache: Cache = None  # type: ignore[assignment]
         self._backend.end_phase()
         self._cache, self._capacity = self._make_cache(tokens), tokens
-        step = partial(_step, self._model, self._backend, self._cache, self._last_position)
+        limits = last_position(self._model), _batch_size(self._backend, self.most_rows)
+        step = partial(_step, self._model, self._backend, self._cache, *limits)
         self._step = step if hooked(self._model) else self._backend.replayed(step)  # a replay would skip the hooks
 
     def _prefill(self) -> None:
-        branches = _with_prompts(list(self._branches.values()))
-        self._cache.hold(branches)
-        for layout in self._cache.prefill(branches):
+        self._cache.hold()
+        branches, self._unfilled = _with_prompts(list(self._unfilled.values())), {}
+        for layout in self._cache.prefill(branches) if branches else ():
             run_body(self._model, layout)
         for branch in branches:
             branch.known = len(branch.tokens)
-        self._admitted = False
 
 
 def _step(
@@ -125,20 +195,38 @@ def _step(
     backend: Backend,
     cache: Cache,
     last: int,
+    most_rows: int,
     drawing: Drawing,
+    index: Tensor,
     tokens: Tensor,
     positions: Tensor,
-    index: Tensor,
     uniforms: Tensor,
 ) -> Draws:
+    """Feed each row its tokens, and draw one after each of them."""
     # A row that has finished runs on until the host looks, perhaps past the model's last position.
     hidden = run_body(model, cache.step(tokens, positions.clamp(max=last), index)).last_hidden_state.flatten(0, 1)
-    return backend.draw(model.get_output_embeddings()(hidden), LogitShape.of(model), uniforms, drawing)
+    head, shape = model.get_output_embeddings(), LogitShape.of(model)
+    if len(hidden) == index.shape[1]:
+        return backend.draw(head(hidden), shape, uniforms, drawing)
+    # Drafts are drawn in slices, whose logits take the memory and the compiled code of a batch without drafts.
+    parts = []
+    for part, numbers in zip(hidden.split(most_rows), uniforms.split(most_rows), strict=True):
+        spare = _batch_size(backend, len(part)) - len(part)
+        parts.append(backend.draw(head(pad(part, (0, 0, 0, spare))), shape, pad(numbers, (0, spare)), drawing))
+    drawn, logprobs, entropies = (torch.cat(column)[: len(hidden)] for column in zip(*parts, strict=True))
+    return drawn, logprobs, entropies
 
 
-def _with_prompts(branches: list[Branch]) -> list[Branch]:
+def _batch_size(backend: Backend, rows: int) -> int:
+    return next((count for count in backend.row_counts if count >= rows), rows)
+
+
+def _pass_cost(policy: PolicyCopy, token_bytes: int) -> PassCost:
+    head = policy.model.get_output_embeddings().weight
+    weight_bytes = head.nbytes + sum(x.nbytes for block in blocks_of(policy.model) for x in block.parameters())
+    ridge_tokens = policy.backend.ridge_tokens / (1 if head.itemsize == 2 else FP32_SLOWDOWN)
+    return PassCost(weight_bytes, token_bytes, len(head), ridge_tokens)
+
+
+def _with_prompts(branches: Sequence[Branch]) -> list[Branch]:
     return [*dict.fromkeys(branch.prompt for branch in branches if branch.prompt), *branches]
-
-
-def _last_token(turn: Turn) -> int:
-    return (turn.tokens or turn.request.context or turn.request.prompt)[-1]

@@ -31,9 +31,19 @@ class Turn:
     def room(self) -> int:
         return self.request.sampling.max_new_tokens - len(self.tokens)
 
-    def uniforms(self, steps: int) -> np.ndarray:
+    @property
+    def text(self) -> tuple[int, ...]:
+        """The episode's tokens so far."""
+        return (*self.request.prompt, *self.request.context, *self.tokens)
+
+    def last(self, count: int) -> list[int]:
+        """The last few tokens of `text`, after zeros if it is shorter."""
+        request = self.request
+        return [*[0] * count, *request.prompt[-count:], *request.context[-count:], *self.tokens[-count:]][-count:]
+
+    def uniforms(self, count: int) -> np.ndarray:
         """For its next tokens, or as many as it has room for."""
-        return self._uniforms[len(self.tokens) :][:steps]
+        return self._uniforms[len(self.tokens) :][:count]
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> int:
         """Take draws until one ends the turn, and say how many that were."""
@@ -46,7 +56,7 @@ class Turn:
         require(
             not isnan(sum(logprobs[:count])),
             "The policy's logits are not finite, so it can't be sampled. If training caused this, lower lr; "
-            "under 16-mixed precision, use bf16-mixed.",
+            "under 16-mixed precision, use bf16-mixed or 32-true.",
         )
         self._logprobs += logprobs[:count]
         self._entropies += entropies[:count]

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from lit_rl import LitRLWarning, LoRA, Sampling
 from lit_rl.backends import cuda
-from lit_rl.backends.cuda import Cuda, attention, compiler
+from lit_rl.backends.cuda import Cuda, attention, blocks, compiler
 from lit_rl.backends.cuda.graphs import Graphs
 from lit_rl.backends.tree import PrefixTree
 from tests.models.naive import CPU, make_network, random_episodes
@@ -54,7 +54,7 @@ def test_the_blocks_that_flex_skips_or_takes_whole_are_those_of_the_dense_mask(b
         sequences.append(sequences[-1][:shared] + (word,) * own)
     tree = PrefixTree(sequences)
     tree.pad(128)
-    mask = attention.FlexTree(tree, CPU, None).mask
+    mask = attention.FlexTree(tree, CPU, None, None).mask
     dense = torch.eye(len(tree.ids), dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):
         dense[path[:, None], path] |= torch.ones(len(path), len(path), dtype=torch.bool).tril()
@@ -208,11 +208,9 @@ def test_blocks_share_their_code_and_attend_in_one_call(monkeypatch):
         graphs.append([str(node.target) for node in graph.graph.nodes])
         return graph
 
-    compiled = torch.compile(
-        lambda *args, **kwargs: cuda._block_forward(*args, **kwargs), backend=noting, fullgraph=True
-    )
+    compiled = torch.compile(lambda *args, **kwargs: blocks._forward(*args, **kwargs), backend=noting, fullgraph=True)
     monkeypatch.setattr(
-        compiler, "_compiled", lambda function, _: compiled if function is cuda._block_forward else function
+        compiler, "_compiled", lambda function, _: compiled if function is blocks._forward else function
     )
     with torch.no_grad():
         make_network(tiny(num_hidden_layers=5), True)(random_episodes(VOCABULARY))
@@ -259,9 +257,9 @@ def raising(function):
 @pytest.mark.parametrize(
     ("function", "fault", "off", "reason"),
     [
-        (attention._attend, wrong_gradients, [cuda.TREE, cuda.BLOCKS], "gradients were off"),
-        pytest.param(cuda._block_forward, wrong_values, [cuda.BLOCKS, cuda.STEP], "were off", marks=slow),
-        (cuda.cache.plan, raising, [cuda.PAGES, cuda.STEP], "raised RuntimeError"),
+        (attention._attend, wrong_gradients, [cuda.TREE], "gradients were off"),
+        pytest.param(blocks._forward, wrong_values, [cuda.BLOCKS, cuda.STEP], "were off", marks=slow),
+        (cuda.cache.plan, raising, [cuda.PAGES], "raised RuntimeError"),
         (cuda.draw, wrong_tokens, [cuda.DRAW], "other tokens"),
         pytest.param(cuda.head.Head.summarise, wrong_values, [cuda.HEAD], "were off", marks=slow),
     ],

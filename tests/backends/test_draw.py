@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from transformers import TopPLogitsWarper
 
 from lit_rl.backends.cpu import Cpu
 from lit_rl.backends.portable import Portable
+from lit_rl.backends.portable.draw import _truncate
 from lit_rl.backends.protocol import Drawing, LogitShape
 
 
@@ -55,3 +57,18 @@ def test_a_logit_that_is_not_finite_shows_in_its_rows_logprob(draw, bad):
     tokens, logprobs, _ = draw(logits, torch.full((3,), 0.1), Drawing(1500))
     assert logprobs.isnan().tolist() == [False, True, False]
     assert 0 <= tokens[1] < 1500
+
+
+@pytest.mark.parametrize("top_p", [1e-6, 0.3, 0.9, 0.999])
+@pytest.mark.parametrize("spread", [0.1, 3, 30])
+def test_top_p_keeps_what_transformers_keeps_without_a_sort(monkeypatch, top_p, spread):
+    torch.manual_seed(0)
+    logits = spread * torch.randn(20, 700)
+    expected = TopPLogitsWarper(top_p)(None, logits.double()).isfinite()
+    for name in ("sort", "topk", "argsort"):
+        monkeypatch.setattr(torch.Tensor, name, None)
+    assert torch.equal(_truncate(logits.softmax(dim=1), Drawing(700, top_p=top_p)) > 0, expected)
+
+
+def test_top_p_keeps_equally_likely_tokens_together():
+    assert (_truncate(torch.tensor([[0.2, 0.5, 0.2, 0.1]]), Drawing(4, top_p=0.6)) > 0).tolist() == [[1, 1, 1, 0]]

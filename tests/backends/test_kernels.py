@@ -77,7 +77,9 @@ class Cached:
         self.rest = torch.randn(len(rows), max(known) + 1, sum(sizes), dim).to(dtype)
         self.openings = [openings.split(lengths)[prompt] for prompt in prompt_of_row]
         self.cache = RowCache([AttentionCall(layer, *self.split(openings[None, :1]), layer.index)], at_once * len(rows))
-        self.cache.hold([*prompts, *rows])
+        for branch in (*prompts, *rows):
+            self.cache.reserve(branch)
+        self.cache.hold()
         tree, *passes = self.cache.prefill([*prompts, *rows])
         tree.attend(layer, *self.split(openings[None]))
         for each in passes:

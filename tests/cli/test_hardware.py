@@ -13,7 +13,7 @@ from lit_rl.cli.training import CLI
         ("cpu", None, {"amx_bf16": True}, "bf16-mixed"),
         ("auto", None, {"bf16": True}, "bf16-mixed"),
         ("auto", True, {}, "bf16-mixed"),
-        ("auto", False, {"amx_bf16": True}, "32-true"),
+        ("auto", False, {"amx_bf16": True}, "16-mixed"),
         ("cpu", True, {}, "32-true"),
         ("mps", None, {"bf16": True}, "32-true"),
     ],

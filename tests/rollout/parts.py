@@ -13,9 +13,9 @@ CHAT = ChatFormat(TOKENIZER)
 STOP_TOKENS = set(TOKENIZER.convert_tokens_to_ids(["<eos>", "<|im_end|>"]))
 
 
-def make_sampler(model, tuned=True, dtype=None, cache_bytes=2e6, token_budget=None, steps=None):
+def make_sampler(model, tuned=True, dtype=None, cache_bytes=2e6, token_budget=None, steps=None, **options):
     """As a module makes it."""
-    backend, sampler = backends.choose(model.device), LocalSampler()
+    backend, sampler = backends.choose(model.device), LocalSampler(**options)
     backend.micro_batch_tokens = token_budget or backend.micro_batch_tokens
     backend.steps_between_reads = steps or backend.steps_between_reads
     sampler.update_weights(PolicyCopy(Blueprint(model), backend, dtype, tuned, cache_bytes), 7)

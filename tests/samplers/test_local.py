@@ -279,7 +279,7 @@ def test_a_finished_rows_place_goes_to_a_waiting_episode(monkeypatch, on_backend
     lengths = [round(16 * 64 ** rng.random()) for _ in range(512)]
 
     def step(*arguments):
-        steps.append(len(tokens := arguments[-4]))
+        steps.append(len(tokens := arguments[-3]))
         return torch.full_like(tokens, 5), torch.zeros(len(tokens)), torch.zeros(len(tokens))
 
     monkeypatch.setattr("lit_rl.samplers.tuned._step", step)

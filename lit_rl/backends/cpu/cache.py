@@ -64,15 +64,29 @@ class _Slots:
 class RowCache:
     """A `Cache` whose rows' slots widen in stages."""
 
+    paged = False
+
     def __init__(self, calls: Sequence[AttentionCall], prefill_tokens: int) -> None:
         self._prompts, self._rows = _Slots(calls), _Slots(calls)
         self._prefill_tokens, self._device = prefill_tokens, calls[0].key.device
+        self._rooms: tuple[dict[Branch, int], dict[Branch, int]] = {}, {}  # of the prompts, and of the rows
+        self._held = True
 
-    def size(self, branches: Sequence[Branch]) -> int:
-        return sum(len(kind) * max((branch.room for branch in kind), default=0) for kind in _by_kind(branches))
+    @property
+    def size(self) -> int:
+        return sum(len(rooms) * max(rooms.values(), default=0) for rooms in self._rooms)
 
-    def hold(self, branches: Sequence[Branch]) -> None:
-        prompts, rows = _by_kind(branches)
+    def reserve(self, branch: Branch) -> None:
+        self._rooms[branch.prompt is not None][branch], self._held = branch.room, False
+
+    def drop(self, branch: Branch) -> None:
+        del self._rooms[branch.prompt is not None][branch]
+
+    def hold(self) -> None:
+        if self._held:
+            return
+        self._held = True
+        prompts, rows = map(list, self._rooms)
         self._prompts.hold(prompts)
         self._rows.hold(rows)
         if (longest := max((prompt.room for prompt in prompts), default=0)) > self._prompts.width:

@@ -6,48 +6,59 @@ All but the graphs runs on a CPU too, for the tests.
 import gc
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
 from torch.nn.functional import pad
-from transformers.utils import output_capturing
 
 from lit_rl.backends.cuda.attention import BLOCK, FlexTree
-from lit_rl.backends.cuda.cache import FlexCache, FlexPages
+from lit_rl.backends.cuda.blocks import CompiledBlock
+from lit_rl.backends.cuda.cache import FlexCache
+from lit_rl.backends.cuda.card import Card
 from lit_rl.backends.cuda.compiler import Compiler
 from lit_rl.backends.cuda.graphs import Graphs
-from lit_rl.backends.cuda.head import CompiledHead
-from lit_rl.backends.hooks import replaceable
+from lit_rl.backends.cuda.head import CompiledHead, precise_logits
+from lit_rl.backends.hooks import hooked, replaceable
 from lit_rl.backends.portable import PREFILL_TOKENS, Portable
+from lit_rl.backends.portable.delta import has_delta_rule, with_delta_rule
 from lit_rl.backends.portable.draw import draw
 from lit_rl.backends.protocol import AttentionCall, Drawing, Draws, Forwards, Layout, LogitShape, Pages
 from lit_rl.backends.tree import PrefixTree
+from lit_rl.errors import warn
 
 HEAD, TREE, BLOCKS = "compiled head", "flex attention", "compiled blocks"
 DRAW, PAGES, STEP, GRAPHS = "compiled draw", "paged flex attention", "compiled decoding", "CUDA graphs"
-NEEDED_BY = {TREE: [BLOCKS], PAGES: [STEP, GRAPHS]}
-ROUTER_LOGITS = "router_logits"
+FLA = "flash-linear-attention"
 LENGTHS = 4  # of packed rows, up to micro_batch_tokens
 
 
 class Cuda(Portable):
     name = "cuda"
-    scoring_paths = HEAD, TREE, BLOCKS
-    decoding_paths = DRAW, PAGES, STEP, GRAPHS
+    scoring_paths: tuple[str, ...] = HEAD, TREE, BLOCKS
+    decoding_paths: tuple[str, ...] = DRAW, PAGES, STEP, GRAPHS
     row_counts = 32, 128, 256, 512
+    ridge_tokens = 150  # by their data sheets, cards from a T4 to an H100 lie within a factor of two of this
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._compiled: tuple[int, int] | None = None
-        self._on_gpu = device.type == "cuda"
+        self._on_gpu, self._card = device.type == "cuda", Card.of(device)
         if not self._on_gpu:
             self.off[GRAPHS] = "they need a GPU"
+        if not self._card.has_tensor_cores:
+            self.off[TREE] = "torch's own attention is faster on this card, where only that uses the tensor cores"
+        if find_spec("fla"):
+            self.scoring_paths, self.decoding_paths = (FLA, *self.scoring_paths), (FLA, *self.decoding_paths)
+            if torch.are_deterministic_algorithms_enabled():
+                self.off[FLA] = "it chooses its kernels by timing them, and the Trainer is deterministic"
 
     def turn_off(self, path: str, reason: str) -> None:
         super().turn_off(path, reason)
-        self.off |= dict.fromkeys(NEEDED_BY.get(path, ()), f"it needs {path}")
+        if path == PAGES:
+            self.off[GRAPHS] = f"they need {PAGES}"
 
     def memory(self) -> int | None:
         self.end_phase()
@@ -72,10 +83,10 @@ class Cuda(Portable):
             return super().tree(tree)
         # An episode beyond micro_batch_tokens compiles as it comes, so each doubling adds only a few lengths.
         tree.pad(self._unit << ((len(tree.ids) - 1) // (2 * LENGTHS * self._unit)).bit_length())
-        return FlexTree(tree, self.device, Compiler(self, TREE))
+        return FlexTree(tree, self.device, Compiler(self, TREE), self._card)
 
     def stand_ins(self, model: Any, blocks: Sequence[nn.Module], autocast: torch.dtype | None) -> Forwards:
-        return super().stand_ins(model, blocks, autocast) | self._compiled_blocks(blocks, BLOCKS)
+        return super().stand_ins(model, blocks, autocast) | self._compiled_blocks(model, blocks, BLOCKS, TREE)
 
     def score(
         self, head: nn.Linear, shape: LogitShape, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
@@ -90,18 +101,26 @@ class Cuda(Portable):
         logprobs, entropies = zip(*(compiled.score(head, *tile, entropy) for tile in tiles), strict=True)
         return torch.cat(logprobs)[:tokens], torch.cat(entropies)[:tokens] if entropy else None
 
-    def pages(self, calls: Sequence[AttentionCall], tokens: int) -> Pages:
+    def pages(self, calls: Sequence[AttentionCall], tokens: int, dtype: torch.dtype | None = None) -> Pages:
         if PAGES in self.off:
-            return super().pages(calls, tokens)
-        return FlexCache(calls, tokens, min(PREFILL_TOKENS, self._unit), Compiler(self, PAGES))
+            return super().pages(calls, tokens, dtype)
+        return FlexCache(calls, tokens, min(PREFILL_TOKENS, self._unit), dtype, Compiler(self, PAGES), self._card)
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
-        return self._compiled_blocks(blocks, STEP)
+        experts = {weight.dtype for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name}
+        if GRAPHS not in self.off and not all(map(self._card.groups_products, experts)):
+            self.turn_off(
+                GRAPHS, "experts' products wait for the host, but in bf16 on a card such as an H100 or a B200"
+            )
+        head, forwards = model.get_output_embeddings(), self._compiled_blocks(model, blocks, STEP, PAGES)
+        if DRAW not in self.off and type(head) is nn.Linear and not hooked(head):
+            forwards[head] = partial(precise_logits, head)
+        return forwards
 
     def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
         if len(logits) not in self.row_counts:  # the plain path's
             return draw(logits, shape, uniforms, drawing)
-        return Compiler(self, DRAW)(draw, logits, shape, uniforms.clone(), drawing)
+        return Compiler(self, DRAW)(draw, logits.float(), shape, uniforms.clone(), drawing)
 
     def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
         return Graphs(step, self, GRAPHS)
@@ -110,35 +129,15 @@ class Cuda(Portable):
     def _unit(self) -> int:
         return -(-self.micro_batch_tokens // (LENGTHS * BLOCK)) * BLOCK
 
-    def _compiled_blocks(self, blocks: Sequence[nn.Module], path: str) -> Forwards:
-        """Block by block, so that they share their compiled code. A whole model would take as many times as long."""
-        routed: set[nn.Module] = set()  # a block that is recomputed in backward must run the same code again
-
-        def forward(index: int, block: nn.Module, *args: Any, layout: Layout, **kwargs: Any) -> Any:
-            if isinstance(layout, FlexPages):
-                layout = layout.of_layer(index)
-            recorded = (output_capturing._active_collector.get() or {}).get(ROUTER_LOGITS)
-            if recorded is None and block not in routed:
-                return Compiler(self, path)(_block_forward, block, *args, layout=layout, **kwargs)
-            routed.add(block)
-            outputs, logits = Compiler(self, path)(_routed_forward, block, *args, layout=layout, **kwargs)
-            output_capturing._active_collector.reset(None)  # compiled code leaves it set to this block's list
-            if recorded is not None:
-                recorded += logits
-            return outputs
-
-        return {block: partial(forward, index, block) for index, block in enumerate(blocks) if replaceable(block)}
-
-
-def _block_forward(block: nn.Module, *args: Any, recorded: dict[str, list[Tensor]] | None = None, **kwargs: Any) -> Any:
-    # transformers records outputs by hooks, which stay once they have been used, and compile only after this is set.
-    token = output_capturing._active_collector.set(recorded)
-    outputs = type(block).forward(block, *args, **kwargs)
-    output_capturing._active_collector.reset(token)
-    return outputs
-
-
-def _routed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
-    """With its router's logits in a list of their own. Adding to the model's list would compile each block anew."""
-    logits: list[Tensor] = []
-    return _block_forward(block, *args, recorded={ROUTER_LOGITS: logits}, **kwargs), logits
+    def _compiled_blocks(self, model: Any, blocks: Sequence[nn.Module], path: str, attention: str) -> Forwards:
+        if self._on_gpu and has_delta_rule(model) and FLA not in self.scoring_paths:
+            warn(
+                f"{type(model).__name__}'s recurrent layers train in plain torch, which moves several times as much "
+                f'memory as {FLA} would. Install the hybrid extra: pip install ".[hybrid]"'
+            )
+        compiled: Forwards = {
+            block: CompiledBlock(block, index, Compiler(self, path), attention)
+            for index, block in enumerate(blocks)
+            if replaceable(block)
+        }
+        return with_delta_rule(model, compiled, kernels=FLA in self.scoring_paths and FLA not in self.off)

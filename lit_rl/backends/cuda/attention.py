@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from lit_rl.backends.cuda.card import Card
 from lit_rl.backends.cuda.compiler import Compiler
 from lit_rl.backends.portable.attention import TreeLayout
 from lit_rl.backends.protocol import Layer
@@ -13,9 +14,9 @@ BLOCK = 128  # flex skips squares of this many queries and keys
 
 
 class FlexTree(TreeLayout):
-    def __init__(self, tree: PrefixTree, device: torch.device, compiler: Compiler) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, compiler: Compiler, card: Card) -> None:
         super().__init__(tree, device)
-        self._compiler = compiler
+        self._compiler, self.card = compiler, card
         self.mask = _block_mask(self.ends)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -33,9 +34,10 @@ def _attend(layout: FlexTree, layer: Layer, query: Tensor, key: Tensor, value: T
         return torch.where(positions[row, q] - positions[row, k] < layer.window, score, -torch.inf)
 
     arguments = query, key, value, adjust, layout.mask, layer.scale
+    options = {"enable_gqa": True, "kernel_options": layout.card.tiles(query)}
     if layer.sinks is None:
-        return flex_attention(*arguments, enable_gqa=True).transpose(1, 2)
-    outputs, more = flex_attention(*arguments, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return flex_attention(*arguments, **options).transpose(1, 2)
+    outputs, more = flex_attention(*arguments, **options, return_aux=AuxRequest(lse=True))
     assert more.lse is not None
     return layer.drain(outputs.transpose(1, 2), more.lse.mT[..., None])
 

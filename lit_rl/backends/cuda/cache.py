@@ -1,54 +1,53 @@
 """The paged cache with fixed shapes and addresses, read where it lies by flex_attention."""
 
 from collections.abc import Sequence
-from copy import copy
-from typing import Any, Self
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from lit_rl.backends.cuda.attention import BLOCK
+from lit_rl.backends.cuda.card import Card
 from lit_rl.backends.cuda.compiler import Compiler
 from lit_rl.backends.portable.cache import PagedCache
 from lit_rl.backends.portable.pages import NOBODY, PagedLayout, Part, Pool, plan
 from lit_rl.backends.protocol import AttentionCall, Layer, Layout
 
 ROWS_A_TILE = 16  # that read their prompts together while decoding
-DECODING_QUERIES = 64  # in a tile, beyond which flex's decoding kernel spills registers, or is not chosen
-# The decoding kernel's defaults, 2 warps for all of a tile's queries, spill registers and prefetch nothing.
-DECODING_KERNEL: Any = {"num_warps": 4, "num_stages": 2}
 
 
 class FlexCache(PagedCache):
     page_tokens = BLOCK
 
-    def __init__(self, calls: Sequence[AttentionCall], tokens: int, prefill_tokens: int, compiler: Compiler) -> None:
-        super().__init__(calls, tokens, prefill_tokens)
-        self._compiler = compiler
+    def __init__(
+        self,
+        calls: Sequence[AttentionCall],
+        tokens: int,
+        prefill_tokens: int,
+        dtype: torch.dtype | None,
+        compiler: Compiler,
+        card: Card,
+    ) -> None:
+        super().__init__(calls, tokens, prefill_tokens, dtype)
+        self._compiler, self._card = compiler, card
         self._grow(self._most_pages)
-        group = max(call.query.shape[1] // call.key.shape[1] for call in calls)
-        self._tile_rows = max(1, min(ROWS_A_TILE, DECODING_QUERIES // group))
+        tokens_a_tile = (card.decoding_queries(x.query) // (x.query.shape[1] // x.key.shape[1]) for x in calls)
+        self._tile_tokens = max(1, min(tokens_a_tile))
 
-    def step(self, ids: Tensor, positions: Tensor, index: Tensor) -> Layout:
-        return FlexPages(self._compiler, self._pool, ids, positions, index, (1, self._tile_rows))
+    def _step_pass(self, ids: Tensor, positions: Tensor, index: Tensor, width: int) -> Layout:
+        tiles = min(width, self._tile_tokens), min(width * ROWS_A_TILE, self._tile_tokens)
+        return FlexPages(self._compiler, self._card, self._pool, ids, positions, index, tiles)
 
     def _prefill_pass(self, tokens: list[tuple[int, ...]]) -> Layout:
         columns = self._pool.columns(tokens + [(0, 0, NOBODY, NOBODY, 0)] * (self.prefill_tokens - len(tokens)))
-        return FlexPages(self._compiler, self._pool, columns[0], columns[1], columns[2:], (BLOCK, BLOCK))
+        return FlexPages(self._compiler, self._card, self._pool, columns[0], columns[1], columns[2:], (BLOCK, BLOCK))
 
 
 class FlexPages(PagedLayout):
-    def __init__(
-        self, compiler: Compiler, pool: Pool, ids: Tensor, positions: Tensor, index: Tensor, tiles: tuple[int, int]
-    ) -> None:
-        self._compiler = compiler
-        super().__init__(pool, ids, positions, index, tiles)
-
-    def of_layer(self, index: int) -> Self:
-        """For a compiled block, which doesn't know its index."""
-        layout = copy(self)
-        layout.stores = self.stores | {None: self.stores[index]}
-        return layout
+    def __init__(self, compiler: Compiler, card: Card, pool: Pool, *arguments: Any) -> None:
+        self._compiler, self.card = compiler, card
+        super().__init__(pool, *arguments)
 
     def _plan(self, *arguments: Any) -> tuple[Tensor, Part, Part]:
         return self._compiler(plan, *arguments)
@@ -68,6 +67,9 @@ def _read(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: 
         seq_lengths=(queries, keys.shape[2]),
         compute_q_blocks=False,
     )
+    options = layout.card.tiles(query) if queries >= BLOCK else layout.card.decoding_tiles(query)
+    if queries < BLOCK and part is layout.parts[0]:  # a prompt's tiles are few, and torch splits those itself
+        options["SPLIT_KV"] = layout.card.splits(*query.shape[:2])
     outputs, more = flex_attention(
         query,
         keys,
@@ -75,7 +77,7 @@ def _read(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: 
         lambda score, *_: layer.cap(score),
         mask,
         layer.scale,
-        kernel_options=DECODING_KERNEL if queries < BLOCK else None,
+        kernel_options=options,
         return_aux=AuxRequest(lse=True),
     )
     return outputs, more.lse

@@ -17,7 +17,16 @@ SETTINGS = {
     "accumulated_recompile_limit": 1024,
     "optimize_ddp": False,  # it would split a block at DDP's buckets
     "skip_fsdp_guards": False,  # blocks that differ must not pass for each other
+    "specialize_float": True,  # where shapes vary, a model's constants still don't
 }
+
+_in_pieces: set[Callable[..., Any]] = set()
+
+
+def in_pieces(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a function compiled for any shape, and around whatever can't be traced. Others are one graph a shape."""
+    _in_pieces.add(function)
+    return function
 
 
 @dataclass(frozen=True)
@@ -33,19 +42,25 @@ class Compiler:
         """If the path is off or the function doesn't compile, run `fallback`, or the function as it is."""
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        if self.path not in self.backend.off:
-            try:
-                return _compiled(function, self.backend.device.type)(*args, **kwargs)
-            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-                self.backend.turn_off(self.path, f"compiling raised {summarise(error)}")
-        return (fallback or function)(*args, **kwargs)
+        if self.path in self.backend.off:
+            return (fallback or function)(*args, **kwargs)
+        try:
+            return _compiled(function, self.backend.device.type)(*args, **kwargs)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            reason, paths_off = f"compiling raised {summarise(error)}", len(self.backend.off)
+        results = (fallback or function)(*args, **kwargs)
+        if len(self.backend.off) == paths_off:  # else a part of it has failed by itself, and takes the blame
+            self.backend.turn_off(self.path, reason)
+        return results
 
 
 @cache
 def _compiled(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     # On a CPU, Inductor has neither flex's backward nor its log-sum-exp.
     backend = "inductor" if device == "cuda" else "aot_eager"
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+    compiled = torch.compile(
+        function, backend=backend, fullgraph=function not in _in_pieces, dynamic=function in _in_pieces
+    )
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # Backward compiles now too, while a failure can still fall back.

@@ -1,6 +1,7 @@
 """A decoding step as a CUDA graph, which launches its hundreds of kernels in one call."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,17 +13,17 @@ from lit_rl.errors import summarise
 
 
 class Graphs:
-    """Captures a step for each batch size and way of drawing. Drop it with the cache, whose addresses it holds."""
+    """Captures a step for each shape and way of drawing. Drop it with the cache, whose addresses it holds."""
 
     def __init__(self, step: Callable[..., Draws], backend: Backend, path: str) -> None:
         self._step, self._backend, self._path = step, backend, path
-        self._graphs: dict[tuple[int, Drawing], tuple[Sequence[Tensor], Callable[[], Draws]]] = {}
+        self._graphs: dict[tuple[Any, ...], tuple[Sequence[Tensor], Callable[[], Draws]]] = {}
         self._pool: Any = None  # one for all the graphs, as they never run at once
 
     def __call__(self, drawing: Drawing, *tensors: Tensor) -> Draws:
         if self._path in self._backend.off:
             return self._step(drawing, *tensors)
-        key = len(tensors[0]), drawing
+        key = drawing, *(tensor.shape for tensor in tensors)
         if key in self._graphs:
             inputs, replay = self._graphs[key]
             for fixed, tensor in zip(inputs, tensors, strict=True):
@@ -34,19 +35,33 @@ class Graphs:
         try:
             self._graphs[key] = inputs, self._capture(partial(self._step, drawing, *inputs))
         except RuntimeError as error:
+            self._graphs.clear()  # which frees their pool
             self._backend.turn_off(self._path, f"capturing raised {summarise(error)}")
         return draws
 
     def _capture(self, run: Callable[[], Draws]) -> Callable[[], Draws]:
         graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # restores it, which a failed capture would not
-            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),  # NCCL has threads of its own
-        ):
-            outputs = run()
+        with torch.cuda.stream(torch.cuda.current_stream()):  # restores it, which a failed capture would not
+            try:
+                with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # NCCL has its own threads
+                    outputs = run()
+            except RuntimeError:
+                _release(graph, self._pool)
+                raise
 
         def replay() -> Draws:
             graph.replay()
             return outputs
 
         return replay
+
+
+def _release(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """Before torch 2.14, a capture that can't end keeps its pool for good, and may keep the allocator from freeing."""
+    with suppress(RuntimeError):
+        graph.pool()  # this raises unless the capture has ended, in which case torch releases the pool itself
+        return
+    if torch.__version__ < "2.14":
+        with suppress(RuntimeError):  # some releases have done this much
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        torch._C._cuda_releasePool(torch.cuda.current_device(), pool)

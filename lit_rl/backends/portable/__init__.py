@@ -11,6 +11,7 @@ from transformers.activations import NewGELUActivation
 
 from lit_rl.backends.portable.attention import TreeLayout
 from lit_rl.backends.portable.cache import PagedCache
+from lit_rl.backends.portable.delta import with_delta_rule
 from lit_rl.backends.portable.draw import draw
 from lit_rl.backends.portable.gradients import sparing_lookup
 from lit_rl.backends.portable.head import Head
@@ -28,6 +29,7 @@ class Portable(Backend):
     micro_batch_tokens = 4096
     steps_between_reads = 8
     row_counts: tuple[int, ...] = ()
+    ridge_tokens = 0
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -74,10 +76,9 @@ class Portable(Backend):
         return TreeLayout(tree, self.device)
 
     def stand_ins(self, model: Any, blocks: Sequence[nn.Module], autocast: torch.dtype | None) -> Forwards:
-        gelu = partial(nn.functional.gelu, approximate="tanh")  # the same function, in one operation
-        forwards: Forwards = {part: gelu for part in model.modules() if type(part) is NewGELUActivation}
+        forwards: Forwards = {part: _gelu for part in model.modules() if type(part) is NewGELUActivation}
         embedding = model.get_input_embeddings()
-        return forwards | {embedding: partial(sparing_lookup, self, embedding.forward)}
+        return with_delta_rule(model, forwards) | {embedding: partial(sparing_lookup, self, embedding.forward)}
 
     def score(
         self, head: nn.Linear, shape: LogitShape, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
@@ -87,8 +88,8 @@ class Portable(Backend):
     def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
         return self.pages(calls, tokens)
 
-    def pages(self, calls: Sequence[AttentionCall], tokens: int) -> Pages:
-        return PagedCache(calls, tokens, min(PREFILL_TOKENS, self.micro_batch_tokens))
+    def pages(self, calls: Sequence[AttentionCall], tokens: int, dtype: torch.dtype | None = None) -> Pages:
+        return PagedCache(calls, tokens, min(PREFILL_TOKENS, self.micro_batch_tokens), dtype)
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
         return {}
@@ -98,3 +99,8 @@ class Portable(Backend):
 
     def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
         return step
+
+
+def _gelu(inputs: Tensor) -> Tensor:
+    """NewGELU in one operation. As a partial, it would be new to compiled blocks in every pass."""
+    return nn.functional.gelu(inputs, approximate="tanh")

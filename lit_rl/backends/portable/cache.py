@@ -5,7 +5,7 @@ from itertools import count
 
 import torch
 
-from lit_rl.backends.portable.pages import NOBODY, PagedLayout, Pool
+from lit_rl.backends.portable.pages import FREE, NOBODY, PagedLayout, Pool
 from lit_rl.backends.protocol import AttentionCall, Branch, Layout
 
 MOST_TILE_TOKENS = 128
@@ -14,40 +14,53 @@ MOST_TILE_TOKENS = 128
 class PagedCache:
     """`Pages` dealt from one pool, which grows as it is needed. Page 0 takes what idle rows write."""
 
+    paged = True
     page_tokens = 32
 
-    def __init__(self, calls: Sequence[AttentionCall], tokens: int, prefill_tokens: int) -> None:
-        self._most_pages = 1 + tokens // self.page_tokens
+    def __init__(
+        self, calls: Sequence[AttentionCall], tokens: int, prefill_tokens: int, dtype: torch.dtype | None = None
+    ) -> None:
+        self.size = 0
         self.prefill_tokens = prefill_tokens
-        self._pool = Pool(calls, self.page_tokens)
+        self._most_pages = 1 + tokens // self.page_tokens
+        self._pool = Pool(calls, self.page_tokens, dtype)
         self._numbers: dict[Branch | None, int] = {None: NOBODY}
         self._new_numbers = count()
         self._pages: dict[Branch, list[int]] = {}
+        self._reserved: dict[Branch, int] = {}  # in pages
+        self._changed: dict[Branch, None] = {}  # since the last `hold`, in order
         self._free: list[int] = []
 
-    def size(self, branches: Sequence[Branch]) -> int:
-        return sum(map(self._pages_for, branches)) * self.page_tokens
+    def reserve(self, branch: Branch) -> None:
+        pages = -(-branch.room // self.page_tokens)
+        if pages != self._reserved.get(branch):
+            self.size += (pages - self._reserved.get(branch, 0)) * self.page_tokens
+            self._reserved[branch], self._changed[branch] = pages, None
 
-    def hold(self, branches: Sequence[Branch]) -> None:
-        kept = set(branches)
-        for branch in [branch for branch in self._pages if branch not in kept]:
-            self._free += self._pages.pop(branch)
-            del self._numbers[branch]
-        for branch in branches:
+    def drop(self, branch: Branch) -> None:
+        self.size -= self._reserved.pop(branch) * self.page_tokens
+        self._free += self._pages.pop(branch, ())  # nobody reads them, since a branch's number is never used again
+        self._numbers.pop(branch, None)
+        self._changed.pop(branch, None)
+
+    def hold(self) -> None:
+        records: dict[int, tuple[int, int]] = {}  # the new owner and first position of each page that has changed
+        for branch in self._changed:
             if branch not in self._pages:
                 self._pages[branch], self._numbers[branch] = [], next(self._new_numbers)
-            self._free += self._pages[branch][self._pages_for(branch) :]
-            del self._pages[branch][self._pages_for(branch) :]
-        needed = 1 + sum(map(self._pages_for, branches))
+            while len(self._pages[branch]) > self._reserved[branch]:
+                self._free.append(self._pages[branch].pop())
+                records[self._free[-1]] = FREE, 0
+        needed = 1 + self.size // self.page_tokens
         if needed > self._pool.pages:
             self._grow(min(self._most_pages, max(needed, 2 * self._pool.pages)))
-        dealt = []
-        for branch in branches:
+        for branch in self._changed:
             pages = self._pages[branch]
-            for place in range(len(pages), self._pages_for(branch)):
+            for place in range(len(pages), self._reserved[branch]):
                 pages.append(self._free.pop())
-                dealt.append((pages[-1], self._numbers[branch], branch.start + place * self.page_tokens))
-        self._pool.assign(dealt, self._free)
+                records[pages[-1]] = self._numbers[branch], branch.start + place * self.page_tokens
+        self._changed.clear()
+        self._pool.assign(records)
 
     def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Layout]:
         tokens: list[tuple[int, ...]] = [
@@ -65,7 +78,11 @@ class PagedCache:
         return order, self._pool.columns(index)
 
     def step(self, ids: torch.Tensor, positions: torch.Tensor, index: torch.Tensor) -> Layout:
-        return PagedLayout(self._pool, ids, positions, index, tiles=(1, self._rows_a_prompt))
+        width = len(ids) // index.shape[1]
+        return self._step_pass(ids, positions, index[:, :, None].expand(-1, -1, width).flatten(1), width)
+
+    def _step_pass(self, ids: torch.Tensor, positions: torch.Tensor, index: torch.Tensor, width: int) -> Layout:
+        return PagedLayout(self._pool, ids, positions, index, tiles=(width, width * self._rows_a_prompt))
 
     def _prefill_pass(self, tokens: list[tuple[int, ...]]) -> Layout:
         tile = min(MOST_TILE_TOKENS, len(tokens) // len({token[2] for token in tokens}))
@@ -74,9 +91,6 @@ class PagedCache:
 
     def _index(self, branch: Branch) -> tuple[int, int, int]:
         return self._numbers[branch], self._numbers[branch.prompt], branch.start
-
-    def _pages_for(self, branch: Branch) -> int:
-        return -(-branch.room // self.page_tokens)
 
     def _grow(self, pages: int) -> None:
         self._free += reversed(range(max(1, self._pool.pages), pages))

@@ -37,8 +37,26 @@ def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
 def _truncate(p: Tensor, drawing: Drawing) -> Tensor:
     """Zero what top-k and then top-p leave out."""
-    best, tokens = p.topk(min(drawing.top_k or p.shape[1], p.shape[1]), dim=-1)
+    if not 0 < drawing.top_k < p.shape[1]:
+        return _nucleus(p, drawing.top_p) if drawing.top_p < 1 else p
+    best, tokens = p.topk(drawing.top_k, dim=-1)
     if drawing.top_p < 1:
         mass = best.cumsum(dim=-1)
         best = best.where(mass - best < drawing.top_p * mass[:, -1:], 0)
     return torch.zeros_like(p).scatter_(1, tokens, best)
+
+
+def _nucleus(p: Tensor, share: float) -> Tensor:
+    """Keep what reaches the highest threshold that leaves this share of the mass. Equally likely tokens stay together.
+
+    Positive floats are ordered as their bits are, so the threshold is found exactly, two bits a pass, without a sort.
+    """
+
+    def reaching(bits: Tensor) -> Tensor:
+        return p.where(p >= bits.view(torch.float32), 0)
+
+    wanted, found = share * p.sum(dim=-1, keepdim=True), torch.zeros_like(p[:, :1], dtype=torch.int32)
+    for shift in range(28, -1, -2):  # a probability's two highest bits are 0
+        enough = [reaching(found + (digit << shift)).sum(dim=-1, keepdim=True) >= wanted for digit in (1, 2, 3)]
+        found = found + torch.stack(enough).sum(dim=0, dtype=torch.int32) * (1 << shift)
+    return reaching(found)

@@ -5,13 +5,15 @@ part, neighbouring tokens form a tile, which reads once every page that any of t
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lit_rl.backends.protocol import AttentionCall, Layer
+from lit_rl.backends.transfer import to_device
 
 NOBODY, FREE = -1, -2  # the branch of an idle row, and the owner of a page that has none
 
@@ -25,10 +27,10 @@ class Pool:
         firsts: The position of each page's first token.
     """
 
-    def __init__(self, calls: Sequence[AttentionCall], page_tokens: int) -> None:
+    def __init__(self, calls: Sequence[AttentionCall], page_tokens: int, dtype: torch.dtype | None) -> None:
         self.page_tokens, self.pages = page_tokens, 0
         # Lists, which grow in place.
-        made = {call.owner: [call.key[:, :, :0], call.value[:, :, :0]] for call in calls}
+        made = {call.owner: [x[:, :, :0].to(dtype=dtype) for x in (call.key, call.value)] for call in calls}
         self._distinct, self.stores = made.values(), {call.layer.index: made[call.owner] for call in calls}
         self.owners, self.firsts = (calls[0].key.new_empty(0, dtype=torch.long) for _ in range(2))
 
@@ -39,15 +41,14 @@ class Pool:
             store[:] = [pad(tensor, spare).contiguous() for tensor in store]
         self.owners, self.firsts = pad(self.owners, (0, more), value=FREE), pad(self.firsts, (0, more))
 
-    def assign(self, dealt: list[tuple[int, int, int]], free: list[int]) -> None:
-        """Record each newly dealt page's owner and first position."""
-        self.owners.index_fill_(0, self.owners.new_tensor(free), FREE)
-        if dealt:
-            pages, owners, firsts = self.columns(dealt)
+    def assign(self, records: dict[int, tuple[int, int]]) -> None:
+        """Note the owner and the first position of some pages."""
+        if records:
+            pages, owners, firsts = self.columns([(page, *record) for page, record in records.items()])
             self.owners[pages], self.firsts[pages] = owners, firsts
 
     def columns(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        return self.owners.new_tensor(list(zip(*rows, strict=True)))
+        return to_device(list(zip(*rows, strict=True)), self.owners.device)
 
 
 class Part(NamedTuple):
@@ -104,6 +105,7 @@ class PagedLayout:
 
     def __init__(self, pool: Pool, ids: Tensor, positions: Tensor, index: Tensor, tiles: tuple[int, int]) -> None:
         self.ids, self.positions = ids[None], positions[None]
+        self.store: list[Tensor] | None = None
         self.stores, self.owners, self.firsts, self.page_tokens = (
             pool.stores,
             pool.owners,
@@ -112,9 +114,15 @@ class PagedLayout:
         )
         self.places, *self.parts = self._plan(pool.owners, pool.firsts, pool.page_tokens, positions, index, tiles)
 
+    def of_layer(self, index: int) -> Self:
+        """The layout for one block, whose compiled code is shared and so doesn't know its index."""
+        layout = copy(self)
+        layout.store = self.stores.get(index)
+        return layout
+
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.stores[layer.index]
-        keys[:, :, self.places], values[:, :, self.places] = key, value
+        keys, values = self.store or self.stores[layer.index]
+        keys[:, :, self.places], values[:, :, self.places] = _rounded(key, keys.dtype), _rounded(value, values.dtype)
         tokens, heads, found = query.shape[2], key.shape[1], []
         for part in self.parts:
             # Heads that share a key become extra queries of it: `[tiles, key heads, tokens a tile · group, dim]`.
@@ -156,5 +164,10 @@ class PagedLayout:
         scores = layer.cap(query.transpose(0, 1).float() @ gathered(keys).float().mT * layer.scale)
         scores = scores.masked_fill_(~visible, -torch.inf)
         masses = scores.logsumexp(dim=-1, keepdim=True)
-        weights = scores.sub_(masses.nan_to_num(torch.nan, neginf=0.0)).exp_().to(values.dtype)
-        return (weights @ gathered(values)).transpose(0, 1), masses[..., 0].transpose(0, 1)
+        weights = scores.sub_(masses.nan_to_num(torch.nan, neginf=0.0)).exp_().to(query.dtype)
+        return (weights @ gathered(values).to(query.dtype)).transpose(0, 1), masses[..., 0].transpose(0, 1)
+
+
+def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert to a store's type. Float8 has no infinity, and would turn what overflows into NaN."""
+    return tensor if tensor.dtype == dtype else tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)

@@ -1,0 +1,102 @@
+"""Compiling a model block by block. The blocks share their code, where a whole model would take many times as long."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import output_capturing
+
+from lit_rl.backends.cuda.compiler import Compiler, in_pieces
+from lit_rl.backends.protocol import Layer, Layout
+
+ROUTER_LOGITS = "router_logits"
+
+
+class CompiledBlock:
+    """Stands in for a block's forward.
+
+    Args:
+        block: The block.
+        index: Its place in the model.
+        compiler: That of its fast path.
+        attention: The fast path of its attention. Without that, the block is compiled around its attention.
+    """
+
+    def __init__(self, block: nn.Module, index: int, compiler: Compiler, attention: str) -> None:
+        self._block, self._index, self._compiler, self._attention = block, index, compiler, attention
+        self._routed = False  # a block that is recomputed in backward must run the same code again
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layout = kwargs.get("layout")
+        if layout is None:  # a hybrid's padded batch, of any shape and with a recurrence that can't be traced
+            return self._compiler(_forward_in_pieces, self._block, *args, **kwargs)
+        if hasattr(layout, "states"):
+            return self._with_states(*args, **kwargs)
+        return self._run(*args, **kwargs)
+
+    def _with_states(self, *args: Any, layout: Any, **kwargs: Any) -> Any:
+        """A hybrid's block reads its states by its index. It takes them as the first, or it could share no code."""
+        if not layout.decodes:  # a prefill's shapes vary, and it is short
+            return type(self._block).forward(self._block, *args, layout=layout, **kwargs)
+        own = layout.states.of_layer(self._index)
+        kwargs = {name: own if value is layout.states else value for name, value in kwargs.items()}
+        with _numbered_first(self._block):
+            return self._run(*(own if value is layout.states else value for value in args), layout=layout, **kwargs)
+
+    def _run(self, *args: Any, layout: Any, **kwargs: Any) -> Any:
+        layout = layout.of_layer(self._index) if hasattr(layout, "of_layer") else layout
+        if self._attention in self._compiler.backend.off:
+            return self._compiler(_forward_in_pieces, self._block, *args, layout=_Untraced(layout), **kwargs)
+        recorded = (output_capturing._active_collector.get() or {}).get(ROUTER_LOGITS)
+        if recorded is None and not self._routed:
+            return self._compiler(_forward, self._block, *args, layout=layout, **kwargs)
+        self._routed = True
+        outputs, logits = self._compiler(_routed_forward, self._block, *args, layout=layout, **kwargs)
+        output_capturing._active_collector.reset(None)  # compiled code leaves it set to this block's list
+        if recorded is not None:
+            recorded += logits
+        return outputs
+
+
+class _Untraced:
+    """A `Layout` whose attention stays out of the compiled code around it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.ids, self.positions, self._layout = layout.ids, layout.positions, layout
+
+    @torch.compiler.disable
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._layout.attend(layer, query, key, value)
+
+
+@contextmanager
+def _numbered_first(block: nn.Module) -> Iterator[None]:
+    numbers = {part: vars(part)["layer_idx"] for part in block.modules() if "layer_idx" in vars(part)}
+    for part in numbers:
+        vars(part)["layer_idx"] = 0
+    try:
+        yield
+    finally:
+        for part, number in numbers.items():
+            vars(part)["layer_idx"] = number
+
+
+def _forward(block: nn.Module, *args: Any, recorded: dict[str, list[Tensor]] | None = None, **kwargs: Any) -> Any:
+    # transformers records outputs by hooks, which stay once they have been used, and compile only after this is set.
+    token = output_capturing._active_collector.set(recorded)
+    outputs = type(block).forward(block, *args, **kwargs)
+    output_capturing._active_collector.reset(token)
+    return outputs
+
+
+def _routed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
+    """With its router's logits in a list of their own. Adding to the model's list would compile each block anew."""
+    logits: list[Tensor] = []
+    return _forward(block, *args, recorded={ROUTER_LOGITS: logits}, **kwargs), logits
+
+
+@in_pieces
+def _forward_in_pieces(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
