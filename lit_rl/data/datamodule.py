@@ -13,12 +13,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from lit_rl.chat import ChatFormat
 from lit_rl.data.demonstrations import Demonstrations
 from lit_rl.data.history import History, Sides
+from lit_rl.data.imitated import ImitatedSamples, Imitation
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Recordings, Transcripts
 from lit_rl.data.rows import limit_cause
-from lit_rl.data.samples import Imitation, PromptOptions, Samples
+from lit_rl.data.samples import PromptOptions, Samples, is_recorded
 from lit_rl.data.sources import Source, read_source
 from lit_rl.data.stream import Passes, Stream
 from lit_rl.errors import Ignoring, LitRLError, inform, require
@@ -140,7 +141,8 @@ class RLDataModule(LightningDataModule):
         self._prompts: dict[tuple[Stage, Name], Prompts] = {}
         self._splits: dict[tuple[Stage, Name], _Split] = {}
         self._sides: dict[Name, Sides] = {}
-        self._history, self._followed = History(), None
+        self._history = History()
+        self._followed: dict[str, Any] | None = None  # the saved state that it goes on from
         self._loader: TrainingLoader | None = None
         self._filters: list[Ignoring] = []
         self._restored: dict[str, Any] = {"step": 0, "position": 0}
@@ -306,7 +308,11 @@ class RLDataModule(LightningDataModule):
             )
             try:
                 table = read_source(source.data, origin, options.fields)
-                samples = Samples(table, options, settings.has_environment, settings.imitation)
+                samples = (
+                    ImitatedSamples(table, options, settings.has_environment, settings.imitation.tools)
+                    if settings.imitation and not is_recorded(table)
+                    else Samples(table, options, settings.has_environment)
+                )
                 prompts = Prompts(samples, chat, self.overlong == "drop", settings.decoder_start_token_id)
             except LitRLError as error:
                 if name:

@@ -31,7 +31,7 @@ class Fingerprints:
         self.prompts[index] = _fingerprint(words) if words else self.rows[index]
 
     def skip_shared_prompt(self) -> None:
-        """For an environment's rows. A prompt that all of them share is an instruction, and the rest is the problem."""
+        """For rows that hold more than a prompt. One that they all share is an instruction, and no problem."""
         if len(self.prompts) > 1 and (self.prompts == self.prompts[0]).all():
             self.prompts = self.rows
 

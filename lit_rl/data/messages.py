@@ -10,6 +10,7 @@ from lit_rl.types import Message
 
 # What a recording says about a message, as opposed to what the model reads.
 ANNOTATIONS = frozenset({"logprobs", "token_ids", "turn_id", "weight", "control_plane_step"})
+BODIES = ("content", "tool_calls", "function_call", "refusal")
 SHAREGPT_ROLES = {
     "system": "system",
     **dict.fromkeys(("human", "user"), "user"),
@@ -51,9 +52,7 @@ def opening_length(messages: list[Message]) -> int:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and (
-        is_sharegpt(value) or ("role" in value and ("content" in value or "tool_calls" in value))
-    )
+    return isinstance(value, dict) and (is_sharegpt(value) or ("role" in value and not value.keys().isdisjoint(BODIES)))
 
 
 def _from_sharegpt(message: Message) -> Message:

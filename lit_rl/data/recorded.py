@@ -13,6 +13,7 @@ from lit_rl.data.messages import clean_messages, is_action, role_of
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded_tokens import action_tokens
 from lit_rl.data.table import Row
+from lit_rl.data.turns import TurnEncoder
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Frozen, Observation, left_pad, tools_of
 from lit_rl.types import Episode, EvaluateResult, Message, Step, TurnIndex
@@ -63,6 +64,7 @@ class Transcripts(ABC):
     def __init__(self, prompts: Prompts) -> None:
         self.prompts = prompts
         self.table = prompts.samples.table
+        self._encode_turn = TurnEncoder(prompts.chat)
         self._wordiest = 0, 0  # the most characters from a first turn on, and their row
         for index in range(len(self.table)):
             try:
@@ -119,7 +121,8 @@ class Transcripts(ABC):
                     last = steps[-1].action_ids
                     between = chat.encode_observation(messages[:previous], last, seen, tools, None, messages[previous])
                 history = sample.prompt if isinstance(sample.prompt, str) else messages[:place]
-                encoded = chat.encode_action(history, messages[place], tools)
+                before = between if steps else prompt_ids
+                encoded = self._encode_turn(history, messages[place], tools, before)
                 ids, logprobs = action_tokens(row, place, ordinal, encoded, chat, self.table.name)
             except LitRLError as error:
                 raise self.table.error(index, error) from error
@@ -128,7 +131,7 @@ class Transcripts(ABC):
                     system_index=len(steps),
                     turn_index=turn_index,
                     observation=seen,
-                    **chat.parse_turn(ids, between if steps else prompt_ids, tools)._asdict(),
+                    **chat.parse_turn(ids, before, tools)._asdict(),
                     logprobs=logprobs,
                     observation_ids=tuple(between),
                     action_ids=ids,

@@ -8,7 +8,7 @@ from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.cells import parse_cell
 from lit_rl.data.fingerprints import words_of
 from lit_rl.data.images import refuse_images
-from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length, role_of
+from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Message, Prompt, Sample
@@ -19,22 +19,9 @@ LATEX_ARGUMENT = re.compile(r"\\[A-Za-z]+\{[^\W\d][\w .-]*\}")  # \boxed{answer}
 LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 LIKELY_PROMPTS = ("question", "problem", "instruction", "query", "input", "text")
 USUAL_REFERENCES = ("references", "reference", "answer", "solution", "ground_truth", "reward_model.ground_truth")
-COMPLETION = "completion"
+NO_OPENING = "the conversation has no message before the assistant's. Add a user or system message."
 
 ColumnPath = tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Imitation:
-    """A module's wish for demonstrations.
-
-    Attributes:
-        tools: The schemas of its environment, which the policy is then shown just as when it plays.
-        plays: Whether it can score episodes, so that held-out rows are prompts to play.
-    """
-
-    tools: list[dict] | None
-    plays: bool
 
 
 @dataclass(frozen=True)
@@ -61,21 +48,17 @@ class Samples:
 
     Attributes:
         recorded: Whether the rows are scored conversations. A sample's prompt is then its conversation's opening.
-        imitated: Whether they are demonstrations instead. The same then holds for those that are whole chats.
+        imitated: Whether they are demonstrations instead.
         columns: The keys of every sample's metadata.
     """
 
-    def __init__(
-        self, table: Table, options: PromptOptions, has_environment: bool = False, imitation: Imitation | None = None
-    ) -> None:
+    imitated = False
+
+    def __init__(self, table: Table, options: PromptOptions, has_environment: bool = False) -> None:
         self.table = table
         self._options = options
         self.has_environment = has_environment
-        self.recorded = {"messages", "evaluation_result"} <= set(table.columns) and any(
-            table[index].get("evaluation_result") is not None for index in range(len(table))
-        )
-        self.imitated = imitation is not None and not self.recorded
-        self._tools = imitation.tools if imitation and self.imitated else None
+        self.recorded = is_recorded(table)
         templated = options.prompt_template is not None
         require(
             not self.recorded or not (templated or options.system_prompt),
@@ -92,7 +75,6 @@ class Samples:
         # A column that has the prompt inside it may have more that rewards need.
         hidden = {"evaluation_result", *(self._prompt_path if len(self._prompt_path) == 1 else ())}
         self.columns = tuple(column for column in table.columns if column not in hidden)
-        self.columns += ("tools",) * bool(self._tools and "tools" not in self.columns)
 
     def __getitem__(self, index: int) -> Sample:
         row = self.row(index)
@@ -105,7 +87,7 @@ class Samples:
 
     def row(self, index: int) -> Row:
         """The table's row, with the messages and tools that a CSV can hold only as text made lists again."""
-        row = self.table[index] | ({"tools": self._tools} if self._tools else {})
+        row = self._cells(index)
         if isinstance(tools := row.get("tools"), str) and "{'" in tools[:20] and self.table.has_text_cells(index):
             row["tools"] = parse_cell(tools) or tools  # as pandas writes a list
         if "tools" in row:
@@ -128,11 +110,11 @@ class Samples:
     def prompt(self, index: int, row: Row) -> Prompt:
         try:
             refuse_images(row)
-            prompt = self._own_prompt(row)
+            prompt = self._own_prompt(index, row)
         except LitRLError as error:
             raise self.table.error(index, error) from None
         system = self._options.system_prompt
-        if prompt and isinstance(prompt, str) and (system or self._options.as_chat or self._tools):
+        if prompt and isinstance(prompt, str) and (system or self._options.as_chat):
             prompt = [{"role": "user", "content": prompt}]
         if system and isinstance(prompt, list) and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
@@ -141,42 +123,20 @@ class Samples:
     def words(self, row: Row, prompt: Prompt) -> list[Any]:
         """The row's own part in its prompt, without what `prompt_template` and `system_prompt` add."""
         if self._fields:
-            return [str(_get(row, path)).strip() for path in self._fields.values()]
+            return [str(cell_at(row, path)).strip() for path in self._fields.values()]
         added = {"role": "system", "content": self._options.system_prompt}
         return words_of(prompt[1:] if prompt[:1] == [added] else prompt)
 
-    def demonstrated(self, index: int, row: Row) -> list[Message]:
-        """What follows a demonstration's prompt: the rest of its chat, or else its completion or first reference."""
-        if chat := self._whole_chat(row):
-            return chat[opening_length(chat) :]
-        reply = row.get(COMPLETION)
-        parsed: Any = parse_cell(reply) if isinstance(reply, str) and self.table.has_text_cells(index) else reply
-        if is_conversation(messages := [parsed] if isinstance(parsed, dict) else parsed):
-            return messages
-        return [{"role": "assistant", "content": text} for text in (_texts(reply) or self._references(row))[:1]]
-
-    def _whole_chat(self, row: Row) -> list[Message] | None:
-        """A demonstration's messages, unless they are a few-shot prompt for a reply in another column."""
-        chat = _get(row, self._prompt_path) if self.imitated and self._prompt_path else None
-        if not (chat and is_conversation(chat)) or opening_length(chat) == len(chat) or row.get(COMPLETION):
-            return None
-        last = role_of(chat[-1]) if self._references(row) else None
-        if last == "user" or (last == "assistant" and self._options.continue_final_message):
-            return None
-        require(
-            last != "assistant" or self._holds_whole_chats or is_sharegpt(chat[-1]),
-            "the prompt ends with an assistant's message, and the row has a reference too. To imitate the message, "
-            "name its column 'messages'. To have the reference continue it, name the reference's 'completion'.",
-        )
-        return chat
+    def _cells(self, index: int) -> Row:
+        return self.table[index]
 
     def _references(self, row: Row) -> tuple[str, ...]:
-        return tuple(text for path in self._reference_paths for text in _texts(_get(row, path)))
+        return tuple(text for path in self._reference_paths for text in texts_of(cell_at(row, path)))
 
-    def _own_prompt(self, row: Row) -> Prompt:
+    def _own_prompt(self, index: int, row: Row) -> Prompt:
         if self._options.prompt_template is not None:
             return FIELD.sub(lambda match: match[1] or self._fill(match[2], row), self._options.prompt_template)
-        value = _get(row, self._prompt_path) if self._prompt_path else None
+        value = cell_at(row, self._prompt_path) if self._prompt_path else None
         if self.recorded:
             require(value and isinstance(value, list), "a recorded episode needs a list of messages in 'messages'.")
         if isinstance(value, str) and value.strip():
@@ -186,22 +146,21 @@ class Samples:
             require(self.has_environment, f"{name!r} is empty or absent. Fill it, or remove the row.")
             return ""
         messages = clean_messages(value)
-        if self.recorded or self._whole_chat(row):
+        if self.recorded:
             messages = messages[: opening_length(value)]
-        elif self._options.continue_final_message:
-            return messages
-        elif messages[-1]["role"] == "assistant" and (self._holds_whole_chats or is_sharegpt(value[-1])):
-            messages.pop()  # a conversation with its answer, which the policy is to write itself
-        require(messages, "the conversation has no message before the assistant's. Add a user or system message.")
+        elif self._is_answered(messages, is_sharegpt(value[-1])):
+            messages.pop()  # the policy is to write that itself
+        require(messages, NO_OPENING)
         return messages
 
-    @property
-    def _holds_whole_chats(self) -> bool:
+    def _is_answered(self, chat: list[Message], sharegpt: bool) -> bool:
+        """Whether the chat ends with its answer, and not with the first words of a turn to continue."""
         name = self._prompt_path[-1]
-        return name == "messages" or (self._options.prompt_column == "prompt" and fold(name) == "conversations")
+        whole = name == "messages" or (self._options.prompt_column == "prompt" and fold(name) == "conversations")
+        return chat[-1]["role"] == "assistant" and (whole or sharegpt) and not self._options.continue_final_message
 
     def _fill(self, field: str, row: Row) -> str:
-        value = _get(row, self._fields[field])
+        value = cell_at(row, self._fields[field])
         if value is None or (len(self._fields) == 1 and not str(value).strip()):
             raise LitRLError(f"prompt_template needs {field!r}, which this row lacks. Fill it, or remove the row.")
         if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
@@ -212,10 +171,6 @@ class Samples:
         name, table = self._options.prompt_column, self.table
         if self.recorded:
             return ("messages",)
-        # Demonstrations often repeat their chat's first message as `prompt`.
-        whole = self.imitated and name == "prompt" and COMPLETION not in table.columns
-        if whole and (chat := self._find_path("messages") or self._find_path("conversations")):
-            return chat
         if path := self._find_path(name) or (name == "prompt" and self._find_path("messages")):
             return path
         if name == "prompt" and self.has_environment:
@@ -252,17 +207,23 @@ class Samples:
             return (column,)
         first, *keys = name.split(".")
         column = self.table.find_column(first)
-        if column and any(_get(self.table[index], (column, *keys)) is not None for index in range(len(self.table))):
+        if column and any(cell_at(self.table[index], (column, *keys)) is not None for index in range(len(self.table))):
             return (column, *keys)
         return None
 
 
-def _get(value: Any, path: ColumnPath) -> Any:
+def is_recorded(table: Table) -> bool:
+    return {"messages", "evaluation_result"} <= set(table.columns) and any(
+        table[index].get("evaluation_result") is not None for index in range(len(table))
+    )
+
+
+def cell_at(value: Any, path: ColumnPath) -> Any:
     for key in path:
         value = parse_cell(value) if isinstance(value, str) else value
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
-def _texts(value: Any) -> list[str]:
+def texts_of(value: Any) -> list[str]:
     return [str(item) for item in (value if isinstance(value, list | tuple) else [value]) if item not in (None, "")]

@@ -160,3 +160,8 @@ def test_the_importance_correction_is_on_wherever_the_sampler_differs_from_the_t
     module.configure_model()
     module.trainer = make_trainer(precision={torch.bfloat16: "bf16-mixed", torch.float16: "16-true"}.get(dtype, 32))
     assert module._terms()[0].cap == cap
+
+
+def test_a_run_weighs_its_tokens_only_when_the_correction_is_on():
+    on, off = (fit(make_module(sampler=sampler, compile=False)) for sampler in (coarse(), LocalSampler()))
+    assert (on.logged("capped_tokens"), off.logged("capped_tokens")) == ([0], [None])
