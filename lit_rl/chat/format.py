@@ -132,7 +132,8 @@ class ChatFormat:
         for place, token in enumerate(ids):
             if token in self.turn_end_ids:
                 return ids[: place + 1]
-        return ids + self._encode.continuation(template.call_end or template.turn_end)
+        call_end = template.call_end if message.get("tool_calls") else ""
+        return ids + self._encode.continuation(call_end or template.turn_end)
 
     def parse_turn(
         self, ids: Sequence[int], before: Sequence[int], tools: list[dict] | None = None, calls_made: int = 0
