@@ -11,8 +11,9 @@ system prompt that all groups share and the words that completions have in commo
 """
 
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 
 class PrefixTree:
@@ -27,32 +28,28 @@ class PrefixTree:
     """
 
     def __init__(self, sequences: Sequence[tuple[int, ...]]) -> None:
-        self.ids: list[int] = []
-        self.positions: list[int] = []
-        paths: dict[tuple[int, ...], list[int]] = {(): []}
-        previous: tuple[int, ...] = ()
+        self.ids, self.positions, self.ends = np.empty((3, sum(map(len, sequences))), np.int64)
+        paths, path, length = {}, np.arange(0), 0
         for sequence in sorted(set(sequences)):
-            shared, first = sum(takewhile(bool, map(eq, previous, sequence))), len(self.ids)
-            paths[sequence] = [*paths[previous][:shared], *range(first, first + len(sequence) - shared)]
-            self.ids += sequence[shared:]
-            self.positions += range(shared, len(sequence))
-            previous = sequence
+            tokens = np.array(sequence, np.int64)
+            shared = _shared_length(self.ids[path], tokens)
+            self.ends[path[shared:]] = length
+            own = np.arange(length, length + len(tokens) - shared)
+            self.ids[own], self.positions[own] = tokens[shared:], np.arange(shared, len(tokens))
+            paths[sequence] = path = np.concatenate([path[:shared], own])
+            length += len(own)
+        self.ends[path] = length
+        self.ids, self.positions, self.ends = (row[:length].copy() for row in (self.ids, self.positions, self.ends))
         self.paths = [paths[sequence] for sequence in sequences]
-        self.ends = _subtree_ends(self.positions)
-        self.read: list[int] | None = None
+        self.read: ArrayLike | None = None
 
     def pad(self, unit: int) -> None:
-        """Fill the row up to a multiple of `unit`, with tokens that see only themselves."""
+        """Fill the row up to a multiple of `unit`, with tokens that see only themselves. A copy stays as it was."""
         length, spare = len(self.ids), -len(self.ids) % unit
-        self.ids += [0] * spare
-        self.positions += [0] * spare
-        self.ends += range(length + 1, length + spare + 1)
+        self.ids, self.positions = np.pad(self.ids, (0, spare)), np.pad(self.positions, (0, spare))
+        self.ends = np.concatenate([self.ends, np.arange(length, length + spare) + 1])
 
 
-def _subtree_ends(depths: list[int]) -> list[int]:
-    ends, path = [len(depths)] * len(depths), list[int]()
-    for place, depth in enumerate(depths):
-        while len(path) > depth:
-            ends[path.pop()] = place
-        path.append(place)
-    return ends
+def _shared_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())

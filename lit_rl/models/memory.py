@@ -12,6 +12,7 @@ from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.network import blocks_of
 from lit_rl.models.quantization import packed_shapes
 from lit_rl.models.routers import experts_per_token
+from lit_rl.models.saving import SLICES, Saving, mlps_of
 
 USABLE = 0.85  # of a device's free memory. The rest is for fragments, workspaces and what the estimate misses
 TOKEN_STEP, MOST_TOKENS = 512, 16_384  # larger micro-batches are no faster
@@ -21,14 +22,22 @@ HEAD_BYTES = 1e9  # a chunk of logits, and its copies
 # The figure for 16 bits is checked against uncompiled Qwen3 blocks, and compiled ones should keep less.
 BYTES_A_FEATURE = {2: 4.0, 4: 5.0}
 LORA_FACTOR = 0.75  # frozen norms and matrices need less kept
+STREAM_BYTES = 4  # of each feature of a block's input
+MOST_PADDING = 1.25  # of an episode that is longer than a micro-batch, so that few lengths are compiled
 
 
 class Plan(NamedTuple):
-    """The settings that change only memory and speed."""
+    """The settings that change only memory and speed. `limits` has the most tokens that fit with each `Saving`."""
 
     recompute: bool
     micro_batch_tokens: int
     cache_bytes: float
+    limits: tuple[int, ...] = ()
+
+    def largest_pass(self, longest: int) -> tuple[float, Saving]:
+        """Its tokens, and how it saves memory. The longest episode runs whole, whatever the micro-batches."""
+        tokens = self.micro_batch_tokens if longest <= self.micro_batch_tokens else MOST_PADDING * longest
+        return tokens, Saving.needed(tokens, self.recompute, self.limits)
 
 
 Asked = tuple[bool | None, int | None, float | None]  # a plan in which `None` is left to the device's memory
@@ -42,7 +51,7 @@ class Footprint:
         resident: The weights, the reference and the optimizer's state.
         sampling: What sampling adds, but for its cache.
         update: What an update adds, but for its activations.
-        activations: Those of one token of a micro-batch, by whether blocks are recomputed.
+        activations: Those of one token of a micro-batch, with each way of saving memory.
         cached: One token's keys and values.
         folded: The copies of weights that peft adds adapters to, if any. They stay unless blocks are recomputed.
     """
@@ -50,30 +59,41 @@ class Footprint:
     resident: float
     sampling: float
     update: float
-    activations: dict[bool, float]
+    activations: dict[Saving, float]
     cached: float
     folded: float = 0
 
     def fill(self, asked: Asked, memory: float, longest: int, most_cached: float = inf) -> Plan:
         """Settle a plan for this much free memory, an episode of `longest` tokens, and `most_cached` in all."""
         for_update, for_cache = (USABLE * memory - self.resident - phase for phase in (self.update, self.sampling))
+        limits = [int((for_update - self._folded(saving)) // self.activations[saving]) for saving in Saving]
         recompute, tokens, cache_bytes = asked
         if recompute is None:
-            recompute = max(longest, tokens or 0) * self.activations[False] + self.folded > for_update
-        for_update -= 0 if recompute else self.folded
-        most = int(for_update // (self.activations[recompute] * TOKEN_STEP) * TOKEN_STEP)
+            recompute = max(longest, tokens or 0) > limits[Saving.NONE]
+        most = limits[Saving(recompute)] // TOKEN_STEP * TOKEN_STEP
         # In whole GB, so that shapes repeat from run to run and compiled code is found again. Logits need room too.
         room = min(for_cache, most_cached * self.cached + USUAL_CACHE_BYTES) // 1e9 * 1e9
         return Plan(
-            recompute, tokens or min(MOST_TOKENS, max(TOKEN_STEP, most)), cache_bytes or max(LEAST_CACHE_BYTES, room)
+            recompute,
+            tokens or min(MOST_TOKENS, max(TOKEN_STEP, most)),
+            cache_bytes or max(LEAST_CACHE_BYTES, room),
+            () if asked[0] is False else tuple(limits[:-1]),
         )
 
     def peaks(self, plan: Plan, longest: int) -> tuple[float, float]:
-        """While sampling, and in the update. The longest episode runs whole, whatever the plan."""
+        """While sampling, and in the update, where a shorter pass that saves less may take the most."""
         sampling = self.sampling + max(plan.cache_bytes, longest * self.cached)
-        update = self.update + max(plan.micro_batch_tokens, longest) * self.activations[plan.recompute]
-        update += 0 if plan.recompute else self.folded
+        passes = plan.largest_pass(0), plan.largest_pass(longest)
+        update = self.update + max(tokens * self.activations[how] + self._folded(how) for tokens, how in passes)
         return self.resident + sampling, self.resident + update
+
+    def on_host(self, plan: Plan, longest: int) -> float:
+        """The bytes that the longest episode offloads."""
+        tokens, saving = plan.largest_pass(longest)
+        return tokens * (self.activations[min(saving, Saving.SLICE)] - self.activations[saving])
+
+    def _folded(self, saving: Saving) -> float:
+        return 0 if saving else self.folded
 
 
 def footprint(
@@ -112,9 +132,7 @@ def footprint(
         resident=(sum(weight.nbytes for weight in weights) + 2 * trained + frozen_bytes) / shards + buckets,
         sampling=copied(policy, sharded) + max(folded) + centred_head,
         update=trained / shards + casts + 2 * max(folded) + HEAD_BYTES,
-        activations={
-            again: sum(_activations(model, width, again) for model in models) + logits for again in (False, True)
-        },
+        activations={saving: sum(_activations(model, width, saving) for model in models) + logits for saving in Saving},
         cached=cached_bytes(policy.config, width),
         folded=sum(folded),
     )
@@ -125,7 +143,7 @@ def _folded(block: Any) -> int:
     return sum(wrapper.get_param().nbytes for wrapper in wrappers if type(wrapper).__module__.startswith("peft."))
 
 
-def _activations(model: Any, width: int, recompute: bool) -> float:
+def _activations(model: Any, width: int, saving: Saving) -> float:
     config = model.config.get_text_config()
     experts = experts_per_token(config) or 1
 
@@ -135,6 +153,11 @@ def _activations(model: Any, width: int, recompute: bool) -> float:
         return sum(sum(shape[-2:]) * (experts if len(shape) == 3 else 1) for shape in shapes)
 
     factor = BYTES_A_FEATURE.get(width, 10.0) * (LORA_FACTOR if is_adapted(model) else 1)
-    kept = [factor * features(block) for block in blocks_of(model) or [model]]
-    # Backward's temporaries take about as much as two blocks keep.
-    return 2 * max(kept) + (4 * config.hidden_size * len(kept) if recompute else sum(kept))
+    blocks = blocks_of(model)
+    sliced = (1 - 1 / SLICES) * (saving >= Saving.SLICE)
+    kept = [factor * (features(block) - sliced * sum(map(features, mlps_of(block)))) for block in blocks]
+    if not (blocks and saving):
+        kept = kept or [factor * features(model)]
+        return 2 * max(kept) + sum(kept)  # backward's temporaries take about as much as two blocks keep
+    inputs = 1 if saving >= Saving.OFFLOAD else len(blocks)
+    return 2 * max(kept) + STREAM_BYTES * config.hidden_size * inputs

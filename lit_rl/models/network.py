@@ -2,26 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from copy import copy
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lit_rl.backends.hooks import hooked
-from lit_rl.backends.protocol import Backend, Forwards, LogitShape
-from lit_rl.backends.tree import PrefixTree
+from lit_rl.backends.protocol import Backend, Forwards, Layout, LogitShape
+from lit_rl.backends.transfer import to_device
 from lit_rl.errors import require
 from lit_rl.functional import entropy_from_logits
 from lit_rl.models.attention import layout_attention, run_body, standing_in
 from lit_rl.models.layers import has_states
 from lit_rl.models.lora import unwrap
-from lit_rl.models.padded import Pass, distinct, forward_padded
+from lit_rl.models.packing import Pack, Packed
+from lit_rl.models.padded import Pass, forward_padded
 from lit_rl.models.precision import fp32_layers
 from lit_rl.models.routers import balance_losses
+from lit_rl.models.saving import Saving, recomputed, sliced_mlps
 from lit_rl.models.vocabulary import require_known
 from lit_rl.types import Episode
 
@@ -35,6 +38,7 @@ class Scores(NamedTuple):
     entropy: Tensor | None = None
     values: Tensor | None = None
     router_balance: Tensor | None = None  # its episode's, at each token
+    merged_logprobs: Tensor | None = None  # as `logprobs`, but at any of the given `ends`, that of all of them together
 
 
 class ValueHead(nn.Module):
@@ -65,9 +69,11 @@ class Network(nn.Module):
     Attributes:
         packed: Whether episodes share a row. A recurrent layer would run from one into the next.
         routers: Whether to find each episode's balance loss.
+        limits: The most tokens that fit with each `Saving` but the last. A longer pass takes the next one.
     """
 
     routers = False
+    limits: Sequence[int] = ()
 
     def __init__(
         self, model: Any, backend: Backend, tuned: bool, value_head: bool = False, recompute: bool = False
@@ -90,48 +96,49 @@ class Network(nn.Module):
 
     def forward(
         self,
-        episodes: Sequence[Episode],
+        episodes: Sequence[Episode] | Pack,
         temperature: float = 1.0,
         *,
         logprobs: bool = True,
         entropy: bool = False,
         autocast: torch.dtype | None = None,
         pad_to: int | None = None,
+        ends: Sequence[int] | None = None,
     ) -> Scores:
         """`pad_to` is for the start-up check. By default, a packed row is padded as the back end likes."""
-        episodes = [sequence for episode in episodes for sequence in episode.sequences]
-        model = unwrap(self.model)
+        pack, model = Pack.of(episodes), unwrap(self.model)
         device = model.get_output_embeddings().weight.device
-        require_known(model, (max(episode.prompt_ids + episode.context_ids) for episode in episodes))
+        require_known(model, [pack.largest_token])
+        layout = self._layout(pack.packed, pad_to or self.backend.length_unit) if self.packed else None
+        saving = Saving.needed(
+            pack.padded_tokens if layout is None else layout.ids.numel(), self.recompute, self.limits
+        )
         # Autocast's cache would keep casts of weights that have since been updated.
         with (
-            standing_in(self._stand_ins(model, autocast)),
+            standing_in(self._stand_ins(model, autocast, saving)),
             torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False),
         ):
-            if self.packed:
-                run = self._forward_packed(model, episodes, device, pad_to or self.backend.length_unit)
+            if layout is None:
+                run = forward_padded(model, pack.sequences, device, head=not self.tuned, routers=self.routers)
             else:
-                run = forward_padded(model, episodes, device, head=not self.tuned, routers=self.routers)
+                run = self._forward_packed(model, pack.packed, layout)
             scores = (*(self._score(model, run, temperature, entropy) if logprobs else (None, None)), self._values(run))
-        fanned = (x if x is None or run.fan_out is None else x.index_select(0, run.fan_out) for x in scores)
-        return Scores(*fanned)._replace(router_balance=self._router_balance(run, episodes))
+            actions = pack.actions if layout is None else pack.packed.tokens
+            merged = None if ends is None else self._merge(model, run, temperature, ends, actions, scores[0])
+        fanned = (x if x is None or run.fan_out is None else x.index_select(0, run.fan_out) for x in (*scores, merged))
+        *own, merged = fanned
+        return Scores(*own)._replace(router_balance=self._router_balance(run, pack.sequences), merged_logprobs=merged)
 
-    def _forward_packed(self, model: Any, episodes: Sequence[Episode], device: torch.device, unit: int) -> Pass:
-        # An episode's last token predicts nothing, so it isn't fed.
-        tree = PrefixTree([episode.prompt_ids + episode.context_ids[:-1] for episode in episodes])
-        actions = [
-            action
-            for episode, path in zip(episodes, tree.paths, strict=True)
-            for action in compress(
-                zip(path[len(episode.prompt_ids) - 1 :], episode.context_ids, strict=True), episode.action_mask
-            )
-        ]
-        unique, index = distinct(actions, device)
-        places, tokens = torch.tensor(unique, device=device).T
-        tree.read = sorted({place for place, _ in unique})
+    def _layout(self, packed: Packed, unit: int) -> Layout:
+        tree = copy(packed.tree)
         tree.pad(unit)
-        outputs = run_body(model, self.backend.tree(tree), self.routers)
-        return Pass(outputs, tree.paths, outputs.last_hidden_state[0].index_select(0, places), tokens, index)
+        return self.backend.tree(tree)
+
+    def _forward_packed(self, model: Any, packed: Packed, layout: Layout) -> Pass:
+        actions = packed.places, packed.tokens, packed.fan_out
+        places, tokens, fan_out = (to_device(each, layout.ids.device) for each in actions)
+        outputs = run_body(model, layout, self.routers)
+        return Pass(outputs, packed.tree.paths, outputs.last_hidden_state[0].index_select(0, places), tokens, fan_out)
 
     def _score(self, model: Any, run: Pass, temperature: float, entropy: bool) -> tuple[Tensor, Tensor | None]:
         if run.logits is not None:
@@ -148,6 +155,19 @@ class Network(nn.Module):
         logprobs, entropies = zip(*map(score, hidden.split(size), tokens.split(size)), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
 
+    def _merge(
+        self, model: Any, run: Pass, temperature: float, ends: Sequence[int], actions: np.ndarray, logprobs: Any
+    ) -> Tensor:
+        """The head runs again only where one of the `ends` is among the `actions`, once for each of them."""
+        places = np.flatnonzero(np.isin(actions, ends))
+        if not len(places):
+            return logprobs
+        rows, tokens = (to_device(x, logprobs.device) for x in (places.repeat(len(ends)), np.tile(ends, len(places))))
+        logits = None if run.logits is None else run.logits[rows]
+        again = run._replace(hidden=run.hidden[rows], logits=logits, tokens=tokens)
+        each = self._score(model, again, temperature, entropy=False)[0].view(len(places), len(ends))
+        return logprobs.index_put((rows[:: len(ends)],), each.logsumexp(dim=1))
+
     def _values(self, run: Pass) -> Tensor | None:
         return None if self.value_head is None else self.value_head(run.hidden)
 
@@ -159,20 +179,22 @@ class Network(nn.Module):
         losses = balance_losses(self.model.config, logits, run.paths)
         return torch.cat([loss.expand(len(each.action_ids)) for loss, each in zip(losses, episodes, strict=True)])
 
-    def _stand_ins(self, model: Any, autocast: torch.dtype | None) -> Forwards:
+    def _stand_ins(self, model: Any, autocast: torch.dtype | None, saving: Saving) -> Forwards:
         """Forwards that are faster or checkpointed. transformers checkpoints only in training mode, with dropout."""
         blocks = self.blocks()
         forwards = fp32_layers(model, autocast) | (
-            self.backend.stand_ins(model, blocks if self.packed else (), autocast) if self.tuned else {}
+            self.backend.stand_ins(model, blocks, autocast) if self.tuned else {}
         )
+        for block in blocks if saving >= Saving.SLICE else ():
+            forwards |= sliced_mlps(block, forwards)
         inner = {part: forward for part, forward in forwards.items() if part not in blocks}
 
         def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # in backward too
             with layout_attention(model) if self.packed else nullcontext(), standing_in(inner):
                 return forward(*args, **kwargs)
 
-        for block in blocks if self.recompute and torch.is_grad_enabled() else ():
-            forwards[block] = partial(checkpoint, run, forwards.get(block, block.forward), use_reentrant=False)
+        for block in blocks if saving and torch.is_grad_enabled() else ():
+            forwards[block] = partial(recomputed, partial(run, forwards.get(block, block.forward)), saving)
         return forwards
 
 

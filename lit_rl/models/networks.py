@@ -17,6 +17,7 @@ from lit_rl.models.check import plain_by_design, tuned_path_mismatch
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.memory import Plan
 from lit_rl.models.network import Network, Scores
+from lit_rl.models.packing import Pack
 from lit_rl.models.precision import cast_weights, widen_base
 from lit_rl.models.publishing import publish
 from lit_rl.models.reference import Frozen, Reference
@@ -92,7 +93,7 @@ class Networks(nn.Module):
     def follow(self, plan: Plan) -> None:
         self.backend.micro_batch_tokens = plan.micro_batch_tokens
         for network in filter(None, (self.policy, self.critic)):
-            network.recompute = plan.recompute
+            network.recompute, network.limits = plan.recompute, plan.limits
 
     @property
     def reference(self) -> Frozen | None:
@@ -120,7 +121,7 @@ class Networks(nn.Module):
         return torch.float32 if is_adapted(self.policy.model) else self.autocast or torch.float32
 
     def forward(
-        self, episodes: Sequence[Episode], temperature: float, entropy: bool = False, pad_to: int | None = None
+        self, episodes: Sequence[Episode] | Pack, temperature: float, entropy: bool = False, pad_to: int | None = None
     ) -> Scores:
         scores = self.policy(episodes, temperature, entropy=entropy, autocast=self.autocast, pad_to=pad_to)
         if self.critic is None:

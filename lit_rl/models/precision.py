@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,7 +37,8 @@ def fp32_layers(model: Any, autocast: torch.dtype | None) -> Forwards:
         return {}
     type_of = weight_types(model, autocast)
     layers = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear}
-    return {layer: partial(_in_fp32, layer) for name, layer in layers.items() if type_of(f"{name}.weight") != autocast}
+    wide = [layer for name, layer in layers.items() if type_of(f"{name}.weight") != autocast]
+    return {layer: MethodType(_in_fp32, layer) for layer in wide}  # each new partial would compile its block again
 
 
 def _in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:

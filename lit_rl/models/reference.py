@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import LitRLError
+from lit_rl.models.ends import Ends
 from lit_rl.models.network import Network, Scores
 
 STAYS = "A reference that you give stays as it is, so it can't be refreshed. Remove `reference`, or RefreshReference."
@@ -19,15 +20,17 @@ class Scorer(Protocol):
 
 
 class Frozen:
-    """A model of its own, which is in the type of mixed precision already."""
+    """A model of its own, which is in the type of mixed precision already. It has `ends` if the policy's are others."""
 
     def __init__(self, copy: Network | None) -> None:
         self.copy = copy
+        self.ends: Ends | None = None
 
     @contextmanager
     def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
         assert self.copy is not None
-        yield self.copy.to(device)
+        copy = self.copy.to(device)
+        yield partial(self.ends.score, copy, autocast) if self.ends else copy
 
     def refresh(self) -> None:
         raise LitRLError(STAYS)

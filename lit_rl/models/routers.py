@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+
+from lit_rl.backends.transfer import to_device
 
 # For the families whose routers take no softmax of what transformers records as their logits.
 PROBABILITIES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -40,7 +43,7 @@ def balance_losses(config: Any, logits: Sequence[Tensor], paths: Sequence[Sequen
         probabilities = normalise(layer.flatten(0, -2).float())
         chosen = probabilities.topk(experts_per_token(config) or 1, dim=1).indices
         total = total + torch.stack([torch.zeros_like(probabilities).scatter_(1, chosen, 1), probabilities], dim=1)
-    places = torch.tensor([place for path in paths for place in path], device=total.device)
+    places = to_device(np.concatenate(paths), total.device)
     parts = total.index_select(0, places).split([len(path) for path in paths])
     shares, probabilities = (torch.stack([part.mean(dim=0) for part in parts]) / len(logits)).unbind(dim=1)
     return shares.shape[1] * (shares * probabilities).sum(dim=1)

@@ -15,13 +15,15 @@ from lit_rl.losses import LossTerm, MicroBatch
 from lit_rl.metrics import QuantileThreshold
 from lit_rl.models.network import Scores
 from lit_rl.models.networks import Networks
+from lit_rl.models.packing import Pack
+from lit_rl.modules.checks import check_groups
 from lit_rl.modules.loss import token_losses
 from lit_rl.modules.settings import Settings
-from lit_rl.modules.split import Splitter, spread
+from lit_rl.modules.split import Part, Splitter
 from lit_rl.ranks import Ranks
-from lit_rl.types import REFERENCE, Episode, Rollout
+from lit_rl.types import REFERENCE, Rollout
 
-Reusable = dict[tuple[int, ...], Scores]  # a micro-batch's rows, and scores for them that can still be differentiated
+Reusable = dict[Part, Scores]  # a micro-batch, and scores for it that can still be differentiated
 
 
 @torch.no_grad()
@@ -87,12 +89,14 @@ def assign_credit(rollout: Rollout, settings: Settings, threshold: QuantileThres
             f"The rewards train nothing, since {type(settings.advantage).__name__} compares a prompt's episodes and "
             "each group has one. To train on them too, raise group_size."
         )
+    check_groups(rollout.episodes, settings)
     # An episode that only a teacher judges has no return, and 0 in its place would shift the others' advantages.
     rewarded = rollout.mask.new_tensor([episode.score is not None for episode in rollout.episodes])
     penalised = replace(rollout, mask=rollout.mask & rewarded.unsqueeze(1))
     if settings.kl_in == "reward" and rollout.ref_logprobs is not None and rollout.old_logprobs is not None:
         penalty = kl_coef * kl_penalty(rollout.old_logprobs, rollout.ref_logprobs, settings.kl_estimator)
-        penalised = replace(penalised, rewards=rollout.rewards - penalty.where(penalised.mask, 0))
+        rewards = rollout.rewards - penalty.where(penalised.mask, 0)
+        penalised = replace(penalised, rewards=rewards, unpenalised_rewards=rollout.rewards)
     advantages = settings.advantage(penalised)
     require(
         advantages.shape == rollout.mask.shape,
@@ -125,16 +129,16 @@ def _with_frozen(
 
 
 def _score_all(
-    scorer: Callable[[Sequence[Episode]], Scores], rollout: Rollout, split: Splitter, keep: bool = False
+    scorer: Callable[[Pack], Scores], rollout: Rollout, split: Splitter, keep: bool = False
 ) -> tuple[Scores, Reusable]:
     """Each rank scores its share, and all end with `[episodes, tokens]` tensors of the whole."""
     tables: dict[str, Tensor] = {}
-    for place, (rows, episodes) in reversed(list(enumerate(split(rollout, rollout.scored)))):
-        with torch.set_grad_enabled(keep and place == 0):
-            scores = scorer(episodes)
+    parts = split(rollout, rollout.scored)
+    for part in reversed(parts):
+        with torch.set_grad_enabled(keep and part is parts[0]):
+            scores = scorer(part.pack)
         for name, values in scores._asdict().items():
             if values is not None:
-                table = tables.setdefault(name, torch.zeros_like(rollout.rewards))
-                table[rows] = spread(values, rollout.mask[rows])
+                tables.setdefault(name, torch.zeros_like(rollout.rewards))[part.index] = part.spread(values)
     whole = Scores(**{name: split.ranks.sum_(table) for name, table in tables.items()})
-    return whole, {tuple(rows): scores} if keep else {}
+    return whole, {part: scores} if keep else {}

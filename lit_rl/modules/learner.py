@@ -24,7 +24,7 @@ from lit_rl.modules.loss import UpdateLoss
 from lit_rl.modules.phases import explaining_memory
 from lit_rl.modules.rates import Rates
 from lit_rl.modules.settings import Settings
-from lit_rl.modules.split import Splitter, minibatches, spread
+from lit_rl.modules.split import Splitter, minibatches
 from lit_rl.ranks import Ranks
 from lit_rl.types import Rollout
 
@@ -58,7 +58,13 @@ class Learner:
     def warm_up(self, terms: Sequence[LossTerm]) -> None:
         """Check the fast paths. Those that remain decide how micro-batches are padded."""
         networks, backend = self._networks, self._networks.backend
-        with backend.running(), explaining_memory("update"):
+        # Compiled code is specialised to autocast's settings, even while it is off, so these are a training step's.
+        with (
+            self._module.trainer.precision_plugin.train_step_context(),
+            torch.autocast(backend.device.type, enabled=False),
+            backend.running(),
+            explaining_memory("update"),
+        ):
             passes = needs_entropy(terms), needs_old_policy(networks, self._settings)
             warm_up(networks, self._ranks, self._settings.sampling.temperature, *passes)
         self.split = Splitter(self._ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit)
@@ -83,6 +89,7 @@ class Learner:
             if step < self._policy_from:
                 self._networks.policy.model.zero_grad()  # before a loss scaler looks for overflows in them
             updates.append(metrics | self._step(metrics["loss"], bool(loss.useful.any()), counted=not updates))
+        self.split.forget()
         self.rates.advance(ends_epoch=trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
         return rollout, _mean_metrics(updates) | {"lr": lr}
 
@@ -90,16 +97,17 @@ class Learner:
         rollout, temperature, entropy = loss.rollout, self._settings.sampling.temperature, needs_entropy(loss.terms)
         sums: Any = Counter()
         logprobs = torch.zeros_like(rollout.rewards)
-        micro_batches = self.split(rollout, loss.useful)
-        for count, (rows, episodes) in enumerate(micro_batches, start=1):
-            scores: Any = reusable.get(tuple(rows))
+        parts = self.split(rollout, loss.useful)
+        # Nothing in this loop waits for the device, so the host packs the next micro-batch while this one runs.
+        for count, part in enumerate(parts, start=1):
+            scores: Any = reusable.get(part)
             reusable.clear()  # if it is of no use now, it only holds memory
-            with self._gradient_sync(count == len(micro_batches)):
-                scores = scores or self._networks(episodes, temperature, entropy=entropy)
-                part, numbers = loss(rows, scores)
-                self._module.manual_backward(part * self._ranks.size)  # the strategy averages over ranks
+            with self._gradient_sync(count == len(parts)):
+                scores = scores or self._networks(part.pack, temperature, entropy=entropy)
+                share, numbers = loss(part, scores)
+                self._module.manual_backward(share * self._ranks.size)  # the strategy averages over ranks
             sums.update(numbers)
-            logprobs[rows] = spread(scores.logprobs.detach(), rollout.mask[rows])
+            logprobs[part.index] = part.spread(scores.logprobs.detach())
         totals: Any = Counter(dict.fromkeys(loss.names, 0.0))
         for share in self._ranks.gather({name: total.item() for name, total in sums.items()}):
             totals.update(share)

@@ -11,7 +11,7 @@ from lit_rl.errors import require
 from lit_rl.losses import LossTerm, MicroBatch, Policy
 from lit_rl.models.network import Scores
 from lit_rl.modules.settings import Settings
-from lit_rl.modules.split import spread
+from lit_rl.modules.split import Part
 from lit_rl.types import Rollout
 
 SHORT_NAMES = {
@@ -48,20 +48,20 @@ class UpdateLoss:
         names = ["loss", "clip_fraction", "policy_kl", *(f"losses/{term.name}" for term in self.terms)]
         return [SHORT_NAMES.get(name, name) for name in names]
 
-    def __call__(self, rows: list[int], scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
-        """The micro-batch's part of the loss, and of each number to log. The parts add up, over ranks too."""
+    def __call__(self, part: Part, scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """The micro-batch's share of the loss, and of each number to log. The shares add up, over ranks too."""
         given = {name: flat for name, flat in scores._asdict().items() if flat is not None}
         loss = torch.cat([flat[:0] for flat in given.values()]).sum()  # 0, and reaches every weight, as DDP needs
         numbers: dict[str, Tensor] = {}
-        if not rows:
+        if not part.rows:
             return loss, numbers
-        mask, weights = self.mask[rows], self._weights[rows]
-        laid_out = {name: spread(flat, self.rollout.mask[rows]).where(mask, 0) for name, flat in given.items()}
-        batch = MicroBatch(self.rollout, rows, mask, laid_out)
+        mask, weights = self.mask[part.index], self._weights[part.index]
+        laid_out = {name: part.spread(flat).where(mask, 0) for name, flat in given.items()}
+        batch = MicroBatch(self.rollout, part.rows, mask, laid_out)
         for term in self.terms:
             (losses, others), name = token_losses(term, batch), f"losses/{term.name}"
-            part = (weights * losses.where(mask, 0)).sum()
-            loss, numbers[name] = loss + term.weight * part, part
+            share = (weights * losses.where(mask, 0)).sum()
+            loss, numbers[name] = loss + term.weight * share, share
             numbers |= {f"{name}/{key}": x.float().where(mask, 0).sum() / self._tokens for key, x in others.items()}
         return loss, {SHORT_NAMES.get(name, name): x.detach() for name, x in (numbers | {"loss": loss}).items()}
 
@@ -70,8 +70,8 @@ class UpdateLoss:
         return self.settings.aggregation.weights(self.mask)
 
     @cached_property
-    def _tokens(self) -> int:
-        return int(self.mask[self.useful].sum())
+    def _tokens(self) -> Tensor:
+        return (self.mask & self.useful[:, None]).sum()
 
 
 def token_losses(term: LossTerm, batch: MicroBatch) -> tuple[Tensor, Mapping[str, Tensor]]:

@@ -1,4 +1,4 @@
-from itertools import groupby
+from itertools import groupby, product
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,6 +26,20 @@ def test_micro_batches_hold_each_episode_once_and_keep_the_budget(seed, budget, 
         else:
             tokens = len(sequences) * max(map(len, sequences))
         assert tokens <= budget or len(batch) == 1
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=6).map(tuple), min_size=1, max_size=8), st.integers(1, 5))
+def test_a_tree_has_each_prefix_once_and_a_token_sees_just_its_own_prefixes(sequences, unit):
+    tree = PrefixTree(sequences)
+    prefixes = sorted({sequence[:stop] for sequence in sequences for stop in range(1, len(sequence) + 1)})
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        assert [prefixes[place] for place in path] == [sequence[: depth + 1] for depth in range(len(sequence))]
+    tree.pad(unit)
+    prefixes += [(-place,) for place in range(1, 1 + -len(prefixes) % unit)]
+    assert tree.ids.tolist() == [max(0, prefix[-1]) for prefix in prefixes]
+    assert tree.positions.tolist() == [len(prefix) - 1 for prefix in prefixes]
+    for (q, query), (k, key) in product(enumerate(prefixes), repeat=2):
+        assert (k <= q < tree.ends[k]) == (query[: len(key)] == key)
 
 
 def test_what_fits_runs_at_once():

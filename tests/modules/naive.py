@@ -116,6 +116,13 @@ class NaiveLearner:
             turns = range(1 + max(tokens[-1].turn for tokens in members))
             returns = [[sum(t.reward for t in tokens if t.turn >= turn) for tokens in members] for turn in turns]
             scale = max(map(stdev, returns)) + 1e-6 if len(members) > 1 else inf
+            played_in = [episode for episode, _ in played if episode.group == group]
+            earned = [
+                [e.score * (turn < len(e.steps)) + sum(s.reward or 0 for s in e.steps[turn:]) for e in played_in]
+                for turn in turns
+            ]
+            if self.kl_in == "reward" and all(max(each) - min(each) < 1e-6 for each in earned):
+                scale = 1.0  # only the penalties differ
             for member, tokens in enumerate(members):
                 for token in tokens:
                     token.advantage = (returns[token.turn][member] - fmean(returns[token.turn])) / scale

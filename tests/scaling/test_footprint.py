@@ -18,9 +18,11 @@ from transformers import Qwen3Config
 from lit_rl import Episode, LoRA, Sample, Sampling, Step
 from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda, compiler
+from lit_rl.models import quantization, saving
 from lit_rl.models.memory import USABLE, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.saving import Saving
 from lit_rl.models.source import ModelSource
 from lit_rl.modules.sizing import USUAL_PROMPT_TOKENS
 from lit_rl.samplers import Request, tuned
@@ -78,6 +80,27 @@ def without_values(monkeypatch):
     monkeypatch.setattr(cuda.FlexCache, "prefill", lambda *args, usual=cuda.FlexCache.prefill: [next(usual(*args))])
 
 
+@pytest.fixture
+def four_bit_outlines(monkeypatch):
+    """An outline's packed layers become bitsandbytes' own, as peft would find them."""
+    from bitsandbytes.functional import QuantState
+
+    from lit_rl.models.four_bit import Linear4bit
+
+    def imitate(outline, settings, usual=quantization.imitate):
+        usual(outline, settings)
+        outline.is_loaded_in_4bit = True
+        for layer in outline.modules():
+            if type(layer) is torch.nn.Linear and not layer.weight.is_floating_point():
+                shape = torch.Size([layer.out_features, layer.in_features])
+                scales = torch.empty(shape.numel() // 64, device="cpu")  # untouched, and not counted
+                layer.__class__, layer.compute_dtype = Linear4bit, BF16
+                layer.quant_state = QuantState(scales, shape, None, 64, "nf4", BF16)
+                vars(layer.weight).update(compress_statistics=True, quant_type="nf4")
+
+    monkeypatch.setattr(quantization, "imitate", imitate)
+
+
 def materialise(model):
     made = {}
     for part in model.modules():
@@ -101,17 +124,33 @@ def sample(networks, cache_bytes):
     policy.refresh()
     decoder, prompts = tuned.TunedDecoder(policy), [tokens(group, PROMPT_TOKENS) for group in range(64)]
     requests = (Request((row,), prompts[row // 8], (), Sampling(NEW_TOKENS), CHAT) for row in range(decoder.most_rows))
-    turns = [Turn(request, set()) for request in requests if decoder.admit(request)]
+    turns = [turn for turn in (Turn(request, set()) for request in requests) if decoder.admit(turn, NEW_TOKENS)]
     decoder.decode(turns, 1)
     policy.release()
     networks.rows = len(turns)
 
 
-def update(networks, optimizer):
-    """Two full micro-batches, since the second meets the gradients of the first."""
-    count, rest = divmod(networks.backend.micro_batch_tokens - PROMPT_TOKENS, NEW_TOKENS)
-    steps = [Step(0, action_ids=tokens(row, size)) for row, size in enumerate([NEW_TOKENS] * count + [rest])]
-    episodes = [Episode(Sample(0, ""), 0, "", tokens(-1, PROMPT_TOKENS), (step,)) for step in steps]
+def full_micro_batch(size):
+    count, rest = divmod(size - PROMPT_TOKENS, NEW_TOKENS)
+    return episodes_of([NEW_TOKENS] * count + [rest])
+
+
+def episodes_of(lengths):
+    steps = [Step(0, action_ids=tokens(row, length)) for row, length in enumerate(lengths)]
+    return [Episode(Sample(0, ""), 0, "", tokens(-1, PROMPT_TOKENS), (step,)) for step in steps]
+
+
+def adamw_after_a_step(model):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, fused=True)
+    for weight in weights:
+        state = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = state | {"step": torch.zeros(())}
+    return optimizer
+
+
+def update(networks, optimizer, episodes):
+    """Two micro-batches, since the second meets the gradients of the first."""
     with torch.no_grad(), networks.reference.scorer(CPU, BF16) as scorer:
         scorer(episodes, 1.0)
     for _ in range(2):
@@ -140,16 +179,45 @@ def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, 
 
     with FakeTensorMode(allow_non_fake_inputs=True), Tracker() as tracker:
         networks = Networks(materialise(model), backend=backend, reference=True, recompute=recompute, autocast=BF16)
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        optimizer = torch.optim.AdamW(weights, fused=True)
-        for weight in weights:  # as after a first step
-            state = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-            optimizer.state[weight] = state | {"step": torch.zeros(())}
-        peaks = tracker.peak_of(sample, networks, cache_bytes), tracker.peak_of(update, networks, optimizer)
+        optimizer, episodes = adamw_after_a_step(model), full_micro_batch(plan.micro_batch_tokens)
+        peaks = tracker.peak_of(sample, networks, cache_bytes), tracker.peak_of(update, networks, optimizer, episodes)
 
     print(f"{plan}, {networks.rows} rows: counted {peaks}, estimated {needs.peaks(plan, longest)}")
     assert max(peaks) < (USABLE + 0.05) * free
     assert peaks == pytest.approx(needs.peaks(plan, longest), rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.usefixtures("without_values", "four_bit_outlines")
+@pytest.mark.parametrize(
+    ("longest", "card", "how"),
+    [(32_768, 24e9, Saving.OFFLOAD), (131_072, 80e9, Saving.OFFLOAD), (14_336, 24e9, Saving.SLICE)],
+)
+def test_qlora_of_8b_trains_on_a_long_episode_within_the_card(monkeypatch, longest, card, how):
+    longest += PROMPT_TOKENS  # just past a compiled length, so that it is padded most
+    Qwen3Config(**QWEN3["8B"] | {"max_position_embeddings": longest}).save_pretrained("model")
+    model = ModelSource("model").outline(LoRA(base_dtype="nf4"), BF16)
+    needs = footprint(model, autocast=BF16, reference=True)
+    plan, offloaded = needs.fill((None, None, None), card, longest), []
+    assert plan.largest_pass(longest)[1] == how
+
+    def to_host(tensor):  # whose tensors the tracker could not tell from the device's
+        offloaded.append(tensor.nbytes)
+        return [], tensor.shape, tensor.dtype
+
+    monkeypatch.setattr(saving, "_to_host", to_host)
+    monkeypatch.setattr(saving, "_from_host", lambda kept: torch.empty(kept[1], dtype=kept[2]).clone())
+    with FakeTensorMode(allow_non_fake_inputs=True), Tracker() as tracker:
+        networks = Networks(materialise(model), backend=Cuda(CPU), reference=True, autocast=BF16)
+        networks.follow(plan)
+        peak = tracker.peak_of(update, networks, adamw_after_a_step(model), episodes_of([longest - PROMPT_TOKENS]))
+
+    estimates = needs.peaks(plan, longest)
+    print(f"{plan}: counted {peak} and {sum(offloaded) / 2} on the host, estimated {estimates}")
+    assert max(peak, *estimates) < USABLE * card
+    assert peak == pytest.approx(estimates[1], rel=0.2)
+    assert sum(offloaded) / 2 == pytest.approx(needs.on_host(plan, longest), rel=0.25)
 
 
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")

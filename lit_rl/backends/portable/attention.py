@@ -1,7 +1,9 @@
 """Attention over a prefix tree, a block of queries at a time."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from operator import mul
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from lit_rl.backends.protocol import Layer
+from lit_rl.backends.transfer import to_device
 from lit_rl.backends.tree import PrefixTree
 
 BLOCK_TOKENS = 128
+MOST_SCORES = 2**28  # in a row whose blocks are all held at once. A longer one holds a quarter of that at a time
 
 
 class Blocks(NamedTuple):
@@ -20,6 +24,11 @@ class Blocks(NamedTuple):
     keys: Tensor
     key_counts: list[int]
     query_counts: list[int]
+
+    def places(self) -> list[tuple[Tensor, Tensor]]:
+        """Those of each block's queries, and of its keys."""
+        blocks = zip(self.keys.split(self.key_counts), self.query_counts, strict=True)
+        return [(keys[-count:], keys) for keys, count in blocks]
 
 
 class TreeLayout:
@@ -31,47 +40,66 @@ class TreeLayout:
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.tree = tree
-        rows = [tree.ids], [tree.positions], tree.ends
-        self.ids, self.positions, self.ends = (torch.tensor(row, device=device) for row in rows)
+        rows = tree.ids[None], tree.positions[None], tree.ends
+        self.ids, self.positions, self.ends = (to_device(row, device) for row in rows)
         self._biases: dict[tuple[int | None, int], list[Tensor]] = {}
 
     @cached_property
     def blocks(self) -> Blocks:
         keys, key_counts, query_counts = list[int](), [], []
-        start, seen = 0, list[int]()
-        while start < len(self.tree.ids):
-            stop = _block_end(self.tree.positions, start)
-            seen = [*(place for place in seen if self.tree.ends[place] > start), *range(start, stop)]
+        start, seen, depths, ends = 0, list[int](), self.tree.positions.tolist(), self.tree.ends.tolist()
+        while start < len(depths):
+            stop = _block_end(depths, start)
+            seen = [*(place for place in seen if ends[place] > start), *range(start, stop)]
             keys += seen
             key_counts.append(len(seen))
             query_counts.append(stop - start)
             start = stop
-        return Blocks(torch.tensor(keys, device=self.ids.device), key_counts, query_counts)
+        return Blocks(to_device(keys, self.ids.device), key_counts, query_counts)
 
     @torch.compiler.disable  # for blocks that the user has compiled
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.ordinary or not torch.is_grad_enabled():
+        # A fused kernel holds a bias for each head of a group, and plain products hold every head's scores.
+        heads = query.shape[1] // (key.shape[1] if layer.ordinary else 1)
+        if heads * sum(map(mul, self.blocks.key_counts, self.blocks.query_counts)) > MOST_SCORES:
+            return self._attend_in_parts(layer, query, key, value, MOST_SCORES // 4 // heads)
+        if layer.ordinary:
             return self._attend(layer, query, key, value)
         # Plain products would keep their weights for backward, and those grow quadratically.
-        return checkpoint(self._attend, layer, query, key, value, use_reentrant=False, preserve_rng_state=False)
+        return _keeping_inputs(self._attend, layer, query, key, value)
 
     def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         kind, blocks = (layer.window, query.shape[1] // key.shape[1]), self.blocks
         if kind not in self._biases:
-            self._biases[kind] = self._block_biases(*kind, query.dtype)
+            self._biases[kind] = [self._bias(*places, *kind, query.dtype) for places in blocks.places()]
         keys, values = (tensor.index_select(2, blocks.keys).split(blocks.key_counts, dim=2) for tensor in (key, value))
         parts = zip(query.split(blocks.query_counts, dim=2), keys, values, self._biases[kind], strict=True)
         return torch.cat([_attention(layer, *part) for part in parts], dim=1)
 
-    def _block_biases(self, window: int | None, group: int, dtype: torch.dtype) -> list[Tensor]:
-        positions, biases = self.positions[0], []
-        for keys, count in zip(self.blocks.keys.split(self.blocks.key_counts), self.blocks.query_counts, strict=True):
-            queries = keys[-count:, None].repeat(group, 1)
-            visible = (keys <= queries) & (queries < self.ends[keys])
-            if window is not None:
-                visible &= positions[queries] - positions[keys] < window
-            biases.append(torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min))
-        return biases
+    def _attend_in_parts(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, pairs: int) -> Tensor:
+        """For a long episode, whose biases would take tokens × tokens. Each part has that many queries × keys."""
+
+        def part(queries: Tensor, keys: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            bias = self._bias(queries, keys, layer.window, query.shape[1] // key.shape[1], query.dtype)
+            return _attention(layer, query, key.index_select(2, keys), value.index_select(2, keys), bias)
+
+        places = [(some, keys) for own, keys in self.blocks.places() for some in own.split(max(1, pairs // len(keys)))]
+        parts = zip(places, query.split([len(some) for some, _ in places], dim=2), strict=True)
+        return torch.cat([_keeping_inputs(part, *where, some, key, value) for where, some in parts], dim=1)
+
+    def _bias(self, queries: Tensor, keys: Tensor, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
+        positions, queries = self.positions[0], queries[:, None].repeat(group, 1)
+        visible = (keys <= queries) & (queries < self.ends[keys])
+        if window is not None:
+            visible &= positions[queries] < positions[keys] + window
+        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+
+
+def _keeping_inputs(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Keep nothing else for backward, which calls the function again."""
+    if not torch.is_grad_enabled():
+        return function(*args)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def _block_end(depths: list[int], start: int) -> int:

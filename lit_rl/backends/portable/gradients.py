@@ -29,8 +29,19 @@ def gradient_of(weight: Tensor, backend: Backend) -> Iterator[tuple[Tensor | Non
         if weight.grad is None:
             weight.grad = backend.empty(weight.shape, weight).zero_()
         yield weight.grad, None
-        if torch.distributed.is_initialized():  # DDP reads it on another stream, which `None` doesn't hold back
-            backend.synchronize()
+        if torch.distributed.is_initialized() and not weight.is_cpu:
+            _hold_back_readers(weight)
+
+
+def _hold_back_readers(weight: Tensor) -> None:
+    """DDP reads the gradient on a stream of its own. Autograd has that stream wait for a tensor, but not for `None`."""
+    writer = torch.accelerator.current_stream(weight.device)
+
+    def wait(_: Any) -> None:  # autograd calls it on the reader's stream
+        handle.remove()
+        torch.accelerator.current_stream(weight.device).wait_stream(writer)
+
+    handle = torch.autograd.graph.get_gradient_edge(weight).node.register_prehook(wait)
 
 
 def _accumulates(weight: Tensor) -> bool:

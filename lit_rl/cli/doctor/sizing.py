@@ -13,7 +13,8 @@ from lit_rl.cli.doctor.checks import Finding
 from lit_rl.data import RLDataModule
 from lit_rl.models import LoRA
 from lit_rl.models.check import plain_by_design
-from lit_rl.models.memory import USABLE, Plan, footprint
+from lit_rl.models.memory import USABLE, Footprint, Plan, footprint
+from lit_rl.models.saving import Saving
 from lit_rl.modules import strategies
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.sizing import asked, long_episode, most_cached, with_sampler
@@ -55,16 +56,21 @@ class Sizing:
         self._given = Choice(trainer.world_size, strategies.shards(trainer), None, *asked(module._settings))
 
     def findings(self) -> Iterator[Finding]:
-        (resident, plan, (sampling, update)), fits = self._estimate(self._given), self._fits(self._given)
+        (needs, plan), fits = self._estimate(self._given), self._fits(self._given)
+        (sampling, update), saving = needs.peaks(plan, self._longest), plan.largest_pass(self._longest)[1]
         weights = sum(x.numel() * (1 if x.is_floating_point() else 2) for x in self._outlines(None)[0].parameters())
         yield Finding(f"{self._module.source.name} has {weights / 1e9:.2f}B weights. Reward models are not counted")
         yield Finding(f"On each of {self._given.ranks} device(s), for episodes of up to {self._longest:,} tokens:")
-        yield Finding(f"{resident / 1e9:6.1f} GB for weights, reference and optimizer")
+        yield Finding(f"{needs.resident / 1e9:6.1f} GB for weights, reference and optimizer")
         yield Finding(f"{sampling / 1e9:6.1f} GB while sampling, at cache_gb {plan.cache_bytes / 1e9:g}")
         yield Finding(
             f"{update / 1e9:6.1f} GB in an update, at micro_batch_tokens {plan.micro_batch_tokens}, "
             f"{'with' if plan.recompute else 'without'} activation_checkpointing"
         )
+        if saving >= Saving.SLICE:
+            host = needs.on_host(plan, self._longest) / 1e9
+            offload = f", and keep {host:.1f} GB of activations in the host's memory" if saving > Saving.SLICE else ""
+            yield Finding(f"The longest passes run each MLP in slices{offload}")
         if not self._memory:
             yield Finding("That is the least that a GPU would need. To size for a card, give its --memory_gb")
             return
@@ -91,10 +97,11 @@ class Sizing:
     def _fits(self, choice: Choice) -> bool:
         if choice.sharded and self._module.source.is_quantized(self._lora(choice.base_dtype)):
             return False
-        return max(self._estimate(choice)[2]) <= USABLE * self._memory
+        needs, plan = self._estimate(choice)
+        return max(needs.peaks(plan, self._longest)) <= USABLE * self._memory
 
-    def _estimate(self, choice: Choice) -> tuple[float, Plan, tuple[float, float]]:
-        """The resident bytes, the plan that a run would settle on, and its peaks."""
+    def _estimate(self, choice: Choice) -> tuple[Footprint, Plan]:
+        """What a run would need, and the plan that it would settle on."""
         models = self._outlines(choice.base_dtype)
         needs = footprint(
             *models,
@@ -110,8 +117,7 @@ class Sizing:
             sharded=choice.sharded,
         )
         needs = with_sampler(needs, self._module._settings, models[0], self._autocast)
-        plan = needs.fill(choice[3:], self._memory, self._longest, self._most_cached(choice.ranks))
-        return needs.resident, plan, needs.peaks(plan, self._longest)
+        return needs, needs.fill(choice[3:], self._memory, self._longest, self._most_cached(choice.ranks))
 
     def _lora(self, base_dtype: Any) -> LoRA | None:
         return replace(self._module.lora or LoRA(), base_dtype=base_dtype) if base_dtype else self._module.lora
