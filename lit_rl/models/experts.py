@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.integrations.moe import ExpertsInterface, _grouped_linear
 
+from lit_rl.backends.strides import contiguous
+
 IMPLEMENTATION = "lit_rl"
 MATRICES = "gate_up_proj", "up_proj", "down_proj"
 RANK_UNIT = 8  # grouped products need rows of a multiple of 16 bytes
@@ -81,7 +83,7 @@ def _forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor, adap
 def _aligned(adapter: Adapter) -> tuple[Tensor, Tensor]:
     """Its two factors, with zeros up to a rank that grouped products take."""
     spare = -adapter.left.shape[2] % RANK_UNIT
-    return pad(adapter.left, (0, spare)).contiguous(), pad(adapter.right, (0, 0, 0, spare)).contiguous()
+    return contiguous(pad(adapter.left, (0, spare))), contiguous(pad(adapter.right, (0, 0, 0, spare)))
 
 
 ExpertsInterface.register(IMPLEMENTATION, _forward)

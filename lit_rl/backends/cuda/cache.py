@@ -13,6 +13,7 @@ from lit_rl.backends.cuda.compiler import Compiler
 from lit_rl.backends.portable.cache import PagedCache
 from lit_rl.backends.portable.pages import NOBODY, PagedLayout, Part, Pool, plan
 from lit_rl.backends.protocol import AttentionCall, Layer, Layout
+from lit_rl.backends.strides import contiguous
 
 ROWS_A_TILE = 16  # that read their prompts together while decoding
 
@@ -71,7 +72,7 @@ def _read(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: 
     if queries < BLOCK and part is layout.parts[0]:  # a prompt's tiles are few, and torch splits those itself
         options["SPLIT_KV"] = layout.card.splits(*query.shape[:2])
     outputs, more = flex_attention(
-        query,
+        contiguous(query),
         keys,
         values,
         lambda score, *_: layer.cap(score),
