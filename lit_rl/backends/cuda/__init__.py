@@ -135,9 +135,6 @@ class Cuda(Portable):
                 f"{type(model).__name__}'s recurrent layers train in plain torch, which moves several times as much "
                 f'memory as {FLA} would. Install the hybrid extra: pip install ".[hybrid]"'
             )
-        compiled: Forwards = {
-            block: CompiledBlock(block, index, Compiler(self, path), attention)
-            for index, block in enumerate(blocks)
-            if replaceable(block)
-        }
+        compiler = Compiler(self, path)
+        compiled: Forwards = {block: CompiledBlock(block, compiler, attention) for block in filter(replaceable, blocks)}
         return with_delta_rule(model, compiled, kernels=FLA in self.scoring_paths and FLA not in self.off)

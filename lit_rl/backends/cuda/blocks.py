@@ -1,7 +1,5 @@
 """Compiling a model block by block. The blocks share their code, where a whole model would take many times as long."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,13 +17,14 @@ class CompiledBlock:
 
     Args:
         block: The block.
-        index: Its place in the model.
         compiler: That of its fast path.
         attention: The fast path of its attention. Without that, the block is compiled around its attention.
     """
 
-    def __init__(self, block: nn.Module, index: int, compiler: Compiler, attention: str) -> None:
-        self._block, self._index, self._compiler, self._attention = block, index, compiler, attention
+    def __init__(self, block: nn.Module, compiler: Compiler, attention: str) -> None:
+        self._block, self._compiler, self._attention = block, compiler, attention
+        self._numbered = [part for part in block.modules() if isinstance(vars(part).get("layer_idx"), int)]
+        self._index = vars(self._numbered[0])["layer_idx"] if self._numbered else 0
         self._routed = False  # a block that is recomputed in backward must run the same code again
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,8 +41,15 @@ class CompiledBlock:
             return type(self._block).forward(self._block, *args, layout=layout, **kwargs)
         own = layout.states.of_layer(self._index)
         kwargs = {name: own if value is layout.states else value for name, value in kwargs.items()}
-        with _numbered_first(self._block):
+        self._number(0)
+        try:
             return self._run(*(own if value is layout.states else value for value in args), layout=layout, **kwargs)
+        finally:
+            self._number(self._index)
+
+    def _number(self, index: int) -> None:
+        for part in self._numbered:
+            vars(part)["layer_idx"] = index
 
     def _run(self, *args: Any, layout: Any, **kwargs: Any) -> Any:
         layout = layout.of_layer(self._index) if hasattr(layout, "of_layer") else layout
@@ -69,18 +75,6 @@ class _Untraced:
     @torch.compiler.disable
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return self._layout.attend(layer, query, key, value)
-
-
-@contextmanager
-def _numbered_first(block: nn.Module) -> Iterator[None]:
-    numbers = {part: vars(part)["layer_idx"] for part in block.modules() if "layer_idx" in vars(part)}
-    for part in numbers:
-        vars(part)["layer_idx"] = 0
-    try:
-        yield
-    finally:
-        for part, number in numbers.items():
-            vars(part)["layer_idx"] = number
 
 
 def _forward(block: nn.Module, *args: Any, recorded: dict[str, list[Tensor]] | None = None, **kwargs: Any) -> Any:

@@ -58,9 +58,16 @@ def _source_of(kind: type[nn.Module]) -> Any:
 @cache
 def _functions(source: ModuleType) -> dict[bool, dict[str, Callable[..., Any]]]:
     """A single token always takes plain torch, which compiles to fewer passes over the state than the kernel makes."""
-    chunked, recurrent = getattr(source, CHUNKED), inspect.unwrap(getattr(source, RECURRENT))
-    forms = {False: partial(_in_segments, inspect.unwrap(chunked)), True: chunked}
+    chunked, recurrent = getattr(source, CHUNKED), _in_torch(getattr(source, RECURRENT))
+    forms = {False: partial(_in_segments, _in_torch(chunked)), True: chunked}
     return {kernels: {CHUNKED: torch.compiler.disable(form), RECURRENT: recurrent} for kernels, form in forms.items()}
+
+
+def _in_torch(function: Any) -> Callable[..., Any]:
+    """Find the function under transformers' two decorators. The outer one makes a module, for kernels from the hub."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def _in_segments(
