@@ -1,9 +1,22 @@
 """What a model's layers keep while decoding, as its config tells."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
+
+
+class Heads(NamedTuple):
+    """How many heads an attention layer has for queries and for keys, and how large a key and a value are."""
+
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+
+    @property
+    def cached_numbers(self) -> int:
+        return self.keys * (self.key_size + self.value_size)
 
 
 def caching_layers(config: Any) -> dict[int, Any]:
@@ -17,14 +30,19 @@ def has_states(config: Any) -> bool:
     return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in DynamicCache(config=config).layers)
 
 
-def cached_bytes(config: Any, itemsize: int) -> int:
-    """The size of one token's keys and values, over all layers."""
+def attention_heads(config: Any) -> list[Heads]:
+    """Those of each layer that has keys and values of its own."""
 
-    def numbers(layer: Any) -> int:
-        heads = getattr(layer, "num_attention_heads", 1)
-        key = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        value = getattr(layer, "v_head_dim", None) or key
-        return (getattr(layer, "num_key_value_heads", None) or heads) * (key + value)
+    def heads(layer: Any) -> Heads:
+        queries = getattr(layer, "num_attention_heads", 1)
+        key = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None) or layer.hidden_size // queries
+        keys = getattr(layer, "num_key_value_heads", None) or queries
+        return Heads(queries, keys, key, getattr(layer, "v_head_dim", None) or key)
 
     layers = config.get_text_config(decoder=True).per_layer_config
-    return itemsize * sum(numbers(layers[index]) for index in caching_layers(config))
+    return [heads(layers[index]) for index in caching_layers(config)]
+
+
+def cached_bytes(config: Any, itemsize: int) -> int:
+    """The size of one token's keys and values, over all layers."""
+    return itemsize * sum(heads.cached_numbers for heads in attention_heads(config))

@@ -9,10 +9,12 @@ import torch
 from transformers import Qwen3Config
 
 from lit_rl.backends.cpu.softmax import KernelHead, SmallHead
+from lit_rl.backends.cuda import attention
 from lit_rl.cli import doctor, main
 from lit_rl.cli.doctor import ranks
 from lit_rl.cli.doctor.checks import Checks
 from lit_rl.samplers.turn import Turn
+from tests import families
 from tests.tiny import QWEN3
 
 FSDP2 = str(Path(__file__).parents[2] / "configs/fsdp2.yaml")
@@ -85,6 +87,25 @@ def test_it_says_why_a_fast_path_is_off_which_is_no_fault(examine):
     status, output = examine("-c", "run.yaml", "--model.compile", "false", only=("GRPO", "Fast"))
     assert status == 0, output
     assert "scoring kernels: off, as compile is false" in output
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("project")
+def test_it_checks_the_kernels_at_each_head_size_of_the_policy(examine, monkeypatch, on_backend):
+    def fitting_only_small_heads(layout, layer, query, *others, usual=attention._attend):
+        assert query.shape[-1] == 8, "out of shared memory"
+        return usual(layout, layer, query, *others)
+
+    on_backend("cuda")
+    monkeypatch.setattr(attention, "_attend", fitting_only_small_heads)
+    monkeypatch.setattr("lit_rl.backends.cuda.compiler._compiled", lambda function, device: function)
+    status, output = examine(
+        "-c", "run.yaml", f"--model.policy={families.save_model('two', 'Gemma 4')}", only="Kernels"
+    )
+    assert status == 0, output
+    small, large = output.split("ok    4 heads of ")[1:]
+    assert (small[:2], "flex attention: off" in small) == ("8,", False)
+    assert re.match("16,.*\n(.*\n)* +flex attention: off, as .*out of shared memory", large)
 
 
 @pytest.mark.usefixtures("project")

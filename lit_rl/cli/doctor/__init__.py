@@ -41,7 +41,7 @@ def examine(arguments: list[str], memory_gb: float | None) -> None:
             sections["Memory, estimated"] = Sizing(cli.model, cli.datamodule, trainer, memory or 0).findings
         warnings.filterwarnings("ignore", "The fast path")  # a section lists them
         warnings.filterwarnings("ignore", "for .*: copying from a non-meta")  # an adapter, into an outline
-        sections |= Checks(machine, Path(folder)).sections()
+        sections |= Checks(machine, Path(folder), cli.model if cli else None).sections()
         faulty = [title for title, section in sections.items() if not _show(title, section)]
     require(not faulty, f"There are faults under: {'; '.join(faulty)}. In a bug report, include all of this output.")
     print("No faults.")

@@ -15,7 +15,11 @@ from lit_rl.cli.doctor.replay import Recording, Replay, Turns
 from lit_rl.cli.doctor.trial import STEPS, Machine, Trial, train
 from lit_rl.errors import require
 from lit_rl.models.check import rounding
+from lit_rl.models.layers import attention_heads
 from lit_rl.modules import GRPO, PPO
+from lit_rl.modules.base import RLModule
+from lit_rl.samplers import LocalSampler
+from lit_rl.samplers.check import FLOAT8_NATS
 
 
 class Finding(NamedTuple):
@@ -26,18 +30,23 @@ class Finding(NamedTuple):
 
 
 class Checks:
-    def __init__(self, machine: Machine, folder: Path) -> None:
+    """`module` is that of a config, if one was given."""
+
+    def __init__(self, machine: Machine, folder: Path, module: RLModule | None) -> None:
+        self._module = module
         self._machine, self._folder, self._checkpoint = machine, folder, folder / "trial.ckpt"
         self._dtype = {"bf16": torch.bfloat16, "16": torch.float16}.get(machine.precision.partition("-")[0])
         self._runs: dict[type, tuple[Trial, Turns, float]] = {}
 
     def sections(self) -> dict[str, Callable[[], Iterator[Finding]]]:
         several = {"Several devices against one": self._collectives} if len(self._machine.devices) > 1 else {}
+        own = {"Kernels at the policy's head sizes": partial(self._own_heads, self._module)} if self._module else {}
         return {
             "GRPO against the plain path": partial(self._against_plain, GRPO),
             "PPO against the plain path": partial(self._against_plain, PPO),
             "Resuming": self._resuming,
             "Fast paths": self._fast_paths,
+            **own,
             **several,
             "Speed": self._speed,
         }
@@ -66,6 +75,25 @@ class Checks:
             yield Finding(f"{path}: {f'off, as {reason}' if reason else 'on'}")
         if not trials[0].paths:
             yield Finding("This kind of device has none, and runs in plain torch")
+
+    def _own_heads(self, module: RLModule) -> Iterator[Finding]:
+        """Whether a kernel fits a card, and is right, depends on the heads and on the sampler's settings."""
+        config, given = module.source.config, module._settings.sampler
+        local = given if isinstance(given, LocalSampler) else LocalSampler()
+        most = (FLOAT8_NATS if local.cache_dtype else rounding(self._dtype)) / 10
+        distinct = () if config.is_encoder_decoder else dict.fromkeys(attention_heads(config))
+        for heads in distinct:
+            trial = train(GRPO, self._machine, heads=heads, sampler=LocalSampler(local.draft_tokens, local.cache_dtype))
+            gap = max(metrics["train/logprob_gap"] for metrics in trial.metrics)
+            yield Finding(
+                f"{heads.queries} heads of {heads.key_size}, {heads.keys} of them with keys: sampled and scored "
+                f"log-probabilities differ by {gap:.1e} nats (at most {most:.0e})",
+                gap <= most,
+            )
+            off = [f"{path}: off, as {reason}" for path, reason in trial.paths.items() if reason]
+            yield from map(Finding, off or ["No fast path is off"])
+        if not distinct:
+            yield Finding("It takes the plain path, which has no kernels of ours")
 
     def _collectives(self) -> Iterator[Finding]:
         alone, turns, _ = self._run(GRPO)

@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from lit_rl.data import RLDataModule
 from lit_rl.envs import StepResult
+from lit_rl.models.layers import Heads
 from lit_rl.models.sharding import whole
 from lit_rl.modules import GRPO, PPO
 from lit_rl.types import Sampling
@@ -24,6 +25,7 @@ QUIET: dict[str, Any] = dict.fromkeys(
     ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
 )
 STEPS, WORDS = 2, 4096
+HEADS = Heads(queries=4, keys=2, key_size=64, value_size=64)
 PROMPT_TOKENS = 5, 40, 135, 150  # some span two pages of a cache, and two blocks of attention's mask
 
 
@@ -89,13 +91,14 @@ def train(
     save: Path | None = None,
     resume: Path | None = None,
     strategy: Strategy | None = None,
+    heads: Heads = HEADS,
     **settings: Any,
 ) -> Trial:
     core = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, unk_token="0"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": WORDS}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-    config = Qwen3Config.from_dict(sizes | heads | {"initializer_range": 0.08, "eos_token_id": [*range(WORDS // 16)]})
+    sizes |= {"num_attention_heads": heads.queries, "num_key_value_heads": heads.keys, "head_dim": heads.key_size}
+    config = Qwen3Config.from_dict(sizes | {"initializer_range": 0.08, "eos_token_id": [*range(WORDS // 16)]})
     torch.manual_seed(0)
     module = algorithm(
         Qwen3ForCausalLM(config),
@@ -109,7 +112,7 @@ def train(
         sampling=Sampling(max_new_tokens=16, temperature=0.9),
         # So small that few shapes compile, and that episodes wait for their place.
         micro_batch_tokens=256,
-        cache_gb=0.008,
+        cache_gb=0.008 * max(1, heads.cached_numbers / HEADS.cached_numbers),
         compile=machine.compile,
         seed=0,
         **settings,
