@@ -5,13 +5,15 @@ from functools import partial
 import torch
 
 from lit_rl.backends.hardware import matmul_rate
+from lit_rl.models.layers import caching_layers
 from lit_rl.models.network import blocks_of
 
 
 def forward_flops(model, completions, with_head=True):
     """One pass over `(prompt_ids, number of action tokens)` pairs.
 
-    Each distinct prompt runs once, attention is causal, and the head runs for action tokens only.
+    Each distinct prompt runs once, attention is causal, and the head runs for action tokens only. Recurrences are
+    left out.
     """
     config = model.config
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -19,7 +21,7 @@ def forward_flops(model, completions, with_head=True):
     prompts = [len(prompt) for prompt in {prompt for prompt, _ in completions}]
     tokens = sum(prompts) + sum(n - 1 for _, n in completions)  # the last action is never fed back
     pairs = sum(p * (p + 1) / 2 for p in prompts) + sum((n - 1) * (len(prompt) + n / 2) for prompt, n in completions)
-    attention = 4 * pairs * config.num_attention_heads * head_dim * config.num_hidden_layers
+    attention = 4 * pairs * config.num_attention_heads * head_dim * len(caching_layers(config))
     head = 2 * model.get_output_embeddings().weight.numel() * sum(n for _, n in completions)
     return 2 * body * tokens + attention + with_head * head
 

@@ -9,6 +9,7 @@ from benchmarks.measure import Job
 from benchmarks.workloads import SST2, reward
 from lit_rl import GRPO, PPO, RLDataModule, Sampling
 from lit_rl.rewards import Classifier
+from lit_rl.samplers import VLLM, LocalSampler
 
 
 class Recorder(L.Callback):
@@ -30,6 +31,7 @@ class Recorder(L.Callback):
         self.job.add("tokens", sum(len(episode.action_ids) for episode in rollout.episodes))
         self.job.add("flops", necessary_flops(module, rollout))
         self.job.end_step()
+        self.tokens_per_pass = metrics.get("perf/tokens_per_pass", 1)
 
     def on_train_end(self, trainer, module):
         backend, sampled = module.networks.backend, module._run.source.policy
@@ -41,7 +43,21 @@ class Recorder(L.Callback):
         sizes = (
             f"micro-batches of {backend.micro_batch_tokens:,} tokens, {sampled.cache_bytes / 1e9:g} GB for the cache"
         )
-        self.job.finish(*notes or [f"all {backend.name} fast paths on"], sizes)
+        drafts = [f"{self.tokens_per_pass:.2f} tokens a pass"] * (self.tokens_per_pass > 1)
+        self.job.finish(*notes or [f"all {backend.name} fast paths on"], sizes, *drafts)
+
+
+def cutting_turns(settings):
+    """A sampler that ends each turn at its given length, since a random model would never stop by itself."""
+    sampler = VLLM() if settings.get("vllm") else LocalSampler(settings["draft_tokens"])
+
+    def submit(request, usual=sampler.submit):
+        lengths = settings["lengths"][request.group]
+        length = min(request.sampling.max_new_tokens, lengths[request.episode[-1] % len(lengths)])
+        usual(replace(request, sampling=replace(request.sampling, max_new_tokens=length)))
+
+    sampler.submit = submit
+    return sampler
 
 
 def main():
@@ -51,6 +67,8 @@ def main():
     shared = {key: settings[key] for key in ("group_size", "kl_coef", "lr")} | settings.get("options", {})
     shared |= {key: settings[key] for key in ("lr_schedule", "seed") if key in settings}
     shared["sampling"] = Sampling(max_new_tokens=settings["new_tokens"])
+    if "lengths" in settings:
+        shared |= {"sampler": cutting_turns(settings), "cache_gb": settings["cache_gb"]}
     if name == "ppo":
         module = PPO(policy, critic=policy, rewards=Classifier(SST2, label="POSITIVE", batch_size=32), **shared)
     else:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoTokenizer, Qwen3Config
+from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks import gpu, staleness
 from benchmarks.bandwidth import decoding_bytes
@@ -60,7 +60,7 @@ def test_bytes_are_those_of_reading_a_real_cache_at_each_position():
 
 
 def test_the_full_case_has_the_work_of_qwen3_0_6b():
-    work = gpu.necessary_work(Qwen3Config(**gpu.QWEN3), gpu.GRPO | gpu.CASES["full"] | {"precision": "bf16-mixed"})
+    work = gpu.necessary_work(gpu.GRPO | gpu.CASES["full"] | {"precision": "bf16-mixed"})
     body, head, token = 440.4e6, 155.6e6, 114_688  # weights, and the bytes of a token's keys and values
     assert work["tokens"] == 512 * 1024
     assert work["bytes"] == pytest.approx(1024 * (2 * (body + head) + token * (64 * 200 + 512 * 511.5)), rel=1e-4)
@@ -70,7 +70,7 @@ def test_the_full_case_has_the_work_of_qwen3_0_6b():
 
 
 def test_random_prompts_have_the_length_asked_for_and_nothing_stops_them(tmp_path):
-    config = Qwen3Config(**gpu.TOY_QWEN3)
+    config = AutoConfig.for_model(**gpu.TOY_QWEN3)
     save_policy(tmp_path, config)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert [len(tokenizer.encode(row["prompt"])) for row in random_rows(config, 3, 20)] == [20] * 3
@@ -91,16 +91,15 @@ def test_a_slow_or_short_peer_costs_only_its_own_row(monkeypatch, capsys):
         clock[0] += seconds
         if "portable" in label:
             raise JobFailed("stopped at its limit")
-        tokens = settings["prompts"] * 8 * settings["new_tokens"] - ("generate_batch" in label)
+        tokens = gpu.turn_lengths(settings).sum() - ("generate_batch" in label)
         step = {"seconds": 4.0, "sample": 2.0, "score": 0.5, "tokens": tokens}
         return {"steps": [step, step], "peak_gb": 1, "start_up": 1, "notes": ["OFF: a path (a | b\nc)"]}
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(gpu, "run_job", fake_job)
     monkeypatch.setattr(gpu, "find_spec", lambda name: True)
-    config = Qwen3Config(**gpu.TOY_QWEN3)
     cases = {case: gpu.GRPO | size | {"precision": "32-true"} for case, size in gpu.TOY_CASES.items()}
-    assert gpu.compare(config, cases, gpu.necessary_work(config, cases["full"]), deadline=460)
+    assert gpu.compare(cases, gpu.necessary_work(cases["full"]), deadline=460)
     rows = table(capsys.readouterr().out)
     assert clock[0] == pytest.approx(460)
     assert rows["small", "portable"]["Notes"] == "NO RESULT: stopped at its limit"
@@ -127,8 +126,9 @@ def test_the_toy_size_fills_every_row():
     assert "Measured limits" in output
     rows = table(output)
     assert list(rows) == [run[:2] for run in gpu.RUNS]
-    if not (find_spec("trl") and find_spec("datasets")):
-        assert "not installed" in rows.pop(("small", "TRL"))["Notes"]
+    for case, name in [("small", "TRL"), ("long", "vLLM")]:
+        if not all(map(find_spec, gpu.NEEDS[name])):
+            assert "not installed" in rows.pop((case, name))["Notes"]
     of_training = {"Seconds a step", "Score", "Update", "Tokens a second", "Of matrix rate"}
     for (_, name), row in rows.items():
         empty = {column for column, cell in row.items() if cell == "–"}
