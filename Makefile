@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+TORCH ?= 2.14.1
+KERNELS := .venv-kernels-$(TORCH)
+# Pytest's logging would turn on the compiler's tracing, which is slow.
+TEST_KERNELS := $(KERNELS)/bin/pytest -q -p no:logging -p no:cacheprovider --timeout 900
 
-.PHONY: demo setup test test-slow lint bench bench-gpu
+.PHONY: demo setup test test-slow test-kernels test-kernels-sweep lint bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/lit-rl fit -c configs/grpo.yaml $(ARGS)
@@ -14,6 +18,15 @@ test: .venv/.dev
 
 test-slow: .venv/.slow
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Triton either interprets kernels or compiles them, for a whole process. So the two kinds of test run side by side.
+test-kernels: $(KERNELS)/.installed
+	TRITON_INTERPRET=1 $(TEST_KERNELS) tests/kernels/test_steps.py $(ARGS) & steps=$$!; \
+	$(TEST_KERNELS) -n 2 tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS); recipes=$$?; \
+	wait $$steps && exit $$recipes
+
+test-kernels-sweep: $(KERNELS)/.installed
+	$(TEST_KERNELS) -n 2 -m slow tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -35,6 +48,15 @@ bench-gpu: .venv/.core
 .venv/.core .venv/.dev .venv/.slow .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv; the first time takes a few minutes"
 	$(INSTALL) --editable ".$(EXTRAS)"
+	@touch $@
+
+# The kernels need a CUDA build of torch, which brings Triton. They need no driver.
+$(KERNELS)/.installed: pyproject.toml constraints.txt
+	@echo "Installing into $(KERNELS); the first time takes a few minutes and 6 GB"
+	$(PYTHON) -m venv $(KERNELS)
+	grep -v '^torch==' constraints.txt > $(KERNELS)/constraints.txt
+	$(KERNELS)/bin/python -m pip install --quiet --disable-pip-version-check --constraint $(KERNELS)/constraints.txt \
+		torch==$(TORCH) --editable ".[kernels]"
 	@touch $@
 
 $(BIN)/python:

@@ -1,4 +1,4 @@
-# One 16 GB card: Qwen3.5-4B with QLoRA, on grade-school maths. It needs the `qlora` and `data` extras.
+# One 16 GB card: Qwen3.5-4B with QLoRA, on grade-school maths. It needs the `qlora`, `hybrid` and `data` extras.
 #   lit-rl fit -c configs/gpu_16gb.yaml
 # Memory on a card, an estimate from `lit-rl doctor` and never measured: 5 GB for weights and optimizer, and peaks of
 # 13 GB in sampling and 13 GB in an update, since the cache and the micro-batches grow to fill the card.
@@ -24,8 +24,7 @@ data:
     enable_thinking: false
   max_prompt_tokens: 1024
   batch_size: 8
-trainer:
-  precision: bf16-mixed  # a card without bf16, such as a T4, needs 16-mixed
+trainer:  # the precision follows the card: bf16-mixed, or 16-mixed on a T4
   max_steps: 300
   val_check_interval: 25
   default_root_dir: runs/gpu_16gb

@@ -1,4 +1,5 @@
-# Eight 80 GB cards: all weights of Qwen3.5-9B under FSDP2, on grade-school maths. It needs the `data` extra.
+# Eight 80 GB cards: all weights of Qwen3.5-9B under FSDP2, on grade-school maths.
+# It needs the `hybrid` and `data` extras.
 #   lit-rl fit -c configs/gpu_8x80gb.yaml
 # Memory on a card, an estimate from `lit-rl doctor` and never measured: 16 GB for weights and optimizer, and peaks of
 # 68 GB in sampling and 57 GB in an update, since the cache and the micro-batches grow to fill the card.

@@ -83,6 +83,7 @@ class Driver:
         )
         if INTERPRETING:
             _hasten_the_interpreter(monkeypatch)
+            monkeypatch.setattr(interpreter, "_convert_float", _convert_float)
         return self
 
     def _answer_for_the_card(self, monkeypatch):
@@ -205,6 +206,13 @@ def _hasten_the_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(triton_helpers, "any", lambda x, axis: tl.max(x.to(tl.int32), axis) != 0)
     monkeypatch.setattr(triton_helpers, "max2", tl.max)
+
+
+def _convert_float(numbers, given, wanted, rounding):
+    """The interpreter cuts bits off where a card rounds to the nearest."""
+    types = {tl.float32: torch.float32, tl.float8e4nv: torch.float8_e4m3fn}
+    converted = torch.from_numpy(numbers.copy()).view(types[given]).to(types[wanted])
+    return converted.view(torch.uint8).numpy()
 
 
 class _Libdevice:

@@ -1,5 +1,6 @@
 """Whole steps on the kernels that Inductor generates, run by Triton's interpreter, against the portable back end."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -7,17 +8,23 @@ import pytest
 import torch
 
 from lit_rl import GRPO, PPO, Sampling
-from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda
+from lit_rl.models import saving
+from lit_rl.samplers import batching
+from tests import families
 from tests.kernels.card import CARDS, INTERPRETING, Driver
+from tests.models.naive import gradients, make_network, random_episodes
+from tests.rollout.parts import TOKENIZER, make_sampler
+from tests.samplers.test_local import polls, requests
 from tests.scaling.runs import assert_same, fit, make_data, make_module, tiny
 
 assert INTERPRETING, "These tests need TRITON_INTERPRET=1, as `make test-kernels` sets it."
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of numbers that a kernel then masks
 
 # The interpreter runs one program after another, so the card and the shapes are as small as they can be.
 CARD = replace(CARDS["H100"], processors=2)
 SHAPE = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "num_hidden_layers": 1}
-NO_GPU = {cuda.GRAPHS}
+CACHE_BYTES = 1e5  # six pages
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +35,18 @@ def driver():
 
 
 @pytest.fixture
-def on_both(driver, on_backend, monkeypatch):
+def on_kernels(driver, on_backend, monkeypatch):
+    driver.launches.clear()
+    on_backend("cuda")
+    monkeypatch.setattr(Cuda, "row_counts", (4,))
+    monkeypatch.setattr("lit_rl.samplers.decoders.MOST_ROWS", 4)
+
+
+@pytest.fixture
+def on_both(driver, on_kernels, on_backend, monkeypatch):
     """Gives what some work comes to on the generated kernels, and on the portable back end."""
 
     def run(work):
-        driver.launches.clear()
-        on_backend("cuda")
-        monkeypatch.setattr(Cuda, "row_counts", (4,))
-        monkeypatch.setattr("lit_rl.samplers.decoders.MOST_ROWS", 4)
         monkeypatch.setattr(Cuda, "turn_off", lambda _, path, reason: pytest.fail(f"{path}: {reason}"))
         found = work()
         assert any(kernel.attends for kernel, _ in driver.launches)
@@ -49,7 +60,7 @@ def train(algorithm=GRPO, **settings):
     defaults = {
         "group_size": 2,
         "sampling": Sampling(3, 0.9, top_p=0.9),
-        "cache_gb": 1e-4,
+        "cache_gb": CACHE_BYTES / 1e9,
         "optimizer": torch.optim.SGD,
     }
     module = make_module(algorithm, tiny("qwen3", **SHAPE), **defaults | settings)
@@ -61,3 +72,82 @@ def test_a_step_equals_the_portable_back_ends(on_both, algorithm):
     found, expected = on_both(partial(train, algorithm))
     assert all(gradient.any() for gradient in expected.gradients[0].values() if algorithm is GRPO)
     assert_same(found, expected)
+
+
+@pytest.fixture
+def planted(driver, on_kernels, monkeypatch):
+    """Attention's backward kernel gives the values' gradients the wrong sign."""
+    train()
+    right, wrong = "dv += tl.dot(", "dv -= tl.dot("
+    faulty = [kernel for kernel in driver.kernels if right in kernel.source]
+    assert faulty
+    for kernel in faulty:
+        monkeypatch.setattr(kernel, "tuner", kernel.load(kernel.source.replace(right, wrong)))
+
+
+@pytest.mark.usefixtures("planted")
+def test_the_comparison_catches_a_planted_fault(on_both, monkeypatch):
+    monkeypatch.setattr("lit_rl.modules.learner.warm_up", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"grad_norm|v_proj"):
+        assert_same(*on_both(train))
+
+
+def decode(model, wanted, cache_bytes=CACHE_BYTES, **options):
+    """Each turn's tokens and log-probabilities, and the passes that all took."""
+    seen = list(polls(make_sampler(model, cache_bytes=cache_bytes, steps=2, **options), wanted))
+    turns = sorted((turn for progress in seen for turn in progress.completions), key=lambda turn: turn.episode)
+    return [turn.tokens for turn in turns], [turn.logprobs for turn in turns], sum(each.passes for each in seen)
+
+
+def assert_same_turns(found, expected, tolerance=1e-4):
+    assert found[0] == expected[0]
+    torch.testing.assert_close(found[1], expected[1], atol=tolerance, rtol=0)
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_long_rows_split_their_keys_take_pages_as_they_grow_and_check_drafts(driver, on_both, monkeypatch):
+    """Each row crosses into another page as it draws, and the cache is a page short of that."""
+    evicted, evict = [], batching.Batcher._evict
+    monkeypatch.setattr(batching.Batcher, "_evict", lambda self, key: evicted.append(key) or evict(self, key))
+    monkeypatch.setattr(batching, "HEADROOM_TOKENS", 0)
+    model, sampling = tiny("qwen3", **SHAPE), Sampling(12, temperature=0.05)
+    pair = zip(requests(2, prompts=[(5, 6, 7)]), (247, 247), strict=True)
+    wanted = [replace(x, sampling=sampling, context=(8, 9 + x.episode[-1], 7) * (size // 3)) for x, size in pair]
+    found, expected = on_both(lambda: decode(model, wanted, draft_tokens=3 * (not driver.launches)))
+    assert_same_turns(found, expected)
+    assert evicted
+    assert found[2] < expected[2]
+    assert "2" in {kernel.settings.get("SPLIT_KV") for kernel, _ in driver.launches}
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_float8_keys_and_values(driver, on_both):
+    work = partial(decode, tiny("qwen3", **SHAPE), requests(2, 3, [(5, 6, 7, 8) * 5]), cache_dtype="float8")
+    assert_same_turns(*on_both(work))
+    assert any("*fp8e4nv" in kernel.source for kernel, _ in driver.launches if kernel.attends)
+
+
+def test_sliced_and_offloaded_blocks(on_both, monkeypatch):
+    def work():
+        network = make_network(tiny("qwen3", **SHAPE), tuned=True)
+        network.limits = 0, 0, 0
+        network(random_episodes(len(TOKENIZER), prompts=(9, 3), group_size=2)).logprobs.sum().backward()
+        return gradients(network)
+
+    monkeypatch.setattr(saving, "SLICES", 2)
+    torch.testing.assert_close(*on_both(work), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_a_hybrid_decodes_in_three_passes_over_its_state(driver, on_both):
+    sizes = {
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+    }
+    model = families.make_model("Qwen3.5", TOKENIZER, **SHAPE | sizes | {"num_hidden_layers": 2})
+    assert_same_turns(*on_both(partial(decode, model, requests(4, 2, [(5, 6, 7)]), 4e5)))
+    step = [kernel for kernel, shapes in driver.launches if (4, 2, 32, 16) in shapes]  # rows, heads, and a head's state
+    accesses = [line for kernel in set(step) for line in kernel.source.splitlines() if "16*r0_" in line]
+    assert sorted(re.search(r"tl\.(load|store)", line)[1] for line in accesses) == ["load", "load", "store"]
