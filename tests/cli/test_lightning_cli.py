@@ -20,7 +20,7 @@ JUDGE = {"class_path": "tests.cli.texts.Judge", "init_args": {"api_key": KEY}}
     ("rewards", "logged"),
     [
         ({"a": "project_code.count_a", "judge": JUDGE}, "train/rewards/judge"),
-        pytest.param("project_code.count_a", "train/rewards/count_a", marks=pytest.mark.slow),
+        pytest.param("project_code.brevity", "train/rewards/brevity", marks=pytest.mark.slow),
     ],
 )
 def test_it_resumes_from_a_file_and_its_flags_win(project, monkeypatch, rewards, logged):
