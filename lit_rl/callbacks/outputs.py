@@ -13,7 +13,7 @@ from typing import Any, TextIO
 def outliving_readers(on_broken_pipe: Callable[[], None]) -> Iterator[None]:
     """Discard what is printed once nobody can read it, so that a `print` doesn't end a run in mid-step."""
     out, err = (stream and _Output(stream, on_broken_pipe) for stream in (sys.stdout, sys.stderr))
-    with redirect_stdout(out), redirect_stderr(err):  # type: ignore[type-var]
+    with redirect_stdout(out), redirect_stderr(err):
         try:
             yield
         finally:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.callbacks.text import printable
+from lit_rl.credentials import redact
 from lit_rl.errors import require
 from lit_rl.types import Episode
 
@@ -105,7 +106,7 @@ class Summary(Callback):
 
 def _excerpts(episode: Episode) -> dict[str, Any]:
     prompt = episode.prompt if isinstance(episode.prompt, str) else str(episode.prompt[-1].get("content"))
-    completion = " | ".join(step.action for step in episode.steps)
+    prompt, completion = redact([prompt, " | ".join(step.action for step in episode.steps)])  # checkpoints hold these
     return {
         "prompt": prompt if len(prompt) <= EXCERPT else "..." + prompt[-EXCERPT:],
         "completion": completion if len(completion) <= EXCERPT else completion[:EXCERPT] + "...",
