@@ -11,6 +11,7 @@ import yaml
 from lit_rl.checkpoints import hparams
 from lit_rl.credentials import redact
 from lit_rl.data import RLDataModule
+from lit_rl.data.mixture import named_sources
 from lit_rl.data.sources import names_file
 
 
@@ -44,10 +45,8 @@ class Experiment:
         arguments = checkpoint.get("hyper_parameters")
         rewards, environment = (arguments and sorted(_names(arguments.get(x))) for x in ("rewards", "environment"))
         config = checkpoint.get("callbacks", {}).get("Recorder", {}).get("config")
-        train = yaml.safe_load(config)["data"]["train"] if config else None
-        sources = train.values() if isinstance(train, dict) else [train]
-        places = [name for x in sources for name in _places(x.get("data") if isinstance(x, dict) else x)]
-        return cls(rewards, environment, places if config else None)
+        sources = named_sources(config and yaml.safe_load(config)["data"]["train"], "train").values()
+        return cls(rewards, environment, [name for source in sources for name in _places(source.data)])
 
     def changes_since(self, earlier: "Experiment") -> dict[str, str]:
         """Each part that makes this another experiment, and how. Data may be added, but not taken away."""
@@ -74,6 +73,8 @@ def _listed(names: list[str]) -> str:
 
 def _places(data: Any) -> list[str]:
     """The files, the task or the data set that a source names. Rows in memory name none."""
+    if isinstance(data, Mapping):  # of splits
+        return _places(data.get("train"))
     if isinstance(data, list | tuple):
         names = [str(each) for each in data if names_file(each)]
     elif isinstance(data, str | Path):

@@ -64,6 +64,20 @@ def test_an_earlier_releases_checkpoint_tells_as_much_as_it_holds():
     assert list(experiment(rewards=letters).changes_since(stored)) == ["rewards", "data"]
 
 
+@pytest.mark.parametrize(
+    "train",
+    [
+        ["a.jsonl", "b.jsonl"],
+        {"train": "a.jsonl", "test": "b.jsonl"},
+        {"plain": "a.jsonl", "own": {"data": "b.jsonl", "weight": 2}},
+    ],
+)
+def test_an_earlier_releases_config_names_its_data_in_any_form(train):
+    config = yaml.safe_dump({"data": {"train": train}})
+    stored = Experiment.stored_in({"lit_rl": {}, "callbacks": {"Recorder": {"config": config}}})
+    assert stored.data == experiment(train).data != []
+
+
 def test_last_never_touches_another_experiments_checkpoints():
     fit(make_module(), max_steps=1, **SAVING)
     before = snapshot("checkpoints")
