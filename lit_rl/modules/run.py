@@ -14,6 +14,7 @@ from lit_rl.data import RecordedBatch, RLDataModule
 from lit_rl.data.rows import keeping_rows, observation_of, rows_of
 from lit_rl.errors import inform, require
 from lit_rl.models.check import describe_path
+from lit_rl.models.ends import match_ends
 from lit_rl.modules import checks, strategies
 from lit_rl.modules.evaluator import Evaluator
 from lit_rl.modules.learner import Learner
@@ -81,6 +82,7 @@ class Run:
             module._contents.experiment = Experiment.of(module, self._data)
         if models.needs_reference and networks.reference is None:
             models.add_reference(networks)
+        match_ends(networks.policy, networks.frozen, models.copies, module.tokenizer)
         plan = plan_memory(settings, networks, trainer, self._data, models.positions, self._memory)
         networks.follow(plan)
         networks.policy.routers = self._routers
