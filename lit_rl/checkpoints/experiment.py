@@ -46,7 +46,7 @@ class Experiment:
         rewards, environment = (arguments and sorted(_names(arguments.get(x))) for x in ("rewards", "environment"))
         config = checkpoint.get("callbacks", {}).get("Recorder", {}).get("config")
         sources = named_sources(config and yaml.safe_load(config)["data"]["train"], "train").values()
-        return cls(rewards, environment, [name for source in sources for name in _places(source.data)])
+        return cls(rewards, environment, sorted(name for source in sources for name in _places(source.data)))
 
     def changes_since(self, earlier: "Experiment") -> dict[str, str]:
         """Each part that makes this another experiment, and how. Data may be added, but not taken away."""
