@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_rl.backends.hardware import default_precision
@@ -118,7 +119,9 @@ class CLI(LightningCLI):
         self.checkpoint = self._find_checkpoint(root)
 
         if settings["precision"] is None and not _includes(settings["plugins"], Precision):
-            settings["precision"] = self.config.trainer.precision = default_precision(settings["accelerator"])
+            precision = default_precision(settings["accelerator"])
+            refused = precision == "16-mixed" and isinstance(settings["strategy"], ModelParallelStrategy)
+            settings["precision"] = self.config.trainer.precision = "32-true" if refused else precision
         interval = settings["val_check_interval"]
         require(
             not isinstance(interval, int) or interval >= 1,

@@ -31,3 +31,13 @@ def test_the_trainer_gets_that_choice_unless_the_config_has_one(project, monkeyp
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
     assert CLI("fit", "", ["-c", "run.yaml", "--trainer.precision", "null"]).trainer.precision == "bf16-mixed"
     assert CLI("fit", "", ["-c", "run.yaml"]).trainer.precision == "32-true"
+
+
+def test_fsdp2_gets_fp32_on_a_gpu_without_bf16_since_lightning_refuses_fp16_there(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.setattr("lit_rl.cli.training.default_precision", lambda accelerator: "16-mixed")
+    unset = ["-c", "run.yaml", "--trainer.precision", "null"]
+    sharded = ["--trainer.strategy", "{class_path: lightning.pytorch.strategies.ModelParallelStrategy}"]
+    assert CLI("fit", "", [*unset, *sharded]).config.trainer.precision == "32-true"
+    with pytest.warns(match="not supported on CPU"):
+        assert CLI("fit", "", unset).config.trainer.precision == "16-mixed"
