@@ -1,6 +1,5 @@
 """The answer checkers, on answers as data sets and models write them. The cases are model-labelled."""
 
-import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -104,7 +103,7 @@ NUMBERS = [
 ]
 
 
-@pytest.mark.parametrize("check", [last_number, MATH])
+@pytest.mark.parametrize("check", [last_number, pytest.param(MATH, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("written", "same", "other"), NUMBERS)
 def test_a_number_is_read_whole(check, written, same, other):
     texts = [written, f"The answer is {written}.", rf"So $\boxed{{{written}}}$"]
@@ -202,7 +201,7 @@ def test_math_equivalence(text, answer, expected):
     assert MATH([text], answer=[answer]) == [expected]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a worker process")
+@pytest.mark.slow
 def test_math_equivalence_works_on_any_thread():
     with ThreadPoolExecutor(4) as threads:
         calls = [threads.submit(MATH, [r"\boxed{1 + 1}", "2"], answer=[n, "there is none"]) for n in range(4)]
