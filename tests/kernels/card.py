@@ -84,6 +84,7 @@ class Driver:
         if INTERPRETING:
             _hasten_the_interpreter(monkeypatch)
             monkeypatch.setattr(interpreter, "_convert_float", _convert_float)
+            monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensors)
         return self
 
     def _answer_for_the_card(self, monkeypatch):
@@ -206,6 +207,12 @@ def _hasten_the_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(triton_helpers, "any", lambda x, axis: tl.max(x.to(tl.int32), axis) != 0)
     monkeypatch.setattr(triton_helpers, "max2", tl.max)
+
+
+def _patch_tensors(tensor, scope, usual=interpreter._patch_lang_tensor):
+    """Torch 2.11's Triton takes `int` of an array, which NumPy 2.4 refuses."""
+    usual(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
 def _convert_float(numbers, given, wanted, rounding):
