@@ -29,7 +29,8 @@ class Card:
         if device.type != "cuda":
             return cls()
         card = torch.cuda.get_device_properties(device)
-        return cls((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)
+        shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)  # only NVIDIA's
+        return cls((card.major, card.minor), card.multi_processor_count, shared_bytes)
 
     @property
     def has_tensor_cores(self) -> bool:

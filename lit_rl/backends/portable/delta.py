@@ -22,13 +22,14 @@ SEGMENT_TOKENS = 512
 
 def has_delta_rule(part: nn.Module) -> bool:
     """Whether the transformers model or block is of a family that has the rule."""
-    return hasattr(_source_of(type(part)), CHUNKED)
+    return hasattr(_source_of(part), CHUNKED)
 
 
 @contextmanager
 def delta_rule(part: nn.Module, kernels: bool = False) -> Iterator[None]:
     """For a while, have a model's family run the rule in plain torch, or its chunked form on the kernels."""
-    names = vars(source := _source_of(type(part)))
+    source = _source_of(part)
+    names: Any = vars(source)
     chosen = _functions(source)[kernels] if CHUNKED in names else {}
     usual = {name: names[name] for name in chosen}
     names.update(chosen)
@@ -50,9 +51,8 @@ def with_delta_rule(model: nn.Module, forwards: Forwards, kernels: bool = False)
     return forwards | {block: partial(run, block, forwards.get(block, block.forward)) for block in blocks}
 
 
-@cache
-def _source_of(kind: type[nn.Module]) -> Any:
-    return inspect.getmodule(kind.forward)  # and not the class's own, since FSDP2 makes a subclass
+def _source_of(part: nn.Module) -> Any:
+    return inspect.getmodule(type(part).forward)  # and not the class's own, since FSDP2 makes a subclass
 
 
 @cache
