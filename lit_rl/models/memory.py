@@ -22,7 +22,6 @@ HEAD_BYTES = 1e9  # a chunk of logits, and its copies
 # The figure for 16 bits is checked against uncompiled Qwen3 blocks, and compiled ones should keep less.
 BYTES_A_FEATURE = {2: 4.0, 4: 5.0}
 LORA_FACTOR = 0.75  # frozen norms and matrices need less kept
-STREAM_BYTES = 4  # of each feature of a block's input
 MOST_PADDING = 1.25  # of an episode that is longer than a micro-batch, so that few lengths are compiled
 
 
@@ -53,6 +52,7 @@ class Footprint:
         update: What an update adds, but for its activations.
         activations: Those of one token of a micro-batch, with each way of saving memory.
         cached: One token's keys and values.
+        inputs: One token's inputs to all the blocks.
         folded: The copies of weights that peft adds adapters to, if any. They stay unless blocks are recomputed.
     """
 
@@ -61,6 +61,7 @@ class Footprint:
     update: float
     activations: dict[Saving, float]
     cached: float
+    inputs: float
     folded: float = 0
 
     def fill(self, asked: Asked, memory: float, longest: int, most_cached: float = inf) -> Plan:
@@ -81,7 +82,7 @@ class Footprint:
         )
 
     def peaks(self, plan: Plan, longest: int) -> tuple[float, float]:
-        """While sampling, and in the update, where a shorter pass that saves less may take the most."""
+        """While sampling, and in the update. There a full micro-batch, which saves less, may take the most."""
         sampling = self.sampling + max(plan.cache_bytes, longest * self.cached)
         passes = plan.largest_pass(0), plan.largest_pass(longest)
         update = self.update + max(tokens * self.activations[how] + self._folded(how) for tokens, how in passes)
@@ -90,7 +91,7 @@ class Footprint:
     def on_host(self, plan: Plan, longest: int) -> float:
         """The bytes that the longest episode offloads."""
         tokens, saving = plan.largest_pass(longest)
-        return tokens * (self.activations[min(saving, Saving.SLICE)] - self.activations[saving])
+        return tokens * self.inputs if saving >= Saving.OFFLOAD else 0
 
     def _folded(self, saving: Saving) -> float:
         return 0 if saving else self.folded
@@ -134,6 +135,7 @@ def footprint(
         update=trained / shards + casts + 2 * max(folded) + HEAD_BYTES,
         activations={saving: sum(_activations(model, width, saving) for model in models) + logits for saving in Saving},
         cached=cached_bytes(policy.config, width),
+        inputs=sum(_stream_bytes(model) * len(blocks_of(model)) for model in models),
         folded=sum(folded),
     )
 
@@ -144,8 +146,7 @@ def _folded(block: Any) -> int:
 
 
 def _activations(model: Any, width: int, saving: Saving) -> float:
-    config = model.config.get_text_config()
-    experts = experts_per_token(config) or 1
+    experts = experts_per_token(model.config) or 1
 
     def features(block: Any) -> int:
         matrices = (weight for name, weight in block.named_parameters() if weight.ndim > 1 and "lora_" not in name)
@@ -160,4 +161,9 @@ def _activations(model: Any, width: int, saving: Saving) -> float:
         kept = kept or [factor * features(model)]
         return 2 * max(kept) + sum(kept)  # backward's temporaries take about as much as two blocks keep
     inputs = 1 if saving >= Saving.OFFLOAD else len(blocks)
-    return 2 * max(kept) + STREAM_BYTES * config.hidden_size * inputs
+    return 2 * max(kept) + _stream_bytes(model) * inputs
+
+
+def _stream_bytes(model: Any) -> int:
+    """One token's input to a block, which is in fp32 under mixed precision too."""
+    return 4 * model.config.get_text_config().hidden_size

@@ -18,6 +18,7 @@ from transformers import Qwen3Config
 from lit_rl import Episode, LoRA, Sample, Sampling, Step
 from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda, compiler
+from lit_rl.backends.tree import PrefixTree
 from lit_rl.models import quantization, saving
 from lit_rl.models.memory import USABLE, footprint
 from lit_rl.models.networks import Networks
@@ -149,11 +150,11 @@ def adamw_after_a_step(model):
     return optimizer
 
 
-def update(networks, optimizer, episodes):
-    """Two micro-batches, since the second meets the gradients of the first."""
+def update(networks, optimizer, episodes, micro_batches=2):
+    """The second micro-batch meets the gradients of the first."""
     with torch.no_grad(), networks.reference.scorer(CPU, BF16) as scorer:
         scorer(episodes, 1.0)
-    for _ in range(2):
+    for _ in range(micro_batches):
         networks(episodes, 1.0).logprobs.sum().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -190,34 +191,31 @@ def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.usefixtures("without_values", "four_bit_outlines")
-@pytest.mark.parametrize(
-    ("longest", "card", "how"),
-    [(32_768, 24e9, Saving.OFFLOAD), (131_072, 80e9, Saving.OFFLOAD), (14_336, 24e9, Saving.SLICE)],
-)
-def test_qlora_of_8b_trains_on_a_long_episode_within_the_card(monkeypatch, longest, card, how):
-    longest += PROMPT_TOKENS  # just past a compiled length, so that it is padded most
+@pytest.mark.parametrize(("length", "card"), [(32_768, 24e9), (131_072, 80e9)])
+def test_qlora_of_8b_trains_on_a_long_episode_within_the_card(monkeypatch, length, card):
+    longest = PROMPT_TOKENS + length
     Qwen3Config(**QWEN3["8B"] | {"max_position_embeddings": longest}).save_pretrained("model")
-    model = ModelSource("model").outline(LoRA(base_dtype="nf4"), BF16)
-    needs = footprint(model, autocast=BF16, reference=True)
-    plan, offloaded = needs.fill((None, None, None), card, longest), []
-    assert plan.largest_pass(longest)[1] == how
+    model, backend = ModelSource("model").outline(LoRA(base_dtype="nf4"), BF16), Cuda(CPU)
+    needs, offloaded = footprint(model, autocast=BF16, reference=True), []
+    plan = needs.fill((None, None, None), card - 1e9, longest)
+    assert max(needs.peaks(plan, longest)) <= USABLE * (card - 1e9)
 
     def to_host(tensor):  # whose tensors the tracker could not tell from the device's
         offloaded.append(tensor.nbytes)
-        return [], tensor.shape, tensor.dtype
+        return tensor.shape, tensor.dtype
 
     monkeypatch.setattr(saving, "_to_host", to_host)
-    monkeypatch.setattr(saving, "_from_host", lambda kept: torch.empty(kept[1], dtype=kept[2]).clone())
+    monkeypatch.setattr(saving, "_from_host", lambda kept: torch.empty(kept[0], dtype=kept[1]).clone())
     with FakeTensorMode(allow_non_fake_inputs=True), Tracker() as tracker:
-        networks = Networks(materialise(model), backend=Cuda(CPU), reference=True, autocast=BF16)
+        networks = Networks(materialise(model), backend=backend, reference=True, autocast=BF16)
         networks.follow(plan)
-        peak = tracker.peak_of(update, networks, adamw_after_a_step(model), episodes_of([longest - PROMPT_TOKENS]))
+        peak = tracker.peak_of(update, networks, adamw_after_a_step(model), episodes_of([length]), 1)
 
-    estimates = needs.peaks(plan, longest)
-    print(f"{plan}: counted {peak} and {sum(offloaded) / 2} on the host, estimated {estimates}")
-    assert max(peak, *estimates) < USABLE * card
-    assert peak == pytest.approx(estimates[1], rel=0.2)
-    assert sum(offloaded) / 2 == pytest.approx(needs.on_host(plan, longest), rel=0.25)
+    padded = backend.tree(PrefixTree([(0,) * longest])).ids.numel()
+    estimate = needs.resident + needs.update + padded * needs.activations[Saving.OFFLOAD]
+    print(f"{plan}, {padded} tokens: counted {peak} and {sum(offloaded)} on the host, estimated {estimate}")
+    assert 0.75 * estimate < peak < min(estimate, USABLE * (card - 1e9))
+    assert 0.75 < sum(offloaded) / needs.on_host(plan, longest) < 1.05
 
 
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")

@@ -5,17 +5,20 @@ import weakref
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import Qwen3Config
 
-from lit_rl import LoRA
+from lit_rl import LoRA, Sampling
 from lit_rl.backends import cuda
 from lit_rl.backends.portable import attention
+from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.models import saving
 from lit_rl.models.source import ModelSource
 from tests import families
 from tests.models.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
 from tests.models.test_network import assert_matches_naive, build
 from tests.models.trained import LAST, SAVING, slow
-from tests.scaling.runs import TOKENIZER, assert_same, fit, make_module, tiny
+from tests.scaling.runs import TOKENIZER, assert_same, fit, make_data, make_module, make_trainer, tiny
+from tests.tiny import QWEN3
 
 EPISODES = random_episodes(len(TOKENIZER), turns=2, prompts=(17, 3), group_size=2)
 NOTHING_FITS = 0, 0, 0
@@ -124,3 +127,15 @@ def test_an_8_bit_optimizer_trains_and_resumes():
     assert torch.uint8 in {state["state1"].dtype for state in states}
     assert found.samples == expected.samples[1:]
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "card"), [(32_768, 24), (131_072, 80)])
+def test_the_doctor_fits_a_long_episode_of_8b_with_qlora(tokens, card):
+    Qwen3Config(**QWEN3["8B"] | {"max_position_embeddings": 2 * tokens}).save_pretrained("large")
+    module = make_module(policy="large", lora=LoRA(base_dtype="nf4"), sampling=Sampling(tokens))
+    findings = list(Sizing(module, make_data(), make_trainer(precision="bf16-mixed"), card * 1e9).findings())
+    print(*findings, sep="\n")
+    assert f"up to {tokens + 512:,} tokens" in findings[1].text
+    assert "in the host's memory" in findings[-2].text
+    assert findings[-1].sound
