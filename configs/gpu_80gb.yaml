@@ -1,7 +1,7 @@
 # One 80 GB card: gpt-oss-20b with LoRA, on grade-school maths. It needs the `lora` and `data` extras.
 #   lit-rl fit -c configs/gpu_80gb.yaml
 # Memory on a card, an estimate from `lit-rl doctor` and never measured: 44 GB for weights and optimizer, and peaks of
-# 68 GB in sampling and 62 GB in an update, since the cache and the micro-batches grow to fill the card.
+# 68 GB in sampling and 67 GB in an update, since the cache and the micro-batches grow to fill the card.
 seed_everything: 0
 model:
   class_path: lit_rl.GRPO

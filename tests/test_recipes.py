@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from lit_rl.cli import main
 from lit_rl.cli.doctor.sizing import Sizing
@@ -28,6 +29,7 @@ def arguments(recipe, policy):
     rows = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(6)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     given = [f"--model.policy={policy}", "--data.train=rows.jsonl", "--trainer.accelerator=cpu"]
+    given += ["--trainer.precision=bf16-mixed"]  # a GPU's default
     return ["-c", f"{ROOT}/configs/{recipe}.yaml", *given]
 
 
@@ -41,6 +43,15 @@ def test_it_fits_its_card_by_the_estimate_that_it_quotes(recipe):
     estimated = [float(finding.text.split()[0]) for finding in findings[2:5]]
     quoted = re.findall(r"(\d+) GB (?:for|in) ", (ROOT / f"configs/{recipe}.yaml").read_text(encoding="utf-8"))
     assert list(map(float, quoted)) == pytest.approx(estimated, abs=1)
+
+
+def test_the_smallest_fits_a_t4_in_fp16(monkeypatch):
+    monkeypatch.setattr("lit_rl.modules.strategies.autocast_dtype", lambda _: torch.float16)  # no CPU Trainer has it
+    RECIPES["gpu_16gb"].config.save_pretrained("large")
+    cli = parse("doctor", "", arguments("gpu_16gb", "large"))
+    findings = list(Sizing(cli.model, cli.datamodule, cli.trainer, 15e9).findings())
+    assert findings[-1].sound
+    assert "micro_batch_tokens 512," not in findings[4].text  # the least, which it takes when there is no room
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -1,9 +1,13 @@
 """Long episodes: sliced MLPs, offloaded activations and attention in parts change no score and no gradient."""
 
+import re
 import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import pytest
 import torch
+from jsonargparse import ArgumentParser
 from torch._dynamo.utils import counters
 from transformers import Qwen3Config
 
@@ -114,11 +118,14 @@ def test_portable_attention_takes_a_long_row_in_parts(monkeypatch, family):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
-def test_an_8_bit_optimizer_trains_and_resumes():
-    from bitsandbytes.optim import AdamW8bit
+def test_the_manuals_8_bit_optimizer_trains_and_resumes():
+    manual = (Path(__file__).parents[2] / "docs/scaling.md").read_text(encoding="utf-8")
+    parser = ArgumentParser()
+    parser.add_argument("--optimizer", type=Callable[[Iterable], torch.optim.Optimizer])
+    optimizer = parser.instantiate(parser.parse_string(re.search("optimizer: {.*", manual)[0])).optimizer
 
     def run(steps, **trainer):
-        module = make_module(policy=tiny(intermediate_size=256), optimizer=AdamW8bit)
+        module = make_module(policy=tiny(intermediate_size=256), optimizer=optimizer)
         return fit(module, max_steps=steps, **trainer), module
 
     (expected, unbroken), _ = run(3), run(1, **SAVING)
@@ -135,7 +142,6 @@ def test_the_doctor_fits_a_long_episode_of_8b_with_qlora(tokens, card):
     Qwen3Config(**QWEN3["8B"] | {"max_position_embeddings": 2 * tokens}).save_pretrained("large")
     module = make_module(policy="large", lora=LoRA(base_dtype="nf4"), sampling=Sampling(tokens))
     findings = list(Sizing(module, make_data(), make_trainer(precision="bf16-mixed"), card * 1e9).findings())
-    print(*findings, sep="\n")
     assert f"up to {tokens + 512:,} tokens" in findings[1].text
     assert "in the host's memory" in findings[-2].text
     assert findings[-1].sound
