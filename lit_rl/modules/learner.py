@@ -109,8 +109,8 @@ class Learner:
             sums.update(numbers)
             logprobs[part.index] = part.spread(scores.logprobs.detach())
         totals: Any = Counter(dict.fromkeys(loss.names, 0.0))
-        for share in self._ranks.gather({name: total.item() for name, total in sums.items()}):
-            totals.update(share)
+        for own in self._ranks.gather({name: total.item() for name, total in sums.items()}):
+            totals.update(own)
         return dict(totals), logprobs
 
     def _gradient_sync(self, wanted: bool) -> AbstractContextManager:
