@@ -1,6 +1,7 @@
 """The callback that gives a run its folder, and keeps its config and metrics there across resumes."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ class Recorder(Callback):
             return
         inform(f"Resuming after step {trainer.global_step} from {self.checkpoint}, in {self.folder}")
         origin = runs.run_of(self.checkpoint)
-        for change in changed_settings(self.saved_config, self.config):
+        for change in changed_settings(self.saved_config, self.config, _supplied(pl_module)):
             inform(f"  changed {change}")
         if origin is not None:
             for name in (journal.EPISODES, journal.HEALTH):
@@ -122,11 +123,21 @@ class Recorder(Callback):
         self.saved_config = config_text.dump(hide(yaml.safe_load(state_dict["config"])))  # older checkpoints hold keys
 
 
-def changed_settings(old_config: str, new_config: str) -> list[str]:
+def changed_settings(old_config: str, new_config: str, supplied: dict[str, Any]) -> list[str]:
+    """A setting that is no longer given counts with the value that is `supplied` for it."""
     old, new = (dict(_settings(yaml.safe_load(config))) for config in (old_config, new_config))
+    new |= {key: value for key, value in supplied.items() if old.get(key) is not None and new.get(key) is None}
     # This one's default was once true, and it has no bearing on training.
     keys = [key for key in old | new if key != "trainer.enable_autolog_hparams"]
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
+
+
+def _supplied(module: Any) -> dict[str, Any]:
+    """The values of the settings that come from the checkpoint, or from other settings, unless they are given."""
+    settings = module._settings
+    model = {name: asdict(getattr(settings, name)) for name in ("sampling", "val_sampling")} | {"lr": settings.lr}
+    model["limits"] = {"max_turns": settings.limits.turns_for(settings.environment or object)}
+    return dict(_settings({"model": model}))
 
 
 def _settings(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

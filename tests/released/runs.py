@@ -135,11 +135,12 @@ def exported_logits(run, folder, data=HERE):
     return AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[5, 9, 6, 11, 7]])).logits[0, -1].tolist()
 
 
-def assert_logs(found, record):
-    """Every value in a record was logged, at its step. There may be other names too."""
-    expected = read(record)
+def assert_logs(found, record, but=()):
+    """Every value in a record was logged, at its step, `but` for names that begin so. There may be other names too."""
+    expected = {name: series for name, series in read(record).items() if not name.startswith(but)}
     assert not expected.keys() - found.keys()
     torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(found.get("train/lr"), expected.get("train/lr"), rtol=1e-4, atol=0)  # it may be tiny
 
 
 def read(record):
