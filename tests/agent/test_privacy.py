@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.request import Request, build_opener
 
+import httpx2
 import pytest
 
 from lit_rl.envs.agent.privacy import NO_TRACING, bypass_proxy
@@ -59,6 +60,16 @@ def test_a_call_goes_to_the_endpoint_and_not_to_the_proxy(listener):
     assert (play(agent).total_reward, listener.heard) == (200, [])
 
 
+def test_nor_does_that_of_a_client_that_has_read_the_proxy_already(listener):
+    def agent(row, base_url, api_key):
+        body, headers = {"messages": [user("a")]}, {"Authorization": f"Bearer {api_key}"}
+        return client.post(f"{base_url}/chat/completions", json=body, headers=headers).status_code
+
+    os.environ["http_proxy"] = listener.url
+    with httpx2.Client() as client:
+        assert (play(agent).total_reward, listener.heard) == (200, [])
+
+
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
@@ -78,9 +89,8 @@ def test_the_users_own_exemptions_stay(given, expected):
 
 SHARED_CLIENT = """
 from openai import OpenAI
-from lit_rl.envs import Agent
 
-client = OpenAI(api_key="none", base_url="http://127.0.0.1:0")
+client = OpenAI(api_key="none", base_url="http://127.0.0.1:0")  # before lit_rl is imported
 
 def agent(row, base_url, api_key):
     own = client.with_options(base_url=base_url, api_key=api_key)
@@ -92,7 +102,7 @@ assert play(agent).total_reward == 1
 
 
 @pytest.mark.slow
-def test_so_does_that_of_a_client_at_the_top_of_the_agents_module(listener):
+def test_an_openai_client_from_before_the_import_bypasses_the_proxy(listener):
     run_script(SHARED_CLIENT, http_proxy=listener.url)
     assert listener.heard == []
 

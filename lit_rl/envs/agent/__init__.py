@@ -10,7 +10,7 @@ from lit_rl.errors import LitRLError
 if TYPE_CHECKING:
     from lit_rl.envs.agent.episode import AgentEpisode
 
-bypass_proxy()  # now, since a client reads the variables when it is made, which may be at the top of the agent's module
+bypass_proxy()  # now, so that processes which start before the first rollout inherit it
 
 
 class Agent:

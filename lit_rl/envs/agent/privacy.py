@@ -3,6 +3,7 @@
 They are environment variables, which also reach an agent in its own process and any program that it starts.
 """
 
+import gc
 import os
 import sys
 from urllib.request import getproxies_environment
@@ -15,10 +16,23 @@ def bypass_proxy() -> None:
     """Exempt the endpoint from any proxy in the environment. Clients differ in which spelling they read."""
     if not getproxies_environment().keys() & {"http", "all"}:
         return
+    before = dict(os.environ)
     for name, other in [("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")]:
         hosts = os.environ.get(name) or os.environ.get(other, "")
         exempt = hosts == "*" or HOST in map(str.strip, hosts.split(","))
         os.environ[name] = hosts if exempt else f"{hosts},{HOST}".lstrip(",")
+    if os.environ != before:
+        _exempt_in_earlier_clients()
+
+
+def _exempt_in_earlier_clients() -> None:
+    """httpx, on which OpenAI's client is built, reads the variables only as a client is made."""
+    for library in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
+        kinds, direct = (library.Client, library.AsyncClient), {library._utils.URLPattern(f"all://{HOST}"): None}
+        for each in gc.get_objects():
+            # `isinstance` would make every lazy proxy in the process load what it stands for.
+            if issubclass(type(each), kinds) and hasattr(each, "_mounts"):
+                each._mounts = direct | each._mounts  # the first route that matches is taken
 
 
 def disable_tracing() -> None:
