@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -51,6 +52,13 @@ def without_keys(record: dict[str, Any]) -> dict[str, Any]:
 def read(path: Path) -> Iterator[dict[str, Any]]:
     """The records of a file, which may be missing or still growing."""
     return (record for record, _ in _scan(path))
+
+
+def set_aside(path: Path) -> None:
+    """Keep what an earlier run wrote in this folder, as `episodes-1.jsonl` and so on."""
+    if path.exists() and path.stat().st_size:
+        names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
 
 
 def rewind(path: Path, step: int) -> None:

@@ -36,6 +36,8 @@ class EpisodeLog(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unsaved = None
         if trainer.is_global_zero:
+            if trainer.global_step == 0:
+                journal.set_aside(self._path(trainer))
             journal.rewind(self._path(trainer), trainer.global_step)
 
     def on_train_batch_end(

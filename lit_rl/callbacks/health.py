@@ -206,6 +206,8 @@ class Health(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
             self.findings, self._history = [], History(self._history.window)
+            if trainer.is_global_zero and (folder := journal.run_folder(trainer)):
+                journal.set_aside(folder / journal.HEALTH)
         self._write(trainer)
 
     def on_train_batch_end(

@@ -64,6 +64,13 @@ def test_a_resumed_run_holds_each_step_once(tmp_path):
     assert [record["step"] for record in saved(tmp_path)] == [1, 2, 3, 4]
 
 
+def test_a_new_run_in_the_same_folder_keeps_the_earlier_ones_episodes(tmp_path):
+    for score in (1.0, 2.0, 3.0):
+        replay([make_report([make_episode(score=score)])], EpisodeLog(), default_root_dir=tmp_path)
+    kept = {path.stem: [each["reward"] for each in journal.read(path)] for path in tmp_path.glob("*.jsonl")}
+    assert kept == {"episodes-1": [1.0], "episodes-2": [2.0], "episodes": [3.0]}
+
+
 @pytest.mark.parametrize(("count", "indices"), [(1, [4, 5]), (3, [4, 5, 2, 3]), (None, [4, 5, 2, 3, 0, 1])])
 def test_whole_groups_are_chosen_by_their_spread(count, indices):
     scores = [None, None, 1.0, 1.0, 0.0, 0.5]

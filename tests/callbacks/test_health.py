@@ -118,6 +118,7 @@ def test_a_resumed_run_finds_what_the_unbroken_one_does_and_repeats_nothing(tmp_
     replay(SICK, Health(), default_root_dir=tmp_path)
     unbroken = list(journal.read(tmp_path / "health.jsonl"))
     assert [(finding["check"], finding["step"]) for finding in unbroken] == [("logprob_gap", 3), ("equal_groups", 10)]
+    assert list(journal.read(tmp_path / "health-1.jsonl")) == unbroken[:1]  # the first run's
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
