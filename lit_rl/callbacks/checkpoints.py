@@ -142,9 +142,8 @@ class Checkpoints(_lightning.LastFinder):
     def find_last(self, trainer: Trainer) -> Path | None:
         if self._folder:
             return folders.newest([self._folder])
-        # In Python, a reward that is wrapped or moved has another name, which alone is too little to refuse it for.
-        may_differ = ["rewards"] if trainer.state.fn == "fit" else resuming.ANY_PART
-        return resuming.last(folders.versions(self._first_folder(trainer)), _experiment(trainer), may_differ)
+        candidates = folders.versions(self._first_folder(trainer))
+        return resuming.last(candidates, _experiment(trainer), fitting=trainer.state.fn == "fit")
 
     def find_requeued(self, trainer: Trainer) -> Path | None:
         if trainer.global_step:  # this Trainer goes on with its own fit

@@ -92,18 +92,23 @@ def _names(description: Any) -> Iterator[str]:
     """The functions and classes in what `hparams.describe` gave."""
     match description:
         case {"import": str(name)} | {"unnamed": str(name)}:
-            yield name
+            yield _as_in_parent(name)
         case {"partial": inner, "keywords": _}:
             yield from _names(inner)
         case {"class_path": "lit_rl.rewards.Reward", "init_args": {"function": inner}}:
             yield from _names(inner)
         case {"class_path": str(name), "init_args": dict(arguments)}:
-            yield name
+            yield _as_in_parent(name)
             if name.startswith("lit_rl.") and arguments:
                 yield from _subjects(next(iter(arguments.values())))
         case Mapping() | list() | tuple():
             for inner in description.values() if isinstance(description, Mapping) else description:
                 yield from _names(inner)
+
+
+def _as_in_parent(path: str) -> str:
+    """A spawned process, as under `ddp_spawn`, has another name for the script."""
+    return path.replace("__mp_main__.", "__main__.", 1)
 
 
 def _subjects(first: Any) -> list[str]:

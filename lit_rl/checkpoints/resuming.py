@@ -1,7 +1,6 @@
 """Which checkpoint a run goes on from, when it was not given one by its path. Folders are listed newest first."""
 
 import os
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from lit_rl.checkpoints.contents import header
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.errors import LitRLError, require
 
-ANY_PART = "rewards", "environment", "data"
 SLURM_JOB = ".slurm_job"
 
 
@@ -22,15 +20,15 @@ def changes(checkpoint: Path, experiment: Experiment) -> dict[str, str]:
     return {}
 
 
-def last(candidates: list[Path], experiment: Experiment, may_differ: Collection[str] = ()) -> Path | None:
-    """The experiment's newest checkpoint. If there are only others', the newest of those must differ as it may."""
+def last(candidates: list[Path], experiment: Experiment, fitting: bool) -> Path | None:
+    """The experiment's newest checkpoint. If there are only others', the newest of those, which a fit refuses."""
     newest = [checkpoint for folder in candidates if (checkpoint := folders.newest([folder]))]
     own = next((checkpoint for checkpoint in newest if not changes(checkpoint, experiment)), None)
     if own or not newest:
         return own
     found = changes(newest[0], experiment)
     require(
-        found.keys() <= set(may_differ),
+        not fitting,
         f"The last checkpoint, {newest[0]}, is from another experiment, with {'; '.join(found.values())}. To start "
         "afresh, give this one its own default_root_dir. To go on from those weights in a new folder, set ckpt_path "
         "to that path.",

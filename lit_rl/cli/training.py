@@ -142,7 +142,7 @@ class CLI(LightningCLI):
             return checkpoint
         if given != "last":
             return None if given is None else runs.named_checkpoint(given)
-        checkpoint = resuming.last(folders, experiment, () if fitting else resuming.ANY_PART)
+        checkpoint = resuming.last(folders, experiment, fitting)
         require(
             checkpoint or fitting,
             f"There is no checkpoint under {root}. Set --trainer.default_root_dir, or give --ckpt_path a path.",

@@ -51,6 +51,12 @@ def test_what_makes_another_experiment(earlier, later, changed):
     assert list(experiment(**later).changes_since(experiment(**earlier))) == changed
 
 
+def test_a_scripts_reward_is_the_same_in_a_spawned_process():
+    parent, child = ({"rewards": {"import": f"{script}.reward"}} for script in ("__main__", "__mp_main__"))
+    here, there = (Experiment.stored_in({"lit_rl": {}, "hyper_parameters": each}) for each in (parent, child))
+    assert here.rewards == there.rewards == ["__main__.reward"]
+
+
 def test_an_earlier_releases_checkpoint_tells_as_much_as_it_holds():
     released = Path(__file__).parents[1] / "released"
     checkpoint = torch.load(released / "ppo.ckpt")
@@ -83,7 +89,10 @@ def test_last_never_touches_another_experiments_checkpoints():
     before = snapshot("checkpoints")
     with pytest.raises(LitRLError, match=r"another experiment, with environment none, not tests\.scaling\.runs\.Echo"):
         fit(make_module(environment=Echo), ckpt_path="last", **SAVING)
-    assert len(fit(make_module(rewards=letters), max_steps=2, ckpt_path="last", **SAVING).samples) == 1
+    with pytest.raises(LitRLError, match=r"another experiment, with rewards \S+early_letters, not \S+\.letters"):
+        fit(make_module(rewards=letters), ckpt_path="last", **SAVING)
+    given = fit(make_module(rewards=letters), max_steps=2, ckpt_path="checkpoints/last.ckpt", **SAVING)
+    assert len(given.samples) == 1
     assert snapshot("checkpoints") == before
     assert Path("checkpoints-2/step-000002.ckpt").exists()
 
