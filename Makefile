@@ -26,7 +26,7 @@ test-kernels: $(KERNELS)/.installed
 	wait $$steps && exit $$recipes
 
 test-kernels-sweep: $(KERNELS)/.installed
-	$(TEST_KERNELS) -n 2 -m slow tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS)
+	$(TEST_KERNELS) -n 2 -m 'slow or not slow' tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

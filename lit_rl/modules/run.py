@@ -93,6 +93,7 @@ class Run:
             RunInfo(
                 source=models.policy,
                 model=networks.policy.model,
+                device=self.backend.device,
                 dtype=strategies.compute_dtype(trainer, networks.policy.model),
                 tokenizer=module.tokenizer,
                 max_tokens=most_tokens(settings, self._data, models.positions),

@@ -4,10 +4,12 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
+import psutil
 import torch
 from lightning import Trainer
 
 from lit_rl.data import RLDataModule
+from lit_rl.errors import warn
 from lit_rl.models.memory import USUAL_CACHE_BYTES, Asked, Footprint, Plan, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.reference import Frozen, Reference
@@ -43,7 +45,15 @@ def plan_memory(
     )
     needs = with_sampler(needs, settings, networks.policy.model, networks.autocast)
     most = most_cached(settings, data, positions, trainer.world_size)
-    return needs.fill(asked(settings), memory, long_episode(settings, data, positions), most)
+    longest = long_episode(settings, data, positions)
+    plan = needs.fill(asked(settings), memory, longest, most)
+    offloaded, free = trainer.num_devices * needs.on_host(plan, longest), psutil.virtual_memory().available
+    if offloaded > free:
+        warn(
+            f"Episodes of {longest:,} tokens would offload {offloaded / 1e9:.0f} GB to the host, which has "
+            f"{free / 1e9:.0f} GB free. If yours can grow that long, lower max_new_tokens or limits.max_tokens."
+        )
+    return plan
 
 
 def with_sampler(needs: Footprint, settings: Settings, policy: Any, autocast: torch.dtype | None) -> Footprint:

@@ -7,7 +7,7 @@ it, the draw after it is the one that plain decoding would make. All of this run
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,12 +16,17 @@ from torch import Tensor
 from lit_rl.backends.protocol import Draws
 from lit_rl.backends.transfer import to_device
 from lit_rl.keys import generator
+from lit_rl.models.lora import expert_weights
+from lit_rl.models.network import blocks_of
+from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.routers import experts_per_token
 from lit_rl.samplers.decoders import uniforms_for
 from lit_rl.samplers.turn import Turn
 
 USUAL_DRAFT_TOKENS = 3
 MOST_SLOWDOWN = 1.25  # of a pass, since on reasoning three drafts give about 1.4 tokens a pass
 LOGIT_TRAFFIC = 12  # bytes that the head and the draw move for each logit
+FP32_SLOWDOWN = 8  # of a GPU's products against 16 bits, for each byte of weights
 
 LONGEST = 4  # n-gram
 MOST_ENTRIES = 2**23
@@ -32,19 +37,43 @@ Step = Callable[[Tensor, Tensor, Tensor], Draws]  # takes tokens, their position
 
 @dataclass(frozen=True)
 class PassCost:
-    """A decoding pass's time, as the bytes that the device could read in it."""
+    """A decoding pass's time, as the bytes that the device could read in it.
 
-    weight_bytes: int
-    token_bytes: int  # of keys and values
+    Attributes:
+        dense_bytes: The weights that every token goes through.
+        token_bytes: One token's keys and values.
+        words: The size of the vocabulary.
+        ridge_tokens: How many tokens' products take as long as reading their weights.
+        expert_bytes: A mixture's experts.
+        expert_share: The share of those that one token goes through.
+    """
+
+    dense_bytes: int
+    token_bytes: int
     words: int
     ridge_tokens: float
+    expert_bytes: int = 0
+    expert_share: float = 0
 
-    def drafts_pay(self, rows: int, width: int, cached_tokens: int) -> bool:
-        def cost(tokens: int) -> float:
-            products = self.weight_bytes * max(1, tokens / self.ridge_tokens)
-            return products + tokens * self.words * LOGIT_TRAFFIC + cached_tokens * self.token_bytes
+    @classmethod
+    def of(cls, policy: PolicyCopy, token_bytes: int) -> Self:
+        model, head = policy.model, policy.model.get_output_embeddings().weight
+        weight_bytes = head.nbytes + sum(weight.nbytes for block in blocks_of(model) for weight in block.parameters())
+        experts = [model.get_parameter(name) for name in expert_weights(model)]
+        expert_bytes = sum(weight.nbytes for weight in experts)
+        share = (experts_per_token(model.config) or 1) / len(experts[0]) if experts else 0
+        ridge_tokens = policy.backend.ridge_tokens / (1 if head.itemsize == 2 else FP32_SLOWDOWN)
+        return cls(weight_bytes - expert_bytes, token_bytes, len(head), ridge_tokens, expert_bytes, share)
 
-        return cost(rows * width) <= MOST_SLOWDOWN * cost(rows)
+    def drafts_pay(self, rows: int, width: int, turns: int, cached_tokens: int) -> bool:
+        """Decide for a batch of so many `rows`, of which the `turns` are not idle."""
+
+        def cost(width: int) -> float:
+            reading = self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** (turns * width))
+            products = (self.dense_bytes + self.expert_bytes * self.expert_share) * rows * width / self.ridge_tokens
+            return max(reading, products) + rows * width * self.words * LOGIT_TRAFFIC + cached_tokens * self.token_bytes
+
+        return cost(width) <= MOST_SLOWDOWN * cost(1)
 
 
 class NGrams:

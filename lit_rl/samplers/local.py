@@ -48,7 +48,7 @@ class LocalSampler(Sampler):
 
     def setup(self, run: RunInfo) -> None:
         if self.cache_dtype:
-            require_float8(run.model.device)
+            require_float8(run.device)
         if self.draft_tokens and has_states(run.source.config):
             warn("draft_tokens has no effect on a hybrid model, whose recurrent state can't give a wrong guess back.")
 

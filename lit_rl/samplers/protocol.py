@@ -24,6 +24,7 @@ class RunInfo:
     Attributes:
         source: Where the policy came from.
         model: The policy that trains, which may have adapters and be sharded.
+        device: Where it will run.
         dtype: The type that it computes in.
         tokenizer: Its tokenizer.
         max_tokens: The most tokens in an episode, if the settings bound them.
@@ -35,6 +36,7 @@ class RunInfo:
 
     source: ModelSource
     model: Any
+    device: torch.device
     dtype: torch.dtype
     tokenizer: Any
     max_tokens: int | None

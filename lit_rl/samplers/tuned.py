@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import product, takewhile
 from operator import eq
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lit_rl.backends.hooks import hooked
 from lit_rl.backends.protocol import Backend, Branch, Cache, Drawing, Draws, LogitShape, Tokens
@@ -21,8 +20,6 @@ from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
 from lit_rl.samplers.drafts import LONGEST, USUAL_DRAFT_TOKENS, Drafter, PassCost, Step
 from lit_rl.samplers.turn import Turn
-
-FP32_SLOWDOWN = 8  # of a GPU's products, against 16 bits, for each byte of weights
 
 
 class TunedDecoder:
@@ -39,7 +36,7 @@ class TunedDecoder:
         stored = [tensor for call in policy.attention_calls if call.owns for tensor in (call.key, call.value)]
         token_bytes = sum(tensor.numel() * (cache_dtype or tensor.dtype).itemsize for tensor in stored)
         self._budget = int(memory // token_bytes)
-        self._cost = _pass_cost(policy, token_bytes) if draft_tokens is None and backend.ridge_tokens else None
+        self._cost = PassCost.of(policy, token_bytes) if draft_tokens is None and backend.ridge_tokens else None
         self.width = 1 + (USUAL_DRAFT_TOKENS if self._cost else draft_tokens or 0)
         self._drafter = Drafter(self.width, self._budget, backend.device) if self.width > 1 else None
         self._forwards = backend.decoding_stand_ins(model, blocks_of(model), policy.may_copy)
@@ -119,13 +116,14 @@ class TunedDecoder:
         """The tokens that a pass of so many rows may feed each of them."""
         if self._cost is None:
             return [self.width]
-        return sorted({self.width if self._cost.drafts_pay(rows, self.width, x) else 1 for x in (0, self._budget)})
+        extremes = product((1, rows), (0, self._budget))
+        return sorted({self.width if self._cost.drafts_pay(rows, self.width, *each) else 1 for each in extremes})
 
     def _drafts(self, rows: int, branches: Sequence[Branch]) -> bool:
         if self.forced_shape:
             return self.forced_shape[1] > 1
         cached = min(self._budget, sum(branch.known for branch in _with_prompts(branches)))
-        return self._cost is None or self._cost.drafts_pay(rows, self.width, cached)
+        return self._cost is None or self._cost.drafts_pay(rows, self.width, len(branches), cached)
 
     def _decode_singly(
         self, turns: Sequence[Turn], tokens: Tensor, starts: Tensor, passes: int, step: Step
@@ -206,26 +204,17 @@ def _step(
     # A row that has finished runs on until the host looks, perhaps past the model's last position.
     hidden = run_body(model, cache.step(tokens, positions.clamp(max=last), index)).last_hidden_state.flatten(0, 1)
     head, shape = model.get_output_embeddings(), LogitShape.of(model)
-    if len(hidden) == index.shape[1]:
+    if len(hidden) <= most_rows:
         return backend.draw(head(hidden), shape, uniforms, drawing)
-    # Drafts are drawn in slices, whose logits take the memory and the compiled code of a batch without drafts.
-    parts = []
-    for part, numbers in zip(hidden.split(most_rows), uniforms.split(most_rows), strict=True):
-        spare = _batch_size(backend, len(part)) - len(part)
-        parts.append(backend.draw(head(pad(part, (0, 0, 0, spare))), shape, pad(numbers, (0, spare)), drawing))
-    drawn, logprobs, entropies = (torch.cat(column)[: len(hidden)] for column in zip(*parts, strict=True))
+    # Drafts are drawn in slices, whose logits take no more memory than a batch's without them.
+    slices = zip(hidden.split(most_rows), uniforms.split(most_rows), strict=True)
+    parts = [backend.draw(head(part), shape, numbers, drawing) for part, numbers in slices]
+    drawn, logprobs, entropies = map(torch.cat, zip(*parts, strict=True))
     return drawn, logprobs, entropies
 
 
 def _batch_size(backend: Backend, rows: int) -> int:
     return next((count for count in backend.row_counts if count >= rows), rows)
-
-
-def _pass_cost(policy: PolicyCopy, token_bytes: int) -> PassCost:
-    head = policy.model.get_output_embeddings().weight
-    weight_bytes = head.nbytes + sum(x.nbytes for block in blocks_of(policy.model) for x in block.parameters())
-    ridge_tokens = policy.backend.ridge_tokens / (1 if head.itemsize == 2 else FP32_SLOWDOWN)
-    return PassCost(weight_bytes, token_bytes, len(head), ridge_tokens)
 
 
 def _with_prompts(branches: Sequence[Branch]) -> list[Branch]:

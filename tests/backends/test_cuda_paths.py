@@ -120,6 +120,7 @@ def with_fla(monkeypatch):
         monkeypatch.setattr(modeling_qwen3_5, delta.CHUNKED, decorated)
         monkeypatch.setattr(delta, "_functions", delta.cache(delta._functions.__wrapped__))
         monkeypatch.setattr(cuda, "find_spec", lambda name: True)
+        monkeypatch.setattr(cuda, "import_module", lambda name: None)
         return calls
 
     calls = []
@@ -153,6 +154,24 @@ def test_a_gpu_says_that_a_hybrid_lacks_the_extra(recwarn):
     assert not recwarn
     with pytest.warns(LitRLWarning, match=r"pip install \"\.\[hybrid\]\""):
         backend.stand_ins(hybrid("Qwen3.5"), (), None)
+
+
+def test_a_library_that_is_installed_but_does_not_import_is_off(monkeypatch):
+    monkeypatch.setattr(cuda, "find_spec", lambda name: True)
+    monkeypatch.setitem(sys.modules, "fla", None)
+    with pytest.warns(LitRLWarning, match=f"'{cuda.FLA}' is off.*importing it raised"):
+        Cuda(CPU).stand_ins(hybrid("Qwen3.5"), (), None)
+
+
+def test_a_draw_of_any_size_takes_a_compiled_one(monkeypatch):
+    def noting(logits, *others):
+        sizes.append(len(logits))
+        return cuda.draw(logits, *others)
+
+    monkeypatch.setattr(compiler, "_compiled", lambda *_: noting)
+    sizes, arguments = [], (torch.randn(22, 50), cuda.LogitShape(), torch.rand(22), cuda.Drawing(50, top_p=0.8))
+    torch.testing.assert_close(Cuda(CPU).draw(*arguments), cuda.draw(*arguments))
+    assert sizes == [32]
 
 
 def test_a_deterministic_trainer_does_without_kernels_that_are_chosen_by_timing(monkeypatch, with_fla):

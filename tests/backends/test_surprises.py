@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lit_rl import LitRLWarning, backends
+from lit_rl.backends.cuda.card import Card
 from lit_rl.models import network
 from tests.models.naive import CPU, assert_same_gradient, gradients, make_network, random_episodes
 from tests.models.test_network import VOCABULARY, build
@@ -103,7 +104,8 @@ def test_cudnn_is_kept_out_of_attention_during_a_step_only():
 
 
 @pytest.mark.parametrize(("device", "name"), [("cpu", "cpu"), ("cuda:1", "cuda"), ("mps", "portable")])
-def test_the_device_chooses_the_back_end_and_one_setting_turns_all_compiling_off(device, name):
+def test_the_device_chooses_the_back_end_and_one_setting_turns_all_compiling_off(monkeypatch, device, name):
+    monkeypatch.setattr(Card, "of", lambda device: Card())
     backend = backends.choose(torch.device(device), compile=False)
     assert backend.name == name
     assert set(backend.off) == {*backend.scoring_paths, *backend.decoding_paths}

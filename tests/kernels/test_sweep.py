@@ -62,10 +62,13 @@ def assert_fits(driver, backend):
     return attention
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("card", CARDS)
+CASES = [(family, 16) for family in HEADS] + [("Qwen3", 32), ("Qwen3.5", 32)]
+TIGHTEST = "Qwen3.5", 16, "4090"  # of the recipes' heads, which torch's own tiles overflow
+
+
 @pytest.mark.parametrize(
-    ("family", "bits"), [*((family, 16) for family in HEADS), *((family, 32) for family in ("Qwen3", "Qwen3.5"))]
+    ("family", "bits", "card"),
+    [pytest.param(*x, card, marks=() if (*x, card) == TIGHTEST else pytest.mark.slow) for x in CASES for card in CARDS],
 )
 def test_attention_fits_the_card(monkeypatch, card, family, bits):
     driver, backend = Driver(CARDS[card]).install(monkeypatch), Cuda(CPU)

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from lit_rl import GRPO, LitRLWarning, RLDataModule, Sampling
 from lit_rl.backends.cuda import Cuda
@@ -17,6 +19,7 @@ from lit_rl.samplers.drafts import LONGEST, NGrams, PassCost
 from tests.models.naive import CPU
 from tests.models.test_network import build
 from tests.modules import promises, runs
+from tests.recipes import GPT_OSS_20B
 from tests.rollout.parts import Echo, count_fed, make_sampler
 from tests.rollout.test_episodes import play
 from tests.samplers.test_local import limited, polls, requests, sample, tokens_of
@@ -86,8 +89,20 @@ def test_episodes_of_several_turns_and_rows_that_reach_the_last_position(on_back
     [(32, 100, True), (128, 4000, True), (512, 1000, True), (512, 300, False), (128, 100, False)],
 )
 def test_by_default_a_gpu_drafts_where_reading_outweighs_the_products(rows, tokens_a_row, pays):
-    qwen3 = PassCost(weight_bytes=1_190_000_000, token_bytes=114_688, words=151_936, ridge_tokens=Cuda.ridge_tokens)
-    assert qwen3.drafts_pay(rows, 4, rows * tokens_a_row) == pays
+    qwen3 = PassCost(dense_bytes=1_190_000_000, token_bytes=114_688, words=151_936, ridge_tokens=Cuda.ridge_tokens)
+    assert qwen3.drafts_pay(rows, 4, rows, rows * tokens_a_row) == pays
+
+
+def test_a_mixture_drafts_only_once_its_turns_read_most_experts_anyway():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_oss", **GPT_OSS_20B), dtype=torch.bfloat16)
+    cost = PassCost.of(SimpleNamespace(model=model, backend=Cuda), token_bytes=49_152)
+    assert (round(cost.expert_bytes / 1e9), cost.expert_share) == (38, 4 / 32)
+    assert [cost.drafts_pay(rows, 4, turns, 500 * turns) for rows, turns in [(32, 2), (32, 30), (128, 100)]] == [
+        0,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.usefixtures("unchecked")

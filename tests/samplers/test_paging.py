@@ -171,7 +171,7 @@ def test_a_model_that_float8_ruins_is_refused(monkeypatch):
 def test_a_card_without_float8_is_refused_as_the_run_starts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     with pytest.raises(LitRLError, match=r"such as an A100.*Unset the sampler's cache_dtype"):
-        LocalSampler(cache_dtype="float8").setup(SimpleNamespace(model=SimpleNamespace(device=torch.device("cuda"))))
+        LocalSampler(cache_dtype="float8").setup(SimpleNamespace(device=torch.device("cuda")))
 
 
 @pytest.mark.parametrize("wrong", [{"cache_dtype": "int8"}, {"draft_tokens": -1}, {"draft_tokens": True}], ids=str)

@@ -167,6 +167,19 @@ def test_cuda_makes_the_run_of_the_cpu(algorithm, compile):
     assert bool(ours.networks.backend.off) != compile, ours.networks.backend.off
 
 
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+def test_a_deterministic_trainer_repeats_a_run_on_cuda_bit_for_bit():
+    def run():
+        module = make_module(policy=tiny(head_dim=64), environment=Echo, micro_batch_tokens=256, cache_gb=0.01)
+        return fit(module, accelerator="cuda", precision="bf16-mixed", deterministic=True)
+
+    try:
+        assert_same(run(), run(), tolerance=0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 class OnMeta(Recorder):
     """Makes `meta` the default device from the start of training, so a tensor that names no device has no values."""
 

@@ -232,3 +232,10 @@ def test_a_module_takes_its_defaults_from_the_card_unless_they_are_set(monkeypat
     assert planned(3e9) == (16_384, 2e9, False)
     assert planned(80e9) == (16_384, 4e9, False)  # its episodes could fill no more
     assert planned(1e9, micro_batch_tokens=99, cache_gb=0.1, activation_checkpointing=False) == (99, 1e8, False)
+
+
+def test_a_run_says_when_the_host_could_not_hold_what_it_would_offload(monkeypatch):
+    monkeypatch.setattr("lit_rl.backends.cpu.Cpu.memory", lambda _: 10**9)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1))
+    with pytest.warns(match=r"Episodes of 512 tokens would offload .* lower max_new_tokens"):
+        fit(make_module(), max_steps=1)

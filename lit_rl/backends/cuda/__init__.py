@@ -6,6 +6,7 @@ All but the graphs runs on a CPU too, for the tests.
 import gc
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -27,7 +28,7 @@ from lit_rl.backends.portable.delta import has_delta_rule, with_delta_rule
 from lit_rl.backends.portable.draw import draw
 from lit_rl.backends.protocol import AttentionCall, Drawing, Draws, Forwards, Layout, LogitShape, Pages
 from lit_rl.backends.tree import PrefixTree
-from lit_rl.errors import warn
+from lit_rl.errors import summarise, warn
 
 HEAD, TREE, BLOCKS = "compiled head", "flex attention", "compiled blocks"
 DRAW, PAGES, STEP, GRAPHS = "compiled draw", "paged flex attention", "compiled decoding", "CUDA graphs"
@@ -118,9 +119,11 @@ class Cuda(Portable):
         return forwards
 
     def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
-        if len(logits) not in self.row_counts:  # the plain path's
-            return draw(logits, shape, uniforms, drawing)
-        return Compiler(self, DRAW)(draw, logits.float(), shape, uniforms.clone(), drawing)
+        rows = len(logits)
+        spare = next((count - rows for count in self.row_counts if count >= rows), 0)
+        padded = pad(logits.float(), (0, 0, 0, spare)) if spare else logits.float()
+        tokens, logprobs, entropies = Compiler(self, DRAW)(draw, padded, shape, pad(uniforms, (0, spare)), drawing)
+        return tokens[:rows], logprobs[:rows], entropies[:rows]
 
     def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
         return Graphs(step, self, GRAPHS)
@@ -130,11 +133,21 @@ class Cuda(Portable):
         return -(-self.micro_batch_tokens // (LENGTHS * BLOCK)) * BLOCK
 
     def _compiled_blocks(self, model: Any, blocks: Sequence[nn.Module], path: str, attention: str) -> Forwards:
-        if self._on_gpu and has_delta_rule(model) and FLA not in self.scoring_paths:
-            warn(
-                f"{type(model).__name__}'s recurrent layers train in plain torch, which moves several times as much "
-                f'memory as {FLA} would. Install the hybrid extra: pip install ".[hybrid]"'
-            )
         compiler = Compiler(self, path)
         compiled: Forwards = {block: CompiledBlock(block, compiler, attention) for block in filter(replaceable, blocks)}
-        return with_delta_rule(model, compiled, kernels=FLA in self.scoring_paths and FLA not in self.off)
+        return with_delta_rule(model, compiled, kernels=has_delta_rule(model) and self._uses_fla(model))
+
+    def _uses_fla(self, model: Any) -> bool:
+        if FLA not in self.scoring_paths:
+            if self._on_gpu:
+                warn(
+                    f"{type(model).__name__}'s recurrent layers train in plain torch, which moves several times as "
+                    f'much memory as {FLA} would. Install the hybrid extra: pip install ".[hybrid]"'
+                )
+            return False
+        if FLA not in self.off:
+            try:
+                import_module("fla.ops.gated_delta_rule")
+            except Exception as error:  # which transformers has swallowed
+                self.turn_off(FLA, f"importing it raised {summarise(error)}")
+        return FLA not in self.off
