@@ -178,9 +178,9 @@ class Checkpoints(_lightning.LastFinder):
             return False
         if not self._best and self.monitor in getattr(trainer.lightning_module, "_relative_metrics", ()):
             warn(
-                f"Checkpoints keeps no best, as {self.monitor} comes only from rewards with per_group, whose ranks "
-                "within a group can't tell two policies apart. Add an absolute score to val_metrics, and set monitor "
-                "to val/metrics/<name>. If the judge's own scores are absolute, set it to val/rewards/<name>."
+                f"Checkpoints keeps no best, as {self.monitor} includes a reward with per_group or whole_batch, and "
+                "ranks can't tell two policies apart. Set monitor to an absolute score: val/metrics/<name> for one of "
+                "val_metrics, or val/rewards/<name> for a reward that grades each completion on its own merits."
             )
             return False
         score, sign = float(trainer.callback_metrics[self.monitor]), 1 if self.mode == "max" else -1
