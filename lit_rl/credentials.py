@@ -1,5 +1,6 @@
 """Telling API keys and the like from other text, so that they stay out of what is saved, logged and printed."""
 
+import json
 import os
 import re
 from argparse import Namespace
@@ -10,7 +11,7 @@ from urllib.parse import quote
 
 HIDDEN = "<hidden>"
 SHORTEST = 8  # a shorter key could turn up in other text by chance
-_WORDS = "key|token|secret|password|passwd|passphrase|credential|auth|authorization|header|cookie"
+_WORDS = "key|token|jwt|secret|password|passwd|passphrase|credential|auth|authorization|header|cookie"
 # A name that ends in one of the words, or in one and a list's index, and all that lies inside headers and the like.
 _NAME = re.compile(
     rf"(^|[\W_]|api|access)({_WORDS})s?([._]?\d+)?$|(^|[\W_])(auth|credentials|secrets|keys|headers|cookies)\."
@@ -28,6 +29,9 @@ _LOOKS = re.compile(
     r"\b((?:sk-|AIza)[\w.-]{16,}|(?:hf|gh[pos]|gsk)_[A-Za-z0-9]{30,})|\bBearer ([\w.~+/=-]{16,})"
     r"|://[^/\s:@]*:([^/\s]+)@"  # a URL's password
     rf"|(?<=\S)[?&][\w-]*(?i:{_WORDS})=([^\s&'\"]+)"  # a URL's query
+    # A connection string, or a command's flag. Letters among digits tell a key from a number and from a word.
+    r"|(?i:(?:(?:api|access|account).?key|token|secret|password|pwd)=|--(?:api.key|token|password) )"
+    r"(?=[^\s;'\"]*\d)(?=[^\s;'\"]*[A-Za-z])([^\s;'\"<${(\[]{8,})(?![^\s;'\"])"
 )
 
 _remembered: set[str] = set()
@@ -72,7 +76,7 @@ def redact(value: Any, by_looks: bool = False) -> Any:
         value: What is about to be saved or shown.
         by_looks: Also replace what merely looks like a key. That suits an error, but would spoil a model's examples.
     """
-    keys = sorted({form for key in _known_keys() for form in (key, quote(key, safe=""))}, key=len, reverse=True)
+    keys = sorted({form for key in _known_keys() for form in _spellings(key)}, key=len, reverse=True)
 
     def without_keys(name: str, text: str) -> str:
         for key in keys:
@@ -90,13 +94,24 @@ def map_settings(value: Any, change: Callable[[str, str], Any], name: str = "") 
         vars(changed := copy(value)).update(map_settings(vars(value), change, name))
         return changed
     if isinstance(value, list):
-        return [map_settings(item, change, f"{name}.{index}") for index, item in enumerate(value)]
+        return [map_settings(item, change, f"{name}.{_name_in(value, index)}") for index, item in enumerate(value)]
     return change(name.removeprefix("."), value) if isinstance(value, str) else value
 
 
 def variables_with_keys() -> dict[str, str]:
     """The environment variables that hold a credential which is too long to turn up elsewhere by chance."""
     return {name: value for name, value in os.environ.items() if len(value) >= 16 and _suspect(name, value)}
+
+
+def _name_in(items: list[Any], index: int) -> str:
+    """In a command's arguments, a flag names the value that follows it."""
+    before = items[index - 1] if index else None
+    return before if isinstance(before, str) and re.fullmatch(r"--[\w-]+", before) else str(index)
+
+
+def _spellings(key: str) -> set[str]:
+    """As it is, and as a URL, JSON or `repr` would quote it."""
+    return {key, quote(key, safe=""), json.dumps(key)[1:-1], repr(key)[1:-1]}
 
 
 def _without_the_key(found: re.Match[str]) -> str:

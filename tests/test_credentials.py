@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from lit_rl import LitRLError
@@ -50,6 +52,8 @@ def test_credentials_are_known_by_name_or_by_looks(name, value):
         ("monkey", "yes"),
         ("data.train", "task-with-a-rather-long-name.jsonl"),
         ("url", "http://example.invalid:8000/v1?model=a"),
+        ("system_prompt", "Call login(password=password), with --token YOUR_TOKEN and eos_token=128009123"),
+        ("system_prompt", "Write token=b64encode(name)"),
     ],
 )
 def test_other_settings_are_not_taken_for_them(name, value):
@@ -70,6 +74,10 @@ def test_a_key_from_the_environment_is_known_under_any_name(monkeypatch):
         ("headers.Authorization", f"Bearer {KEY}"),
         ("url", f"https://me:{KEY}@example.invalid"),
         ("url", f"https://example.invalid/v1?key={KEY}&model=a"),
+        ("dsn", f"host=db password={KEY} user=me"),
+        ("storage", f"Name=me;AccountKey={KEY};"),
+        ("command", f"judge --api-key {KEY} --fast"),
+        ("jwt", KEY),
     ],
 )
 def test_a_key_that_was_noticed_is_hidden_in_any_text(name, value):
@@ -84,9 +92,14 @@ def test_a_word_under_a_doubtful_name_stays_in_other_text():
     assert hide({"key": "solution", "prompt": "Give the solution."}) == {"key": HIDDEN, "prompt": "Give the solution."}
 
 
-def test_a_key_is_hidden_as_a_url_would_spell_it():
-    notice("password", "open sesame/1")
-    assert redact("GET /login/open%20sesame%2F1") == f"GET /login/{HIDDEN}"
+def test_a_key_is_hidden_as_a_url_json_or_repr_would_spell_it():
+    notice("password", key := "s\u00e9same\\ /1")
+    assert redact("GET /login/s%C3%A9same%5C%20%2F1") == f"GET /login/{HIDDEN}"
+    assert redact(f"{json.dumps(key)} {key!r}") == f"\"{HIDDEN}\" '{HIDDEN}'"
+
+
+def test_a_flag_in_a_list_of_arguments_names_the_key_after_it():
+    assert hide(["--model", "small", "--api-key", KEY]) == ["--model", "small", "--api-key", HIDDEN]
 
 
 def test_an_episode_keeps_what_only_looks_like_a_key_unless_users_code_said_it():

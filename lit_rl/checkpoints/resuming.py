@@ -7,7 +7,7 @@ from pathlib import Path
 from lit_rl.checkpoints import files, folders
 from lit_rl.checkpoints.contents import header
 from lit_rl.checkpoints.experiment import Experiment
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, inform, require
 
 SLURM_JOB = ".slurm_job"
 
@@ -21,19 +21,23 @@ def changes(checkpoint: Path, experiment: Experiment) -> dict[str, str]:
 
 
 def last(candidates: list[Path], experiment: Experiment, fitting: bool) -> Path | None:
-    """The experiment's newest checkpoint. If there are only others', the newest of those, which a fit refuses."""
-    newest = [checkpoint for folder in candidates if (checkpoint := folders.newest([folder]))]
-    own = next((checkpoint for checkpoint in newest if not changes(checkpoint, experiment)), None)
-    if own or not newest:
-        return own
-    found = changes(newest[0], experiment)
+    """The experiment's newest checkpoint. If there are only others', the closest of those, which a fit refuses."""
+    others = {}
+    for checkpoint in filter(None, (folders.newest([folder]) for folder in candidates)):
+        if not (found := changes(checkpoint, experiment)):
+            return checkpoint
+        others[checkpoint] = found
+    if not others:
+        return None
+    closest = min(others, key=lambda checkpoint: len(others[checkpoint]))
+    message = f"The last checkpoint, {closest}, is from another experiment, with {'; '.join(others[closest].values())}."
     require(
         not fitting,
-        f"The last checkpoint, {newest[0]}, is from another experiment, with {'; '.join(found.values())}. To start "
-        "afresh, give this one its own default_root_dir. To go on from those weights in a new folder, set ckpt_path "
-        "to that path.",
+        f"{message} To start afresh, give this one its own default_root_dir. To go on from those weights in a new "
+        "folder, set ckpt_path to that path.",
     )
-    return newest[0]
+    inform(message)
+    return closest
 
 
 def note_slurm_job(folder: Path) -> None:

@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from lit_rl import LitRLError, RLDataModule, rewards
+from lit_rl.checkpoints import resuming
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.data import DataSource
 from lit_rl.envs import RunningTotal, Tools
@@ -95,6 +96,10 @@ def test_last_never_touches_another_experiments_checkpoints():
     assert len(given.samples) == 1
     assert snapshot("checkpoints") == before
     assert Path("checkpoints-2/step-000002.ckpt").exists()
+
+    # To validate in another environment, it takes the older run, which has the same reward.
+    found = resuming.last([Path("checkpoints-2"), Path("checkpoints")], experiment(environment=Echo), fitting=False)
+    assert found == Path("checkpoints/step-000001.ckpt")
 
 
 def test_a_requeued_job_resumes_each_of_its_own_runs(monkeypatch):
