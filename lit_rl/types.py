@@ -223,7 +223,7 @@ class Episode:
         unmatched: How many step outputs named no turn.
         extras: What reward functions recorded with `log_extra`.
         error: The traceback, if the environment failed.
-        forfeited: Whether it broke off through the policy's doing, so that the rule for failures gives its reward.
+        forfeited: Whether it broke off through the policy's doing. It then gets the lowest reward, and at most 0.
     """
 
     sample: Sample
@@ -324,7 +324,7 @@ class Rollout:
         advantages: What the objective pushes each token by.
         entropy_threshold: Tokens at or above it keep their policy term.
         frozen_logprobs: Each frozen model's log-probabilities by name, the reference's among them.
-        unpenalised_rewards: The rewards before any KL penalty, if an estimator is given `rewards` that are less one.
+        unpenalised_rewards: The rewards before the KL penalty, where one has been subtracted from `rewards`.
     """
 
     episodes: tuple[Episode, ...]

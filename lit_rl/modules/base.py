@@ -204,7 +204,7 @@ class RLModule(LightningModule):
 
     @property
     def _relative_metrics(self) -> set[str]:
-        """The names in the last evaluation that only compare a group's episodes, and so can't compare two policies."""
+        """The names in the last evaluation whose scores rank completions, and so can't compare two policies."""
         return self._run.evaluator.relative_metrics
 
     @property

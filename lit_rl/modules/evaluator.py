@@ -13,13 +13,15 @@ from lit_rl.data import RecordedBatch
 from lit_rl.keys import Stream
 from lit_rl.losses import Supervised
 from lit_rl.modules.credit import score_held_out
-from lit_rl.modules.scoring import Scoring, counted, judges_of
+from lit_rl.modules.ranking import Ranking
+from lit_rl.modules.scoring import Scoring, counted
 from lit_rl.modules.source import RolloutSource
 from lit_rl.modules.statistics import EvaluationStatistics
 from lit_rl.observation import Observation
-from lit_rl.rollout.collector import Collection
-from lit_rl.rollout.floor import Floor, finished
-from lit_rl.types import Episode, Rollout
+from lit_rl.rewards import RewardSet
+from lit_rl.rollout.collector import Collection, Collector
+from lit_rl.rollout.floor import Floor, finished, terms_of
+from lit_rl.types import Rollout
 
 
 class Evaluator:
@@ -54,11 +56,10 @@ class Evaluator:
             self._statistics.append(statistics[key])
             self._statistics[-1].reset()
         self._prompts, self._played, self._failed = Counter[int](), 0, Collection()
-        self._floors: dict[int, Floor] = defaultdict(lambda: Floor(self._rewards))
+        self._floors: dict[int, Floor] = defaultdict(lambda: Floor(self._rewards, self._measures))
         # The loader, episodes and entropies of each batch with a forfeit, whose floor is known only at the set's end.
         self._waiting: list[tuple[int, Collection, Tensor]] = []
-        self._ranks: dict[str, set[float]] = defaultdict(set)  # by prefix, the totals that group judges alone gave
-        self._absolute: set[str] = set()  # the prefixes under which any other reward gave one
+        self._rankings = {prefix: Ranking(source.settings.val_samples) for prefix in self._prefixes}
 
     def play(self, batch: Observation | RecordedBatch, loader: int) -> Rollout:
         """The batch's episodes. Forfeited ones are at the floor of their set so far."""
@@ -72,14 +73,14 @@ class Evaluator:
         self._played += len(collection.episodes)
         self._failed.errors += collection.errors
         self._floors[loader].include(collection.episodes)
+        self._floors[loader].include_measures(collection.metrics)
         rollout = self._rollout_of(collection, loader)
         if not self._statistics:
             return rollout
-        terms = [t for t in settings.teaching if isinstance(batch, RecordedBatch) or not isinstance(t, Supervised)]
-        temperature = settings.val_sampling.temperature or 1.0
-        rollout, losses = score_held_out(rollout, self._source.networks, temperature, terms, collector.ranks)
+        rollout, losses = self._with_losses(rollout, batch, collector)
         for prefix, statistics in self._sets_of(loader):
-            self._note_judges(prefix, collection.episodes)
+            for episode in filter(finished, collection.episodes):
+                self._rankings[prefix].include(episode, terms_of(episode, self._rewards))
             for name, values in losses.items():
                 statistics.means.update(f"losses/{name}", values)
         if any(episode.forfeited for episode in collection.episodes):
@@ -92,6 +93,7 @@ class Evaluator:
         self._failed.require_mostly_sound(self._played)
         while self._waiting:
             loader, collection, entropy = self._waiting.pop(0)
+            collection.add(Collection(metrics=self._floors[loader].measures_of(collection.episodes)))
             rollout = self._rollout_of(collection, loader)
             self._record(replace(rollout, entropy=entropy.to(rollout.mask.device)), collection, loader)
         sets = zip(self._prefixes, self._statistics, strict=True)
@@ -101,13 +103,26 @@ class Evaluator:
 
     @property
     def relative_metrics(self) -> set[str]:
-        """The mean rewards that group judges alone gave, which average to the same whatever the policy is.
+        """The mean rewards in which ranks have a part, and which therefore can't compare two policies."""
+        return {f"{prefix}/reward" for prefix, ranking in self._rankings.items() if ranking.found}
 
-        A judge that tells groups of one apart is not ranking them, so its scores do compare policies.
-        """
-        alone = self._source.settings.val_samples == 1
-        ranked = {prefix for prefix, totals in self._ranks.items() if not (alone and len(totals) > 1)}
-        return {f"{prefix}/reward" for prefix in ranked - self._absolute}
+    def _with_losses(
+        self, rollout: Rollout, batch: Observation | RecordedBatch, collector: Collector
+    ) -> tuple[Rollout, dict[str, list[float]]]:
+        """The rollout with its entropies, and the token losses of the terms that teach."""
+        settings, networks, recorded = self._source.settings, self._source.networks, isinstance(batch, RecordedBatch)
+        terms = [term for term in settings.teaching if recorded or not isinstance(term, Supervised)]
+        temperature = settings.val_sampling.temperature
+        if temperature or recorded or not terms:
+            return score_held_out(rollout, networks, temperature or 1.0, terms, collector.ranks)
+        # A loss is a mean over the policy's draws. On greedy ones, a flatter policy would seem nearer its teacher.
+        sampling = settings.sampling
+        as_in_training = replace(collector, sampling=sampling, rewards={None: RewardSet(None)}, measures=None)
+        with networks.backend.running():
+            episodes = as_in_training.collect(batch, range(len(batch))).episodes
+        sampled = Rollout.from_episodes(episodes, networks.backend.device, None, counted(episodes, settings))
+        _, losses = score_held_out(sampled, networks, sampling.temperature, terms, collector.ranks)
+        return score_held_out(rollout, networks, 1.0, [], collector.ranks)[0], losses
 
     def _rollout_of(self, collection: Collection, loader: int) -> Rollout:
         episodes, source = [self._floors[loader].apply(episode) for episode in collection.episodes], self._source
@@ -121,12 +136,3 @@ class Evaluator:
     def _record(self, rollout: Rollout, collection: Collection, loader: int) -> None:
         for _, statistics in self._sets_of(loader):
             statistics.update(rollout, collection)
-
-    def _note_judges(self, prefix: str, episodes: list[Episode]) -> None:
-        for episode in filter(finished, episodes):
-            terms = self._rewards.get(episode.sample.source, self._rewards[None]).terms
-            weighed = [name for name in judges_of(episode) if name not in terms or terms[name].weight]
-            if any(name not in terms or not terms[name].per_group for name in weighed):
-                self._absolute.add(prefix)
-            elif weighed and episode.total_reward is not None:
-                self._ranks[prefix].add(episode.total_reward)

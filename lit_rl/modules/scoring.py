@@ -10,7 +10,7 @@ from lit_rl.errors import require
 from lit_rl.modules.settings import Settings
 from lit_rl.rewards import RewardSet
 from lit_rl.rollout.agent_play import AGENT
-from lit_rl.rollout.play import ENVIRONMENT, FAILURE
+from lit_rl.rollout.play import ENVIRONMENT
 from lit_rl.types import Episode
 
 SPLITS: dict[str, list[Stage]] = {
@@ -90,12 +90,6 @@ class Scoring:
 
     def _weights(self) -> Iterator[tuple[str, float]]:
         return ((name, term.weight) for each in self.rewards["train"].values() for name, term in each.terms.items())
-
-
-def judges_of(episode: Episode) -> list[str]:
-    """The names of the rewards that judged the episode. An environment that rewarded no turn is not among them."""
-    silent = {FAILURE, *[ENVIRONMENT] * all(step.reward is None for step in episode.steps)}
-    return [name for name, reward in episode.rewards.items() if reward is not None and name not in silent]
 
 
 def counted(episodes: Sequence[Episode], settings: Settings) -> list[bool]:

@@ -73,7 +73,8 @@ class Arguments:
         val_samples: Episodes for each prompt in validation, test and predict. More than 1 gives pass@k.
         val_metrics: Functions like `rewards`, which validation and test log but nothing trains on.
         pass_reward: The total reward at which an episode counts as correct for pass@k. By default it is 1 for a single
-            reward, and several have no pass@k of their total. Each of those passes at 1, or at its value in a dict.
+            reward. Several, of which an environment is one, have no pass@k of their total unless this is a number.
+            Each of them passes at 1, or at its value in a dict.
         metrics: torchmetrics by name, whose `update` gets the rollout's tensors that it names.
         lora: Train low-rank adapters instead of all the weights. It may also be a dict, or peft's LoraConfig.
         activation_checkpointing: Recompute activations in backward, for less memory and more time. By default, only

@@ -16,10 +16,10 @@ from lit_rl.errors import require
 from lit_rl.functional import explained_variance
 from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
 from lit_rl.metrics.named import NamedMeans, NamedSums
-from lit_rl.modules.scoring import judges_of
 from lit_rl.modules.settings import Settings
 from lit_rl.rollout.collector import Collection
 from lit_rl.rollout.floor import finished
+from lit_rl.rollout.play import FAILURE
 from lit_rl.types import Episode, Rollout
 
 # What a user's metric can name. `logits_or_entropy` is MaskedEntropy's word for the entropy.
@@ -174,7 +174,8 @@ class EvaluationStatistics(Statistics):
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
         super().update(rollout, collection)
-        for judges in map(judges_of, filter(finished, rollout.episodes)):
+        for episode in filter(finished, rollout.episodes):
+            judges = {name for name, reward in episode.rewards.items() if reward is not None} - {FAILURE}
             self._judges.update(judges)
             self._several |= len(judges) > 1
         for name in dict.fromkeys([None, *(name for episode in rollout.episodes for name in episode.rewards)]):
@@ -192,8 +193,9 @@ class EvaluationStatistics(Statistics):
         yield "reward_se", self.reward.standard_error()
         # A total of several rewards can reach 1 on format alone, so only the user can say what passes there.
         given = self._settings.pass_reward
-        apart = self._several or isinstance(given, dict)
-        shown = {*(self._judges if apart else ()), *[None] * (not apart or isinstance(given, int | float))}
+        shown: set[str | None] = {None}
+        if self._several or isinstance(given, dict):
+            shown = {*self._judges, None} if isinstance(given, int | float) else {*self._judges}
         for name, metric in zip(self._passing, self.pass_at_k, strict=True):
             if name in shown:
                 label = f"pass_at_{metric.k}" if name is None else f"pass_at_{metric.k}/{name}"

@@ -19,6 +19,7 @@ from lit_rl.rewards import RewardSet, TrainerState
 from lit_rl.rewards.reward_set import Verdicts
 from lit_rl.rollout.agent_play import AGENT
 from lit_rl.rollout.episodes import EpisodeLoop
+from lit_rl.rollout.floor import finished
 from lit_rl.rollout.interrupts import call_interruptibly
 from lit_rl.samplers import Sampler
 from lit_rl.types import Episode, Sample, Sampling
@@ -160,13 +161,13 @@ class Collector:
     def _play(
         self, batch: Observation, groups: Sequence[int], pool: EnvironmentPool | None, early: Collection
     ) -> list[Episode]:
-        tokens = finished = 0
+        tokens = ended = 0
 
-        def count(more_tokens: int, more_finished: int) -> None:
-            nonlocal tokens, finished
-            tokens, finished = tokens + more_tokens, finished + more_finished
+        def count(more_tokens: int, more_ended: int) -> None:
+            nonlocal tokens, ended
+            tokens, ended = tokens + more_tokens, ended + more_ended
             self.poll()
-            self.on_progress(tokens, finished, len(groups) * self.group_size)
+            self.on_progress(tokens, ended, len(groups) * self.group_size)
 
         def reward_early(episodes: list[Episode], environments: Sequence[Any]) -> list[Episode]:
             rewarded = self._reward(episodes, environments, early=True)
@@ -210,8 +211,7 @@ class Collector:
     def _reward(self, episodes: list[Episode], environments: Sequence[Any] | None, early: bool = False) -> Collection:
         whole, wanted = Collection(list(episodes)), [self._rewards_of(episode.sample) for episode in episodes]
         for rewards in dict.fromkeys(wanted):
-            sound = [row for row, each in enumerate(wanted) if each is rewards and episodes[row].error is None]
-            rows = [row for row in sound if not episodes[row].forfeited]
+            rows = [row for row, each in enumerate(wanted) if each is rewards and finished(episodes[row])]
             verdicts = self._call(rewards, episodes, environments, rows, early)
             for place, row in enumerate(rows):
                 episode = replace(episodes[row], extras={**episodes[row].extras, **verdicts.extras[place]})
@@ -223,8 +223,8 @@ class Collector:
                 whole.episodes[row] = episode
             whole.add(Collection([], verdicts.metrics, verdicts.failures))
             if self.measures is not None:
-                verdicts = self._call(self.measures, episodes, environments, sound, early)
-                whole.add(_measured([episodes[row] for row in sound], verdicts))
+                verdicts = self._call(self.measures, episodes, environments, rows, early)
+                whole.add(_measured([episodes[row] for row in rows], verdicts))
         return whole
 
     def _call(

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from lit_rl.rewards import RewardSet
+from lit_rl.rewards import Reward, RewardSet
 from lit_rl.types import Episode
 
 
@@ -17,12 +17,14 @@ class Floor:
 
     Args:
         rewards: Those of each source of data, and under `None` those of any other.
+        measures: The functions that are only logged. They would otherwise describe only the episodes that finished.
     """
 
-    def __init__(self, rewards: Mapping[str | None, RewardSet]) -> None:
-        self._rewards = rewards
+    def __init__(self, rewards: Mapping[str | None, RewardSet], measures: RewardSet | None = None) -> None:
+        self._rewards, self._measures = rewards, measures.terms if measures else {}
         self._total = 0.0
         self._terms: dict[str, float] = {}
+        self._measured: dict[str, float] = {}
         self._any_finished = self._any_scored = False
 
     def include(self, episodes: Iterable[Episode]) -> None:
@@ -32,11 +34,20 @@ class Floor:
             if episode.total_reward is None:
                 continue
             self._any_scored, self._total = True, min(self._total, episode.total_reward)
-            terms = self._rewards.get(episode.sample.source, self._rewards[None]).terms
+            terms = terms_of(episode, self._rewards)
             for name, reward in episode.rewards.items():
                 if reward is not None:
-                    worse = max if name in terms and terms[name].weight < 0 else min
-                    self._terms[name] = worse(self._terms.get(name, 0.0), reward)
+                    self._terms[name] = _worst([self._terms.get(name, 0.0), reward], terms.get(name))
+
+    def include_measures(self, metrics: Mapping[str, list[float]]) -> None:
+        """Lower each measure's floor to what it gave some finished episodes."""
+        for name, measure in self._measures.items():
+            if metrics.get(name):
+                self._measured[name] = _worst([self._measured.get(name, 0.0), *metrics[name]], measure)
+
+    def measures_of(self, episodes: Sequence[Episode]) -> dict[str, list[float]]:
+        """Each measure's floor, once for each forfeited episode."""
+        return {name: [floor for each in episodes if each.forfeited] for name, floor in self._measured.items()}
 
     def apply(self, episode: Episode) -> Episode:
         """Give a forfeited episode the floor as its total, and the worst of each named reward, which GDPO compares."""
@@ -56,9 +67,19 @@ def finished(episode: Episode) -> bool:
     return episode.error is None and not episode.forfeited
 
 
+def terms_of(episode: Episode, rewards: Mapping[str | None, RewardSet]) -> dict[str, Reward]:
+    """The reward functions of the episode's source."""
+    return rewards.get(episode.sample.source, rewards[None]).terms
+
+
 def floored_by_group(episodes: Sequence[Episode], rewards: Mapping[str | None, RewardSet]) -> list[Episode]:
     """The episodes, with each forfeited one at its group's floor."""
     floors: dict[int, Floor] = defaultdict(lambda: Floor(rewards))
     for episode in episodes:
         floors[episode.group].include([episode])
     return [floors[episode.group].apply(episode) for episode in episodes]
+
+
+def _worst(scores: list[float], reward: Reward | None) -> float:
+    """A negative weight marks a cost, of which more is worse."""
+    return max(scores) if reward and reward.weight < 0 else min(scores)

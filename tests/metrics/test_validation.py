@@ -39,6 +39,7 @@ class PayingNothing(Paying):
 
 
 SEVERAL = {"correct": giving(0), "format": giving(1), "half": giving(0.5, 1)}
+NEVER_SOLVED = {"1/environment": 0, "2/environment": 0, "1/format": 1, "2/format": 1}
 EACH = {"1/correct": 0, "2/correct": 0, "1/format": 1, "2/format": 1, "1/half": 0.5, "2/half": 1}
 
 
@@ -49,11 +50,8 @@ EACH = {"1/correct": 0, "2/correct": 0, "1/format": 1, "2/format": 1, "1/half": 
         ({"rewards": SEVERAL, "pass_reward": 2}, EACH | {"1": 0.5, "2": 1}),
         ({"rewards": SEVERAL, "pass_reward": {"half": 0.5}}, EACH | {"1/half": 1}),
         ({"rewards": giving(0, 1)}, {"1": 0.5, "2": 1}),
-        ({"rewards": giving(0, 1), "environment": Paying}, {"1": 0.5, "2": 1}),
-        (
-            {"rewards": {"format": giving(1)}, "environment": PayingNothing},
-            {"1/environment": 0, "2/environment": 0, "1/format": 1, "2/format": 1},
-        ),
+        ({"rewards": {"format": giving(1)}, "environment": Paying}, NEVER_SOLVED),
+        ({"rewards": {"format": giving(1)}, "environment": PayingNothing}, NEVER_SOLVED),
     ],
     ids=["several", "a total", "by name", "one", "a silent environment", "an environment that rewards"],
 )
@@ -82,20 +80,28 @@ def best_of(monitor="val/reward", **settings):
     return best.resolve().name if best.exists() else None
 
 
-@pytest.mark.parametrize("samples", [1, 3])
-def test_a_judge_that_ranks_chooses_no_checkpoint(samples):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rewards": [Reward(rank, per_group=True), falling]},
+        {"rewards": Reward(rank, per_group=True), "val_samples": 3},
+        {"rewards": Reward(rank, whole_batch=True)},
+    ],
+    ids=["groups of one beside another reward", "larger groups", "a whole batch"],
+)
+def test_a_judge_that_ranks_chooses_no_checkpoint(settings):
     with pytest.warns(LitRLWarning, match="keeps no best.*per_group"):
-        assert best_of(rewards=[Reward(rank, per_group=True), Reward(falling, weight=0)], val_samples=samples) is None
+        assert best_of(**settings) is None
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"rewards": Reward(falling, per_group=True)},
-        {"rewards": [Reward(rank, per_group=True), falling]},
+        {"rewards": [Reward(rank, per_group=True, weight=0), falling]},
         {"rewards": Reward(rank, per_group=True), "val_metrics": falling, "monitor": "val/metrics/falling"},
     ],
-    ids=["a group judge that grades", "another reward beside it", "a metric"],
+    ids=["a group judge that grades", "a judge without weight", "a metric"],
 )
 def test_a_score_that_compares_policies_still_chooses(settings):
     assert best_of(**settings) == "step-000001.ckpt"

@@ -138,6 +138,17 @@ def test_the_student_nears_its_teacher_with_no_reward_logged_and_no_alarm():
     assert module.last_evaluation["val/losses/distillation"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_greedy_validation_still_estimates_the_kl_on_sampled_episodes():
+    def validated(**settings):
+        module = student(group_size=1, **settings)
+        (metrics,) = make_trainer().validate(module, RLDataModule(val=ROWS), verbose=False)
+        return metrics["val/losses/distillation"], metrics["val/entropy"]
+
+    greedy, sampled = validated(), validated(val_sampling=Sampling(temperature=1.0))
+    assert greedy[0] == pytest.approx(sampled[0])
+    assert greedy[1] != pytest.approx(sampled[1])
+
+
 def test_beside_a_teacher_health_still_tells_of_rewards_that_fail():
     module = student(rewards=lambda completions: [None] * len(completions), group_size=2)
     with pytest.warns(match="100% of episodes were unscored"):

@@ -81,6 +81,15 @@ def test_a_validations_floor_is_that_of_its_whole_set_whatever_the_batches():
     assert others == [pytest.approx(first, rel=1e-4)] * 2
 
 
+def test_a_crash_counts_as_the_worst_in_each_of_val_metrics():
+    def earned(outcomes):
+        return [each[0] for each in outcomes]
+
+    val_metrics = {"solved": lambda prompts: [1] * len(prompts), "earned": earned, "cost": Reward(earned, weight=-1)}
+    metrics = validate(rows(["crash"], [2], ["lost"], [2], [-4]), batch_size=1, val_metrics=val_metrics)
+    assert [metrics[f"val/metrics/{name}"] for name in val_metrics] == [3 / 4, -4 / 4, 2 / 4]
+
+
 def test_each_named_set_has_its_own_floor():
     metrics = validate({"easy": rows(["crash"], [1]), "hard": rows(["crash"], [-3])})
     assert [metrics[f"val/{name}"] for name in ("easy/reward", "hard/reward", "reward")] == [0.5, -3, -1.25]
