@@ -117,9 +117,7 @@ class ReinforcePlusPlus(Advantage):
             returns, peers = GroupNormalized(scale="none", credit="episode")(rollout), rollout.group_ids
         else:
             returns, peers = token_returns(rollout.rewards, rollout.mask), torch.zeros_like(rollout.group_ids)
-        if _only_penalties_differ(rollout, peers, self.credit).all():
-            return zero_padding(returns - masked_mean(returns, rollout.mask), rollout.mask)
-        return masked_whiten(returns, rollout.mask)
+        return _whiten(returns, rollout, peers, self.credit)
 
 
 @dataclass
@@ -179,7 +177,8 @@ class GAE(Advantage):
 
     def __call__(self, rollout: Rollout) -> Tensor:
         advantages, _ = self._estimate(rollout)
-        return masked_whiten(advantages, rollout.mask) if self.whiten else advantages
+        everyone = torch.zeros_like(rollout.group_ids)
+        return _whiten(advantages, rollout, everyone, self.credit) if self.whiten else advantages
 
     def value_targets(self, rollout: Rollout) -> Tensor:
         _, returns = self._estimate(rollout)
@@ -204,6 +203,13 @@ def _only_penalties_differ(rollout: Rollout, peers: Tensor, credit: Credit) -> T
     if rollout.unpenalised_rewards is None:
         return torch.zeros_like(rollout.scored)
     return equal_groups(replace(rollout, rewards=rollout.unpenalised_rewards, group_ids=peers), credit)
+
+
+def _whiten(advantages: Tensor, rollout: Rollout, peers: Tensor, credit: Credit) -> Tensor:
+    """Over all tokens. Where every episode's peers have equal rewards but for a KL penalty, it only centres them."""
+    if _only_penalties_differ(rollout, peers, credit).all():
+        return zero_padding(advantages - masked_mean(advantages, rollout.mask), rollout.mask)
+    return masked_whiten(advantages, rollout.mask)
 
 
 def _turns(rollout: Rollout, credit: Credit) -> Tensor:

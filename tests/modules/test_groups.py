@@ -4,8 +4,9 @@ from itertools import count
 
 import pytest
 import torch
+from lightning import Callback
 
-from lit_rl import Sampling
+from lit_rl import PPO, Sampling
 from lit_rl.advantages import GroupNormalized, ReinforcePlusPlus
 from lit_rl.envs import StepResult
 from tests.modules.runs import fit, letters, make_module
@@ -33,6 +34,19 @@ def test_nor_is_it_scaled_up_in_a_whole_rollout_of_equal_rewards(advantage):
     settings = {"rewards": lambda prompts: [1.0] * len(prompts), "kl_in": "reward", "kl_coef": 0.01}
     (rollout,) = fit(make_module(advantage=advantage, **settings), nudge=0.03).rollouts
     assert 1e-4 < rollout.advantages.abs().max() < 0.05
+
+
+def test_nor_does_ppo_scale_it_up_while_nothing_has_earned_a_reward():
+    module = make_module(PPO, rewards=lambda prompts: [0.0] * len(prompts), kl_coef=0.01, value_head_lr=0.0)
+    _, rollout = fit(module, 2, [MovePolicy()]).rollouts
+    assert 1e-4 < rollout.advantages.abs().max() < 0.1
+
+
+class MovePolicy(Callback):
+    """Moves the policy off its reference, and leaves the critic's values at 0."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        module.networks.policy.model.lm_head.weight.data *= 1.5
 
 
 def test_an_environment_that_ignores_its_seed_is_told_of():
