@@ -36,7 +36,8 @@ def exact_match(
 
 def _wordings(text: str) -> set[str]:
     text = unicodedata.normalize("NFC", text)  # é is one character or two
-    return {text.strip(), final_answer(text)} - {""}
+    answer = final_answer(text)
+    return {text.strip(), answer, re.sub(r"^\\text(?:bf)?\{([^{}]*)\}$", r"\1", answer).strip()} - {""}
 
 
 def last_number(

@@ -11,12 +11,22 @@ _ANNOUNCEMENT = re.compile(
     (?: (?<!\#)\#{4}(?!\#)
       | (?: answer | antwort | réponse | respuesta | resposta | risposta | ответ | उत्तर | الجواب | الإجابة | 정답 )
         (?: [* ]{0,3} [:：] | \ is\b :? )
+      | final\ answer \** \n
       | (?: 答案 | 答え ) [* ]{0,3} (?: [是为為は] [:：]? | [:：] )
     ) [*\s]*
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_SENTENCE_END = re.compile(r"(?<!\\)[.!?][*\"”]*(?:\s|\Z)|[\n。！]|,? (?:because|since)\b")
+_SENTENCE_END = re.compile(
+    r"""
+    (?: [!?]
+      | (?<!\\) (?<!\b(?:St|Mt|Dr|Mr|Ms|vs)) (?<!\bMrs) (?<!\b[A-Z]\.[A-Z])  # St. Louis, U.S. Navy
+        (?: (?<!\b[A-Z]) \. | (?<=^.) \. (?!\ [A-Z]\.) | \. (?!\ [A-Z]) )    # "B. Paris" ends, but not John F. Kennedy
+    ) [*"”]* (?:\s|\Z)
+    | [\n。！] | ,?\ (?:because|since)\b
+    """,
+    re.VERBOSE,
+)
 _DISPLAYED = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _STEP_NUMBER = re.compile(r"\d+[.)] +[^\s\d].*\n+.")
 _VALUE_AND_UNIT = re.compile(r"(?:[a-z]\s*=\s*)?(?![^\W\d]{2})(?:[^\s=]+|\$[^$]+\$|\\\(.+\\\))(?: [^\W\d]+){0,2}")

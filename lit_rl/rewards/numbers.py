@@ -20,19 +20,21 @@ _POINTS_GROUP = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:\.\d{3}){2,}(?:,\d+)?|
 _DECIMAL_COMMA = re.compile(r"(?<![\d.])(?<!\d,)(?:\d+,\d\d?|0,\d+)(?![,.]?\d)")
 _PLAIN = r"(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)"  # ".5", but not "so...5" or "done.5"
 _POWER = r"\^(?:\{-?\d{1,3}\}|\(-?\d{1,3}\)|-?\d{1,3}(?!\d))"
+_FUNCTION = r"(?:\\?sqrt(?:\[\d\])?|√|\\(?:log(?:_\d|_\{\d+\})?|ln|sin|cos|tan))"
 _MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _NUMBER = re.compile(
     rf"""
     (?<=[^\W\d]|\}}) [_^] (?:\{{-?\d+\}}|-?\d+)                          # no number: x_1, cm^2
     | (?P<minus> (?<![0-9A-Za-z)\]}}%-]) - (?:\\?[$€£¥₹])? )?            # after an operand, a dash subtracts or spans
-      (?: (?P<symbolic> (?:{_PLAIN}\ ?)? (?:\\sqrt|√|sqrt) \ ?[{{(]?\d+[}})]? (?:/\d+)?
+      (?: (?:(?P<whole>\d+)\ ?)? \\frac \{{(?P<above>-?{_PLAIN})\}} \{{(?P<below>-?{_PLAIN})\}}
+        | (?P<symbolic> (?:{_PLAIN}\ ?)? {_FUNCTION} \ ?[{{(]?\d+[}})]? (?:/\d+)?
                       | {_PLAIN} \ ?(?:\\pi|π) (?:/\d+)?
                       | (?:\\pi|π) / \d+
-                      | \\frac (?=\{{[^{{}}]*\\(?:sqrt|pi)|\{{[^{{}}]*\}}\{{[^{{}}]*\\(?:sqrt|pi))
-                        (?:\{{ (?:[^{{}}]|\{{[^{{}}]*\}})* \}}){{2}}
+                      | \\frac (?:\{{ (?:[^{{}}]|\{{[^{{}}]*\}})* \}}){{2}}
+                      | \d+\.\d* \\overline\{{\d+\}}                      # a repeating decimal
+                      | \d+ _ (?:\d+|\{{\d+\}})                           # a number in another base
                       | \d+ (?::(?!00)\d\d?(?!\d))+                      # a time or a ratio
                       | \d+ (?:/\d+){{2,}} )                             # a date
-        | (?:(?P<whole>\d+)\ ?)? \\frac \{{(?P<above>-?{_PLAIN})\}} \{{(?P<below>-?{_PLAIN})\}}
         | (?:(?P<units>\d+)\ (?=\d+/\d))? (?P<over>{_PLAIN}) \ ?/\ ? (?P<under>{_PLAIN})
         | (?:(?P<factor>{_PLAIN}) \ ?(?:\\times|\\cdot|[×x*])\ ? (?=10\^))? (?P<base>\d{{1,20}}) (?P<power>{_POWER})
         | (?P<plain> {_PLAIN} (?:[eE][-+]?\d{{1,3}}(?!\d))? ) (?::00\b)?
@@ -71,7 +73,7 @@ def last_values(text: str) -> set[Value]:
     text = _POINTS_GROUP.sub(lambda number: number[0].replace(".", "").replace(",", "."), plain_numerals(text))
     text = GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), text)
     text = _DECIMAL_COMMA.sub(lambda number: number[0].replace(",", "."), text)
-    numbers = [number for number in _NUMBER.finditer(text) if number.lastgroup]
+    numbers = [number for number in _NUMBER.finditer(text) if number.lastgroup and re.search(r"\d", number[0])]
     if not numbers:
         return set()
     number = numbers[-1]

@@ -22,6 +22,7 @@ MARKED = [
     r"\fbox{12}, \boxed{\boxed{12}}",
     "3 * 4 = <<3*4=12>>12\n#### 12\n\nQuestion: What is 5 + 6?",
     "**Final Answer:** 12\n\nCheck: 12 / 4 = 3",
+    "### Final Answer\n12\n\nChecked in 3 ways.",
     "The answer is 7. Wait, the answer is **12**. It took 3 steps.",
     "The answer is 12, because 12 / 4 = 3.",
     "答案是：12。共3步。",
@@ -63,6 +64,22 @@ def test_exact_match_finds_words_too():
     texts = ["The answer is New York.", "Answer: New York City", "It is New York", "<answer></answer>"]
     assert exact_match(texts, answer=["New York"] * 4) == [1, 0, 0, 0]
     assert exact_match(["cafe\u0301"], answer=["café"]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        ("Answer: St. Louis", "St. Louis", "Answer: St. Paul"),
+        ("The answer is John F. Kennedy. He won.", "John F. Kennedy", "John F"),
+        ("Answer: J. K. Rowling", "J. K. Rowling", "J"),
+        ("Answer: U.S. Navy.", "U.S. Navy", "U.S"),
+        ("Answer: B. Paris", "B", "Paris"),
+        ("The answer is vitamin C.", "vitamin C", "C"),
+        (r"\boxed{\text{Paris}}", "Paris", "text"),
+    ],
+)
+def test_exact_match_reads_a_name_whole(text, right, wrong):
+    assert exact_match([text] * 2, answer=[right, wrong]) == [1, 0]
 
 
 # What is written, what it equals, and a part of it that a careless reader would take.
@@ -126,6 +143,12 @@ def test_a_number_is_read_whole(check, written, same, other):
         ("温度是-5度", "-5", "5"),
         ("5千克", "5", "5000"),
         ("1/0", "1/0", "0"),
+        (r"\frac{x}{2}", r"\dfrac{x}{2}", "2"),
+        (r"\sqrt[3]{2}", r"\sqrt[3]{2}", r"\sqrt{2}"),
+        (r"\log_2 3", r"\log_{2} 3", "3"),
+        (r"0.\overline{3}", r"0.\overline{3}", "3"),
+        ("1011_2", "1011_{2}", "2"),
+        (r"60 \frac{\text{km}}{\text{h}}", "60", "0"),
         ("5/1/2024", "5/1/2024", "6/1/2024"),
     ],
 )
