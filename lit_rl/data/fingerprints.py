@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any
 
@@ -12,6 +13,7 @@ from lit_rl.data.table import Row
 from lit_rl.types import Message, Prompt
 
 Numbers = NDArray[np.int64]
+MOST_INSTRUCTIONS, FEWEST_PROBLEMS_EACH = 16, 4
 
 
 class Fingerprints:
@@ -27,13 +29,23 @@ class Fingerprints:
         self.prompts: Numbers = np.zeros(count, dtype=np.int64)
 
     def add(self, index: int, row: Row, words: list[Any]) -> None:
-        self.rows[index] = _fingerprint({column: cell for column, cell in row.items() if cell is not None})
+        self.rows[index] = _of_row(row)
         self.prompts[index] = _fingerprint(words) if words else self.rows[index]
 
     def skip_shared_prompt(self) -> None:
-        """For rows that hold more than a prompt. One that they all share is an instruction, and no problem."""
+        """Compare whole rows if they all have one prompt, which is then an instruction and not the problem."""
         if len(self.prompts) > 1 and (self.prompts == self.prompts[0]).all():
             self.prompts = self.rows
+
+    def skip_instructions(self, rows: Iterable[Row]) -> None:
+        """Compare whole rows if each of a few prompts heads many, from which an environment makes the problems.
+
+        Rows that differ only in their `id` are copies, so a small set of repeated prompts is still split by those.
+        """
+        if (count := len(np.unique(self.prompts))) <= MOST_INSTRUCTIONS:
+            problems = np.array([_of_row(row | {"id": None}) for row in rows], dtype=np.int64)
+            if len(np.unique(problems)) >= FEWEST_PROBLEMS_EACH * count:
+                self.prompts = problems
 
     def of(self, rows: Any) -> Numbers:
         """Both fingerprints of each of these rows."""
@@ -57,6 +69,10 @@ def words_of(prompt: Prompt) -> list[Any]:
     """What a prompt says, which is the same for text and for a user's message with that text."""
     messages: list[Message] = [{"content": prompt}] if isinstance(prompt, str) else prompt
     return [words for message in messages if (words := message.get("tool_calls") or message["content"].strip())]
+
+
+def _of_row(row: Row) -> int:
+    return _fingerprint({column: cell for column, cell in row.items() if cell is not None})
 
 
 def _plain(value: Any) -> Any:

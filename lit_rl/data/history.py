@@ -22,7 +22,7 @@ class Sides(NamedTuple):
 
 
 class History:
-    """It is part of the DataModule's state.
+    """The fingerprints of what was trained on and held out, which the DataModule keeps in each checkpoint.
 
     Args:
         saved: The DataModule's state in a checkpoint, or nothing for a new run. Earlier releases saved no history, and

@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_rl.data.cells import parse_cell
 from lit_rl.data.dialects import in_standard_form
-from lit_rl.data.layouts import Layout, find_question
+from lit_rl.data.layouts import find_question
 from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.samples import NO_OPENING, ColumnPath, PromptOptions, Samples, cell_at, texts_of
 from lit_rl.data.table import Row, Table
@@ -35,9 +35,7 @@ class ImitatedSamples(Samples):
 
     def __init__(self, table: Table, options: PromptOptions, has_environment: bool, tools: list[dict] | None) -> None:
         super().__init__(table, options, has_environment)
-        prompt_columns = [path[0] for path in (self._prompt_path, *self._fields.values()) if path]
-        reference_columns = [path[0] for path in self._reference_paths if options.reference_column]
-        self._layout, self._tools = Layout(table, prompt_columns, reference_columns), tools
+        self._tools = tools
         if tools:
             self._options = replace(self._options, as_chat=True)
         if "tools" not in self.columns and (tools or "functions" in self.columns):
@@ -104,7 +102,7 @@ class ImitatedSamples(Samples):
         if not (more := self._layout.input(row)):
             return super()._own_prompt(index, row)
         require(not self._fields, "prompt_template leaves out the column 'input'. Add {input}, or remove the column.")
-        return "\n".join([*texts_of(cell_at(row, self._prompt_path)), more])
+        return "\n".join([*texts_of(cell_at(row, self._prompt_path)), *more])
 
     def _find_prompt(self) -> ColumnPath:
         if self._options.prompt_column != "prompt":

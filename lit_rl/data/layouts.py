@@ -1,4 +1,4 @@
-"""The columns that give a demonstration meaning in OpenAI's, LlamaFactory's and ms-swift's layouts.
+"""The columns that give a row meaning in OpenAI's, LlamaFactory's and ms-swift's layouts.
 
 Each is honoured or refused by name, unless the user's own settings name it, and so say what it is for.
 """
@@ -15,6 +15,7 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
 
 QUESTIONS = ("instruction", "query")
+CHATS = ("messages", "conversations")
 REPLIES = ("response", "output")
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
@@ -45,7 +46,7 @@ def find_question(table: Table) -> str | None:
 
 
 class Layout:
-    """How a table's other columns add to its demonstrations.
+    """How a table's other columns add to its prompts and demonstrations.
 
     Args:
         prompt_columns: Those that the prompt is made of.
@@ -89,9 +90,23 @@ class Layout:
     def reply(self, row: Row) -> Any:
         return self._only(row, REPLIES)
 
-    def input(self, row: Row) -> str:
-        """What Alpaca's layout puts on the line after the instruction."""
-        return str(self._filled(row, ["input"]).get("input", ""))
+    def input(self, row: Row) -> list[str]:
+        """What Alpaca's layout puts on the line after the instruction, if there is any."""
+        return [str(cell) for cell in self._filled(row, ["input"]).values()]
+
+    def prompt_to_play(self, row: Row, prompt: Prompt, as_chat: bool) -> Prompt:
+        """The prompt with the row's input, system message and earlier turns."""
+        if isinstance(prompt, str):
+            prompt = "\n".join([prompt, *self.input(row)])
+        if not (context := self._filled(row, [*SYSTEMS, "history"])):
+            return prompt
+        require(
+            as_chat or isinstance(prompt, list),
+            f"the column {self._columns[next(iter(context))]!r} belongs in a chat, and the prompt is text. Set "
+            "as_chat, or rename the column if it means something else.",
+        )
+        opening, rest = self.complete(row, prompt, [])
+        return clean_messages([*opening, *rest])
 
     def complete(self, row: Row, prompt: Prompt, rest: list[Message]) -> tuple[Prompt, list[Message]]:
         """A demonstration's prompt and what follows it, with the row's system message and its earlier turns."""

@@ -61,6 +61,8 @@ class Prompts:
             if samples.recorded:
                 opening = json.dumps([prompt, row.get("tools") or None], sort_keys=True, default=str)
                 self.groups.setdefault(first_with_opening.setdefault(opening, index), []).append(index)
+        if samples.has_environment and not samples.recorded:
+            self.fingerprints.skip_instructions(map(samples.row, range(len(table))))
         if samples.has_environment or samples.imitated:
             self.fingerprints.skip_shared_prompt()
         self.rows: NDArray[np.int64] = np.array(list(self.groups)) if samples.recorded else np.arange(len(table))

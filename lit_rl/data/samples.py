@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.cells import parse_cell
 from lit_rl.data.fingerprints import words_of
 from lit_rl.data.images import refuse_images
+from lit_rl.data.layouts import CHATS, QUESTIONS, Layout
 from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
@@ -72,6 +74,8 @@ class Samples:
         self._fields = {field: self._path(field, "prompt_template") for field in options.fields if templated}
         self._prompt_path = () if templated else self._find_prompt()
         self._reference_paths = self._find_references()
+        # Beside a `prompt`, as in TRL's and verl's layouts, or a template, all other columns are only metadata.
+        self._is_laid_out = fold(".".join(self._prompt_path)) in (*CHATS, *QUESTIONS) and not self.recorded
         # A column that has the prompt inside it may have more that rewards need.
         hidden = {"evaluation_result", *(self._prompt_path if len(self._prompt_path) == 1 else ())}
         self.columns = tuple(column for column in table.columns if column not in hidden)
@@ -108,13 +112,16 @@ class Samples:
         return row
 
     def prompt(self, index: int, row: Row) -> Prompt:
+        system = self._options.system_prompt
+        as_chat = bool(system or self._options.as_chat)
         try:
             refuse_images(row)
             prompt = self._own_prompt(index, row)
+            if prompt and self._is_laid_out and not self.imitated:
+                prompt = self._layout.prompt_to_play(row, prompt, as_chat)
         except LitRLError as error:
             raise self.table.error(index, error) from None
-        system = self._options.system_prompt
-        if prompt and isinstance(prompt, str) and (system or self._options.as_chat):
+        if prompt and isinstance(prompt, str) and as_chat:
             prompt = [{"role": "user", "content": prompt}]
         if system and isinstance(prompt, list) and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
@@ -126,6 +133,12 @@ class Samples:
             return [str(cell_at(row, path)).strip() for path in self._fields.values()]
         added = {"role": "system", "content": self._options.system_prompt}
         return words_of(prompt[1:] if prompt[:1] == [added] else prompt)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        prompt_columns = [path[0] for path in (self._prompt_path, *self._fields.values()) if path]
+        reference_columns = [path[0] for path in self._reference_paths if self._options.reference_column]
+        return Layout(self.table, prompt_columns, reference_columns)
 
     def _cells(self, index: int) -> Row:
         return self.table[index]

@@ -92,6 +92,18 @@ def test_where_an_environment_makes_the_prompt_whole_rows_are_split(prompt):
     assert sorted(train) == sorted(3 * list(set(range(10)) - set(val)))
 
 
+def test_so_are_rows_that_share_a_few_instructions_but_not_copies_of_a_few_prompts():
+    def sides(column, val_split):
+        rows = [{"prompt": f"Play game {place % 3}.", column: place} for place in range(30)]
+        fit(module := Reader(has_environment=True), RLDataModule(rows, val_split=val_split, batch_size=30), 1)
+        return [{row[column] for row in batch.metadata} for (batch,) in (module.trained, module.validated)]
+
+    train, val = sides("level", 6)
+    assert (len(val), train) == (6, set(range(30)) - val)
+    train, (val,) = sides("id", 1)
+    assert train == {place for place in range(30) if place % 3 != val % 3}
+
+
 def test_an_environments_rows_with_prompts_of_their_own_are_split_by_those():
     module = Reader(has_environment=True)
     rows = [{"prompt": text, "id": place} for place, text in enumerate(FORTY * 3)]
