@@ -12,5 +12,5 @@ model:
     aggregation:
       class_path: lit_rl.aggregations.FixedLength
       init_args:
-        length: ${model.init_args.sampling.max_new_tokens}
+        length: ${oc.select:model.init_args.sampling.max_new_tokens,1024}
     kl_coef: 0.0

@@ -12,7 +12,7 @@ model:
     aggregation:
       class_path: lit_rl.aggregations.FixedLength
       init_args:
-        length: ${model.init_args.sampling.max_new_tokens}
+        length: ${oc.select:model.init_args.sampling.max_new_tokens,1024}
     kl_coef: 0.005
     kl_in: reward
     epochs: 1  # with one update a rollout the ratio is 1, and the clipped objective is plain REINFORCE

@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_rl import GRPO, RLDataModule
+from lit_rl import GRPO, RLDataModule, Sampling
 from lit_rl.cli.training import CLI
 from tests.modules.promises import assert_padding_changes_nothing, assert_same_run, assert_what_is_sampled_is_scored
 from tests.modules.runs import ROWS, fit
@@ -81,3 +81,14 @@ def test_a_users_own_choices_plug_in_by_class_path():
     assert torch.allclose(rollout.advantages[:, 0], (scores - scores.mean(dim=1, keepdim=True)).flatten())
     losses = -rollout.advantages.clamp(min=0) * rollout.sampler_logprobs
     assert run.logged("loss") == [pytest.approx(losses[rollout.mask].mean().item(), rel=1e-4)]
+
+
+@pytest.mark.parametrize("preset", ["dr_grpo", "rloo"])
+def test_a_fixed_length_follows_the_turns_also_where_that_is_the_default(preset, monkeypatch):
+    def length(*arguments):
+        given = ["--model", "GRPO", "--model.policy", "unread", "-c", f"{ROOT}/configs/{preset}.yaml", *arguments]
+        return CLI("fit", "", given).config.model.init_args.aggregation.init_args.length
+
+    monkeypatch.setattr(CLI, "instantiate_classes", lambda self: None)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
+    assert (length(), length("--model.sampling.max_new_tokens", "3")) == (Sampling.max_new_tokens, 3)
