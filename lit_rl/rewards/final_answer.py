@@ -18,15 +18,9 @@ _ANNOUNCEMENT = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(
-    r"""
-    (?: [!?]
-      | (?<!\\) (?<!\b(?:St|Mt|Dr|Mr|Ms|vs)) (?<!\bMrs) (?<!\b[A-Z]\.[A-Z])  # St. Louis, U.S. Navy
-        (?: (?<!\b[A-Z]) \. | (?<=^.) \. (?!\ [A-Z]\.) | \. (?!\ [A-Z]) )    # "B. Paris" ends, but not John F. Kennedy
-    ) [*"”]* (?:\s|\Z)
-    | [\n。！] | ,?\ (?:because|since)\b
-    """,
-    re.VERBOSE,
+    r"(?<!\\)(?<!\b(?:St|Mt|Dr|Mr|Ms))(?<!\bMrs)[.!?][*\"”]*(?:\s|\Z)|[\n。！]|,? (?:because|since)\b|\Z"
 )
+_INITIALS = re.compile(r"(?:[A-Z][a-z]+ |[A-Z]\. ?){1,4}[A-Z]\.(?= [A-Z])")  # as in John F. Kennedy, or U.S. Navy
 _DISPLAYED = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _STEP_NUMBER = re.compile(r"\d+[.)] +[^\s\d].*\n+.")
 _VALUE_AND_UNIT = re.compile(r"(?:[a-z]\s*=\s*)?(?![^\W\d]{2})(?:[^\s=]+|\$[^$]+\$|\\\(.+\\\))(?: [^\W\d]+){0,2}")
@@ -75,8 +69,7 @@ def _announced(text: str, is_answer: Callable[[str], object]) -> str:
     end = len(text)
     for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
         rest, end = text[announcement.end() : end], announcement.start()
-        displayed = _DISPLAYED.match(rest)
-        sentence = displayed[0] if displayed else _SENTENCE_END.split(rest, maxsplit=1)[0]
+        sentence = _first_sentence(rest)
         later, sentence = rest[len(sentence) :], sentence.replace("**", "").strip()
         is_value = _VALUE_AND_UNIT.fullmatch(sentence) and not _STEP_NUMBER.match(rest)
         if is_answer(sentence) and (is_value or not any(map(str.isdigit, later))):
@@ -84,3 +77,10 @@ def _announced(text: str, is_answer: Callable[[str], object]) -> str:
         if is_answer(rest):
             return rest
     return ""
+
+
+def _first_sentence(text: str) -> str:
+    if displayed := _DISPLAYED.match(text):
+        return displayed[0]
+    initials = _INITIALS.match(text)
+    return text[: next(_SENTENCE_END.finditer(text, initials.end() if initials else 0)).start()]

@@ -74,7 +74,8 @@ def test_exact_match_finds_words_too():
         ("Answer: J. K. Rowling", "J. K. Rowling", "J"),
         ("Answer: U.S. Navy.", "U.S. Navy", "U.S"),
         ("Answer: B. Paris", "B", "Paris"),
-        ("The answer is vitamin C.", "vitamin C", "C"),
+        ("The answer is vitamin C. It helps.", "vitamin C", "C"),
+        ("The answer is 12 V. It took 3 steps.", "12 V", "12"),
         (r"\boxed{\text{Paris}}", "Paris", "text"),
     ],
 )
