@@ -208,7 +208,8 @@ class EvaluationStatistics(Statistics):
         passing = USUAL_PASS_REWARD if thresholds.get(name) is None else thresholds[name]
         for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else []:
             self._passing.append(name)
-            self.pass_at_k.append(PassAtK(k, passing, sync_on_compute=False).to(self.reward.device))
+            with self.reward.device:
+                self.pass_at_k.append(PassAtK(k, passing, sync_on_compute=False))
 
 
 def arguments_of(metric: Any) -> dict[str, bool]:
