@@ -3,13 +3,16 @@
 They can change in any minor release, which is why pyproject.toml bounds that.
 """
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.compile import to_uncompiled
 from torch import Tensor
@@ -58,6 +61,29 @@ def cluster_of(trainer: Trainer) -> Any:
 def launched_processes(trainer: Trainer) -> list[Any]:
     """The other ranks, if this one started them. The launcher watches the list itself."""
     return getattr(trainer.strategy.launcher, "procs", [])
+
+
+def after_spawned_run(trainer: Trainer, callback: Callable[[Trainer], None]) -> None:
+    """Under `ddp_spawn` or in a notebook, call it in the parent process once the ranks' weights have come back."""
+    if hasattr(launcher := trainer.strategy.launcher, "update_main_process_results"):
+        vars(launcher)["update_main_process_results"] = partial(_update_and_call, launcher, callback)
+
+
+def _update_and_call(launcher: Any, callback: Callable[[Trainer], None], trainer: Trainer, extra: Any) -> None:
+    type(launcher).update_main_process_results(launcher, trainer, extra)
+    callback(trainer)
+
+
+def let_flags_win() -> None:
+    """Keep LightningCLI from laying the `hyper_parameters` of lit_rl's earlier checkpoints over its flags."""
+    overlay = LightningCLI._parse_ckpt_path
+
+    def unless_ours(cli: LightningCLI) -> None:
+        path = cli.config.get(f"{cli.config.get('subcommand')}.ckpt_path")
+        if not (path and is_zipfile(path) and "lit_rl" in torch.load(path, "cpu", weights_only=True, mmap=True)):
+            overlay(cli)
+
+    LightningCLI._parse_ckpt_path = unless_ours  # type: ignore[method-assign, assignment]
 
 
 def set_signal_connector(trainer: Any, connector: Any) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from pathlib import Path
 
 import lightning
@@ -9,6 +10,7 @@ import pytest
 import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader, DistributedSampler
@@ -224,3 +226,16 @@ def test_a_fit_goes_on_from_the_position_that_it_is_given(position, owed, events
     _, module = run(Resume(), ckpt_path="saved.ckpt", logger=(logger := History()))
     assert module.events == events, "the fit loop resumes from its counters in another way"
     assert logger.points["loss"][-1][0] == 3, "`on_advance_end` no longer counts the step"
+
+
+class Sized(Plain):
+    def __init__(self, size: int = 0):
+        super().__init__()
+
+
+@pytest.mark.parametrize(("keys", "size"), [({}, 1), ({"lit_rl": {}}, 2)])
+def test_the_command_line_takes_settings_only_from_other_packages_checkpoints(monkeypatch, keys, size):
+    torch.save({"hyper_parameters": {"size": 1}} | keys, "saved.ckpt")
+    monkeypatch.setattr(sys, "argv", ["main.py", "fit", "--model.size=2", "--ckpt_path=saved.ckpt"])
+    monkeypatch.setattr(LightningCLI, "_run_subcommand", lambda *_: None)
+    assert LightningCLI(Sized, seed_everything_default=False).config.fit.model.size == size

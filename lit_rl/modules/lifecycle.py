@@ -12,6 +12,8 @@ from lit_rl.credentials import hide
 from lit_rl.data import RecordedBatch
 from lit_rl.data.rows import rows_of
 from lit_rl.errors import Ignoring, summarise, warn
+from lit_rl.models.lora import is_adapted
+from lit_rl.modules.strategies import autocast_dtype
 from lit_rl.observation import Observation
 
 FALSE_ALARMS = (
@@ -20,6 +22,8 @@ FALSE_ALARMS = (
     "You're using the WeightAveraging callback with a model that overrides",  # sharding is refused with it
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # torch, to Lightning
 )
+
+_lightning.let_flags_win()  # on import, since LightningCLI reads a checkpoint before it makes the module
 
 
 def join(trainer: Any) -> None:
@@ -36,6 +40,15 @@ def join(trainer: Any) -> None:
     trainer.log_every_n_steps = min(1, trainer.log_every_n_steps)  # a rollout is rare enough to log each
     _lightning.keep_loaders_whole(trainer)  # the ranks share each batch themselves
     _lightning.note_checkpoints(trainer)
+    _lightning.after_spawned_run(trainer, _keep_trained_policy)
+
+
+def _keep_trained_policy(trainer: Trainer) -> None:
+    """The parent of spawned ranks gets their fp32 weights, and never ran at their precision."""
+    module: Any = trainer.lightning_module
+    if trainer.state.fn == "fit" and (half := autocast_dtype(trainer)) and not is_adapted(module.networks.policy.model):
+        module._contents.trained_in = half
+        module._contents.keep_policy()
 
 
 class Lifecycle(Callback):

@@ -259,10 +259,12 @@ def test_a_critic_that_is_gone_is_needed_only_to_train():
 
 
 @pytest.mark.slow
-def test_after_ddp_spawn_the_module_has_the_trained_weights(monkeypatch):
+def test_after_ddp_spawn_the_module_has_the_trained_policy(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     module = make_module(policy=save_model("base", "llama", TOKENIZER), lr=1e-2)
-    make_trainer(strategy="ddp_spawn", devices=2, max_steps=1, **SAVING).fit(module, make_data())
+    make_trainer(strategy="ddp_spawn", devices=2, max_steps=1, precision="bf16-mixed", **SAVING).fit(
+        module, make_data()
+    )
     expected = logits(GRPO.load_from_checkpoint(LAST).networks.policy.model)
     assert torch.equal(logits(module.networks.policy.model), expected)
     assert not torch.allclose(expected, logits(tiny()), atol=0.01)

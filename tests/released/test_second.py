@@ -61,14 +61,15 @@ def test_a_plain_trainer_goes_on_twice_and_validates_on_nothing_that_it_trained_
 
 
 @pytest.mark.slow
-def test_lightnings_own_command_line_goes_on_from_the_last(monkeypatch):
+@pytest.mark.parametrize(("flags", "lr"), [(["last"], 1e-5), ([CHECKPOINT, "--model.lr=0.003"], 0.003)])
+def test_lightnings_own_command_line_goes_on_and_its_flags_win(monkeypatch, flags, lr):
     config = yaml.safe_load(second.CONFIG)
     Path("stock.yaml").write_text(yaml.safe_dump(config | {"model": config["model"]["init_args"]}))
     monkeypatch.setattr(
-        sys, "argv", ["main.py", "fit", "-c", "stock.yaml", "--ckpt_path=last", "--trainer.max_steps=3"]
+        sys, "argv", ["main.py", "fit", "-c=stock.yaml", "--trainer.max_steps=3", "--ckpt_path", *flags]
     )
     trainer = LightningCLI(GRPO, RLDataModule, seed_everything_default=0).trainer
-    assert trainer.callback_metrics["train/lr"] == pytest.approx(1e-5)
+    assert trainer.callback_metrics["train/lr"] == pytest.approx(lr)
     assert Path("run/checkpoints/step-000003.ckpt").exists()
 
 
