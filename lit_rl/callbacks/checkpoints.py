@@ -12,7 +12,7 @@ from lit_rl import _lightning
 from lit_rl.callbacks.rescue import Rescue
 from lit_rl.chat import PromptTooLong
 from lit_rl.checkpoints import files, folders, resuming
-from lit_rl.checkpoints.experiment import Experiment
+from lit_rl.checkpoints.experiment import Experiment, has_other_rows
 from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, summarise, warn
@@ -86,7 +86,11 @@ class Checkpoints(_lightning.LastFinder):
         path, position = Path(trainer.ckpt_path or "").expanduser(), Position(**checkpoint["lit_rl"]["position"])
         steps = folders.saved_steps(path.parent)
         ours = path.parent.resolve() in folders.versions(self._first_folder(trainer))
-        if changes := _experiment(trainer).changes_since(Experiment.stored_in(checkpoint)):
+        experiment = _experiment(trainer)
+        changes = experiment.changes_since(Experiment.stored_in(checkpoint))
+        if not experiment.data and has_other_rows(getattr(trainer, "datamodule", None), checkpoint):  # in memory
+            changes.setdefault("data", "other rows")
+        if changes:
             inform(f"{path} is from a run with {'; '.join(changes.values())}. This one saves to a folder of its own.")
         newest = path.name == folders.LAST or position.step >= max(steps, default=0)
         goes_on = trainer.strategy.broadcast(ours and newest and not changes)

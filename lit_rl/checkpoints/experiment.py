@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import yaml
 
 from lit_rl.checkpoints import hparams
 from lit_rl.credentials import redact
 from lit_rl.data import RLDataModule
+from lit_rl.data.history import History, saved_state
 from lit_rl.data.mixture import named_sources
 from lit_rl.data.sources import names_file
 
@@ -60,6 +62,13 @@ class Experiment:
             for part in same
             if not same[part]
         }
+
+
+def has_other_rows(data: object, checkpoint: dict[str, Any]) -> bool:
+    """Whether data that has been read holds none of the rows that the checkpoint's run trained on."""
+    trained = History(saved_state(checkpoint)).trained
+    sources = data._read_so_far("train").values() if isinstance(data, RLDataModule) and len(trained) else ()
+    return bool(sources) and not any(np.isin(trained, each.fingerprints.of(slice(None))).any() for each in sources)
 
 
 def _absolute(names: list[str] | None) -> set[str]:

@@ -8,14 +8,14 @@ import torch
 import yaml
 
 from lit_rl import LitRLError, RLDataModule, rewards
-from lit_rl.checkpoints import resuming
+from lit_rl.checkpoints import folders, resuming
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.data import DataSource
 from lit_rl.envs import RunningTotal, Tools
 from tests.checkpoints.test_loading import Judge, add
 from tests.cli.test_commands import snapshot
 from tests.modules.runs import letters
-from tests.scaling.runs import Echo, early_letters, fit, make_module
+from tests.scaling.runs import Echo, early_letters, fit, make_data, make_module
 
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 
@@ -100,6 +100,12 @@ def test_last_never_touches_another_experiments_checkpoints():
     # To validate in another environment, it takes the older run, which has the same reward.
     found = resuming.last([Path("checkpoints-2"), Path("checkpoints")], experiment(environment=Echo), fitting=False)
     assert found == Path("checkpoints/step-000001.ckpt")
+
+
+def test_rows_in_memory_go_on_in_place_unless_all_are_others():
+    for steps, prompts in enumerate([["ab", "c"], ["ab", "d"], ["e", "f"]], start=1):
+        fit(make_module(group_size=2), make_data(prompts), max_steps=steps, ckpt_path="last", **SAVING)
+    assert [folders.saved_steps(Path(name)) for name in ("checkpoints", "checkpoints-2")] == [[1, 2], [3]]
 
 
 def test_a_requeued_job_resumes_each_of_its_own_runs(monkeypatch):
