@@ -16,12 +16,13 @@ from benchmarks.measure import DEVICE, hardware
 from benchmarks.results import QUIET, cell, print_table, remembered
 from benchmarks.word_problems import TEST, TRAINING, calculate, demonstrations, problems
 from benchmarks.workloads import SMOL
-from lit_rl import GRPO, EpisodeLimits, RLDataModule, Sampling, journal
+from lit_rl import GRPO, EpisodeLimits, RLDataModule, Sampling
 from lit_rl.callbacks import EpisodeLog, Progress
 from lit_rl.callbacks.episodes import episode_record
 from lit_rl.envs import Tools
 from lit_rl.losses import Supervised
 from lit_rl.rewards import last_number
+from lit_rl.runs import journal
 
 TASK = {"environment": Tools([calculate]), "rewards": last_number, "limits": EpisodeLimits(max_turns=2)}
 TURN, AMPLE = Sampling(max_new_tokens=56), Sampling(max_new_tokens=256)

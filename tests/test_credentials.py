@@ -5,7 +5,7 @@ import pytest
 from lit_rl import LitRLError
 from lit_rl.credentials import HIDDEN, hide, is_credential, notice, redact
 from lit_rl.errors import summarise
-from lit_rl.journal import without_keys
+from lit_rl.runs.journal import without_keys
 
 KEY = "made0up1for2this3test"
 

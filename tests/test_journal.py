@@ -2,7 +2,8 @@ import pytest
 from lightning import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lit_rl import LitRLError, journal
+from lit_rl import LitRLError
+from lit_rl.runs import journal
 
 
 def steps(path):

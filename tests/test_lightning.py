@@ -15,11 +15,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lit_rl import _lightning
+from lit_rl.integration import internals
 from tests.modules.test_habits import History
 from tests.scaling.runs import make_trainer
 
-PACKAGE = Path(_lightning.__file__).parent
+PACKAGE = Path(internals.__file__).parents[1]
 
 
 class Plain(LightningModule):
@@ -50,7 +50,7 @@ def run(*callbacks, ckpt_path=None, prepare=lambda trainer: None, **settings):
 def test_no_other_file_uses_a_private_name_of_lightnings():
     theirs = "".join(path.read_text(encoding="utf-8") for path in Path(lightning.__file__).parent.rglob("*.py"))
     private = set(re.findall(r"(?:self\.|def )(_[a-z]\w+)", theirs)) - set(dir(torch.nn.Module()))
-    paths = [path for path in PACKAGE.rglob("*.py") if path.name != "_lightning.py"]
+    paths = [path for path in PACKAGE.rglob("*.py") if path.name != "internals.py"]
     nodes = [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
     own = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     own |= {
@@ -69,30 +69,30 @@ def test_lightning_is_bounded_at_the_minor_version_that_is_tested():
 
 def test_a_modules_trainer():
     trainer, module = run()
-    assert (_lightning.trainer_of(Plain()), _lightning.trainer_of(module)) == (None, trainer), "`_trainer` has moved"
+    assert (internals.trainer_of(Plain()), internals.trainer_of(module)) == (None, trainer), "`_trainer` has moved"
 
 
 def test_a_compiled_module_is_marked():
     seen = []
     module = torch.compile(Plain(), backend="eager")
-    watch = LambdaCallback(setup=lambda _, inner, stage: seen.extend(_lightning.undo_compile(inner) for _ in range(2)))
+    watch = LambdaCallback(setup=lambda _, inner, stage: seen.extend(internals.undo_compile(inner) for _ in range(2)))
     make_trainer(watch, max_steps=1).fit(module, range(1))
     assert seen == [True, False], "`_compiler_ctx` no longer marks a compiled module"
 
 
 def test_strategies_options():
     for static in (True, False):
-        assert _lightning.has_static_graph(make_trainer(strategy=DDPStrategy(static_graph=static))) == static, (
+        assert internals.has_static_graph(make_trainer(strategy=DDPStrategy(static_graph=static))) == static, (
             "`_ddp_kwargs`"
         )
         strategy = ModelParallelStrategy(save_distributed_checkpoint=static)
-        assert _lightning.saves_shards(strategy) == static, "`_save_distributed_checkpoint` has moved"
+        assert internals.saves_shards(strategy) == static, "`_save_distributed_checkpoint` has moved"
 
 
 def test_the_cluster_and_the_launchers_processes():
     trainer = make_trainer(plugins=[cluster := LightningEnvironment()], strategy="ddp", devices=2)
-    assert _lightning.cluster_of(trainer) is cluster, "`_accelerator_connector` no longer has the cluster"
-    assert _lightning.launched_processes(trainer) is trainer.strategy.launcher.procs, "the launcher's `procs` has moved"
+    assert internals.cluster_of(trainer) is cluster, "`_accelerator_connector` no longer has the cluster"
+    assert internals.launched_processes(trainer) is trainer.strategy.launcher.procs, "the launcher's `procs` has moved"
 
 
 def test_the_signal_connector_can_be_replaced():
@@ -101,12 +101,12 @@ def test_the_signal_connector_can_be_replaced():
         register_signal_handlers = teardown = staticmethod(lambda: calls.append(1))
 
     calls = []
-    run(prepare=lambda trainer: _lightning.set_signal_connector(trainer, Connector()))
+    run(prepare=lambda trainer: internals.set_signal_connector(trainer, Connector()))
     assert len(calls) == 2, "the Trainer no longer sets `_signal_connector` up and tears it down"
 
 
 def test_the_root_folder_can_be_set(tmp_path):
-    _lightning.set_root_dir(trainer := make_trainer(), tmp_path)
+    internals.set_root_dir(trainer := make_trainer(), tmp_path)
     assert trainer.default_root_dir == str(tmp_path), "`_default_root_dir` has moved"
 
 
@@ -118,19 +118,19 @@ def test_loaders_can_be_kept_whole():
 
     trainer = make_trainer(strategy="ddp", devices=2)
     assert is_split()
-    _lightning.keep_loaders_whole(trainer)
+    internals.keep_loaders_whole(trainer)
     assert not is_split(), "`use_distributed_sampler` is no longer read from `_accelerator_connector`"
 
 
 def test_the_trainers_own_checkpoint_callback_is_known():
     added, given = (make_trainer(*own, enable_checkpointing=True) for own in ([], [ModelCheckpoint()]))
-    found = list(map(_lightning.take_stock_checkpoint, (added, given, added)))
+    found = list(map(internals.take_stock_checkpoint, (added, given, added)))
     assert found == [added.checkpoint_callback, None, None], "`_pending_litmodels_tip` no longer marks it"
 
 
 def test_the_step_of_what_is_logged_can_be_set():
     run(
-        LambdaCallback(on_train_start=lambda trainer, _: _lightning.set_log_step(trainer, 7)),
+        LambdaCallback(on_train_start=lambda trainer, _: internals.set_log_step(trainer, 7)),
         logger=(logger := History()),
     )
     assert [step for step, _ in logger.points["loss"]] == [7, 8, 9], "loggers no longer get `_batches_that_stepped`"
@@ -139,7 +139,7 @@ def test_the_step_of_what_is_logged_can_be_set():
 
 def test_the_batch_size_of_what_is_logged_can_be_set():
     tell = LambdaCallback(
-        on_validation_batch_start=lambda trainer, _, batch, *__: _lightning.set_log_batch_size(trainer, batch)
+        on_validation_batch_start=lambda trainer, _, batch, *__: internals.set_log_batch_size(trainer, batch)
     )
     (metrics,) = make_trainer(tell).validate(Plain(), range(1, 4), verbose=False)
     assert metrics["size"] == pytest.approx(14 / 6), "`self.log` no longer reads `_results.batch_size`"
@@ -147,11 +147,11 @@ def test_the_batch_size_of_what_is_logged_can_be_set():
 
 def test_weight_averaging_takes_its_function_late():
     def prepare(trainer):
-        _lightning.spare_unchanged_weights(callback)
+        internals.spare_unchanged_weights(callback)
 
     run(callback := EMAWeightAveraging(decay=0.9), prepare=prepare)
     trainer = make_trainer(callback)
-    assert [type(each) for each in _lightning.averaged_modules(trainer)] == [Plain], "`_average_model` has moved"
+    assert [type(each) for each in internals.averaged_modules(trainer)] == [Plain], "`_average_model` has moved"
     same = torch.linspace(1, 2, 99).bfloat16()
     assert torch.equal(callback._average_model.avg_fn(same, same, 1), same), "`avg_fn` no longer comes from `_kwargs`"
 
@@ -159,32 +159,32 @@ def test_weight_averaging_takes_its_function_late():
 def test_weight_averagings_swaps_can_be_noted_and_undone():
     def look(trainer, module):
         averaged = module.weight.item()
-        _lightning.swap_back(averaging, module)
-        _lightning.swap_back(averaging, module)
+        internals.swap_back(averaging, module)
+        internals.swap_back(averaging, module)
         seen.append((averaged, module.weight.item()))
 
     seen, averaging = [], EMAWeightAveraging(decay=0.5, update_starting_at_step=0)
-    _lightning.note_swaps(averaging)
+    internals.note_swaps(averaging)
     run(averaging, LambdaCallback(on_validation_epoch_start=look), max_steps=2)
     assert seen == [pytest.approx((0.85, 0.8))], "validation no longer goes through `_swap_models`"
 
 
 def test_a_finder_can_choose_a_fits_checkpoint():
     run()[0].save_checkpoint("elsewhere.ckpt")
-    finder = type("Finder", (_lightning.LastFinder,), {"find_requeued": lambda *_: "elsewhere.ckpt"})(save_top_k=0)
-    trainer, _ = run(finder, prepare=_lightning.note_checkpoints, enable_checkpointing=True)
+    finder = type("Finder", (internals.LastFinder,), {"find_requeued": lambda *_: "elsewhere.ckpt"})(save_top_k=0)
+    trainer, _ = run(finder, prepare=internals.note_checkpoints, enable_checkpointing=True)
     assert trainer.ckpt_path == "elsewhere.ckpt", "a fit no longer takes its checkpoint through `_run`"
 
 
 def test_ckpt_path_last_asks_a_finder():
     run()[0].save_checkpoint("elsewhere.ckpt")
-    finder = type("Finder", (_lightning.LastFinder,), {"find_last": lambda *_: Path("elsewhere.ckpt")})(save_top_k=0)
+    finder = type("Finder", (internals.LastFinder,), {"find_last": lambda *_: Path("elsewhere.ckpt")})(save_top_k=0)
     trainer, _ = run(finder, ckpt_path="last", enable_checkpointing=True)
     assert trainer.ckpt_path == "elsewhere.ckpt", "`_find_last_checkpoints` is no longer asked"
 
 
 def test_tensorboards_writer_is_made_late_from_its_options():
-    logger = _lightning.LazyTensorBoard("logs")
+    logger = internals.LazyTensorBoard("logs")
     logger.writer_options["max_queue"] = 5
     assert (logger.opened, logger.experiment.max_queue, logger.opened) == (False, 5, True), "`_kwargs` or `_experiment`"
     logger.finalize("success")
@@ -192,7 +192,7 @@ def test_tensorboards_writer_is_made_late_from_its_options():
 
 def test_the_position_is_the_same_from_every_hook():
     def note(trainer, *_):
-        seen.append((trainer.global_step, *_lightning.finished(trainer), _lightning.validation_due(trainer)))
+        seen.append((trainer.global_step, *internals.finished(trainer), internals.validation_due(trainer)))
 
     seen, hooks = (
         [],
@@ -214,13 +214,13 @@ def test_the_position_is_the_same_from_every_hook():
 def test_a_fit_goes_on_from_the_position_that_it_is_given(position, owed, events):
     class Resume(Callback):
         def on_load_checkpoint(self, trainer, module, checkpoint):
-            _lightning.set_position(checkpoint, *position)
-            _lightning.recount_log_step(trainer)
+            internals.set_position(checkpoint, *position)
+            internals.recount_log_step(trainer)
             if owed:
-                _lightning.validate_first(trainer, ended_epoch=True)
+                internals.validate_first(trainer, ended_epoch=True)
 
         def on_train_start(self, trainer, module):
-            _lightning.set_log_step(trainer, trainer.global_step + 1)
+            internals.set_log_step(trainer, trainer.global_step + 1)
 
     run(max_steps=position[0])[0].save_checkpoint("saved.ckpt")
     _, module = run(Resume(), ckpt_path="saved.ckpt", logger=(logger := History()))

@@ -8,19 +8,19 @@ from typing import Any, Literal
 import torch
 from lightning import LightningModule, Trainer
 
-from lit_rl import _lightning
 from lit_rl.callbacks.rescue import Rescue
 from lit_rl.chat import PromptTooLong
 from lit_rl.checkpoints import files, folders, resuming
 from lit_rl.checkpoints.experiment import Experiment, has_other_rows
-from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, summarise, warn
+from lit_rl.integration import internals
 from lit_rl.paths import is_remote, local_path
 from lit_rl.ranks import Ranks
+from lit_rl.runs.lock import FolderLock, in_use
 
 
-class Checkpoints(_lightning.LastFinder):
+class Checkpoints(internals.LastFinder):
     """Saves between rollouts: at regular steps, at a best validation, at the end, and when a run is cut short.
 
     It is a ModelCheckpoint only so that the Trainer's `ckpt_path="last"` and `"best"` ask it.
@@ -103,7 +103,7 @@ class Checkpoints(_lightning.LastFinder):
         self._rescue = Rescue(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        self._updating = _lightning.finished(trainer)
+        self._updating = internals.finished(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -132,7 +132,7 @@ class Checkpoints(_lightning.LastFinder):
         collecting = trainer.validating or getattr(pl_module, "collecting", False)
         on_every_rank = isinstance(exception, RolloutAbandoned | (LitRLError if collecting else PromptTooLong))
         try:
-            if self._rescue and self._updating != _lightning.finished(trainer):
+            if self._rescue and self._updating != internals.finished(trainer):
                 save = partial(self._save_at_last, trainer)
                 if on_every_rank:
                     save()

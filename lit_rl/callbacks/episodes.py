@@ -8,10 +8,10 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from lit_rl import journal
 from lit_rl.callbacks.text import token_pieces
 from lit_rl.errors import require
 from lit_rl.paths import local_path
+from lit_rl.runs import journal
 from lit_rl.types import Episode, Rollout
 
 

@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 from lightning import Callback, LightningModule, Trainer
 
-from lit_rl import journal
 from lit_rl.errors import require, warn
+from lit_rl.runs import journal
 
 Check = Literal[
     "unscored",

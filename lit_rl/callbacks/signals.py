@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 
 from torch.distributed import Store
 
-from lit_rl.rollout.interrupts import can_interrupt, interrupt
+from lit_rl.runtime.interrupts import can_interrupt, interrupt
 
 POLL_SECONDS = 0.1
 SECONDS_TO_FOLLOW_A_FAILURE = 5.0

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from lit_rl import _lightning
 from lit_rl.checkpoints import hparams, origin, tensors
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
+from lit_rl.integration import internals
 from lit_rl.models.networks import Networks
 from lit_rl.models.precision import weight_types
 from lit_rl.models.reference import Frozen, Reference
@@ -94,7 +94,7 @@ class Contents:
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        own, trainer = header(checkpoint), _lightning.trainer_of(self._module)
+        own, trainer = header(checkpoint), internals.trainer_of(self._module)
         if own.get("restored"):
             return
         own["restored"] = True  # by the module's hook, or by `Storage` if a subclass has replaced that
@@ -118,7 +118,7 @@ class Contents:
             self._resume(checkpoint)
         else:
             checkpoint.pop("callbacks", None)  # they belong to the training run
-            for average in _lightning.averaged_modules(trainer) if trainer else ():
+            for average in internals.averaged_modules(trainer) if trainer else ():
                 average.load_state_dict(self._module.state_dict())
 
     def keep_policy(self) -> None:

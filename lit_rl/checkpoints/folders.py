@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from lit_rl.checkpoints import files
-from lit_rl.checkpoints.lock import FolderLock
 from lit_rl.errors import warn
+from lit_rl.runs.lock import FolderLock
 
 LAST = "last.ckpt"
 BEST = "best.ckpt"

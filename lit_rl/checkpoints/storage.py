@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from lit_rl import _lightning
 from lit_rl.checkpoints import files, tensors
 from lit_rl.checkpoints.contents import header
 from lit_rl.errors import LitRLError, require
+from lit_rl.integration import internals
 from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
 
@@ -56,7 +56,7 @@ class Storage:
         path = local_path(filepath) if _is_local(filepath) else Path(filepath)
         strategy.lightning_module._contents.add_to(checkpoint)
         _require_finite(checkpoint, strategy.lightning_module)
-        if _lightning.saves_shards(strategy):
+        if internals.saves_shards(strategy):
             require(_is_local(filepath), f"A sharded checkpoint needs a local or mounted folder, not {filepath}.")
             files.write_sharded(checkpoint, path)
             return

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_rl._lightning import LazyTensorBoard
+from lit_rl.integration.internals import LazyTensorBoard
 from lit_rl.report.dashboard import LAYOUT
 
 METRICS = "metrics.csv"

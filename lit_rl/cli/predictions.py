@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.callbacks.episodes import episode_record
-from lit_rl.journal import without_keys
+from lit_rl.runs.journal import without_keys
 
 
 def begins_predictions(line: bytes) -> bool:

@@ -8,14 +8,15 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_rl import _lightning, journal
 from lit_rl.checkpoints import resuming
 from lit_rl.checkpoints.experiment import Experiment
-from lit_rl.checkpoints.lock import FolderLock, in_use
 from lit_rl.cli import config_text, runs
 from lit_rl.cli.loggers import Dashboard, MetricsCSV, read_history, write_atomically
 from lit_rl.credentials import hide
 from lit_rl.errors import inform, require
+from lit_rl.integration import internals
+from lit_rl.runs import journal
+from lit_rl.runs.lock import FolderLock, in_use
 
 
 class Recorder(Callback):
@@ -47,7 +48,7 @@ class Recorder(Callback):
         choice = self._choose_folder(trainer) if trainer.is_global_zero else (self.root, False)
         self.folder, free = trainer.strategy.broadcast(choice)
         require(free, in_use(self.folder))
-        _lightning.set_root_dir(trainer, self.folder)
+        internals.set_root_dir(trainer, self.folder)
         self.csv, self.dashboard = MetricsCSV(self.folder), Dashboard(self.folder)
         if self.claimed:
             for logger in trainer.loggers:

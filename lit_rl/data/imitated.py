@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lit_rl.data.cells import parse_cell
 from lit_rl.data.dialects import in_standard_form
+from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.layouts import find_question
 from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.samples import NO_OPENING, ColumnPath, PromptOptions, Samples, cell_at, texts_of

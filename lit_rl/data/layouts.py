@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_rl.chat.messages import TEXT_ONLY, text_of
 from lit_rl.chat.schemas import read_schemas
-from lit_rl.data.cells import parse_cell
+from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.messages import clean_messages
 from lit_rl.data.table import Row, Table
 from lit_rl.errors import LitRLError, require

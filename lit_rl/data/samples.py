@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from lit_rl.chat.schemas import without_nulls
-from lit_rl.data.cells import parse_cell
 from lit_rl.data.fingerprints import words_of
+from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.images import refuse_images
 from lit_rl.data.layouts import CHATS, QUESTIONS, Layout
 from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length

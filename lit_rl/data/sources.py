@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lit_rl.chat.schemas import without_nulls
-from lit_rl.data.csv_files import read_csv
-from lit_rl.data.json_files import read_json, read_json_lines
+from lit_rl.data.formats.csv_files import read_csv
+from lit_rl.data.formats.json_files import read_json, read_json_lines
+from lit_rl.data.formats.text_files import check_expansion, open_bytes, read_lines
 from lit_rl.data.table import NumberedRows, Row, Table, suggest
 from lit_rl.data.tasks import TASKS
-from lit_rl.data.text_files import check_expansion, open_bytes, read_lines
 from lit_rl.errors import LitRLError, import_extra, require, warn
 from lit_rl.types import Sample
 

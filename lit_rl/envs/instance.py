@@ -5,11 +5,11 @@ import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lit_rl.background import resolve
 from lit_rl.envs.protocol import Environment, EnvironmentFactory, StepResult
-from lit_rl.envs.threads import Worker
 from lit_rl.envs.tools import ToolEnvironment
 from lit_rl.errors import require
+from lit_rl.runtime.background import resolve
+from lit_rl.runtime.threads import Worker
 from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
 
 

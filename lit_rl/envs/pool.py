@@ -13,19 +13,19 @@ from math import inf
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from lit_rl.background import bypass_loop_if_blocked
 from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent import Agent
 from lit_rl.envs.agent.instance import AgentInstance
 from lit_rl.envs.agent.privacy import bypass_proxy, disable_tracing
 from lit_rl.envs.failures import Failure
 from lit_rl.envs.instance import Instance
-from lit_rl.envs.open_files import most_agents
 from lit_rl.envs.process import ForkServer, ProcessInstance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits, asks_for_own_process
 from lit_rl.envs.quota import Quota
-from lit_rl.envs.threads import Worker
 from lit_rl.errors import require, warn
+from lit_rl.runtime.background import bypass_loop_if_blocked
+from lit_rl.runtime.open_files import most_agents
+from lit_rl.runtime.threads import Worker
 from lit_rl.types import Step, StopReason
 
 POLL_SECONDS = 0.02

@@ -24,13 +24,13 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from lit_rl.background import ending_forks, resolve
 from lit_rl.envs.failures import Failure
 from lit_rl.envs.instance import Instance, Opening
 from lit_rl.envs.protocol import StepResult
-from lit_rl.envs.threads import Worker
 from lit_rl.errors import LitRLError, require
-from lit_rl.processes import Subprocess, private_connection
+from lit_rl.runtime.background import ending_forks, resolve
+from lit_rl.runtime.processes import Subprocess, private_connection
+from lit_rl.runtime.threads import Worker
 from lit_rl.types import Step, StopReason
 
 

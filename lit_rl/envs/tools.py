@@ -8,7 +8,6 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from lit_rl.background import resolve
 from lit_rl.chat.arguments import fit_arguments
 from lit_rl.chat.messages import TEXT_ONLY
 from lit_rl.chat.parsing import calls_in, read_text
@@ -16,6 +15,7 @@ from lit_rl.envs.failures import InfrastructureError
 from lit_rl.envs.protocol import StepResult, asks_for_own_process
 from lit_rl.envs.schemas import describe
 from lit_rl.errors import require
+from lit_rl.runtime.background import resolve
 from lit_rl.types import Message, Prompt
 
 

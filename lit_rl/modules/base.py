@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import AttributeDict
 from torch import nn
 from torch.optim import Optimizer
 
-from lit_rl import _lightning, backends
+from lit_rl import backends
 from lit_rl.advantages import Advantage
 from lit_rl.callbacks import Health, Preemption
 from lit_rl.checkpoints import hparams, tensors
@@ -23,6 +23,7 @@ from lit_rl.data.imitated import Imitation
 from lit_rl.data.rows import observation_of
 from lit_rl.envs import Tools
 from lit_rl.errors import require
+from lit_rl.integration import internals
 from lit_rl.keys import Stream
 from lit_rl.losses import KL, Entropy, LossTerm, Policy
 from lit_rl.models.memory import USUAL_CACHE_BYTES
@@ -230,9 +231,9 @@ class RLModule(LightningModule):
         return [kind() for kind in (Health, Preemption) if not any(isinstance(callback, kind) for callback in given)]
 
     def configure_model(self) -> None:
-        trainer = _lightning.trainer_of(self)
+        trainer = internals.trainer_of(self)
         run = self._run if trainer and trainer.state.status == "running" else None
-        checkpoint = _lightning.coming_checkpoint(trainer) if trainer and run else None
+        checkpoint = internals.coming_checkpoint(trainer) if trainer and run else None
         if checkpoint:
             self._models.keep_defaults(checkpoint)
         if not hasattr(self, "networks"):

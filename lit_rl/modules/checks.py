@@ -6,11 +6,11 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging
 
-from lit_rl import _lightning
 from lit_rl.callbacks import RefreshReference
 from lit_rl.data import RLDataModule
 from lit_rl.envs import Agent, OpenEnv
 from lit_rl.errors import LitRLError, require, warn
+from lit_rl.integration import internals
 from lit_rl.losses import RouterBalance
 from lit_rl.models.reference import STAYS
 from lit_rl.models.routers import asks_for_balance, experts_per_token
@@ -35,7 +35,7 @@ REFUSED_CALLBACKS = {
 def check_joining(module: LightningModule, settings: Settings, trainer: Trainer) -> None:
     """What Lightning would otherwise refuse in words that don't name our arguments, or would change."""
     require(
-        not _lightning.undo_compile(module),
+        not internals.undo_compile(module),
         "torch.compile can't trace a step that samples and calls rewards. Pass the module itself: it compiles its "
         "models where that helps, as its `compile` setting says.",
     )
@@ -56,7 +56,7 @@ def check_callbacks(trainer: Any) -> None:
                 not strategies.shards(trainer),
                 f"{type(callback).__name__} needs a whole copy of the module, and FSDP2 shards it. Use DDP.",
             )
-            _lightning.spare_unchanged_weights(callback)
+            internals.spare_unchanged_weights(callback)
 
 
 def check_models(models: Models, settings: Settings, tokenizer: Any, trainer: Any) -> None:

@@ -6,12 +6,12 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 from lightning.pytorch.cli import SaveConfigCallback
 
-from lit_rl import _lightning
 from lit_rl.callbacks import Checkpoints
 from lit_rl.credentials import hide
 from lit_rl.data import RecordedBatch
 from lit_rl.data.rows import rows_of
 from lit_rl.errors import Ignoring, summarise, warn
+from lit_rl.integration import internals
 from lit_rl.models.lora import is_adapted
 from lit_rl.modules.strategies import autocast_dtype
 from lit_rl.observation import Observation
@@ -23,7 +23,7 @@ FALSE_ALARMS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # torch, to Lightning
 )
 
-_lightning.let_flags_win()  # on import, since LightningCLI reads a checkpoint before it makes the module
+internals.let_flags_win()  # on import, since LightningCLI reads a checkpoint before it makes the module
 
 
 def join(trainer: Any) -> None:
@@ -32,15 +32,15 @@ def join(trainer: Any) -> None:
         old.filters.close()
     for saver in (callback for callback in trainer.callbacks if isinstance(callback, SaveConfigCallback)):
         saver.config = hide(saver.config)  # which Lightning's own command line writes to the run's folder
-    saving, stock = trainer.checkpoint_callbacks, _lightning.take_stock_checkpoint(trainer)
+    saving, stock = trainer.checkpoint_callbacks, internals.take_stock_checkpoint(trainer)
     if saving and not any(isinstance(callback, Checkpoints) for callback in saving):
         saving = [*(callback for callback in saving if callback is not stock), Checkpoints()]
     others = [callback for callback in trainer.callbacks if not isinstance(callback, Checkpoint | Lifecycle)]
     trainer.callbacks = [*others, Lifecycle(), *saving]
     trainer.log_every_n_steps = min(1, trainer.log_every_n_steps)  # a rollout is rare enough to log each
-    _lightning.keep_loaders_whole(trainer)  # the ranks share each batch themselves
-    _lightning.note_checkpoints(trainer)
-    _lightning.after_spawned_run(trainer, _keep_trained_policy)
+    internals.keep_loaders_whole(trainer)  # the ranks share each batch themselves
+    internals.note_checkpoints(trainer)
+    internals.after_spawned_run(trainer, _keep_trained_policy)
 
 
 def _keep_trained_policy(trainer: Trainer) -> None:
@@ -60,7 +60,7 @@ class Lifecycle(Callback):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         _ = pl_module._run
         for callback in _averaging(trainer):
-            _lightning.note_swaps(callback)
+            internals.note_swaps(callback)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module._run.start_fit()
@@ -68,17 +68,17 @@ class Lifecycle(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module._run.learner.rates.start()
         pl_module._contents.trained_in = pl_module.networks.policy_dtype
-        _lightning.set_log_step(trainer, trainer.global_step + 1)  # so that `self.log` counts as the module does
+        internals.set_log_step(trainer, trainer.global_step + 1)  # so that `self.log` counts as the module does
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         pl_module._run.raise_postponed()
         rows = batch if isinstance(batch, Observation | RecordedBatch) else rows_of(batch)
-        _lightning.set_log_batch_size(trainer, len(rows))
+        internals.set_log_batch_size(trainer, len(rows))
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        _lightning.set_log_step(trainer, trainer.global_step)
+        internals.set_log_step(trainer, trainer.global_step)
         pl_module._run.raise_postponed()
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -93,7 +93,7 @@ class Lifecycle(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         for callback in _averaging(trainer):
-            _lightning.swap_back(callback, pl_module)  # so that the trained weights are the ones saved
+            internals.swap_back(callback, pl_module)  # so that the trained weights are the ones saved
         try:
             self.teardown(trainer, pl_module, "")
         except Exception as error:  # `Checkpoints` has yet to save

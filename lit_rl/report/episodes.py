@@ -7,8 +7,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lit_rl import journal
 from lit_rl.errors import require
+from lit_rl.runs import journal
 
 MAX_STEPS = 12
 MAX_EPISODES = 16  # of each step

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from lit_rl import journal
 from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require
 from lit_rl.report.episodes import read_episodes
+from lit_rl.runs import journal
 
 METRICS = "metrics.csv"
 CONFIG = "config.yaml"

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lit_rl import background
 from lit_rl.errors import require
 from lit_rl.rewards.reward import RewardFunction
+from lit_rl.runtime import background
 from lit_rl.types import A_REWARD, EvaluateResult, is_reward
 
 _PLUMBING = Path(__file__).parent, Path(background.__file__), Path(concurrent.futures.__file__).parent

@@ -10,11 +10,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-from lit_rl.background import Job
 from lit_rl.rewards.call import Call, Failure, Outcome
 from lit_rl.rewards.classifier import Classifier
 from lit_rl.rewards.reward import Reward, RewardFunction
 from lit_rl.rewards.worker import Worker
+from lit_rl.runtime.background import Job
 
 ASYNC_CONCURRENCY = 16
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from lit_rl.background import resolve
 from lit_rl.errors import require
 from lit_rl.rewards.texts import whole_text
+from lit_rl.runtime.background import resolve
 from lit_rl.types import Prompt
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import cloudpickle
 
 from lit_rl.errors import LitRLError, require
-from lit_rl.processes import Subprocess
 from lit_rl.rewards.call import Call, Failure, Outcome
 from lit_rl.rewards.reward import RewardFunction
+from lit_rl.runtime.processes import Subprocess
 
 
 class WorkerTraceback(Exception):

@@ -6,10 +6,10 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
-from lit_rl.background import settle
 from lit_rl.errors import RolloutAbandoned
 from lit_rl.observation import Observation
 from lit_rl.rollout.collector import Collector, Played
+from lit_rl.runtime.background import settle
 
 
 class Ahead:

@@ -20,7 +20,7 @@ from lit_rl.rewards.reward_set import Verdicts
 from lit_rl.rollout.agent_play import AGENT
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.rollout.floor import finished
-from lit_rl.rollout.interrupts import call_interruptibly
+from lit_rl.runtime.interrupts import call_interruptibly
 from lit_rl.samplers import Sampler
 from lit_rl.types import Episode, Sample, Sampling
 

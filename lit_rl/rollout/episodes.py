@@ -9,12 +9,12 @@ from typing import Any
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import EpisodeLimits
 from lit_rl.envs.instance import Opening
-from lit_rl.envs.open_files import allow_open_files
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.keys import Key, generator
 from lit_rl.observation import Observation
 from lit_rl.rollout.agent_play import AgentPlay
 from lit_rl.rollout.play import Play
+from lit_rl.runtime.open_files import allow_open_files
 from lit_rl.samplers import Completion, Sampler
 from lit_rl.types import Episode, Sampling
 

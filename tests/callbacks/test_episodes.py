@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from lit_rl import LitRLError, Sample, StopReason, journal
+from lit_rl import LitRLError, Sample, StopReason
 from lit_rl.callbacks import EpisodeLog
 from lit_rl.callbacks.episodes import episode_record, informative
+from lit_rl.runs import journal
 from tests.callbacks.replay import make_episode, make_report, make_step, replay
 
 

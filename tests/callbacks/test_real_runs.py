@@ -11,9 +11,10 @@ from statistics import fmean
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_rl import GRPO, PPO, RLDataModule, Sampling, journal
+from lit_rl import GRPO, PPO, RLDataModule, Sampling
 from lit_rl.callbacks import EpisodeLog, Health
 from lit_rl.report.runs import read_runs
+from lit_rl.runs import journal
 from lit_rl.samplers import LocalSampler
 from tests.callbacks.replay import make_trainer
 from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model

@@ -3,7 +3,7 @@ import signal
 from contextlib import contextmanager
 from pathlib import Path
 
-from lit_rl.checkpoints.lock import FolderLock
+from lit_rl.runs.lock import FolderLock
 
 FORK = multiprocessing.get_context("fork")
 

@@ -189,7 +189,7 @@ def edit(change):
     [
         {"rewards": {"import": "planted.reward"}},
         {"rewards": {"class_path": "lit_rl.rewards.Reward", "init_args": {"function": {"import": "planted.reward"}}}},
-        {"environment": {"class_path": "lit_rl.journal.Path", "init_args": {}}},
+        {"environment": {"class_path": "lit_rl.runs.journal.Path", "init_args": {}}},
         {"_instantiator": "planted.reward", "optimizer": {"partial": {"import": "planted.reward"}, "keywords": {}}},
     ],
 )

@@ -12,8 +12,8 @@ from lightning import Callback
 from lit_rl import LitRLError
 from lit_rl.callbacks import Checkpoints
 from lit_rl.checkpoints.folders import saved_steps
-from lit_rl.checkpoints.lock import FolderLock
 from lit_rl.errors import LitRLWarning
+from lit_rl.runs.lock import FolderLock
 from tests.checkpoints import job
 from tests.checkpoints.locks import FORK, held_by_another_process
 from tests.scaling.runs import fit, make_data, make_module

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from lit_rl import LitRLError
-from lit_rl.data import sources, text_files
+from lit_rl.data import sources
+from lit_rl.data.formats import text_files
 
 CAPPED = """
 import json, resource, sys, time

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl import LitRLError, LitRLWarning, Sample
-from lit_rl.data import json_files, table
+from lit_rl.data import table
+from lit_rl.data.formats import json_files
 from lit_rl.data.sources import read_source
 
 ROWS = [

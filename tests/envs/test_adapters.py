@@ -20,7 +20,6 @@ import yaml
 
 from lit_rl import GRPO, EpisodeLimits, LitRLError, RLDataModule, Sampling, StopReason
 from lit_rl.advantages import ReinforcePlusPlus
-from lit_rl.background import resolve
 from lit_rl.chat import ChatFormat
 from lit_rl.chat.parsing import read_text
 from lit_rl.checkpoints.hparams import describe, revive
@@ -28,6 +27,7 @@ from lit_rl.envs import OpenEnv, ReasoningGym, StepResult, TextArena
 from lit_rl.envs.adapters import opening
 from lit_rl.envs.adapters.reasoning_gym import EVALUATING
 from lit_rl.envs.pool import EnvironmentPool
+from lit_rl.runtime.background import resolve
 from lit_rl.types import Step
 from tests.envs.calling import reset, step, wait_for
 from tests.modules.runs import fit

@@ -9,13 +9,13 @@ from functools import partial
 
 import pytest
 
-from lit_rl.background import resolve
 from lit_rl.envs import EpisodeLimits, StepResult
 from lit_rl.envs import pool as pool_module
 from lit_rl.envs.failures import Failure
 from lit_rl.envs.instance import Opening
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError, LitRLWarning
+from lit_rl.runtime.background import resolve
 from lit_rl.types import Step, StopReason
 from tests.envs.calling import reset, step
 from tests.rewards.episodes import judge, make_episodes, scores_of
@@ -301,7 +301,7 @@ def test_a_reward_can_await_what_its_environment_made():
 def test_an_environment_that_blocks_the_loop_stalls_no_later_reward_or_rollout():
     script = """
 import asyncio, threading
-from lit_rl.background import resolve
+from lit_rl.runtime.background import resolve
 from lit_rl.envs import pool
 from tests.envs.calling import reset
 

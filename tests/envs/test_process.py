@@ -14,11 +14,11 @@ import psutil
 import pytest
 from jsonargparse import ArgumentParser
 
-from lit_rl.background import resolve
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits, StepResult, Tools
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError
+from lit_rl.runtime.background import resolve
 from lit_rl.types import Step, StopReason
 from tests.envs.apart import Apart
 from tests.envs.calling import reset, step, wait_for

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
 
-from lit_rl import GRPO, PPO, LitRLError, RLDataModule, Sampling, journal
+from lit_rl import GRPO, PPO, LitRLError, RLDataModule, Sampling
 from lit_rl.advantages import ReinforcePlusPlus
 from lit_rl.callbacks import EpisodeLog, Health
 from lit_rl.checkpoints import export
@@ -20,6 +20,7 @@ from lit_rl.losses import Distillation, MicroBatch, Supervised
 from lit_rl.models.source import ModelSource
 from lit_rl.modules.sizing import long_episode
 from lit_rl.ranks import Ranks
+from lit_rl.runs import journal
 from lit_rl.samplers import LocalSampler
 from lit_rl.types import Rollout
 from tests.agent.client import ask

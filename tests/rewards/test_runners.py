@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from lit_rl.background import THREADS_A_JOB
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import Reward, RewardError, RewardSet
+from lit_rl.runtime.background import THREADS_A_JOB
 from tests.rewards.episodes import STATE, judge, make_episodes, scores, scores_of
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"

@@ -13,11 +13,11 @@ from functools import partial
 from typing import Any
 from urllib.request import Request, urlopen
 
-from lit_rl.background import resolve
 from lit_rl.envs.adapters import opening, seed_of
 from lit_rl.envs.protocol import StepResult
 from lit_rl.envs.tools import ToolEnvironment
 from lit_rl.errors import LitRLError, import_extra, require
+from lit_rl.runtime.background import resolve
 from lit_rl.types import Message
 
 FULL_SECONDS = 5.0  # how long a full server may take to free a session

@@ -5,13 +5,13 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
-from lit_rl.background import resolve
 from lit_rl.envs.agent.conversations import Context, Conversations, Ending, LimitReached
 from lit_rl.envs.agent.endpoint import Inbox
 from lit_rl.envs.agent.wire import ApiError
 from lit_rl.envs.failures import class_names, is_infrastructure
-from lit_rl.envs.threads import Worker
 from lit_rl.errors import LitRLError, require, summarise
+from lit_rl.runtime.background import resolve
+from lit_rl.runtime.threads import Worker
 from lit_rl.types import A_REWARD, EvaluateResult, Step, StopReason, TurnIndex, is_reward
 
 CLEAN_UP_SECONDS = 1.0  # how long closing waits for a function that is still running

@@ -7,7 +7,7 @@ from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent.conversations import Context, Conversations
 from lit_rl.envs.instance import Instance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
-from lit_rl.envs.threads import Worker
+from lit_rl.runtime.threads import Worker
 from lit_rl.types import Step
 
 

@@ -7,9 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from lit_rl.data.json_tables import holds_numbered_columns, table_rows
+from lit_rl.data.formats.json_tables import holds_numbered_columns, table_rows
+from lit_rl.data.formats.text_files import line_error, read_lines, read_pieces
 from lit_rl.data.table import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, NumberedRows
-from lit_rl.data.text_files import line_error, read_lines, read_pieces
 from lit_rl.errors import LitRLError
 
 SPACE = re.compile(r"\s*")

@@ -11,8 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Final
 
+from lit_rl.data.formats.text_files import line_error, read_lines
 from lit_rl.data.table import MAX_ROW_SIZE, TOO_LARGE, Row, fold
-from lit_rl.data.text_files import line_error, read_lines
 from lit_rl.errors import LitRLError, warn
 
 DELIMITERS = ",;\t|"

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from lit_rl.background import awaited, settle
+from lit_rl.runtime.background import awaited, settle
 
 
 class Worker(threading.Thread):

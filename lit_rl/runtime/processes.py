@@ -18,7 +18,7 @@ from pkgutil import resolve_name
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MAIN = "import sys; sys.path[:] = sys.argv[3:]; from lit_rl.processes import main; main(int(sys.argv[1]), sys.argv[2])"
+_MAIN = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(int(sys.argv[1]), sys.argv[2])"
 
 
 class Subprocess:

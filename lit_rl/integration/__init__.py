@@ -1,0 +1,1 @@
+"""Every patch and private name of Lightning. Each has a contract test."""

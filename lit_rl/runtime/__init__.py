@@ -1,0 +1,1 @@
+"""Where users' code runs: the event loop, threads and processes, and how a signal breaks it off."""
