@@ -10,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoTokenizer
 
-from benchmarks import gpu, staleness
+from benchmarks import gpu, host, staleness
 from benchmarks.bandwidth import decoding_bytes
 from benchmarks.flops import forward_flops
 from benchmarks.processes import JobFailed, run_job
@@ -140,3 +140,12 @@ def test_the_toy_size_fills_every_row():
 def test_the_staleness_benchmark_runs(capsys):
     staleness.main(["--seconds", "0.01", "--steps", "1"])
     assert capsys.readouterr().out.count("steps a minute") == 3
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"), [(host.Case(4, 5, episodes=8), 8 * 4 * 5), (host.Case(1, 5, 40, episodes=8), 7 * 5 + 40)]
+)
+def test_the_host_benchmark_plays_every_turn_at_its_length(case, expected):
+    tokens, seconds, _ = host.measure(case, steps=2)
+    assert tokens == expected
+    assert seconds > 0
