@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from lit_rl.chat.calls import Call, Untyped, is_json
+from lit_rl.chat.calls import ToolCall, Untyped, is_json
 
 JSON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
@@ -19,7 +19,7 @@ JSON_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-def typed(call: Call, tools: list[dict]) -> Call:
+def typed(call: ToolCall, tools: list[dict]) -> ToolCall:
     """The call with each `Untyped` value as its tool's schema has it. One that fits no other type is text."""
     functions = (_part(tool, "function") or tool for tool in tools)
     function = next((each for each in functions if each.get("name") == call.name), {})
@@ -30,7 +30,7 @@ def typed(call: Call, tools: list[dict]) -> Call:
         return next((each for each in others if _fits(each, _part(properties, name))), text)
 
     arguments = call.arguments.items()
-    return Call(call.name, {key: cast(key, str(x)) if isinstance(x, Untyped) else x for key, x in arguments})
+    return ToolCall(call.name, {key: cast(key, str(x)) if isinstance(x, Untyped) else x for key, x in arguments})
 
 
 def fit_arguments(arguments: dict[str, Any], schema: dict) -> dict[str, Any]:

@@ -13,7 +13,7 @@ MAX_DEPTH = 64  # of lists and objects in an argument. Copying and saving one re
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     """A request to run a tool."""
 
     name: str
@@ -31,7 +31,7 @@ class Untyped(str):
     """A value from a format in which 7 and "7" look the same. Only the tool's schema tells which is meant."""
 
 
-Calls = list[Call | Malformed]
+Calls = list[ToolCall | Malformed]
 Body = tuple[Calls, int]  # and where they end
 
 
@@ -109,11 +109,11 @@ def _tool_call(text: str, opening: re.Match) -> Body:
     end = opening.end()
     while name := _match(r"\s*<function=([^>\n]+)>", text, end):
         found, end = _tagged(text, name.end(), r"<parameter=(?P<key>[^>\n]+)>\n?+", r"\n?</parameter>", "</function>")
-        calls.append(Call(name[1], {each["key"]: Untyped(each["value"]) for each in found}))
+        calls.append(ToolCall(name[1], {each["key"]: Untyped(each["value"]) for each in found}))
     if not calls and (name := _match(r"\s*([\w.-]+)(?=\s*(?:<|\Z))", text, end)):
         key = r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>"
         found, end = _tagged(text, name.end(), key, "</arg_value>", "(?=</tool_call>)")
-        calls.append(Call(name[1], {each["key"]: Untyped(each["value"]) for each in found}))
+        calls.append(ToolCall(name[1], {each["key"]: Untyped(each["value"]) for each in found}))
     return (calls, end) if calls else _json_records(text, opening)
 
 
@@ -176,7 +176,7 @@ FORMATS = [
 ]
 
 
-def from_record(record: Any) -> Call | Malformed:
+def from_record(record: Any) -> ToolCall | Malformed:
     """A call from JSON, in OpenAI's layout or a flat one."""
     if isinstance(record, dict) and isinstance(record.get("function"), dict):
         record = record["function"]
@@ -192,7 +192,7 @@ def from_record(record: Any) -> Call | Malformed:
         return Malformed("its arguments must be a JSON object")
     if not is_json(arguments):
         return Malformed("its arguments are nested too deeply")
-    return Call(record["name"], arguments)
+    return ToolCall(record["name"], arguments)
 
 
 def is_json(value: Any, depth: int = 0) -> bool:

@@ -10,8 +10,8 @@ from itertools import dropwhile, groupby, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lit_rl.chat.arguments import typed
-from lit_rl.chat.calls import Call, Calls
-from lit_rl.chat.parts import CLOSERS, OPENER, TAG, Part, is_closer, split
+from lit_rl.chat.calls import Calls, ToolCall
+from lit_rl.chat.parts import CLOSERS, OPENER, TAG, Segment, is_closer, split
 from lit_rl.chat.response_template import ResponseTemplate
 from lit_rl.types import Message
 
@@ -63,13 +63,13 @@ class TurnParser:
                 message[response.reasoning.name] = message["reasoning_content"]
         return ParsedTurn(action, with_calls(message, calls, tools, calls_made), content)
 
-    def _prefers(self, described: Calls, parts: list[Part]) -> bool:
+    def _prefers(self, described: Calls, parts: list[Segment]) -> bool:
         """Whether the calls that the response template found are the turn's. Our grammars go first: they are exact."""
         own_call = self.template.probes.own_call
         if not described or (self._response_template and self._response_template.opens_call(own_call)):
             return False
         only_thinks = all(part.kind == "thought" or not part.text.strip() for part in parts)
-        return not only_thinks and not any(isinstance(call, Call) for part in parts for call in part.calls)
+        return not only_thinks and not any(isinstance(call, ToolCall) for part in parts for call in part.calls)
 
     def _begun(self, before: Sequence[int]) -> str:
         """What the prompt wrote of the turn: an opening tag, or its first words."""
@@ -85,7 +85,7 @@ class TurnParser:
         begun = dropwhile(lambda part: part.kind == "header" or (part.closed and not _says_something(part)), parts)
         return "".join(part.text for part in begun).lstrip()
 
-    def _split(self, text: str, bare_calls: bool) -> list[Part]:
+    def _split(self, text: str, bare_calls: bool) -> list[Segment]:
         """`split`, which also knows this model's own tags around a first thought."""
         opener, closer = self._own_tags or (None, None)
         opening = opener and opener.match(text, len(text) - len(text.lstrip()))
@@ -93,7 +93,7 @@ class TurnParser:
             return split(text, bare_calls)
         closing = closer and closer.search(text, opening.end())
         inner, end = closing.span() if closing else (len(text), len(text))
-        thought = Part("thought", text[:end], text[: opening.end()], text[opening.end() : inner], bool(closing))
+        thought = Segment("thought", text[:end], text[: opening.end()], text[opening.end() : inner], bool(closing))
         return [thought, *split(text[end:], bare_calls)]
 
     def _only_ends(self, token: int) -> bool:
@@ -147,7 +147,7 @@ def read_text(text: str, tools: list[dict], calls_made: int = 0) -> Message:
 def with_calls(message: Message, calls: Calls, tools: list[dict], calls_made: int) -> Message:
     for number, call in enumerate(calls, start=calls_made):
         record: dict[str, Any] = {"id": f"call{number:05}"}  # Mistral's templates want nine characters
-        if isinstance(call, Call):
+        if isinstance(call, ToolCall):
             record |= {"type": "function", "function": vars(typed(call, tools))}
             message.setdefault("tool_calls", []).append(record)
         else:
@@ -161,11 +161,11 @@ def calls_in(message: Message) -> list[dict[str, Any]]:
     return sorted(calls, key=lambda call: (len(call["id"]), call["id"]))
 
 
-def _says_something(part: Part) -> bool:
+def _says_something(part: Segment) -> bool:
     return bool((part.inner if part.kind == "thought" else part.text).strip())
 
 
-def _message(parts: list[Part], unshown: list[str]) -> Message:
+def _message(parts: list[Segment], unshown: list[str]) -> Message:
     runs = (run for are_words, run in groupby(parts, lambda part: part.kind == "words") if are_words)
     words = ("".join(_shown(part, unshown) for part in run).strip() for run in runs)
     message: Message = {"role": "assistant", "content": "\n".join(filter(None, words))}
@@ -174,7 +174,7 @@ def _message(parts: list[Part], unshown: list[str]) -> Message:
     return message
 
 
-def _action(parts: list[Part], begun: int, unshown: list[str]) -> str:
+def _action(parts: list[Segment], begun: int, unshown: list[str]) -> str:
     """The sampled text. Of the `begun` characters that the prompt wrote, only a thought's opening tag is in it."""
     pieces, in_words = [], False
     for part in parts:
@@ -190,7 +190,7 @@ def _action(parts: list[Part], begun: int, unshown: list[str]) -> str:
     return "".join(pieces)
 
 
-def _shown(part: Part, unshown: list[str]) -> str:
+def _shown(part: Segment, unshown: list[str]) -> str:
     if part.kind == "thought" and part.inner:
         return part.text.replace(part.inner, _without(part.inner, unshown), 1)
     return part.text if part.kind == "thought" or part.keeps_markers else _without(part.text, unshown)

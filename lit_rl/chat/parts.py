@@ -34,7 +34,7 @@ _ENDING = re.compile("|".join([*map(re.escape, CLOSERS.values()), *(each.closer 
 
 
 @dataclass(frozen=True)
-class Part:
+class Segment:
     """A stretch of a turn. A thought's `text` is its `opener`, its `inner` text and, if it is `closed`, a tag."""
 
     kind: Literal["thought", "calls", "words", "header"]
@@ -46,13 +46,13 @@ class Part:
     keeps_markers: bool = False
 
 
-def split(text: str, bare_calls: bool = False) -> list[Part]:
+def split(text: str, bare_calls: bool = False) -> list[Segment]:
     """The parts, which join to the text. With `bare_calls`, a turn that is just JSON with a name is a call."""
-    parts: list[Part] = []
+    parts: list[Segment] = []
     for part in _scan(text, bare_calls):
         if part.text in TAGS.values() and not any(each.kind == "thought" for each in parts):
             thought = "".join(each.text for each in parts)  # it was never opened, so it is all that came before
-            parts = [Part("thought", thought + part.text, inner=thought)]
+            parts = [Segment("thought", thought + part.text, inner=thought)]
         else:
             parts.append(part)
     return parts
@@ -79,30 +79,32 @@ def is_closer(token: str) -> bool:
     return bool(_ENDING.fullmatch(token))
 
 
-def _scan(text: str, bare_calls: bool) -> Iterator[Part]:
+def _scan(text: str, bare_calls: bool) -> Iterator[Segment]:
     start, malformed, has_called = 0, 0, False
     while start < len(text):
         marker = (_NEXT_MARKER if malformed < MAX_MALFORMED else _NEXT_TAG).search(text, start)
         end = marker.start() if marker else len(text)
         if bare_calls and not has_called and re.match(BARE_JSON.opener, text[start:end].lstrip(), re.DOTALL):
             calls, end = BARE_JSON.read(text, text.index("{", start))
-            part = Part("calls", text[start:end], calls=calls)
+            part = Segment("calls", text[start:end], calls=calls)
         else:
-            part = _part_at(text, marker) if marker and end == start else Part("words", text[start:end])
+            part = _part_at(text, marker) if marker and end == start else Segment("words", text[start:end])
         yield part
         start += len(part.text)
         has_called = bool(part.calls) or (has_called and part.text not in TAGS.values())  # or it was only a thought
         malformed += any(isinstance(call, Malformed) for call in part.calls)
 
 
-def _part_at(text: str, marker: re.Match) -> Part:
+def _part_at(text: str, marker: re.Match) -> Segment:
     start = marker.start()
     if closer := CLOSERS.get(marker[0]):
         inner, closed, _ = text[marker.end() :].partition(closer)
-        return Part("thought", marker[0] + inner + closed, marker[0], inner, bool(closed))
+        return Segment("thought", marker[0] + inner + closed, marker[0], inner, bool(closed))
     for each in FORMATS:
         if re.compile(each.opener).match(text, start):
             calls, end = each.read(text, start)
             # Without its markers, a channel's header would run together with the arguments.
-            return Part("calls", text[start:end], calls=calls, keeps_markers=each is CHANNELS)
-    return Part("words", marker[0], keeps_markers=True) if marker[0] in TAGS.values() else Part("header", marker[0])
+            return Segment("calls", text[start:end], calls=calls, keeps_markers=each is CHANNELS)
+    return (
+        Segment("words", marker[0], keeps_markers=True) if marker[0] in TAGS.values() else Segment("header", marker[0])
+    )

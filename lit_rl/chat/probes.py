@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lit_rl.chat.calls import Call
+from lit_rl.chat.calls import ToolCall
 from lit_rl.chat.messages import REASONING_KEYS, with_arguments_as_json
 from lit_rl.chat.parts import split
 from lit_rl.types import Message
@@ -86,7 +86,7 @@ class Probes:
     @cached_property
     def own_call(self) -> str:
         """An example of a call as the template writes it. Empty if it writes none that can be read."""
-        call = Call("tool_name", {"argument_name": "its value"})
+        call = ToolCall("tool_name", {"argument_name": "its value"})
         turn = {**calling([]), "tool_calls": [{"type": "function", "id": "call00000", "function": vars(call)}]}
         parts = split(self.attempt([QUESTION, turn]).rpartition(QUESTION["content"])[2])
         return next((part.text for part in parts if part.calls == [call]), "")

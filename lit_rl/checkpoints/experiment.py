@@ -14,7 +14,7 @@ from lit_rl.credentials import redact
 from lit_rl.data import RLDataModule
 from lit_rl.data.history import History, saved_state
 from lit_rl.data.mixture import named_sources
-from lit_rl.data.sources import names_file
+from lit_rl.data.reading import names_file
 
 
 @dataclass(frozen=True)

@@ -11,22 +11,21 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
-from lit_rl.data.demonstrations import Demonstrations
+from lit_rl.data.demonstrations import Demonstrations, ImitatedSamples, Imitation
 from lit_rl.data.history import History, Sides
-from lit_rl.data.imitated import ImitatedSamples, Imitation
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.prompts import Prompts
+from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
 from lit_rl.data.rows import limit_cause
 from lit_rl.data.samples import PromptOptions, Samples, is_recorded
-from lit_rl.data.sources import Source, read_source
 from lit_rl.data.stream import Passes, Stream
 from lit_rl.errors import Ignoring, LitRLError, inform, require
 
 Stage = Literal["train", "val", "test", "predict"]
 Overlong = Literal["error", "drop", "cut_left", "cut_right"]
-Sources = str | dict[str, str | DataSource | Source] | Source  # in that order, for jsonargparse
+Sources = str | dict[str, str | DataSource | Data] | Data  # in that order, for jsonargparse
 SOURCES: tuple[Stage, ...] = ("train", "val", "test")
 FIRST_STAGE: dict[str, Stage] = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
@@ -307,7 +306,7 @@ class RLDataModule(LightningDataModule):
                 settings.limit_cause,
             )
             try:
-                table = read_source(source.data, origin, options.fields)
+                table = read_table(source.data, origin, options.fields)
                 samples = (
                     ImitatedSamples(table, options, settings.has_environment, settings.imitation.tools)
                     if settings.imitation and not is_recorded(table)

@@ -1,15 +1,122 @@
-"""Demonstrations: episodes without rewards, for a `Supervised` loss."""
+"""Rows that are demonstrations: where each one's prompt ends, and what is imitated after it."""
 
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from lit_rl.chat.messages import has_parts
-from lit_rl.data.imitated import ImitatedSamples
-from lit_rl.data.messages import clean_messages, is_action
+from lit_rl.data.dialects import in_standard_form
+from lit_rl.data.formats.cells import parse_cell
+from lit_rl.data.layouts import find_question
+from lit_rl.data.messages import clean_messages, is_action, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Transcripts
-from lit_rl.data.table import Row
+from lit_rl.data.samples import NO_OPENING, ColumnPath, PromptOptions, Samples, cell_at, texts_of
+from lit_rl.data.table import Row, Table
 from lit_rl.errors import require
-from lit_rl.types import Message, Step
+from lit_rl.types import Message, Prompt, Step
+
+COMPLETION = "completion"
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """A module's wish for demonstrations.
+
+    Attributes:
+        tools: The schemas of its environment, which the policy is then shown just as when it plays.
+        plays: Whether it can score episodes, so that held-out rows are prompts to play.
+    """
+
+    tools: list[dict] | None
+    plays: bool
+
+
+class ImitatedSamples(Samples):
+    """A sample's prompt is all that comes before the first turn that is imitated."""
+
+    imitated = True
+
+    def __init__(self, table: Table, options: PromptOptions, has_environment: bool, tools: list[dict] | None) -> None:
+        super().__init__(table, options, has_environment)
+        self._tools = tools
+        if tools:
+            self._options = replace(self._options, as_chat=True)
+        if "tools" not in self.columns and (tools or "functions" in self.columns):
+            self.columns += ("tools",)
+
+    def demonstrated(self, index: int, row: Row) -> list[Message]:
+        """What follows the prompt: the rest of the row's chat, or else its reply or its first reference."""
+        return self._demonstration(index, row)[1]
+
+    def _cells(self, index: int) -> Row:
+        row = self.table[index]
+        if self._tools:
+            return row | {"tools": self._tools, "functions": None}
+        if row.get("tools") is None and "functions" in row:  # OpenAI's older name for them
+            return row | {"tools": row["functions"]}
+        return row
+
+    def _own_prompt(self, index: int, row: Row) -> Prompt:
+        return self._demonstration(index, row)[0]
+
+    def _demonstration(self, index: int, row: Row) -> tuple[Prompt, list[Message]]:
+        self._layout.check(row)
+        reply = self._reply(index, row)
+        rest = reply or [{"role": "assistant", "content": text} for text in self._references(row)[:1]]
+        given: Any = cell_at(row, self._prompt_path) if self._prompt_path else None
+        if not is_conversation(given):
+            return self._layout.complete(row, self._text_prompt(index, row), rest)
+        chat = in_standard_form(given)
+        answered = self._is_answered(chat, is_sharegpt(given[-1]))
+        if answered and reply:
+            own, other = (clean_messages(each[-1:])[0]["content"].strip() for each in (chat, reply))
+            require(
+                other in own,
+                "the chat ends with an assistant's message, and the row's 'completion', 'response' or 'output' differs "
+                "from it. Remove the one that is not to be imitated.",
+            )
+        start = opening_length(chat)
+        if start < len(chat) and not texts_of(row.get(COMPLETION)) and self._is_whole(chat, answered, reply, rest):
+            opening, rest = chat[:start], chat[start:]
+        else:
+            opening = chat[:-1] if answered else chat
+        require(opening, NO_OPENING)
+        return self._layout.complete(row, clean_messages(opening), rest)
+
+    def _is_whole(self, chat: list[Message], answered: bool, reply: list[Message], rest: list[Message]) -> bool:
+        """Whether a chat with turns of its own is the demonstration, and no few-shot prompt for another column."""
+        if answered or not rest:
+            return True
+        require(
+            chat[-1]["role"] != "assistant" or self._options.continue_final_message,
+            "the prompt ends with an assistant's message, and the row has a reference too. To imitate the message, "
+            "name its column 'messages'. To have the reference continue it, name the reference's 'completion'.",
+        )
+        return chat[-1]["role"] == "tool" and not reply
+
+    def _reply(self, index: int, row: Row) -> list[Message]:
+        reply = row[COMPLETION] if texts_of(row.get(COMPLETION)) else self._layout.reply(row)
+        parsed: Any = parse_cell(reply) if isinstance(reply, str) and self.table.has_text_cells(index) else reply
+        if is_conversation(messages := [parsed] if isinstance(parsed, dict) else parsed):
+            return in_standard_form(messages)
+        return [{"role": "assistant", "content": text} for text in texts_of(reply)[:1]]
+
+    def _text_prompt(self, index: int, row: Row) -> Prompt:
+        if not (more := self._layout.input(row)):
+            return super()._own_prompt(index, row)
+        require(not self._fields, "prompt_template leaves out the column 'input'. Add {input}, or remove the column.")
+        return "\n".join([*texts_of(cell_at(row, self._prompt_path)), *more])
+
+    def _find_prompt(self) -> ColumnPath:
+        if self._options.prompt_column != "prompt":
+            return super()._find_prompt()
+        chat = self._find_path("messages") or self._find_path("conversations")
+        if chat and COMPLETION not in self.table.columns:  # a `prompt` beside it often repeats its first message
+            return chat
+        if not (chat or self._find_path("prompt")) and (question := find_question(self.table)):
+            self._options = replace(self._options, as_chat=True)  # as it is in the trainers that use this layout
+            return (question,)
+        return super()._find_prompt()
 
 
 class Demonstrations(Transcripts):

@@ -45,7 +45,7 @@ def find_question(table: Table) -> str | None:
     return next(filter(None, map(table.find_column, QUESTIONS)), None) if has_reply else None
 
 
-class Layout:
+class RowLayout:
     """How a table's other columns add to its prompts and demonstrations.
 
     Args:

@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from math import isfinite
 from typing import Any
 
+from lit_rl.data.reading import SPLIT_NAMES, Data, names_file
 from lit_rl.data.recorded import RecordedBatch
 from lit_rl.data.samples import LIKELY_PROMPTS, USUAL_REFERENCES, PromptOptions
-from lit_rl.data.sources import SPLIT_NAMES, Source, names_file
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Observation
 from lit_rl.rewards import Rewards
@@ -36,7 +36,7 @@ class DataSource:
         reference_column: As in `RLDataModule`.
     """
 
-    data: Source
+    data: Data
     _: KW_ONLY
     weight: float = 1.0
     rewards: Rewards | None = None

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rl.chat.turns import TurnEncoder
 from lit_rl.data.alignment import add_reward, align_step_rewards
+from lit_rl.data.formats.recorded_tokens import action_tokens
 from lit_rl.data.messages import clean_messages, is_action, role_of
 from lit_rl.data.prompts import Prompts
-from lit_rl.data.recorded_tokens import action_tokens
 from lit_rl.data.table import Row
-from lit_rl.data.turns import TurnEncoder
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Frozen, Observation, left_pad, tools_of
 from lit_rl.types import Episode, EvaluateResult, Message, Step, TurnIndex

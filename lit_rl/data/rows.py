@@ -9,13 +9,13 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from lit_rl.chat import ChatFormat
 from lit_rl.data.prompts import Prompts
+from lit_rl.data.reading import read_rows
 from lit_rl.data.samples import PromptOptions, Samples
-from lit_rl.data.sources import read_rows
 from lit_rl.errors import LitRLError, require
 from lit_rl.observation import Observation
 
 
-class Rows:
+class RowBatch:
     """A batch's rows as they are. It is no list, so Lightning doesn't look for tensors in them."""
 
     def __init__(self, rows: Sequence[Any]) -> None:
@@ -37,14 +37,14 @@ def keeping_rows(loader: Any) -> Any:
     )
     if isinstance(loader, DataLoader) and loader.collate_fn is default_collate:
         loader = copy(loader)
-        loader.collate_fn = Rows
+        loader.collate_fn = RowBatch
     return loader
 
 
 def rows_of(batch: Any) -> list[Any]:
-    if isinstance(batch, Rows):
+    if isinstance(batch, RowBatch):
         return batch.rows
-    if isinstance(batch, list | tuple) and not any(isinstance(item, Rows) for item in batch):
+    if isinstance(batch, list | tuple) and not any(isinstance(item, RowBatch) for item in batch):
         return list(batch)
     if isinstance(batch, Mapping):
         columns = [column.tolist() if isinstance(column, Tensor) else column for column in batch.values()]

@@ -9,7 +9,7 @@ from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.fingerprints import words_of
 from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.images import refuse_images
-from lit_rl.data.layouts import CHATS, QUESTIONS, Layout
+from lit_rl.data.layouts import CHATS, QUESTIONS, RowLayout
 from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
@@ -135,10 +135,10 @@ class Samples:
         return words_of(prompt[1:] if prompt[:1] == [added] else prompt)
 
     @cached_property
-    def _layout(self) -> Layout:
+    def _layout(self) -> RowLayout:
         prompt_columns = [path[0] for path in (self._prompt_path, *self._fields.values()) if path]
         reference_columns = [path[0] for path in self._reference_paths if self._options.reference_column]
-        return Layout(self.table, prompt_columns, reference_columns)
+        return RowLayout(self.table, prompt_columns, reference_columns)
 
     def _cells(self, index: int) -> Row:
         return self.table[index]

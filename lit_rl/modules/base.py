@@ -18,8 +18,8 @@ from lit_rl.callbacks import Health, Preemption
 from lit_rl.checkpoints import hparams, tensors
 from lit_rl.checkpoints.contents import Contents
 from lit_rl.data import RecordedBatch
+from lit_rl.data.demonstrations import Imitation
 from lit_rl.data.history import saved_state
-from lit_rl.data.imitated import Imitation
 from lit_rl.data.rows import observation_of
 from lit_rl.envs import Tools
 from lit_rl.errors import require

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from lit_rl import LitRLError
-from lit_rl.data import sources
+from lit_rl.data import reading
 from lit_rl.data.formats import text_files
 
 CAPPED = """
@@ -86,13 +86,13 @@ def test_a_15_mb_prompt_is_refused_dropped_or_cut(tmp_path):
 def test_a_gzip_is_refused_only_if_it_is_both_large_and_out_of_proportion(tmp_path, monkeypatch):
     alike = zipped(tmp_path / "alike.txt.gz", b"", b"a" * 999_999 + b"\n", 1)
     varied = zipped(tmp_path / "varied.txt.gz", b"", b"".join(b"%d\n" % number for number in range(2000)), 1)
-    assert len(sources.read_source(alike, "train")) == 1
+    assert len(reading.read_table(alike, "train")) == 1
     monkeypatch.setattr(text_files, "ALWAYS_UNPACKED", 1000)
-    assert len(sources.read_source(varied, "train")) == 2000
+    assert len(reading.read_table(varied, "train")) == 2000
     with pytest.raises(LitRLError, match="unpack it first"):
-        sources.read_source(alike, "train")
+        reading.read_table(alike, "train")
 
 
 def test_a_row_of_too_many_cells_is_refused(tmp_path):
     with pytest.raises(LitRLError, match=r"line 2: .*100,000 cells"):
-        sources.read_source(zipped(tmp_path / "a.csv.gz", b"prompt\n", b"a" + b"," * 100_000, 1), "train", ["prompt"])
+        reading.read_table(zipped(tmp_path / "a.csv.gz", b"prompt\n", b"a" + b"," * 100_000, 1), "train", ["prompt"])

@@ -9,7 +9,7 @@ import pytest
 
 from lit_rl import LitRLError, RLDataModule
 from lit_rl.chat import ChatFormat
-from lit_rl.data.imitated import Imitation
+from lit_rl.data.demonstrations import Imitation
 from tests.chat.test_real_templates import WITH_CALLS, chat_for
 from tests.data.test_datamodule import user
 from tests.tiny import CHATML, make_tokenizer

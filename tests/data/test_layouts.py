@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl import LitRLError, LitRLWarning, RLDataModule
+from lit_rl.data.reading import read_rows, read_table
 from lit_rl.data.samples import PromptOptions, Samples
-from lit_rl.data.sources import read_rows, read_source
 from tests.tiny import make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::lit_rl.LitRLWarning")
@@ -38,13 +38,13 @@ def save(name, content):
 
 
 def rows_of(source, wanted=("prompt",)):
-    table = read_source(source, "train", wanted)
+    table = read_table(source, "train", wanted)
     return [table[index] for index in range(len(table))]
 
 
 def samples_of(source, has_environment=False, **options):
     options = PromptOptions(**options)
-    samples = Samples(read_source(source, "train", options.fields), options, has_environment)
+    samples = Samples(read_table(source, "train", options.fields), options, has_environment)
     return [samples[index] for index in range(len(samples.table))]
 
 
@@ -65,7 +65,7 @@ def test_a_list_of_files_is_joined_and_rows_keep_their_places(kind):
     pandas.DataFrame(ROWS[:1]).to_parquet("c.parquet")
     files = kind([save("a.jsonl", ROWS[0]), Path("b.CSV.gz"), "c.parquet"])
     assert rows_of(files) == [*ROWS, ROWS[0]]
-    places = list(map(read_source(files, "train").where, range(4)))
+    places = list(map(read_table(files, "train").where, range(4)))
     assert places == ["a.jsonl, line 1", "b.CSV.gz, line 2", "b.CSV.gz, line 3", "c.parquet, row 1"]
 
 

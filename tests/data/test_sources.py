@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from lit_rl import LitRLError, LitRLWarning, Sample
 from lit_rl.data import table
 from lit_rl.data.formats import json_files
-from lit_rl.data.sources import read_source
+from lit_rl.data.reading import read_table
 
 ROWS = [
     {"prompt": 'A café, "Odéon"; 5 €', "answer": "007"},
@@ -33,7 +33,7 @@ CLEAN = {"a.csv": as_csv(), "a.tsv": as_csv(delimiter="\t"), "a.jsonl": JSONL, "
 
 
 def rows_of(source, stage="train", wanted=("prompt",)):
-    read = read_source(source, stage, wanted)
+    read = read_table(source, stage, wanted)
     return [read[index] for index in range(len(read))]
 
 
@@ -174,7 +174,7 @@ def test_an_oversized_row_is_refused(save, name):
 
 def test_a_json_array_may_be_larger_than_the_window_on_it(save, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_ROW_SIZE", 100)
-    read = read_source(save("a.json", json.dumps(ROWS * 20, indent=2)), "train")
+    read = read_table(save("a.json", json.dumps(ROWS * 20, indent=2)), "train")
     assert [read[index] for index in range(len(read))] == ROWS * 20
     assert read.where(59).endswith(f"line {2 + 4 * 59}")
 

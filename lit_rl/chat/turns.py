@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from lit_rl.chat import ChatFormat
 from lit_rl.chat.encoder import Encoder
+from lit_rl.chat.format import ChatFormat
 from lit_rl.chat.messages import REASONING_KEYS
 from lit_rl.chat.parts import CLOSERS, OPENER, TAGS
 from lit_rl.errors import require

@@ -15,7 +15,7 @@ from lit_rl.data.tasks import TASKS
 from lit_rl.errors import LitRLError, import_extra, require, warn
 from lit_rl.types import Sample
 
-Source = str | Iterable[Any] | Path  # jsonargparse tries these in order, and would save anything as a Path's text
+Data = str | Iterable[Any] | Path  # jsonargparse tries these in order, and would save anything as a Path's text
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev"), "test": ("test",)}
@@ -26,7 +26,7 @@ AS_PROMPTS = 'A list of prompts that all end like file names is written [{"promp
 MAX_GROWTH, ALWAYS_HELD = 1000, 512 * 2**20
 
 
-def read_source(source: Source, stage: str, wanted: Sequence[str] = ()) -> Table:
+def read_table(source: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
     """Read every row.
 
     Args:
@@ -83,9 +83,9 @@ def _read_files(names: Sequence[str | Path], stage: str, wanted: Sequence[str]) 
                 raise LitRLError(f"{_missing(str(name))} {AS_PROMPTS}")
         except (OSError, RuntimeError) as error:
             raise LitRLError(f"{name!s:.200} can't be read: {error!s:.80}. {AS_PROMPTS}") from None
-    table = read_source(names[0], stage, wanted)
+    table = read_table(names[0], stage, wanted)
     for name in names[1:]:
-        table.extend(read_source(name, stage, wanted))
+        table.extend(read_table(name, stage, wanted))
     return table
 
 
