@@ -12,7 +12,7 @@ from typing import Any, Literal
 from lit_rl.chat.clipping import clip
 from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.limit import PromptLimit
-from lit_rl.chat.messages import has_parts, named, text_of
+from lit_rl.chat.messages import as_messages, content_of, has_parts, named
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
 from lit_rl.chat.parts import TAG, TAGS, without_opener
 from lit_rl.chat.probes import QUESTION
@@ -72,7 +72,7 @@ class ChatFormat:
         """The tokens that open an episode, through the generation prompt."""
         if isinstance(prompt, str) and not tools:
             return self._limit.encode_text(prompt) or [self._start_id]
-        messages = _as_messages(prompt)
+        messages = as_messages(prompt)
         require(messages, "A chat prompt needs at least one message.")
         ids = self._limit.encode_messages(messages, partial(self._template.render, tools=tools))
         if tools and self._unreadable_calls:  # no error, since the environment or the rewards may read them
@@ -105,8 +105,8 @@ class ChatFormat:
                     "Reply with text, or open with messages."
                 )
             return self._encode.continuation(clip(self._template.markers.escape(observation), limit, self._encode))
-        reply = named(_as_messages(observation), message or {})
-        text = self._template.after_turn(_as_messages(history), reply, tools)
+        reply = named(as_messages(observation), message or {})
+        text = self._template.after_turn(as_messages(history), reply, tools)
         ids = self._encode.continuation(clip(text, limit, self._encode))
         return ids[self._already_written(list(action_ids), ids) :]
 
@@ -114,11 +114,11 @@ class ChatFormat:
         """A recorded assistant turn as the model would have sampled it, through its end token."""
         template = self._template
         if isinstance(history, str) and not tools:
-            text = without_opener(text_of(message), history)
+            text = without_opener(content_of(message), history)
             return self._encode.continuation(text + (self.tokenizer.eos_token or ""))
         if not has_parts(message):
             # Not rendered, because templates drop or add reasoning blocks.
-            text = without_opener(text_of(message), template.generation_prompt)
+            text = without_opener(content_of(message), template.generation_prompt)
             closes = any(closer in text for closer in TAGS.values())
             start = "" if closes else template.turn_start  # which may close a block that the text closes
             return self._encode.continuation(start + text + (template.turn_end or self.tokenizer.eos_token or ""))
@@ -214,9 +214,5 @@ def extend(history: Prompt, action: str | Message, observation: Prompt | None) -
     message = {"role": "assistant", "content": action} if isinstance(action, str) else action
     if isinstance(history, str) and not isinstance(observation, list):
         return history + message["content"] + (observation or "")
-    reply = [] if observation is None else _as_messages(observation)
-    return [*_as_messages(history), message, *reply]
-
-
-def _as_messages(prompt: Prompt) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    reply = [] if observation is None else as_messages(observation)
+    return [*as_messages(history), message, *reply]

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from lit_rl.chat.clipping import clip
 from lit_rl.chat.encoder import Encoder
-from lit_rl.chat.messages import text_of
+from lit_rl.chat.messages import content_of
 from lit_rl.errors import LitRLError
 from lit_rl.types import Message
 
@@ -51,7 +51,7 @@ class PromptLimit:
     def _cut_messages(self, messages: list[Message], render: Render) -> list[int]:
         """Shorten the contents and render again, so that the template's markers can't be harmed."""
         side = 1 if self.overlong == "cut_left" else -1
-        texts = [text_of(message) for message in messages]
+        texts = [content_of(message) for message in messages]
         order = sorted(range(len(messages))[::side], key=lambda index: messages[index]["role"] == "system")
 
         @cache

@@ -6,14 +6,19 @@ from contextlib import suppress
 from itertools import groupby
 
 from lit_rl.errors import LitRLError, require
-from lit_rl.types import Message
+from lit_rl.types import Message, Prompt
 
 MEDIA = ("image", "video", "audio")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates variously call it
 TEXT_ONLY = "lit_rl trains on text only, also with a model that has a vision tower."
 
 
-def text_of(message: Message) -> str:
+def as_messages(prompt: Prompt, role: str = "user") -> list[Message]:
+    """Return a new list of the prompt's messages. Text becomes one message with this role."""
+    return [{"role": role, "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def content_of(message: Message) -> str:
     """A message's content, which OpenAI's format also allows to be null or a list of parts. Refuses images."""
     content = message.get("content")
     parts = content if isinstance(content, list) else [content]
@@ -40,7 +45,7 @@ def plain(message: Message) -> Message:
     """The message with text content, no null fields, and call arguments as a dict."""
     require(isinstance(message, Mapping) and "role" in message, f"A message needs a role: {message!r:.80}")
     result: Message = {key: value for key, value in message.items() if value is not None}
-    result["content"] = text_of(message)
+    result["content"] = content_of(message)
     for call in result.pop("tool_calls", ()):
         function = dict(call.get("function", call))
         with suppress(KeyError, TypeError, ValueError):

@@ -6,7 +6,7 @@ Each is honoured or refused by name, unless the user's own settings name it, and
 from collections.abc import Collection
 from typing import Any
 
-from lit_rl.chat.messages import TEXT_ONLY, text_of
+from lit_rl.chat.messages import TEXT_ONLY, content_of
 from lit_rl.chat.schemas import read_schemas
 from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.messages import clean_messages
@@ -117,7 +117,7 @@ class RowLayout:
         if (system := self._only(row, SYSTEMS)) is not None:
             require(isinstance(system, str), f"the column 'system' must hold text, not {system!r:.80}. {OR_RENAME}")
             require(
-                not opening or text_of(opening[0]) == system,
+                not opening or content_of(opening[0]) == system,
                 "the column 'system' differs from the chat's own system message. Keep one of the two.",
             )
             opening = [{"role": "system", "content": system}]

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from lit_rl.chat.messages import text_of
+from lit_rl.chat.messages import content_of
 from lit_rl.errors import LitRLError
 from lit_rl.types import Message
 
@@ -77,7 +77,7 @@ def _clean(message: Any) -> Message:
     if "content" not in cleaned and message["role"] != "assistant":
         raise LitRLError(f'a message has no "content": {message!r:.80}. Give it its text.')
     try:
-        cleaned["content"] = text_of(cleaned)
+        cleaned["content"] = content_of(cleaned)
     except LitRLError as error:  # it follows the row's place, in the middle of a sentence
         raise LitRLError(f"a{str(error).removeprefix('A')}") from None
     if calls := cleaned.pop("tool_calls", None):

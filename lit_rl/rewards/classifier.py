@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.markers import Markers
+from lit_rl.chat.messages import as_messages, content_of
 from lit_rl.chat.parts import without_opener
 from lit_rl.chat.probes import Probes
 from lit_rl.errors import LitRLError, require, warn
-from lit_rl.rewards.texts import content_of, whole_text
+from lit_rl.rewards.texts import whole_text
 from lit_rl.types import Prompt
 
 if TYPE_CHECKING:
@@ -157,8 +158,8 @@ class Classifier:
         if isinstance(prompt, str) and isinstance(completion, str) and not self.chat_template:
             text = prompt + without_opener(completion, prompt) if self.include_prompt else completion
             return text, bool(self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
-        messages = _as_messages(prompt, "user") if self.include_prompt else []
-        turns = list(map(_as_written, _as_messages(completion, "assistant")))
+        messages = as_messages(prompt) if self.include_prompt else []
+        turns = list(map(_as_written, as_messages(completion, "assistant")))
         if messages and turns and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             first_words = content_of(messages[-1])
             turns[0] = {**turns[0], "content": first_words + without_opener(content_of(turns[0]), first_words)}
@@ -204,10 +205,6 @@ class Classifier:
                 return self._model(input_ids=ids, attention_mask=mask).logits.float()
         finally:
             config.pad_token_id = own_pad
-
-
-def _as_messages(turns: Prompt, role: str) -> list[dict[str, Any]]:
-    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
 
 
 def _as_written(message: dict[str, Any]) -> dict[str, Any]:

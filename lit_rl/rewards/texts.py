@@ -3,14 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from lit_rl.chat.messages import content_of
 from lit_rl.chat.parts import after_reasoning
 from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
-
-
-def content_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def whole_text(message: Message) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lit_rl.chat.messages import named, text_of
+from lit_rl.chat.messages import content_of, named
 from lit_rl.errors import LitRLError
 from lit_rl.types import Message
 
@@ -115,7 +115,7 @@ def _message(given: Any, where: str) -> Message:
         f"{where} must be an object whose role is one of {', '.join(ROLES)}.",
     )
     try:
-        message: Message = {"role": ROLES[given["role"]], "content": text_of(given)}
+        message: Message = {"role": ROLES[given["role"]], "content": content_of(given)}
     except (LitRLError, TypeError):
         raise ApiError(f"The content of {where} must be text, or parts that are all text.", param=where) from None
     given.setdefault("reasoning_content", given.get("reasoning"))
