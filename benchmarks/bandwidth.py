@@ -1,7 +1,7 @@
 """The bytes that decoding must read."""
 
 from lit_rl.models.layers import cached_bytes
-from lit_rl.models.network import blocks_of
+from lit_rl.models.scorer import blocks_of
 
 
 def decoding_bytes(model, completions):

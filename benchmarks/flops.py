@@ -6,7 +6,7 @@ import torch
 
 from lit_rl.backends.hardware import matmul_rate
 from lit_rl.models.layers import caching_layers
-from lit_rl.models.network import blocks_of
+from lit_rl.models.scorer import blocks_of
 
 
 def forward_flops(model, completions, with_head=True):

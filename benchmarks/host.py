@@ -29,7 +29,7 @@ from benchmarks.results import print_table
 from benchmarks.workloads import varied
 from lit_rl import GRPO, EpisodeLimits, RLDataModule, Sampling, StopReason, callbacks
 from lit_rl.envs import StepResult
-from lit_rl.models.network import Network, Scores
+from lit_rl.models.scorer import Scores, TokenScorer
 from lit_rl.samplers import Completion, Progress, Sampler
 
 PROSE = " ".join(text for _, text in sorted(topics.items())).split()  # the words of Python's own manual
@@ -98,7 +98,7 @@ class Correspondent:
 
 
 def pack_only(network, pack, *args, **kwargs):
-    """In place of `Network.forward`: the same score for each action token, with a gradient for one weight."""
+    """In place of `TokenScorer.forward`: the same score for each action token, with a gradient for one weight."""
     return Scores(next(network.parameters()).flatten()[0].expand(len(pack.packed.fan_out)) - 1)
 
 
@@ -109,7 +109,7 @@ class Clock(Callback):
         self.profile, self.stack, self.seconds = profile, ExitStack(), []
 
     def on_train_start(self, *_):
-        self.stack.enter_context(patch.object(Network, "forward", pack_only))
+        self.stack.enter_context(patch.object(TokenScorer, "forward", pack_only))
         if self.profile:
             profiler = cProfile.Profile()
             self.stack.callback(profiler.dump_stats, self.profile)

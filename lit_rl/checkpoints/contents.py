@@ -75,7 +75,7 @@ class Contents:
         if "lit_rl" in checkpoint:
             return
         reference = self._networks.reference and self._networks.reference.state()
-        names, source = self._reference_names(), self._module.source
+        names, policy = self._reference_names(), self._module.origin
         files = origin.hub_files(self._networks.policy.model, self._module.tokenizer, self._run_folders())
         checkpoint["state_dict"] = tensors.compact(self._module, checkpoint["state_dict"])
         checkpoint["lit_rl"] = {
@@ -87,8 +87,8 @@ class Contents:
             "began_with": asdict(self._module._settings.began_with),
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
-            "files": files | source.processor_files,
-            "as_released": source.as_released,
+            "files": files | policy.processor_files,
+            "as_released": policy.as_released,
             "has_reference": self._networks.reference is not None,
             "reference": {names[name]: weight for name, weight in (reference or {}).items()},
         }

@@ -17,9 +17,9 @@ from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.checkpoints.contents import header
 from lit_rl.errors import require
 from lit_rl.models.lora import from_settings, unwrap
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.publishing import GENERATION_CONFIG, publish
 from lit_rl.models.quantization import quantization_of
-from lit_rl.models.source import ModelSource
 from lit_rl.models.towers import auto_class
 from lit_rl.models.vocabulary import keep_embeddings, kept_embeddings, resize
 from lit_rl.paths import local_path
@@ -70,10 +70,10 @@ def rebuild(
     if base:
         adapter["revision"] = None
     base = str(base or policy["name"])
-    with _as_source(own["files"], trust_remote_code) as stored:
+    with _as_origin(own["files"], trust_remote_code) as stored:
         if policy["frozen_weights"] and with_base:
-            source = ModelSource(base, trust_remote_code, "base model", adapter.get("revision"))
-            model = _load_base(source, stored.config, getattr(torch, policy["frozen_dtype"]))
+            origin = ModelOrigin(base, trust_remote_code, "base model", adapter.get("revision"))
+            model = _load_base(origin, stored.config, getattr(torch, policy["frozen_dtype"]))
         else:
             model = _empty_model(stored, base, "cpu" if with_base else "meta")
     model.generation_config = GenerationConfig.from_dict(json.loads(own["files"][GENERATION_CONFIG]))
@@ -86,21 +86,21 @@ def rebuild(
 
 
 def stored_tokenizer(hub_files: dict[str, bytes], trust_remote_code: bool) -> Any:
-    with _as_source(hub_files, trust_remote_code) as source:
-        return source.load_tokenizer()
+    with _as_origin(hub_files, trust_remote_code) as origin:
+        return origin.load_tokenizer()
 
 
-def _load_base(source: ModelSource, trained: PreTrainedConfig, dtype: torch.dtype) -> Any:
+def _load_base(origin: ModelOrigin, trained: PreTrainedConfig, dtype: torch.dtype) -> Any:
     """In the class, quantisation and vocabulary that the run had."""
     require(
-        source.name,
+        origin.name,
         "The checkpoint holds no frozen weights, and its policy was a model object that names no source for them. "
         "Save the starting model with save_pretrained and give its folder as `base`, or export the adapter alone.",
     )
     packing = quantization_of(trained)
     packed_from: Any = packing and trained.dtype
     with torch.device("cpu"):
-        model = source.read(auto_class(trained), packed_from or torch.float32, packing).eval()
+        model = origin.read(auto_class(trained), packed_from or torch.float32, packing).eval()
         resize(model, trained.get_text_config().vocab_size)
     for weight in model.parameters():
         if weight.is_floating_point():
@@ -109,15 +109,15 @@ def _load_base(source: ModelSource, trained: PreTrainedConfig, dtype: torch.dtyp
 
 
 @contextmanager
-def _as_source(hub_files: dict[str, bytes], trust_remote_code: bool) -> Iterator[ModelSource]:
+def _as_origin(hub_files: dict[str, bytes], trust_remote_code: bool) -> Iterator[ModelOrigin]:
     with TemporaryDirectory() as folder:
         contents = {name: data for name, data in hub_files.items() if name not in (CONFIG, ADAPTER_CONFIG)}
         # The config goes last, over any file that has its name in another spelling.
         _unpack(contents | {CONFIG: json.dumps(_without_code(hub_files[CONFIG])).encode()}, Path(folder))
-        yield ModelSource(folder, trust_remote_code)
+        yield ModelOrigin(folder, trust_remote_code)
 
 
-def _empty_model(stored: ModelSource, name: str, device: str) -> Any:
+def _empty_model(stored: ModelOrigin, name: str, device: str) -> Any:
     """On the CPU its buffers are right, and its weights untouched memory."""
     options = {"dtype": torch.float32, "trust_remote_code": stored.trust_remote_code}
     with torch.device(device), no_init_weights():

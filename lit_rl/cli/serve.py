@@ -58,7 +58,7 @@ def _arguments(cli: CLI) -> dict[str, Any]:
     precisions = [trainer.precision, *(getattr(plugin, "precision", None) for plugin in plugins)]
     precision = str(next(filter(None, precisions), default_precision(trainer.accelerator)))
     half = HALVES.get(precision.partition("-")[0])
-    model = module.source.outline(module.lora, None if precision.endswith("-true") else half)
+    model = module.origin.outline(module.lora, None if precision.endswith("-true") else half)
     dtype = half or next((weight.dtype for weight in model.parameters() if weight.itemsize == 2), torch.float32)
 
     device, cache_bytes = torch.device("cpu"), USUAL_CACHE_BYTES
@@ -66,7 +66,7 @@ def _arguments(cli: CLI) -> dict[str, Any]:
         device, weights = torch.device("cuda", 0), dtype.itemsize * sum(map(torch.numel, model.parameters()))
         cache_bytes = max(cache_bytes, CARD_SHARE * torch.cuda.get_device_properties(device).total_memory - weights)
     tokens = most_tokens(module._settings, cli.datamodule, module._models.positions)
-    return engine_arguments(module.source, model, dtype, device, tokens, cache_bytes)
+    return engine_arguments(module.origin, model, dtype, device, tokens, cache_bytes)
 
 
 def _as_flags(arguments: dict[str, Any]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from lit_rl.errors import LitRLError, summarise
 from lit_rl.models.attention import attention_calls
 from lit_rl.models.layers import caching_layers
 from lit_rl.models.lora import unwrap
-from lit_rl.models.network import Network
+from lit_rl.models.scorer import TokenScorer
 from lit_rl.ranks import Ranks
 from lit_rl.types import Episode, Sample, Step
 
@@ -25,7 +25,7 @@ def plain_by_design(model: Any) -> bool:
     return model.config.is_encoder_decoder or not caching_layers(model.config)
 
 
-def describe_path(policy: Network, asked_for_plain: bool) -> str:
+def describe_path(policy: TokenScorer, asked_for_plain: bool) -> str:
     name, backend = type(unwrap(policy.model)).__name__, policy.backend.name
     if policy.tuned:
         hybrid = "" if policy.packed else " Its recurrent layers are trained on padded batches."
@@ -54,7 +54,7 @@ def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
         layers = caching_layers(model.config).items()
         if any(layer.is_sliding != (windows.get(index, 0) is not None) for index, layer in layers):
             return "it limits attention in a way that it doesn't report"
-        found = Network(model, backend, tuned=True)(episodes, autocast=autocast).logprobs
+        found = TokenScorer(model, backend, tuned=True)(episodes, autocast=autocast).logprobs
         return logprob_gap(found, expected, tolerance(model, autocast))
 
     return _caught(fault)
@@ -63,7 +63,7 @@ def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
 def own_logprobs(model: Any, backend: Backend, episodes: Sequence[Episode], **options: Any) -> Tensor:
     """Score by the model's own forward, without the kernels that it would take unasked and that are being checked."""
     with delta_rule(unwrap(model)):
-        return Network(model, backend, tuned=False)(episodes, **options).logprobs
+        return TokenScorer(model, backend, tuned=False)(episodes, **options).logprobs
 
 
 def keep_sound_paths(backend: Backend, paths: Sequence[str], fault: Fault, ranks: Ranks) -> str | None:

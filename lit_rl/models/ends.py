@@ -15,9 +15,9 @@ import torch
 from lit_rl.backends.transfer import to_device
 from lit_rl.chat import ChatFormat
 from lit_rl.models.lora import unwrap
-from lit_rl.models.network import Network, Scores
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.packing import Pack
-from lit_rl.models.source import ModelSource
+from lit_rl.models.scorer import Scores, TokenScorer
 from lit_rl.models.vocabulary import end_tokens, vocabulary
 from lit_rl.types import Episode
 
@@ -28,13 +28,13 @@ NEVER = -20.0  # the log-probability of a token that a model would not write. It
 class Ends:
     """The tokens at which the `policy` stops, and the `others` that end a text only for the frozen model."""
 
-    policy: Network
+    policy: TokenScorer
     stops: frozenset[int]
     others: frozenset[int]
 
     def score(
         self,
-        frozen: Network,
+        frozen: TokenScorer,
         autocast: torch.dtype | None,
         episodes: Sequence[Episode] | Pack,
         temperature: float,
@@ -52,16 +52,18 @@ class Ends:
         return Scores(logprobs.index_fill(0, unmeant, NEVER))
 
 
-def match_ends(policy: Network, frozen: Mapping[str, Any], sources: Mapping[str, ModelSource], tokenizer: Any) -> None:
+def match_ends(
+    policy: TokenScorer, frozen: Mapping[str, Any], origins: Mapping[str, ModelOrigin], tokenizer: Any
+) -> None:
     """Give `ends` to each frozen model whose configs or tokenizer name other end tokens than the policy's do."""
     ours = set(end_tokens(unwrap(policy.model)))
-    for name, source in sources.items():
+    for name, origin in origins.items():
         theirs = set(end_tokens(unwrap(frozen[name].copy.model)))
-        eos = (source.load_tokenizer() if source.has_tokenizer else tokenizer).eos_token_id
+        eos = (origin.load_tokenizer() if origin.has_tokenizer else tokenizer).eos_token_id
         if (theirs, eos) != (ours, tokenizer.eos_token_id):
             stops = ChatFormat(tokenizer).turn_end_ids | ours
             frozen[name].ends = Ends(policy, stops, frozenset(theirs | {eos}) - stops - {None})
 
 
-def _known(network: Network, tokens: frozenset[int]) -> list[int]:
+def _known(network: TokenScorer, tokens: frozenset[int]) -> list[int]:
     return sorted(token for token in tokens if token < vocabulary(network.model))

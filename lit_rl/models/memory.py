@@ -9,10 +9,10 @@ import torch
 
 from lit_rl.models.layers import cached_bytes
 from lit_rl.models.lora import is_adapted, unwrap
-from lit_rl.models.network import blocks_of
 from lit_rl.models.quantization import packed_shapes
 from lit_rl.models.routers import experts_per_token
 from lit_rl.models.saving import SLICES, Saving, mlps_of
+from lit_rl.models.scorer import blocks_of
 
 USABLE = 0.85  # of a device's free memory. The rest is for fragments, workspaces and what the estimate misses
 TOKEN_STEP, MOST_TOKENS = 512, 16_384  # larger micro-batches are no faster

@@ -16,11 +16,11 @@ from lit_rl.models.blueprint import Blueprint
 from lit_rl.models.check import plain_by_design, tuned_path_mismatch
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.memory import Plan
-from lit_rl.models.network import Network, Scores
 from lit_rl.models.packing import Pack
 from lit_rl.models.precision import cast_weights, widen_base
 from lit_rl.models.publishing import publish
 from lit_rl.models.reference import Frozen, Reference
+from lit_rl.models.scorer import Scores, TokenScorer
 from lit_rl.models.sharding import from_first_rank, shard, whole
 from lit_rl.models.towers import with_towers
 from lit_rl.ranks import Ranks
@@ -58,10 +58,10 @@ class Networks(nn.Module):
         super().__init__()
         self.backend, self.autocast, self.sharded = backend, autocast, mesh is not None
 
-        def network(model: Any, value_head: bool) -> Network:
+        def network(model: Any, value_head: bool) -> TokenScorer:
             if mesh is None:
                 model.to(backend.device)
-            return Network(model, backend, _agree_to_tune(model, autocast, plain, mesh), value_head, recompute)
+            return TokenScorer(model, backend, _agree_to_tune(model, autocast, plain, mesh), value_head, recompute)
 
         self.policy, self.critic = network(policy, values and critic is None), None
         if critic is not None:
@@ -161,7 +161,7 @@ class Networks(nn.Module):
     def add_frozen(self, name: str, model: Any, plain: bool, mesh: DeviceMesh | None) -> None:
         """Take a copy of the model, which may be one that goes on training."""
         model = Blueprint(model).snapshot(self.autocast or torch.float32, clone=True)
-        copy = Network(model, self.backend, _agree_to_tune(model, None, plain, mesh))
+        copy = TokenScorer(model, self.backend, _agree_to_tune(model, None, plain, mesh))
         if mesh is not None:
             shard(
                 copy, copy.blocks(), mesh, self.autocast, lambda _, weight: from_first_rank(weight, self.backend.device)
@@ -182,14 +182,14 @@ class Networks(nn.Module):
             tokenizer.save_pretrained(folder)
 
     @property
-    def _copies(self) -> list[Network]:
+    def _copies(self) -> list[TokenScorer]:
         return [each.copy for each in self.frozen.values() if each.copy]
 
-    def _frozen_copy(self, mesh: DeviceMesh | None) -> Network | None:
+    def _frozen_copy(self, mesh: DeviceMesh | None) -> TokenScorer | None:
         if is_adapted(self.policy.model):
             return None
         model = self.blueprint.snapshot(self.autocast, clone=True, device="meta" if mesh else None)
-        copy = Network(model, self.backend, self.policy.tuned)
+        copy = TokenScorer(model, self.backend, self.policy.tuned)
         if mesh is not None:
             weights = dict(self.policy.named_parameters())
             shard(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_rl.errors import LitRLError
 from lit_rl.models.ends import Ends
-from lit_rl.models.network import Network, Scores
+from lit_rl.models.scorer import Scores, TokenScorer
 
 STAYS = "A reference that you give stays as it is, so it can't be refreshed. Remove `reference`, or RefreshReference."
 
@@ -22,7 +22,7 @@ class Scorer(Protocol):
 class Frozen:
     """A model of its own, which is in the type of mixed precision already. It has `ends` if the policy's are others."""
 
-    def __init__(self, copy: Network | None) -> None:
+    def __init__(self, copy: TokenScorer | None) -> None:
         self.copy = copy
         self.ends: Ends | None = None
 
@@ -46,7 +46,7 @@ class Reference(Frozen):
     while it scores, so the frozen base is never held twice.
     """
 
-    def __init__(self, policy: Network, copy: Network | None) -> None:
+    def __init__(self, policy: TokenScorer, copy: TokenScorer | None) -> None:
         super().__init__(copy)
         self._policy = policy
         self._refreshed = False

@@ -33,7 +33,7 @@ from lit_rl.modules.checks import check_joining
 from lit_rl.modules.credit import assign_credit, score
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.lifecycle import join
-from lit_rl.modules.models import Models
+from lit_rl.modules.origins import Origins
 from lit_rl.modules.phases import Phases, explaining_memory
 from lit_rl.modules.rates import Rates, build_optimizer
 from lit_rl.modules.run import Run
@@ -74,8 +74,8 @@ class RLModule(LightningModule):
         self.automatic_optimization = False
         settings = self._settings = Settings(given, advantage)
         hparams.record(self, vars(given) | {"seed": settings.seed})
-        self._models = Models(settings, critic, settings.losses, values)
-        self.source = self._models.policy
+        self._models = Origins(settings, critic, settings.losses, values)
+        self.origin = self._models.policy
         self.rewards, self.val_metrics = RewardSet(given.rewards, given.reward_weights), RewardSet(given.val_metrics)
         evaluations = {stage: EvaluationStatistics(settings) for stage in ("val", "test")}
         self.episode_metrics = nn.ModuleDict({"fit": TrainingStatistics(settings), **evaluations})
@@ -156,7 +156,7 @@ class RLModule(LightningModule):
         folder, write = local_path(folder), self.global_rank == 0
         self._load()
         self.networks.save_pretrained(folder, self.tokenizer, adapter, write)
-        for name, contents in self.source.processor_files.items() if write else ():
+        for name, contents in self.origin.processor_files.items() if write else ():
             (folder / name).write_bytes(contents)
 
     load_from_checkpoint = classmethod(loading.load_from_checkpoint)
@@ -169,7 +169,7 @@ class RLModule(LightningModule):
     @cached_property
     def tokenizer(self) -> Any:
         given = self._settings.tokenizer
-        return self.source.load_tokenizer(given) if isinstance(given, str | Path | None) else given
+        return self.origin.load_tokenizer(given) if isinstance(given, str | Path | None) else given
 
     @property
     def val_sampling(self) -> Sampling:
@@ -190,7 +190,7 @@ class RLModule(LightningModule):
 
     @property
     def decoder_start_token_id(self) -> int | None:
-        config = self.source.config
+        config = self.origin.config
         return config.decoder_start_token_id if config.is_encoder_decoder else None
 
     @property

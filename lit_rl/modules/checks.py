@@ -12,11 +12,11 @@ from lit_rl.envs import Agent, OpenEnv
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.integration import internals
 from lit_rl.losses import RouterBalance
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.reference import STAYS
 from lit_rl.models.routers import asks_for_balance, experts_per_token
-from lit_rl.models.source import ModelSource
 from lit_rl.modules import strategies
-from lit_rl.modules.models import Models
+from lit_rl.modules.origins import Origins
 from lit_rl.modules.rates import check_end
 from lit_rl.modules.settings import Settings
 from lit_rl.ranks import Ranks
@@ -59,32 +59,32 @@ def check_callbacks(trainer: Any) -> None:
             internals.spare_unchanged_weights(callback)
 
 
-def check_models(models: Models, settings: Settings, tokenizer: Any, trainer: Any) -> None:
-    config = models.policy.config
+def check_models(origins: Origins, settings: Settings, tokenizer: Any, trainer: Any) -> None:
+    config = origins.policy.config
     seq2seq, tokens = config.is_encoder_decoder, min(len(tokenizer), config.get_text_config().vocab_size)
     require(
         not (seq2seq and settings.environment),
         "An encoder-decoder policy plays single turns only. Remove the environment, or use a causal model.",
     )
-    for other in models.others:
+    for other in origins.others:
         require(
             other.config.get_text_config().vocab_size >= tokens and other.config.is_encoder_decoder == seq2seq,
             f"The {other.role} '{other.name}' can't read the policy's tokens. Use one of the same family.",
         )
-    for frozen in models.copies.values():
-        if frozen.name != models.policy.name and frozen.has_tokenizer:
+    for frozen in origins.copies.values():
+        if frozen.name != origins.policy.name and frozen.has_tokenizer:
             _check_tokenizer(frozen, tokenizer)
-    for source in (models.policy, *models.others):
-        lora = settings.lora if source in (models.policy, models.critic) else None
+    for origin in (origins.policy, *origins.others):
+        lora = settings.lora if origin in (origins.policy, origins.critic) else None
         require(
-            not (strategies.shards(trainer) and source.is_quantized(lora)),
-            f"FSDP2 can't shard the {source.role}'s 4-bit weights, and would save nothing, since sampling needs them "
+            not (strategies.shards(trainer) and origin.is_quantized(lora)),
+            f"FSDP2 can't shard the {origin.role}'s 4-bit weights, and would save nothing, since sampling needs them "
             "whole on each device. Use DDP: -c configs/ddp.yaml.",
         )
-    require(not (models.reference and any(isinstance(each, RefreshReference) for each in trainer.callbacks)), STAYS)
+    require(not (origins.reference and any(isinstance(each, RefreshReference) for each in trainer.callbacks)), STAYS)
 
 
-def _check_tokenizer(frozen: ModelSource, tokenizer: Any) -> None:
+def _check_tokenizer(frozen: ModelOrigin, tokenizer: Any) -> None:
     """Either may have more tokens at its end."""
     ours, theirs = (
         {i: token for token, i in each.get_vocab().items()} for each in (tokenizer, frozen.load_tokenizer())
@@ -102,7 +102,7 @@ def _check_tokenizer(frozen: ModelSource, tokenizer: Any) -> None:
         )
 
 
-def check_routers(policy: ModelSource, settings: Settings) -> bool:
+def check_routers(policy: ModelOrigin, settings: Settings) -> bool:
     """Whether a term needs the routers' balance."""
     terms = [term.name for term in settings.losses if "router_balance" in term.needs]
     require(

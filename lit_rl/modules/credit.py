@@ -13,9 +13,9 @@ from lit_rl.errors import require, warn
 from lit_rl.functional import kl_penalty
 from lit_rl.losses import LossTerm, MicroBatch
 from lit_rl.metrics import QuantileThreshold
-from lit_rl.models.network import Scores
 from lit_rl.models.networks import Networks
 from lit_rl.models.packing import Pack
+from lit_rl.models.scorer import Scores
 from lit_rl.modules.checks import check_groups
 from lit_rl.modules.loss import token_losses
 from lit_rl.modules.settings import Settings

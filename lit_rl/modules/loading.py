@@ -13,7 +13,7 @@ from lit_rl.checkpoints import files, hparams
 from lit_rl.checkpoints.contents import header, stored_arguments
 from lit_rl.checkpoints.exporting import rebuild, stored_tokenizer
 from lit_rl.errors import LitRLError, require
-from lit_rl.models.source import ModelSource
+from lit_rl.models.origin import ModelOrigin
 
 OF_THE_MACHINES = "sampler", "max_staleness"  # so a stranger's file can't send weights anywhere
 # What each stage reads, beside the models. `fit` reads all, and the last are those that must suit each other.
@@ -129,5 +129,5 @@ def require_arguments(lacking: dict[str, str], stage: str, needs_reference: bool
 def _at_hand(model: Any, arguments: dict[str, Any], trust: bool) -> bool:
     revision = arguments.get("revision") if model == arguments.get("policy") else None
     with suppress(LitRLError):
-        return isinstance(model, str) and bool(ModelSource(model, trust, revision=revision).config)
+        return isinstance(model, str) and bool(ModelOrigin(model, trust, revision=revision).config)
     return False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lit_rl.errors import require
 from lit_rl.losses import LossTerm, MicroBatch, Policy
-from lit_rl.models.network import Scores
+from lit_rl.models.scorer import Scores
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import Part
 from lit_rl.types import Rollout

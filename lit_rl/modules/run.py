@@ -91,7 +91,7 @@ class Run:
         self.source = RolloutSource(settings, networks, models.episode_tokens, plan.cache_bytes, *listeners)
         settings.sampler.setup(
             RunInfo(
-                source=models.policy,
+                origin=models.policy,
                 model=networks.policy.model,
                 device=self.backend.device,
                 dtype=strategies.compute_dtype(trainer, networks.policy.model),

@@ -17,9 +17,9 @@ from lit_rl.backends.protocol import Draws
 from lit_rl.backends.transfer import to_device
 from lit_rl.keys import generator
 from lit_rl.models.lora import expert_weights
-from lit_rl.models.network import blocks_of
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.routers import experts_per_token
+from lit_rl.models.scorer import blocks_of
 from lit_rl.samplers.decoders import uniforms_for
 from lit_rl.samplers.turn import Turn
 

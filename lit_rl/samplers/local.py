@@ -49,7 +49,7 @@ class LocalSampler(Sampler):
     def setup(self, run: RunInfo) -> None:
         if self.cache_dtype:
             require_float8(run.device)
-        if self.draft_tokens and has_states(run.source.config):
+        if self.draft_tokens and has_states(run.origin.config):
             warn("draft_tokens has no effect on a hybrid model, whose recurrent state can't give a wrong guess back.")
 
     def update_weights(self, policy: PolicyCopy, version: int) -> None:

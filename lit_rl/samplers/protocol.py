@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lit_rl.chat import ChatFormat
 from lit_rl.keys import Key
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.policy_copy import PolicyCopy
-from lit_rl.models.source import ModelSource
 from lit_rl.ranks import Ranks
 from lit_rl.types import Episode, Sampling, StopReason
 
@@ -22,7 +22,7 @@ class RunInfo:
     """What a sampler may need to know of the run that it serves.
 
     Attributes:
-        source: Where the policy came from.
+        origin: Where the policy came from.
         model: The policy that trains, which may have adapters and be sharded.
         device: Where it will run.
         dtype: The type that it computes in.
@@ -34,7 +34,7 @@ class RunInfo:
         score: The trainer's log-probabilities of some episodes' actions at a temperature. All ranks call it together.
     """
 
-    source: ModelSource
+    origin: ModelOrigin
     model: Any
     device: torch.device
     dtype: torch.dtype

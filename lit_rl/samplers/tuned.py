@@ -15,8 +15,8 @@ from lit_rl.backends.protocol import Backend, Branch, Cache, Drawing, Draws, Log
 from lit_rl.backends.transfer import to_device
 from lit_rl.keys import Key
 from lit_rl.models.attention import run_body, standing_in
-from lit_rl.models.network import blocks_of
 from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.scorer import blocks_of
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
 from lit_rl.samplers.drafts import LONGEST, USUAL_DRAFT_TOKENS, Drafter, PassCost, Step
 from lit_rl.samplers.turn import Turn

@@ -4,9 +4,9 @@ import random
 from dataclasses import replace
 
 import torch
+from lit_rl.models.network import Network
 
 from lit_rl import Episode, Sample, Step, backends
-from lit_rl.models.network import Network
 from lit_rl.models.networks import Networks
 
 CPU = torch.device("cpu")

@@ -5,13 +5,13 @@ from copy import deepcopy
 import peft
 import pytest
 import torch
+from lit_rl.models.source import ModelSource
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lit_rl import LoRA
 from lit_rl.backends import cuda
-from lit_rl.models.source import ModelSource
 from tests import families
 from tests.models.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
 from tests.models.trained import slow

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from lit_rl.models.source import ModelSource
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lit_rl import GRPO, PPO, LitRLError, LoRA
-from lit_rl.models.source import ModelSource
 from tests import families
 from tests.models.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
 from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lit_rl.models.source import ModelSource
 
 from lit_rl import LitRLError, LoRA
-from lit_rl.models.source import ModelSource
 from tests import families
 from tests.recipes import RECIPES
 from tests.scaling.runs import TOKENIZER, assert_same, fit, make_module, tiny

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lit_rl.models.source import ModelSource
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
@@ -17,7 +18,6 @@ from lit_rl.checkpoints import export
 from lit_rl.data import DataSource
 from lit_rl.envs import Agent, Tools
 from lit_rl.losses import Distillation, MicroBatch, Supervised
-from lit_rl.models.source import ModelSource
 from lit_rl.modules.sizing import long_episode
 from lit_rl.ranks import Ranks
 from lit_rl.runs import journal

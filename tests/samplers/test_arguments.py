@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lit_rl.models.source import ModelSource
 from transformers import AutoConfig
 
 from lit_rl import LitRLError, LoRA
-from lit_rl.models.source import ModelSource
 from lit_rl.models.weights import published_weights
 from lit_rl.samplers import VLLM
 from lit_rl.samplers.engines.arguments import engine_arguments

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lit_rl.models.source import ModelSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,7 +25,6 @@ from lit_rl.models.memory import USABLE, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.saving import Saving
-from lit_rl.models.source import ModelSource
 from lit_rl.modules.sizing import USUAL_PROMPT_TOKENS
 from lit_rl.samplers import Request, tuned
 from lit_rl.samplers.turn import Turn

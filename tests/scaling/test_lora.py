@@ -4,11 +4,11 @@ from copy import deepcopy
 
 import pytest
 import torch
+from lit_rl.models.network import Network
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from lit_rl import LitRLError, LoRA
-from lit_rl.models.network import Network
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.types import Episode, Sample, Step
 from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from jsonargparse import ArgumentParser
+from lit_rl.models.source import ModelSource
 from torch._dynamo.utils import counters
 from transformers import Qwen3Config
 
@@ -16,7 +17,6 @@ from lit_rl.backends import cuda
 from lit_rl.backends.portable import attention
 from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.models import saving
-from lit_rl.models.source import ModelSource
 from tests import families
 from tests.models.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
 from tests.models.test_network import assert_matches_naive, build

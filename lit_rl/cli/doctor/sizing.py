@@ -59,7 +59,7 @@ class Sizing:
         (needs, plan), fits = self._estimate(self._given), self._fits(self._given)
         (sampling, update), saving = needs.peaks(plan, self._longest), plan.largest_pass(self._longest)[1]
         weights = sum(x.numel() * (1 if x.is_floating_point() else 2) for x in self._outlines(None)[0].parameters())
-        yield Finding(f"{self._module.source.name} has {weights / 1e9:.2f}B weights. Reward models are not counted")
+        yield Finding(f"{self._module.origin.name} has {weights / 1e9:.2f}B weights. Reward models are not counted")
         yield Finding(f"On each of {self._given.ranks} device(s), for episodes of up to {self._longest:,} tokens:")
         yield Finding(f"{needs.resident / 1e9:6.1f} GB for weights, reference and optimizer")
         yield Finding(f"{sampling / 1e9:6.1f} GB while sampling, at cache_gb {plan.cache_bytes / 1e9:g}")
@@ -95,7 +95,7 @@ class Sizing:
                 yield " ".join(FLAGS[field].format(choice[field]) for field in sorted(changed, reverse=True))
 
     def _fits(self, choice: Choice) -> bool:
-        if choice.sharded and self._module.source.is_quantized(self._lora(choice.base_dtype)):
+        if choice.sharded and self._module.origin.is_quantized(self._lora(choice.base_dtype)):
             return False
         needs, plan = self._estimate(choice)
         return max(needs.peaks(plan, self._longest)) <= USABLE * self._memory
@@ -107,9 +107,9 @@ class Sizing:
             *models,
             autocast=self._autocast,
             frozen=[
-                source.outline(None, None)
-                for source in self._module._models.copies.values()
-                if isinstance(source.given, str)
+                origin.outline(None, None)
+                for origin in self._module._models.copies.values()
+                if isinstance(origin.given, str)
             ],
             reference=self._module._models.needs_reference and not self._module._models.reference,
             tuned=not (self._module.plain or any(map(plain_by_design, models))),
@@ -123,5 +123,5 @@ class Sizing:
         return replace(self._module.lora or LoRA(), base_dtype=base_dtype) if base_dtype else self._module.lora
 
     def _outline(self, base_dtype: str | None) -> list:
-        sources = self._module.source, self._module._models.critic
-        return [source.outline(self._lora(base_dtype), self._autocast) for source in sources if source]
+        origins = self._module.origin, self._module._models.critic
+        return [origin.outline(self._lora(base_dtype), self._autocast) for origin in origins if origin]

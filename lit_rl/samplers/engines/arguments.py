@@ -7,8 +7,8 @@ import torch
 from lit_rl.errors import require
 from lit_rl.models.layers import caching_layers, has_states
 from lit_rl.models.lora import is_adapted, unwrap
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.quantization import method, packed_shapes, quantization_of
-from lit_rl.models.source import ModelSource
 
 LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # the bounds that vLLM offers
 WHAT_FITS = -1
@@ -19,7 +19,7 @@ ADAPTER_LAYOUT = {"is_3d_lora_weight": True}  # peft stacks a mixture's experts.
 
 
 def engine_arguments(
-    source: ModelSource,
+    origin: ModelOrigin,
     model: Any,
     dtype: torch.dtype,
     device: torch.device,
@@ -27,7 +27,7 @@ def engine_arguments(
     cache_bytes: float,
 ) -> dict[str, Any]:
     """vLLM's, by their names in Python. `model` is the policy, which may be on the meta device."""
-    name, revision = source.base
+    name, revision = origin.base
     require(
         name,
         "vLLM loads a model by name, and this policy was never saved. Write it and its tokenizer to a folder with "
@@ -38,7 +38,7 @@ def engine_arguments(
         "vLLM can't hold a base in bitsandbytes' 4 bits, so it would sample from another policy. Use an unquantised "
         "base, or the local sampler.",
     )
-    packing = method(quantization_of(source.config))
+    packing = method(quantization_of(origin.config))
     require(
         is_adapted(model) or not packing,
         f"vLLM would hold '{name}' in {packing}, and the weights that train are unpacked. Set lora, or write the "
@@ -47,15 +47,15 @@ def engine_arguments(
     arguments = {
         "model": name,
         "revision": revision,
-        "trust_remote_code": source.trust_remote_code,
+        "trust_remote_code": origin.trust_remote_code,
         "dtype": str(dtype).removeprefix("torch."),
         "max_model_len": max_tokens or WHAT_FITS,
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",  # and not the model's own settings for sampling
         "language_model_only": True,
     }
-    if has_states(source.config):
-        arguments["max_num_seqs"] = _hybrid_sequences(source.config, cache_bytes)
+    if has_states(origin.config):
+        arguments["max_num_seqs"] = _hybrid_sequences(origin.config, cache_bytes)
     return arguments | (_adapter_arguments(model, dtype, device) if is_adapted(model) else {})
 
 

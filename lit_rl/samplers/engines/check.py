@@ -32,7 +32,7 @@ def check_engine(sampler: Sampler, run: RunInfo, engines: int, transfer: Callabl
             cure = (
                 "They ignore the temperature. Start it with --logprobs-mode processed_logprobs"
                 if untempered < gap / 2
-                else f"Give it the model {run.source.base[0]!r}, in {str(run.dtype).removeprefix('torch.')}"
+                else f"Give it the model {run.origin.base[0]!r}, in {str(run.dtype).removeprefix('torch.')}"
             )
             require(
                 gap <= most,

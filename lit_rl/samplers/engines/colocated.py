@@ -97,7 +97,7 @@ class VLLM(Engine):
 
     def _start(self, policy: PolicyCopy) -> Any:
         run, device = self._link.run, policy.backend.device
-        arguments = engine_arguments(run.source, run.model, run.dtype, device, run.max_tokens, policy.cache_bytes) | {
+        arguments = engine_arguments(run.origin, run.model, run.dtype, device, run.max_tokens, policy.cache_bytes) | {
             "distributed_executor_backend": "external_launcher",
             "weight_transfer_config": {"backend": "inproc"},
             "enable_sleep_mode": device.type == "cuda",

@@ -74,7 +74,7 @@ class Engine(Sampler):
 
     def setup(self, run: RunInfo) -> None:
         require(
-            not run.source.config.is_encoder_decoder,
+            not run.origin.config.is_encoder_decoder,
             "vLLM runs no encoder-decoder language models. Leave `sampler` at its default.",
         )
         name = run.ranks.gather(f"lit_rl-{'adapter' if is_adapted(run.model) else 'model'}-{uuid4().hex[:12]}")[0]

@@ -56,7 +56,7 @@ class ValueHead(nn.Module):
         return (features * self.weight).sum(dim=-1) + self.bias
 
 
-class Network(nn.Module):
+class TokenScorer(nn.Module):
     """A transformers or peft model, always without dropout, and perhaps a value head.
 
     Args:

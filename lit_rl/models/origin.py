@@ -23,7 +23,7 @@ from lit_rl.models.vocabulary import keep_embeddings, resize, vocabulary
 from lit_rl.ranks import Ranks
 
 
-class ModelSource:
+class ModelOrigin:
     """A hub id, a folder or a model object. The first two may name a trained LoRA adapter.
 
     Attributes:

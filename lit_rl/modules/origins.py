@@ -13,7 +13,7 @@ from lit_rl.checkpoints.contents import began_with, is_as_released
 from lit_rl.errors import require
 from lit_rl.losses import LossTerm
 from lit_rl.models.networks import Networks
-from lit_rl.models.source import ModelSource
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.modules.defaults import Defaults
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.statistics import arguments_of
@@ -21,27 +21,27 @@ from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE
 
 
-class Models:
+class Origins:
     """The policy, any critic, any reference that was given, and the frozen models of the loss's terms."""
 
     def __init__(self, settings: Settings, critic: Any, terms: Sequence[LossTerm], values: bool) -> None:
         self._settings, self._values = settings, values
-        self.policy = self._source(settings.policy, "policy")
+        self.policy = self._origin(settings.policy, "policy")
         require(
             settings.revision is None or (isinstance(settings.policy, str) and not Path(settings.policy).exists()),
             "revision pins a model on the hub, but the policy is a folder or an object. Unset it.",
         )
-        self.critic = None if critic is None else self._source(critic, "critic")
-        self.reference = None if settings.reference is None else self._source(settings.reference, REFERENCE)
-        self.frozen: dict[str, ModelSource] = {}
+        self.critic = None if critic is None else self._origin(critic, "critic")
+        self.reference = None if settings.reference is None else self._origin(settings.reference, REFERENCE)
+        self.frozen: dict[str, ModelOrigin] = {}
         self.had_reference = False  # in the run that a checkpoint came from, where a callback may have set kl_coef
         self._kept: Defaults | None = None  # from that run too
         known = {"entropy", "router_balance", REFERENCE, *["values"] * values}
         for term in terms:
             for name, model in term.models.items():
-                source = self.frozen.setdefault(name, self._source(model, name))
+                origin = self.frozen.setdefault(name, self._origin(model, name))
                 require(
-                    name not in (REFERENCE, "policy", "critic") and source.given == ModelSource(model).given,
+                    name not in (REFERENCE, "policy", "critic") and origin.given == ModelOrigin(model).given,
                     f"The loss term {term.name!r} gives the name {name!r} to a second model. Choose another.",
                 )
             require(
@@ -50,11 +50,11 @@ class Models:
             )
 
     @property
-    def others(self) -> list[ModelSource]:
+    def others(self) -> list[ModelOrigin]:
         return [*filter(None, [self.critic]), *self.copies.values()]
 
     @property
-    def copies(self) -> dict[str, ModelSource]:
+    def copies(self) -> dict[str, ModelOrigin]:
         """The frozen models that load beside the policy."""
         return self.frozen | ({REFERENCE: self.reference} if self.reference and self.needs_reference else {})
 
@@ -67,7 +67,7 @@ class Models:
 
     @property
     def positions(self) -> int | None:
-        return min((source.positions for source in (self.policy, *self.others) if source.positions), default=None)
+        return min((origin.positions for origin in (self.policy, *self.others) if origin.positions), default=None)
 
     @property
     def episode_tokens(self) -> int | None:
@@ -86,7 +86,7 @@ class Models:
         )
         limits = [(limit - 1, f"limits.max_tokens is {limit}. Raise that")] if limit and limit > 1 else []
         if positions:
-            shortest = next(source for source in (self.policy, *self.others) if source.positions == positions)
+            shortest = next(origin for origin in (self.policy, *self.others) if origin.positions == positions)
             cause = shortest.describe_positions()
             in_a_row = positions - turn, f"{cause}, and max_new_tokens takes {turn} of them. Lower max_new_tokens"
             limits.append(in_a_row if self.episode_tokens else (positions, f"{cause}. Shorten it"))
@@ -94,8 +94,8 @@ class Models:
 
     def suit(self, checkpoint: dict[str, Any]) -> None:
         """Load the models in the shape that this checkpoint's had."""
-        for source in filter(None, (self.policy, self.critic)):
-            source.as_released = is_as_released(checkpoint)
+        for origin in filter(None, (self.policy, self.critic)):
+            origin.as_released = is_as_released(checkpoint)
         self.keep_defaults(checkpoint)
 
     def keep_defaults(self, checkpoint: dict[str, Any]) -> None:
@@ -110,10 +110,10 @@ class Models:
     def build(self, backend: Backend | None, autocast: torch.dtype | None, mesh: DeviceMesh | None) -> Networks:
         """Without a back end, they stay where the policy is."""
         settings, ranks = self._settings, Ranks.of_process() if mesh else Ranks()
-        for source in filter(None, (self.policy, self.critic)):
+        for origin in filter(None, (self.policy, self.critic)):
             require(
-                settings.lora or source.has_adapter or not source.is_quantized(None),
-                f"The {source.role} '{source.name}' is in bitsandbytes' 4 bits, where only adapters can train. Set "
+                settings.lora or origin.has_adapter or not origin.is_quantized(None),
+                f"The {origin.role} '{origin.name}' is in bitsandbytes' 4 bits, where only adapters can train. Set "
                 "lora, or name an unquantised model.",
             )
         policy: Any
@@ -131,8 +131,8 @@ class Models:
             autocast=autocast,
             mesh=mesh,
         )
-        for name, source in self.copies.items():
-            networks.add_frozen(name, source.load_frozen(autocast, ranks), settings.plain, mesh)
+        for name, origin in self.copies.items():
+            networks.add_frozen(name, origin.load_frozen(autocast, ranks), settings.plain, mesh)
         return networks
 
     def add_reference(self, networks: Networks) -> None:
@@ -144,8 +144,8 @@ class Models:
         else:
             networks.add_reference()
 
-    def _source(self, model: Any, role: str) -> ModelSource:
+    def _origin(self, model: Any, role: str) -> ModelOrigin:
         """The revision goes with the policy's name, whichever role has it."""
         settings = self._settings
         revision = settings.revision if isinstance(model, str) and model == settings.policy else None
-        return ModelSource(model, settings.trust_remote_code, role, revision)
+        return ModelOrigin(model, settings.trust_remote_code, role, revision)
