@@ -15,7 +15,7 @@ from benchmarks.bandwidth import decoding_bytes
 from benchmarks.flops import forward_flops
 from benchmarks.processes import JobFailed, run_job
 from benchmarks.synthetic import random_rows, save_policy
-from tests.tiny import make_model
+from tests.support.tiny import make_model
 
 ROOT = Path(__file__).parent.parent
 

@@ -14,7 +14,7 @@ from lightning import Trainer
 
 from lit_rl.cli import main
 from lit_rl.cli.training import CLI
-from tests.tiny import save_model
+from tests.support.tiny import save_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

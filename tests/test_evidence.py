@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import beside_trl, optimum, skill, teacher
 from benchmarks.word_problems import OPERATIONS, QUESTIONS, TEST, TRAINING, calculate, problems
-from tests.tiny import save_model
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

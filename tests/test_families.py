@@ -11,11 +11,11 @@ from lit_rl import LoRA
 from lit_rl.checkpoints import export
 from lit_rl.models.attention import attention_calls
 from lit_rl.models.layers import cached_bytes
-from tests import families
-from tests.models.naive import assert_same_gradient, gradients, naive_scores
-from tests.models.trained import LAST, SAVING
-from tests.modules.runs import Run
-from tests.scaling.runs import TOKENIZER, Echo, fit, logits, make_data, make_module, tiny
+from tests.support import families
+from tests.support.naive import assert_same_gradient, gradients, naive_scores
+from tests.support.runs import TOKENIZER, Echo, fit, logits, make_data, make_module, tiny
+from tests.support.trained import LAST, SAVING
+from tests.support.watched import Run
 
 pytestmark = pytest.mark.filterwarnings("error:.*slow:lit_rl.LitRLWarning")  # a fallback gives right results too
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from lit_rl.data.tasks import arithmetic
 from lit_rl.rewards import last_number
-from tests.scaling.test_launch import history
+from tests.support.files import history
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 

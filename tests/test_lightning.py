@@ -16,8 +16,8 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lit_rl.integration import internals
-from tests.modules.test_habits import History
-from tests.scaling.runs import make_trainer
+from tests.support.parts import History
+from tests.support.runs import make_trainer
 
 PACKAGE = Path(internals.__file__).parents[1]
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 
 from lit_rl.objectives import CISPO, GSPO, SAPO, Clipped
-from tests.padding import assert_ignores_padding, batches
+from tests.support.padding import assert_ignores_padding, batches
 
 
 def surrogate(ratio, advantage, low, high, dual=None):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.plugins import HalfPrecision
 
 from lit_rl import LitRLError, Observation, Sample
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
 

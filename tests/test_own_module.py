@@ -9,7 +9,7 @@ from lightning import Trainer
 
 from lit_rl import RLDataModule
 from lit_rl.callbacks import AdaptiveKLController
-from tests.tiny import save_model
+from tests.support.tiny import save_model
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "own_module.py"
 

@@ -10,7 +10,7 @@ from lit_rl.callbacks import Checkpoints, EpisodeLog
 from lit_rl.checkpoints import export
 from lit_rl.cli import main
 from lit_rl.paths import is_remote
-from tests.scaling.runs import make_module
+from tests.support.runs import make_module
 
 RELEASED = Path(__file__).parent / "released"
 

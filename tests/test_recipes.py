@@ -12,9 +12,9 @@ import torch
 from lit_rl.cli import main
 from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.cli.training import parse
-from tests import families
-from tests.recipes import RECIPES
-from tests.scaling.test_launch import history
+from tests.support import families
+from tests.support.files import history
+from tests.support.recipes import RECIPES
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")]

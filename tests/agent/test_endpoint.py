@@ -13,10 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl.envs.agent.endpoint import LARGEST_BODY, Inbox
-from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
-from tests.agent.client import post
+from lit_rl.envs.agent.wire import ApiError, ChatReply
+from tests.support.client import HELLO, parse, post
 
-HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
 CALLS = [
     {"id": f"call0000{n}", "type": "function", "function": {"name": "add", "arguments": f'{{"a": {n}}}'}}
     for n in (0, 1)
@@ -40,10 +39,6 @@ def threads(inbox):
 def finished_key():
     with closing(Inbox()) as inbox:
         return inbox.api_key
-
-
-def parse(**fields):
-    return ChatRequest.parse(json.dumps(HELLO | fields).encode())
 
 
 BAD = {

@@ -16,17 +16,13 @@ from lit_rl import EvaluateResult, LitRLError, LitRLWarning, Sampling, StepOutpu
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import Agent
 from lit_rl.rewards.arguments import completion_of
-from tests.agent.client import Refused, ask, chat, post, user
-from tests.agent.parts import CHAT, PARENTS, ROOMY, Scripted, play, rewriting
-from tests.models.naive import contexts_of
+from tests.support.agents import CHAT, PARENTS, ROOMY, TOOLS, Scripted, play, read, rewriting
+from tests.support.client import Refused, ask, chat, post
+from tests.support.naive import contexts_of
+from tests.support.templates import user
 
-TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
 CALL = '<tool_call>{"name":"add","arguments":{"a":1,"b":"x"}}</tool_call>'
 CALLING = f"<think>Hm.</think>Wait. {CALL}"
-
-
-def read(episode):
-    return [CHAT.decode(ids, keep_special=True) for ids, _ in contexts_of(episode)]
 
 
 def rendered(*messages):

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from tests.agent.client import user
-from tests.agent.parts import play
+from tests.support.agents import play
+from tests.support.templates import user
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, to lower the hard limit")
 

@@ -13,8 +13,8 @@ import httpx2
 import pytest
 
 from lit_rl.envs.agent.privacy import NO_TRACING, bypass_proxy
-from tests.agent.client import user
-from tests.agent.parts import play
+from tests.support.agents import play
+from tests.support.templates import user
 
 ROOT = Path(__file__).parents[2]
 
@@ -96,7 +96,7 @@ def agent(row, base_url, api_key):
     own = client.with_options(base_url=base_url, api_key=api_key)
     return len(own.chat.completions.create(model="policy", messages=[{"role": "user", "content": "a"}]).choices)
 
-from tests.agent.parts import play
+from tests.support.agents import play
 assert play(agent).total_reward == 1
 """
 
@@ -112,7 +112,7 @@ import os
 import agents
 from agents.tracing.processors import BackendSpanExporter, BatchTraceProcessor
 from openai import AsyncOpenAI
-from tests.agent.parts import play
+from tests.support.agents import play
 
 processor = BatchTraceProcessor(BackendSpanExporter(api_key="none", endpoint=os.environ["COLLECTOR"]))
 agents.set_trace_processors([processor])

@@ -9,10 +9,11 @@ from lit_rl.envs import Tools
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Completion
-from tests.agent.client import ask, user
-from tests.agent.parts import Scripted, play
-from tests.chat.test_real_templates import WITH_CALLS, calling, chat_for, render
-from tests.models.naive import contexts_of
+from tests.support.agents import Scripted, play
+from tests.support.client import ask
+from tests.support.naive import contexts_of
+from tests.support.real_templates import WITH_CALLS, calling, chat_for, render
+from tests.support.templates import user
 
 pytestmark = pytest.mark.slow
 

@@ -9,12 +9,11 @@ from lit_rl import GRPO, LitRLWarning, Sampling, StopReason
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import Agent, EpisodeLimits
 from lit_rl.envs.agent.wire import ApiError
-from tests.agent.client import ask, chat, user
-from tests.agent.parts import CHAT, ROOMY, Watched, play
-from tests.agent.test_endpoint import parse
-from tests.agent.test_episodes import TOOLS, read
-from tests.modules.runs import fit
-from tests.tiny import make_model, make_tokenizer
+from tests.support.agents import CHAT, ROOMY, TOOLS, Watched, play, read
+from tests.support.client import ask, chat, parse
+from tests.support.templates import user
+from tests.support.tiny import make_model, make_tokenizer
+from tests.support.watched import fit
 
 THINKING = CHAT.tokenizer.chat_template + "{% if add_generation_prompt %}<think>{% endif %}"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}

@@ -13,15 +13,16 @@ from lit_rl.callbacks import EpisodeLog
 from lit_rl.cli import main
 from lit_rl.envs import Agent
 from lit_rl.samplers import VLLMServer
-from tests.agent.client import ask, user
-from tests.agent.parts import PARENTS, Watched, rewriting
-from tests.models.naive import contexts_of
-from tests.modules.runs import fit, make_module, make_trainer
-from tests.modules.test_updates import check
-from tests.rollout.parts import TOKENIZER
-from tests.samplers.engines import save_policy
-from tests.samplers.stand_in import GENERATE, StandIn
-from tests.tiny import make_model, make_tokenizer, save_model
+from tests.support.agents import PARENTS, Watched, rewriting
+from tests.support.client import ask
+from tests.support.engines import save_policy
+from tests.support.naive import contexts_of
+from tests.support.naive_learner import check
+from tests.support.sampling import TOKENIZER
+from tests.support.stand_in import GENERATE, StandIn
+from tests.support.templates import user
+from tests.support.tiny import make_model, make_tokenizer, save_model
+from tests.support.watched import fit, make_module, make_trainer
 
 TWO_ROWS = [{"prompt": "ab"}, {"prompt": "cde f"}]
 
@@ -104,7 +105,7 @@ def test_from_yaml_with_validation_a_log_and_a_checkpoint(tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, TWO_ROWS)))
-    agent = {"class_path": "lit_rl.envs.Agent", "init_args": {"function": "tests.agent.parts.rewriting"}}
+    agent = {"class_path": "lit_rl.envs.Agent", "init_args": {"function": "tests.support.agents.rewriting"}}
     model = {"policy": save_model(tmp_path / "policy", tokenizer=TOKENIZER), "environment": agent, "group_size": 2}
     config = {
         "model": {"class_path": "lit_rl.GRPO", "init_args": model | {"sampling": {"max_new_tokens": 3}}},

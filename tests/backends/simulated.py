@@ -103,7 +103,7 @@ def runs(folder, trainer=dict):
     """Whole runs of policies that load by name, with validation, a save and a resume."""
     from lit_rl import GRPO, PPO, Sampling
     from lit_rl.callbacks import RefreshReference
-    from tests.scaling.runs import Echo, fit, make_data, make_module
+    from tests.support.runs import Echo, fit, make_data, make_module
 
     cases = {
         "GRPO": (GRPO, "llama", {"environment": Echo, "entropy_coef": 0.01}),

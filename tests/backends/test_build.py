@@ -10,7 +10,7 @@ import pytest
 from lit_rl import LitRLWarning
 from lit_rl.backends.cpu import kernels
 from lit_rl.backends.cpu.kernels import build
-from tests.scaling.runs import Echo, assert_same, fit, make_module
+from tests.support.runs import Echo, assert_same, fit, make_module
 
 pytestmark = pytest.mark.skipif(not kernels.can_build(), reason="needs Linux and g++")
 

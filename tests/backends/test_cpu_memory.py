@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from lit_rl import LitRLError
 from lit_rl.backends.cpu import arena, blocks, kernels, layers
-from tests.models.naive import make_networks, random_episodes
-from tests.scaling.runs import fit, make_module
-from tests.tiny import make_model, make_tokenizer
+from tests.support.naive import make_networks, random_episodes
+from tests.support.runs import fit, make_module
+from tests.support.tiny import make_model, make_tokenizer
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

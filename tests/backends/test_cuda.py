@@ -19,10 +19,10 @@ from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda, attention, blocks, compiler
 from lit_rl.backends.cuda.graphs import Graphs
 from lit_rl.backends.tree import PrefixTree
-from tests.models.naive import CPU, make_network, random_episodes
-from tests.models.test_network import VOCABULARY, assert_matches_naive, build
-from tests.samplers.test_local import assert_records_the_models_numbers, limited, requests, sample, tokens_of
-from tests.scaling.runs import Echo, Recorder, assert_same, fit, make_data, make_module, tiny
+from tests.support.naive import CPU, make_network, random_episodes
+from tests.support.networks import VOCABULARY, assert_matches_naive, build
+from tests.support.runs import Echo, Recorder, assert_same, fit, make_data, make_module, tiny
+from tests.support.sampling import assert_records_the_models_numbers, limited, requests, sample, tokens_of
 
 slow = pytest.mark.slow
 NO_GPU = {cuda.GRAPHS: "they need a GPU"}

@@ -18,12 +18,11 @@ from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda, blocks, compiler, graphs
 from lit_rl.backends.cuda.card import Card
 from lit_rl.backends.portable import delta
-from tests import families
-from tests.models.naive import CPU, random_episodes
-from tests.models.test_network import VOCABULARY, assert_matches_naive, build
-from tests.samplers.test_hybrid import hybrid
-from tests.samplers.test_local import requests, sample, tokens_of
-from tests.scaling.runs import TOKENIZER, assert_same, fit, make_module, tiny
+from tests.support import families
+from tests.support.naive import CPU, random_episodes
+from tests.support.networks import VOCABULARY, assert_matches_naive, build
+from tests.support.runs import TOKENIZER, assert_same, fit, make_module, tiny
+from tests.support.sampling import hybrid, requests, sample, tokens_of
 
 slow = pytest.mark.slow
 T4, A100 = Card((7, 5), 40, 65_536), Card((8, 0), 108, 166_912)

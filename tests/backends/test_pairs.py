@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lit_rl.backends.cpu import Cpu, matmul
 from lit_rl.backends.cpu.matmul import add_product_, pairs_, product
 from lit_rl.backends.protocol import LogitShape
-from tests.models import test_network
+from tests.support.networks import assert_mixed_precision_is_close, build
 
 pytestmark = pytest.mark.usefixtures("with_pairs")
 
@@ -79,7 +79,7 @@ def test_the_right_operand_is_rounded_whoever_multiplies(monkeypatch, native, ro
 def test_the_heads_logits_are_not_rounded():
     torch.manual_seed(0)
     hidden, weight = torch.randn(5, 64).to(BF16), torch.randn(50, 64).to(BF16).float()
-    model = test_network.build("llama", tie_word_embeddings=False)
+    model = build("llama", tie_word_embeddings=False)
     model.lm_head.weight.data = torch.cat([weight, -weight])  # which centring leaves as they are
     with torch.autocast("cpu", BF16):
         logprobs, _ = Cpu(hidden.device).score(model.lm_head, LogitShape(), hidden, torch.arange(5), 1.0, False)
@@ -91,5 +91,5 @@ def test_the_heads_logits_are_not_rounded():
 def test_a_network_has_its_gradients_by_it(monkeypatch, family):
     calls = []
     monkeypatch.setattr(matmul, "pairs_", lambda *args: calls.append(1) or pairs_(*args))
-    test_network.test_mixed_precision_gives_nearly_the_same_gradient(family, BF16)
+    assert_mixed_precision_is_close(family, BF16)
     assert calls

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.backends import simulated
-from tests.scaling.runs import TOKENIZER, assert_same
-from tests.tiny import save_model
+from tests.support.runs import TOKENIZER, assert_same
+from tests.support.tiny import save_model
 
 
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")

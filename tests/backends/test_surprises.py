@@ -6,9 +6,9 @@ import torch
 from lit_rl import LitRLWarning, backends
 from lit_rl.backends.cuda.card import Card
 from lit_rl.models import network
-from tests.models.naive import CPU, assert_same_gradient, gradients, make_network, random_episodes
-from tests.models.test_network import VOCABULARY, build
-from tests.scaling.runs import assert_same, fit, make_module, tiny
+from tests.support.naive import CPU, assert_same_gradient, gradients, make_network, random_episodes
+from tests.support.networks import VOCABULARY, build
+from tests.support.runs import assert_same, fit, make_module, tiny
 
 EPISODES = random_episodes(VOCABULARY, turns=2)
 

@@ -10,7 +10,7 @@ from lit_rl import LitRLError, Sample, StopReason
 from lit_rl.callbacks import EpisodeLog
 from lit_rl.callbacks.episodes import episode_record, informative
 from lit_rl.runs import journal
-from tests.callbacks.replay import make_episode, make_report, make_step, replay
+from tests.support.replay import make_episode, make_report, make_step, replay
 
 
 def saved(folder):

@@ -10,7 +10,7 @@ import pytest
 from lit_rl import LitRLError, LitRLWarning
 from lit_rl.callbacks import Health
 from lit_rl.runs import journal
-from tests.callbacks.replay import make_episode, make_report, replay
+from tests.support.replay import make_episode, make_report, replay
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

@@ -16,8 +16,8 @@ from lit_rl.callbacks import EpisodeLog, Health
 from lit_rl.report.runs import read_runs
 from lit_rl.runs import journal
 from lit_rl.samplers import LocalSampler
-from tests.callbacks.replay import make_trainer
-from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
+from tests.support.replay import make_trainer
+from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

@@ -12,7 +12,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from lit_rl import LitRLError
 from lit_rl.callbacks import SampleLog
 from lit_rl.callbacks.samples import _code_block
-from tests.callbacks.replay import make_episode, make_report, make_step, replay
+from tests.support.replay import make_episode, make_report, make_step, replay
 
 MARKUP = "```\n# Title ![image](x.png) <img src=x.png> **bold** &lt;"
 PROMPT = [{"role": "user", "content": "Hello \x1b[2J"}]

@@ -9,15 +9,12 @@ from lit_rl.chat.parsing import calls_in, read_text
 from lit_rl.chat.parts import MAX_MALFORMED
 from lit_rl.envs import Tools
 from lit_rl.errors import LitRLError, LitRLWarning
-from tests.tiny import make_tokenizer
+from tests.support.templates import OWN_FORMAT
+from tests.support.tiny import make_tokenizer
 
 JSON = '{"name": "f", "arguments": {"x": "1"}}'
 XML = "<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>"
 LLAMA = '{"name": "f", "parameters": {"x": "1"}}'
-OWN_FORMAT = (
-    "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}"
-    "<<{{ c.function | tojson }}>>{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
-)
 
 
 def f(x: str): ...

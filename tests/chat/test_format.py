@@ -6,7 +6,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from lit_rl.chat import ChatFormat, PromptTooLong, clipping, extend
 from lit_rl.errors import LitRLError
-from tests.tiny import CHATML, make_tokenizer
+from tests.support.templates import COUNTS_ROLES, OPENS_A_THOUGHT, assistant, user
+from tests.support.tiny import CHATML, make_tokenizer
 
 # Like Qwen3's: earlier turns lose their reasoning, and the last one always gets a block.
 REWRITING = (
@@ -28,26 +29,9 @@ CALLS_FIRST = (
     "{% elif loop.previtem.tool_calls %}{{ m.name }}={{ m.content }};{% else %}{{ raise_exception('No call') }}"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
-# Like Mistral's: roles must alternate, apart from calls and their results. Like DeepSeek's: arguments must be text.
-COUNTS_ROLES = (
-    "{% set seen = namespace(count=0) %}{% for m in messages %}{% if m.role != 'tool' and not m.tool_calls %}"
-    "{{ raise_exception('Roles must alternate') if m.role != ['user', 'assistant'][seen.count % 2] }}"
-    "{% set seen.count = seen.count + 1 %}{% endif %}{% if m.role != 'assistant' %}({{ m.content }}){% else %}"
-    "{{ m.content }}{% for c in m.tool_calls %}{{ '[TOOL_CALLS]' + c.function.name + '[ARGS]' + c.function.arguments }}"
-    "{% endfor %}{{ eos_token }}{% endif %}{% endfor %}"
-)
-OPENS_A_THOUGHT = CHATML + "{{ '<think>\\n' if add_generation_prompt }}"
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}\n--\n{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": {}}}]
 NEXT_TURN = "\n<|im_start|>user\nMore<|im_end|>\n<|im_start|>assistant\n"
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **more):
-    return {"role": "assistant", "content": text, **more}
 
 
 def result(text):

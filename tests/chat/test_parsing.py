@@ -7,8 +7,8 @@ from lit_rl.chat.parts import CLOSERS, split
 from lit_rl.rewards import RegexFormat, exact_match, last_number
 from lit_rl.rewards.arguments import completion_of
 from lit_rl.types import Episode, Sample, Step
-from tests.chat.test_format import OPENS_A_THOUGHT, assistant, user
-from tests.tiny import CHATML, make_tokenizer
+from tests.support.templates import OPENS_A_THOUGHT, assistant, user
+from tests.support.tiny import CHATML, make_tokenizer
 
 CALL = '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
 PARSED_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}

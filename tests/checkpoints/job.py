@@ -17,8 +17,8 @@ from lit_rl import PPO
 from lit_rl.callbacks import Checkpoints
 from lit_rl.checkpoints import files, find_last_checkpoint
 from lit_rl.ranks import Ranks
-from tests.scaling.runs import early_letters, make_data, make_module, make_trainer
-from tests.scaling.scenarios import controller
+from tests.support.parts import controller
+from tests.support.runs import early_letters, make_data, make_module, make_trainer
 
 
 class Mishap(Callback):

@@ -12,10 +12,10 @@ from lit_rl.checkpoints import folders, resuming
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.data import DataSource
 from lit_rl.envs import RunningTotal, Tools
-from tests.checkpoints.test_loading import Judge, add
-from tests.cli.test_commands import snapshot
-from tests.modules.runs import letters
-from tests.scaling.runs import Echo, early_letters, fit, make_data, make_module
+from tests.checkpoints.parts import Judge, add
+from tests.support.files import snapshot
+from tests.support.runs import Echo, early_letters, fit, make_data, make_module
+from tests.support.watched import letters
 
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 from lit_rl import GRPO, PPO, LoRA
 from lit_rl.cli import main
 from tests.checkpoints.job import last_saved, run
-from tests.scaling.runs import TOKENIZER, fit, logits, make_module, tiny
-from tests.tiny import CHATML, save_model
+from tests.support.runs import TOKENIZER, fit, logits, make_module, tiny
+from tests.support.tiny import CHATML, save_model
 
 LAST = "checkpoints/last.ckpt"
 

@@ -13,8 +13,8 @@ from lit_rl.callbacks import Checkpoints
 from lit_rl.checkpoints import find_last_checkpoint
 from lit_rl.samplers import LocalSampler
 from tests.checkpoints.job import last_saved
-from tests.scaling.runs import fit, make_data, make_module
-from tests.scaling.scenarios import controller
+from tests.support.parts import controller
+from tests.support.runs import fit, make_data, make_module
 
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 

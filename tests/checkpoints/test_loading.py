@@ -16,22 +16,15 @@ from lit_rl.checkpoints import export
 from lit_rl.checkpoints.hparams import describe, revive
 from lit_rl.envs import RunningTotal, Tools
 from lit_rl.metrics import MaskedKL
-from tests.scaling.runs import TOKENIZER, Echo, early_letters, fit, logits, make_data, make_module, make_trainer, tiny
-from tests.tiny import save_model
+from tests.checkpoints.parts import Judge, add
+from tests.support.runs import TOKENIZER, Echo, early_letters, fit, logits, make_data, make_module, make_trainer, tiny
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
 LAST = "checkpoints/last.ckpt"
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 KEY = "correct-horse-battery-staple"
-
-
-class Judge:
-    def __init__(self, scale, api_key=None, url="", headers=None):
-        self.scale, self._api_key, self.url, self.headers = scale, api_key, url, headers
-
-    def __call__(self, completions):
-        return [self.scale * score for score in early_letters(completions)]
 
 
 class Wrapped:
@@ -42,11 +35,6 @@ class Wrapped:
 class Doubling(Judge):
     def __init__(self, scale):
         super().__init__(2 * scale)
-
-
-def add(a: int, b: int) -> int:
-    """Add two numbers."""
-    return a + b
 
 
 def trained(algorithm=GRPO, steps=1, **settings):

@@ -15,8 +15,8 @@ from lit_rl.checkpoints.folders import saved_steps
 from lit_rl.errors import LitRLWarning
 from lit_rl.runs.lock import FolderLock
 from tests.checkpoints import job
-from tests.checkpoints.locks import FORK, held_by_another_process
-from tests.scaling.runs import fit, make_data, make_module
+from tests.support.locks import FORK, held_by_another_process
+from tests.support.runs import fit, make_data, make_module
 
 SAVING = {"enable_checkpointing": True, "default_root_dir": ".", "ckpt_path": "last"}
 FOLDER = Path("checkpoints")

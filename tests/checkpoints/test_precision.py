@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_rl import GRPO
 from lit_rl.checkpoints import export
-from tests.scaling.runs import early_letters, fit, make_data, make_module, make_trainer
+from tests.support.runs import early_letters, fit, make_data, make_module, make_trainer
 
 LAST = "checkpoints/last.ckpt"
 

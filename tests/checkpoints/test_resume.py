@@ -7,8 +7,8 @@ import torch
 
 from lit_rl import PPO, EpisodeLimits, LitRLError, LoRA
 from lit_rl.callbacks import Checkpoints, RefreshReference
-from tests.scaling.runs import Echo, early_letters, fit, make_data, make_module, tiny
-from tests.scaling.scenarios import controller, recorded
+from tests.support.parts import controller, recorded
+from tests.support.runs import Echo, early_letters, fit, make_data, make_module, tiny
 
 STEPS = 5
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}

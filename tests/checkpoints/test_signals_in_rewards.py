@@ -18,7 +18,7 @@ from lit_rl.callbacks import signals
 from lit_rl.envs import EpisodeLimits, StepResult, pool
 from lit_rl.rewards import Reward
 from tests.checkpoints.job import last_saved, run, train
-from tests.scaling.runs import Echo, early_letters
+from tests.support.runs import Echo, early_letters
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 slow = pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from lit_rl.cli import main
-from tests.tiny import FEW_CHARACTERS, make_tokenizer, save_model
+from tests.support.tiny import FEW_CHARACTERS, make_tokenizer, save_model
 
 PROJECT_CODE = '''
 import os

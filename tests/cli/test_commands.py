@@ -10,10 +10,7 @@ from transformers import AutoModelForCausalLM
 from lit_rl import GRPO
 from lit_rl.cli import main
 from lit_rl.cli.loggers import read_history
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+from tests.support.files import snapshot
 
 
 def test_help_lists_the_commands_without_importing_torch():

@@ -14,8 +14,8 @@ from lit_rl.cli import doctor, main
 from lit_rl.cli.doctor import ranks
 from lit_rl.cli.doctor.checks import Checks
 from lit_rl.samplers.turn import Turn
-from tests import families
-from tests.tiny import QWEN3
+from tests.support import families
+from tests.support.tiny import QWEN3
 
 FSDP2 = str(Path(__file__).parents[2] / "configs/fsdp2.yaml")
 

@@ -10,7 +10,7 @@ import pytest
 
 from lit_rl.cli import main
 from lit_rl.cli.loggers import read_history
-from tests.tiny import save_model
+from tests.support.tiny import save_model
 
 ROOT = Path(__file__).parents[2]
 

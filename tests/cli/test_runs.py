@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from lit_rl.cli import runs
 from lit_rl.cli.loggers import MetricsCSV, read_history
 from lit_rl.cli.training import parse
-from tests.checkpoints.locks import held_by_another_process
-from tests.cli.test_commands import snapshot
+from tests.support.files import snapshot
+from tests.support.locks import held_by_another_process
 
 CRASH = ["--trainer.callbacks+", "project_code.Crash"]
 EVERY_TWO = ["--trainer.callbacks+", "lit_rl.callbacks.Checkpoints", "--trainer.callbacks.every_n_steps", 2]

@@ -8,8 +8,8 @@ import pandas
 import pytest
 
 from lit_rl import LitRLError, RLDataModule
-from tests.data.test_layouts import assistant, user
-from tests.tiny import CHATML, make_tokenizer
+from tests.support.templates import assistant, user
+from tests.support.tiny import CHATML, make_tokenizer
 
 TEMPLATE = "{{ tools | tojson if tools }}{{ messages | selectattr('tool_calls') | list | tojson }}" + CHATML
 

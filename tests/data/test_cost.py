@@ -15,7 +15,7 @@ from lit_rl.data.formats import text_files
 CAPPED = """
 import json, resource, sys, time
 from lit_rl import LitRLError, RLDataModule
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 def load(path, options):
     data = RLDataModule(path, tokenizer=make_tokenizer(), max_prompt_tokens=99, batch_size=1, shuffle=False, **options)

@@ -5,69 +5,21 @@ import datasets
 import lightning as L
 import pandas
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl import LitRLError, LitRLWarning, RLDataModule
 from lit_rl.chat import ChatFormat
 from lit_rl.data import prompts
-from tests.tiny import CHATML, make_tokenizer
+from tests.data.parts import Reader, alone, fit, ids
+from tests.support.templates import user
+from tests.support.tiny import CHATML, make_tokenizer
 
-TOKENIZER = make_tokenizer()
 TEN = [f"prompt {number}" for number in range(10)]
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def alone(train=None, **options):
-    data = RLDataModule(train, **{"tokenizer": TOKENIZER, "shuffle": False, "batch_size": 1} | options)
-    data.setup()
-    return data
 
 
 def first(train, **options):
     return next(iter(alone(train, **options).train_dataloader()))
-
-
-def ids(batches):
-    return [sample.id for batch in batches for sample in batch.samples]
-
-
-class Reader(L.LightningModule):
-    """Takes one step a batch as GRPO and PPO do, and notes the rows that it trained on."""
-
-    def __init__(self, seed=0, has_environment=False, max_prompt_tokens=None, abandon=()):
-        super().__init__()
-        self.automatic_optimization = False
-        self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.tokenizer, self.decoder_start_token_id = TOKENIZER, None
-        self.seed, self.has_environment, self.max_prompt_tokens = seed, has_environment, max_prompt_tokens
-        self.abandon, self.trained, self.validated = list(abandon), [], []
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0)
-
-    def training_step(self, batch):
-        if self.global_step in self.abandon:
-            self.abandon.remove(self.global_step)
-            return
-        self.trained.append(batch)
-        self.optimizers().step()
-
-    def validation_step(self, batch):
-        self.validated.append(batch)
-
-
-def fit(module, data, steps, ckpt_path=None, callbacks=()):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    trainer = L.Trainer(
-        accelerator="cpu", max_steps=steps, callbacks=list(callbacks), enable_checkpointing=bool(callbacks), **quiet
-    )
-    trainer.fit(module, data, ckpt_path=ckpt_path)
-    return trainer
 
 
 def trained_ids(data, steps, ckpt_path=None, **options):

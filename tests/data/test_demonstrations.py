@@ -10,9 +10,10 @@ import pytest
 from lit_rl import LitRLError, RLDataModule
 from lit_rl.chat import ChatFormat
 from lit_rl.data.demonstrations import Imitation
-from tests.chat.test_real_templates import WITH_CALLS, chat_for
-from tests.data.test_datamodule import user
-from tests.tiny import CHATML, make_tokenizer
+from tests.data.parts import sharegpt
+from tests.support.real_templates import WITH_CALLS, chat_for
+from tests.support.templates import assistant, user
+from tests.support.tiny import CHATML, make_tokenizer
 
 THINKING = CHATML.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")  # and drops reasoning, as R1's
 WITH_REASONING = THINKING.replace(
@@ -28,14 +29,6 @@ CALLED = f"<tool_call>\n{CALL}\n</tool_call>"
 RESULT = "[tool\n2]\n"
 HELLO = "[user\nHi]\n[assistant\n«Hello]»"
 TWO = "[user\nHi]\n[assistant\n{}\n[user\nBye]\n[assistant\n«Ciao]»"
-
-
-def assistant(text, **fields):
-    return {"role": "assistant", "content": text, **fields}
-
-
-def sharegpt(*pairs):
-    return [{"from": speaker, "value": text} for speaker, text in pairs]
 
 
 def episode_of(source, tokenizer, **options):

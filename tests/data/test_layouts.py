@@ -12,20 +12,13 @@ from hypothesis import strategies as st
 from lit_rl import LitRLError, LitRLWarning, RLDataModule
 from lit_rl.data.reading import read_rows, read_table
 from lit_rl.data.samples import PromptOptions, Samples
-from tests.tiny import make_tokenizer
+from tests.support.templates import assistant, user
+from tests.support.tiny import make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::lit_rl.LitRLWarning")
 
 ROWS = [{"prompt": "One?", "answer": "1"}, {"prompt": "Two?", "answer": "2"}, {"prompt": "Three?", "answer": "3"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "strict": True, "required": ["a", "b"]}}]
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
 
 
 def said(speaker, text):

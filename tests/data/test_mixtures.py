@@ -16,25 +16,11 @@ from lit_rl.advantages import GDPO
 from lit_rl.data import DataSource
 from lit_rl.data.stream import Passes, Stream
 from lit_rl.rollout import collector
-from tests.modules.runs import fit as watch
-from tests.scaling.runs import TOKENIZER, early_letters, fit, make_module, make_trainer
+from tests.support.parts import SUMS, WORDS, by_answer, mixture
+from tests.support.runs import TOKENIZER, early_letters, fit, make_module, make_trainer
+from tests.support.watched import fit as watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
-
-SUMS = [{"question": text, "answer": place} for place, text in enumerate(["a", "ab", "abc"])]
-WORDS = ["d", "de", "def", "defg", "defgh"]
-
-
-def by_answer(completion_ids, answer, sources):
-    assert set(sources) == {"sums"}
-    return [number + sum(ids) / 100 for ids, number in zip(completion_ids, answer, strict=True)]
-
-
-def mixture(weight=2, **settings):
-    sums = DataSource(
-        SUMS, weight=weight, prompt_template="h {question}", rewards={"own": by_answer}, reward_weights=[3]
-    )
-    return RLDataModule(**{"train": {"sums": sums, "words": WORDS}, "batch_size": 3} | settings)
 
 
 def prompts(data, batches):

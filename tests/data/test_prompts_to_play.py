@@ -3,8 +3,8 @@
 import pytest
 
 from lit_rl import LitRLError
-from tests.data.test_datamodule import alone, user
-from tests.data.test_demonstrations import assistant, sharegpt
+from tests.data.parts import alone, sharegpt
+from tests.support.templates import assistant, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 ALPACA = {"instruction": "Add", "input": "1 2", "output": "3", "system": "Be brief.", "history": [["Hi", "Hello"]]}

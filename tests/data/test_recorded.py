@@ -8,20 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl import LitRLError, LitRLWarning, RLDataModule
-from tests.tiny import make_tokenizer
+from tests.support.templates import assistant, user
+from tests.support.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
 END = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
 AB = TOKENIZER.encode("ab")
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **fields):
-    return {"role": "assistant", "content": text, **fields}
 
 
 def row(*messages, score=1.0, steps=(), **columns):

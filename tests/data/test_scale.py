@@ -8,7 +8,7 @@ import pytest
 MEASURE = """
 import resource
 from lit_rl import RLDataModule
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 data = RLDataModule(PATH, tokenizer=make_tokenizer(), max_prompt_tokens=512, as_chat=True, batch_size=4)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -30,18 +30,15 @@ from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.runtime.background import resolve
 from lit_rl.types import Step
 from tests.envs.calling import reset, step, wait_for
-from tests.modules.runs import fit
-from tests.tiny import make_model, make_tokenizer, save_model
+from tests.support.templates import user
+from tests.support.tiny import make_model, make_tokenizer, save_model
+from tests.support.watched import fit
 
 slow = pytest.mark.slow
 
 
 def needs(package):
     return pytest.mark.skipif(not find_spec(package), reason=f"needs {package}")
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -22,7 +22,7 @@ from lit_rl.runtime.background import resolve
 from lit_rl.types import Step, StopReason
 from tests.envs.apart import Apart
 from tests.envs.calling import reset, step, wait_for
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="forks")
 

@@ -11,7 +11,7 @@ from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.errors import LitRLError
 from lit_rl.types import Step
 from tests.envs.calling import reset, step
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 
 def divide(a: float, b: float = 1):

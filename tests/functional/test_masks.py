@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lit_rl import functional as F
 from lit_rl.errors import LitRLError
-from tests.padding import batches
+from tests.support.padding import batches
 
 
 @given(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 
 from lit_rl import functional as F
-from tests.padding import assert_ignores_padding, batches
+from tests.support.padding import assert_ignores_padding, batches
 
 FUNCTIONS = {
     "mean": lambda x, y, z, mask: F.masked_mean(x, mask),

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 
 from lit_rl import functional as F
-from tests.padding import batches
+from tests.support.padding import batches
 
 
 def test_gae_without_a_future():

@@ -25,6 +25,7 @@ from torch._subclasses import FakeTensor, fake_tensor
 from torch.nn.attention import flex_attention as flex
 from triton.runtime import interpreter
 
+from lit_rl.backends import cuda
 from lit_rl.backends.cuda import compiler
 from lit_rl.backends.cuda.card import Card
 
@@ -36,6 +37,7 @@ CARDS = {
 }
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 INTERPRETING = triton.knobs.runtime.interpret
+MOST_STACK_BYTES = 2048
 
 
 @dataclass
@@ -236,3 +238,12 @@ class _Libdevice:
             return tl.tensor(interpreter.TensorHandle(result, scalar), kind)
 
         return call
+
+
+def assert_fits(driver, backend):
+    attention = [kernel for kernel in driver.kernels if kernel.attends]
+    for kernel in attention:
+        print(kernel.settings, kernel.usage)
+    assert set(backend.off) == {cuda.GRAPHS} | (set() if driver.card.has_tensor_cores else {cuda.TREE})
+    assert max(kernel.usage.stack_bytes for kernel in attention) <= MOST_STACK_BYTES
+    return attention

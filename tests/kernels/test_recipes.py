@@ -10,11 +10,10 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lit_rl import GRPO, Sampling
 from lit_rl.backends.cuda import Cuda
-from tests import families
-from tests.kernels.card import CARDS, INTERPRETING, Driver
-from tests.kernels.test_sweep import assert_fits
-from tests.recipes import RECIPES
-from tests.scaling.runs import fit, make_data, make_module, tiny
+from tests.kernels.card import CARDS, INTERPRETING, Driver, assert_fits
+from tests.support import families
+from tests.support.recipes import RECIPES
+from tests.support.runs import fit, make_data, make_module, tiny
 
 assert not INTERPRETING, "These tests need a process without TRITON_INTERPRET."
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")

@@ -11,12 +11,11 @@ from lit_rl import GRPO, PPO, Sampling
 from lit_rl.backends.cuda import Cuda
 from lit_rl.models import saving
 from lit_rl.samplers import batching
-from tests import families
 from tests.kernels.card import CARDS, INTERPRETING, Driver
-from tests.models.naive import gradients, make_network, random_episodes
-from tests.rollout.parts import TOKENIZER, make_sampler
-from tests.samplers.test_local import polls, requests
-from tests.scaling.runs import assert_same, fit, make_data, make_module, tiny
+from tests.support import families
+from tests.support.naive import gradients, make_network, random_episodes
+from tests.support.runs import assert_same, fit, make_data, make_module, tiny
+from tests.support.sampling import TOKENIZER, make_sampler, polls, requests
 
 assert INTERPRETING, "These tests need TRITON_INTERPRET=1, as `make test-kernels` sets it."
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of numbers that a kernel then masks

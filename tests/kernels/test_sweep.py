@@ -9,7 +9,7 @@ from lit_rl.backends.cuda import Cuda
 from lit_rl.backends.hardware import require_float8
 from lit_rl.backends.protocol import AttentionCall, Branch, Layer
 from lit_rl.backends.tree import PrefixTree
-from tests.kernels.card import CARDS, CPU, GPU, Driver
+from tests.kernels.card import CARDS, CPU, GPU, Driver, assert_fits
 
 # Query heads, key heads, the size of a key and of a value, and the layer's settings.
 HEADS = {
@@ -23,7 +23,6 @@ HEADS = {
     "Gemma 2": (16, 8, 256, 256, {"window": 4096, "softcap": 50.0}),
     "Gemma 4": (8, 2, 512, 512, {}),
 }
-MOST_STACK_BYTES = 2048
 
 
 def attention_call(family, dtype, tokens):
@@ -51,15 +50,6 @@ def decode(backend, family, dtype, cache_dtype=None):
     steps = (cache.step(*torch.ones(2, 32 * width, dtype=torch.long), index) for width in (1, 4))
     for layout in (*cache.prefill([prompt]), *steps):
         layout.attend(*attention_call(family, dtype, layout.ids.numel())[:4])
-
-
-def assert_fits(driver, backend):
-    attention = [kernel for kernel in driver.kernels if kernel.attends]
-    for kernel in attention:
-        print(kernel.settings, kernel.usage)
-    assert set(backend.off) == {cuda.GRAPHS} | (set() if driver.card.has_tensor_cores else {cuda.TREE})
-    assert max(kernel.usage.stack_bytes for kernel in attention) <= MOST_STACK_BYTES
-    return attention
 
 
 CASES = [(family, 16) for family in HEADS] + [("Qwen3", 32), ("Qwen3.5", 32)]

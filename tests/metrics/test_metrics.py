@@ -11,7 +11,7 @@ from torchmetrics import MetricCollection
 from lit_rl.errors import LitRLError
 from lit_rl.functional import top_entropy_mask
 from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
-from tests.padding import batches
+from tests.support.padding import batches
 
 
 def make_collection():

@@ -9,7 +9,7 @@ from lit_rl import LitRLError, LitRLWarning, RLDataModule
 from lit_rl.callbacks import Checkpoints
 from lit_rl.envs import StepResult
 from lit_rl.rewards import Reward
-from tests.modules.runs import ROWS, fit, make_module, make_trainer
+from tests.support.watched import ROWS, fit, make_module, make_trainer
 
 
 def giving(*scores):

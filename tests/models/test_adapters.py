@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lit_rl import GRPO, LitRLError, LoRA
-from tests import families
-from tests.models.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
-from tests.scaling.runs import TOKENIZER, fit, logits, make_data, make_module, tiny
-from tests.tiny import FEW_CHARACTERS, make_tokenizer, save_model
+from tests.support import families
+from tests.support.runs import TOKENIZER, fit, logits, make_data, make_module, tiny
+from tests.support.tiny import FEW_CHARACTERS, make_tokenizer, save_model
+from tests.support.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning", "ignore:::peft")
 MIXTURES = ["gpt-oss", "Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Qwen3.5-MoE", "Gemma 4 MoE"]

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from lit_rl import LoRA
 from lit_rl.backends import cuda
-from tests import families
-from tests.models.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
-from tests.models.trained import slow
-from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module
+from tests.support import families
+from tests.support.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
+from tests.support.runs import TOKENIZER, assert_same, fit, logits, make_module
+from tests.support.trained import slow
 
 EPISODES = random_episodes(len(TOKENIZER), turns=2, prompts=(7, 3), group_size=2)
 OTHERS = ["Qwen3.5-MoE", "Gemma 4 MoE", "Mixtral", "DeepSeek-V3", "GLM-4.5"]

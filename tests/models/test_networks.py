@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rl import LitRLWarning
-from tests.models.naive import make_networks, naive_scores, naive_values, random_episodes
-from tests.models.test_network import TUNED, VOCABULARY, build
+from tests.support.naive import make_networks, naive_scores, naive_values, random_episodes
+from tests.support.networks import TUNED, VOCABULARY, build
 
 EPISODES = random_episodes(VOCABULARY, turns=2)
 

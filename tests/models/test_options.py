@@ -13,10 +13,10 @@ from transformers.models.auto import tokenization_auto
 from lit_rl import GRPO, LitRLError, LitRLWarning, LoRA, Sampling
 from lit_rl.callbacks import RefreshReference
 from lit_rl.cli import main
-from tests import families
-from tests.models.trained import LAST, assert_logits, both_exports, policy_logits, train
-from tests.scaling.runs import TOKENIZER, fit, logits, make_data, make_module, tiny
-from tests.tiny import CHATML, FEW_CHARACTERS, make_tokenizer, save_model
+from tests.support import families
+from tests.support.runs import TOKENIZER, fit, logits, make_data, make_module, tiny
+from tests.support.tiny import CHATML, FEW_CHARACTERS, make_tokenizer, save_model
+from tests.support.trained import LAST, assert_logits, both_exports, policy_logits, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning", "ignore:::peft")
 
@@ -52,7 +52,7 @@ def test_a_revision_is_kept_from_the_config_to_the_export():
     reference = save_model("reference", tokenizer=TOKENIZER, seed=2)
     Path("run.yaml").write_text(
         "model: {class_path: lit_rl.GRPO, init_args: {policy: org/model, revision: v1, lora: {rank: 2}, lr: 0.01, "
-        f"reference: {reference}, kl_coef: 0.1, rewards: tests.scaling.runs.early_letters, "
+        f"reference: {reference}, kl_coef: 0.1, rewards: tests.support.runs.early_letters, "
         "sampling: {max_new_tokens: 4}}}\n"
         "data: {train: rows.jsonl, batch_size: 2}\n"
         "trainer: {max_steps: 1, default_root_dir: run, precision: 32}"

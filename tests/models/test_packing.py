@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lit_rl import Episode, Sample, Step
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.packing import fill_micro_batches
-from tests.models.naive import random_episodes, with_random_parents
+from tests.support.naive import random_episodes, with_random_parents
 
 
 @given(st.integers(0, 100), st.integers(1, 120), st.booleans(), st.booleans())

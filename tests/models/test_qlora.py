@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lit_rl import GRPO, PPO, LitRLError, LoRA
-from tests import families
-from tests.models.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
-from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
-from tests.tiny import save_model
+from tests.support import families
+from tests.support.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
+from tests.support.tiny import save_model
+from tests.support.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 QLORA = LoRA(2, base_dtype="nf4")

@@ -9,11 +9,11 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from lit_rl import LitRLError, LitRLWarning, LoRA
 from lit_rl.losses import RouterBalance
-from tests import families
-from tests.models.naive import assert_same_gradient, gradients, make_network, random_episodes
-from tests.modules.promises import assert_same_run
-from tests.modules.runs import fit
-from tests.scaling.runs import TOKENIZER, Echo, make_module
+from tests.support import families
+from tests.support.naive import assert_same_gradient, gradients, make_network, random_episodes
+from tests.support.promises import assert_same_run
+from tests.support.runs import TOKENIZER, Echo, make_module
+from tests.support.watched import fit
 
 EPISODES = random_episodes(len(TOKENIZER), turns=3)
 # transformers has no balance loss for these two, so its function gets the logarithms of their routers' probabilities.

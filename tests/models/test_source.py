@@ -9,10 +9,10 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lit_rl.models.source import ModelSource
 
 from lit_rl import LitRLError, LoRA
-from tests import families
-from tests.recipes import RECIPES
-from tests.scaling.runs import TOKENIZER, assert_same, fit, make_module, tiny
-from tests.tiny import save_model
+from tests.support import families
+from tests.support.recipes import RECIPES
+from tests.support.runs import TOKENIZER, assert_same, fit, make_module, tiny
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

@@ -16,8 +16,8 @@ from lit_rl import PPO, LitRLError, LoRA
 from lit_rl.callbacks import Checkpoints
 from lit_rl.checkpoints import export
 from lit_rl.report.runs import read_runs
-from tests.scaling.runs import TOKENIZER, early_letters, fit, logits, make_data, make_module, make_trainer, tiny
-from tests.tiny import save_model
+from tests.support.runs import TOKENIZER, early_letters, fit, logits, make_data, make_module, make_trainer, tiny
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

@@ -11,10 +11,10 @@ from lightning.pytorch.cli import LightningCLI
 from lit_rl import GRPO, PPO, LitRLError, LoRA, RLDataModule, Sampling, StopReason
 from lit_rl.cli.training import parse
 from lit_rl.samplers import VLLM, LocalSampler, VLLMServer
-from tests.modules.runs import fit, letters, make_module, make_trainer
 from tests.released import runs as released
-from tests.rollout.parts import TOKENIZER
-from tests.tiny import make_model, make_tokenizer, save_model
+from tests.support.sampling import TOKENIZER
+from tests.support.tiny import make_model, make_tokenizer, save_model
+from tests.support.watched import fit, letters, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

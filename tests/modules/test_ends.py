@@ -7,9 +7,9 @@ import torch
 
 from lit_rl import GRPO, Sampling
 from lit_rl.losses import Distillation
-from tests.modules.runs import fit, make_module
-from tests.rollout.parts import Echo
-from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
+from tests.support.sampling import Echo
+from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer
+from tests.support.watched import fit, make_module
 
 TOKENIZER = make_tokenizer(FEW_CHARACTERS)
 EOS, TURN_END, OTHER = TOKENIZER.convert_tokens_to_ids(["<eos>", "<|im_end|>", "<|im_start|>"])

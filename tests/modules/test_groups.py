@@ -9,7 +9,7 @@ from lightning import Callback
 from lit_rl import PPO, Sampling
 from lit_rl.advantages import GroupNormalized, ReinforcePlusPlus
 from lit_rl.envs import StepResult
-from tests.modules.runs import fit, letters, make_module
+from tests.support.watched import fit, letters, make_module
 
 
 def penalties(rollout, kl_coef):

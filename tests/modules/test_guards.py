@@ -13,9 +13,9 @@ from lit_rl.callbacks import RefreshReference
 from lit_rl.envs import StepResult
 from lit_rl.modules.strategies import check_trainer
 from lit_rl.objectives import GSPO, Clipped
-from tests.modules.runs import ROWS, fit, letters, make_module, make_trainer
-from tests.rollout.parts import Echo
-from tests.tiny import make_model
+from tests.support.sampling import Echo
+from tests.support.tiny import make_model
+from tests.support.watched import ROWS, fit, letters, make_module, make_trainer
 
 
 @pytest.mark.parametrize(

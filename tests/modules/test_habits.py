@@ -8,7 +8,6 @@ import pytest
 import torch
 from docstring_parser import parse
 from lightning.pytorch.core.hooks import CheckpointHooks, DataHooks, ModelHooks
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import SimpleProfiler
 from peft import IA3Config, LoraConfig
 from torch.optim import SGD, lr_scheduler
@@ -17,26 +16,12 @@ from transformers import AutoModelForCausalLM
 
 from lit_rl import GRPO, PPO, LitRLError, LitRLWarning, LoRA, RLDataModule, Sampling
 from lit_rl.checkpoints import export
-from tests.scaling.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_data, make_module, make_trainer, tiny
-from tests.tiny import save_model
+from tests.support.parts import History
+from tests.support.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_data, make_module, make_trainer, tiny
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
-
-
-class History(Logger):
-    name = version = "history"
-
-    def __init__(self):
-        super().__init__()
-        self.points, self.settings = {}, {}
-
-    def log_metrics(self, metrics, step):
-        for name, value in metrics.items():
-            self.points.setdefault(name, []).append((step, pytest.approx(value)))
-
-    def log_hyperparams(self, params):
-        self.settings |= params
 
 
 def logged(record, name):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lit_rl.advantages import GDPO, GroupNormalized, ReinforcePlusPlus
-from tests.scaling.runs import fit, make_module
+from tests.support.runs import fit, make_module
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -17,9 +17,9 @@ from lit_rl.backends.tree import PrefixTree
 from lit_rl.losses import RouterBalance
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.split import Splitter
-from tests import families
-from tests.models.trained import slow
-from tests.scaling.runs import TOKENIZER, Echo, assert_same, fit, make_module, tiny
+from tests.support import families
+from tests.support.runs import TOKENIZER, Echo, assert_same, fit, make_module, tiny
+from tests.support.trained import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

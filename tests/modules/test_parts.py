@@ -11,26 +11,14 @@ from torchmetrics import Metric, MetricCollection, SumMetric
 from lit_rl import GRPO, PPO, LitRLError
 from lit_rl.losses import LossTerm
 from lit_rl.metrics import MaskedEntropy, MaskedKL
-from tests.models.naive import assert_same_gradient, gradients, naive_scores
-from tests.modules.runs import ROWS, fit, make_module, make_trainer
-from tests.rollout.parts import TOKENIZER, Echo
-from tests.scaling.runs import make_data
-from tests.tiny import make_model
+from tests.support.naive import assert_same_gradient, gradients, naive_scores
+from tests.support.parts import Between, Tokens
+from tests.support.runs import make_data
+from tests.support.sampling import TOKENIZER, Echo
+from tests.support.tiny import make_model
+from tests.support.watched import ROWS, fit, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
-
-
-class Between(LossTerm):
-    """Uses all that a term can ask for."""
-
-    needs = "entropy", "reference"
-
-    def __init__(self, teacher, weight=0.5):
-        self.models, self.weight = {"teacher": teacher}, weight
-
-    def __call__(self, batch):
-        gap = batch.logprobs - batch.frozen("teacher")
-        return gap**2 + batch.entropy * batch.frozen("reference"), {"gap": gap}
 
 
 def flat(completions):
@@ -102,11 +90,6 @@ class Simple(LossTerm):
 def test_a_mistake_in_a_term_is_named(losses, message):
     with pytest.raises(LitRLError, match=message):
         fit(make_module(losses=losses))
-
-
-class Tokens(SumMetric):
-    def update(self, mask):
-        super().update(mask.sum().float())
 
 
 class Extremes(Metric):

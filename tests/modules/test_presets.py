@@ -9,10 +9,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rl import GRPO, RLDataModule, Sampling
 from lit_rl.cli.training import CLI
-from tests.modules.promises import assert_padding_changes_nothing, assert_same_run, assert_what_is_sampled_is_scored
-from tests.modules.runs import ROWS, fit
-from tests.rollout.parts import TOKENIZER
-from tests.tiny import make_model
+from tests.support.promises import assert_padding_changes_nothing, assert_same_run, assert_what_is_sampled_is_scored
+from tests.support.sampling import TOKENIZER
+from tests.support.tiny import make_model
+from tests.support.watched import ROWS, fit
 
 ROOT = Path(__file__).parents[2]
 PRESETS = ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lit_rl import GRPO, PPO, RLDataModule, Sampling
-from tests.modules.promises import assert_padding_changes_nothing, assert_same_run, assert_what_is_sampled_is_scored
-from tests.modules.runs import ROWS, fit, make_module
-from tests.rollout.parts import Echo
+from tests.support.promises import assert_padding_changes_nothing, assert_same_run, assert_what_is_sampled_is_scored
+from tests.support.sampling import Echo
+from tests.support.watched import ROWS, fit, make_module
 
 EVERYTHING = {"kl_coef": 0.1, "entropy_coef": 0.05, "importance_cap": 2.0, "optimizer": torch.optim.SGD, "epochs": 2}
 

@@ -5,7 +5,7 @@ import pytest
 from lit_rl import PPO
 from lit_rl.modules import base
 from lit_rl.modules.credit import score
-from tests.scaling.runs import assert_same, fit, make_module, tiny
+from tests.support.runs import assert_same, fit, make_module, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

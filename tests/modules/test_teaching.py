@@ -23,12 +23,13 @@ from lit_rl.ranks import Ranks
 from lit_rl.runs import journal
 from lit_rl.samplers import LocalSampler
 from lit_rl.types import Rollout
-from tests.agent.client import ask
-from tests.callbacks.replay import make_episode
-from tests.models.naive import assert_same_gradient, gradients, naive_scores
-from tests.modules.runs import ROWS, fit, letters, make_module, make_trainer
-from tests.rollout.parts import TOKENIZER, Echo, count_fed
-from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
+from tests.support.client import ask
+from tests.support.naive import assert_same_gradient, gradients, naive_scores
+from tests.support.replay import make_episode
+from tests.support.sampling import TOKENIZER, Echo, count_fed
+from tests.support.templates import assistant, user
+from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
+from tests.support.watched import ROWS, fit, letters, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "error:Health check", "error:The rewards train nothing", "error:.*another teacher"
@@ -194,14 +195,6 @@ def test_a_teacher_in_the_precisions_type_is_never_widened_and_scores_the_same(t
     assert {weight.dtype for weight in loaded.parameters()} == {torch.bfloat16}
     named, given = (fit(student(each), precision="bf16-mixed").rollouts[0] for each in (folder, teacher))
     assert torch.equal(named.frozen_logprobs["teacher"], given.frozen_logprobs["teacher"])
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **more):
-    return {"role": "assistant", "content": text, **more}
 
 
 def add(a: int, b: int) -> int:

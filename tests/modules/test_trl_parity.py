@@ -11,10 +11,10 @@ from lit_rl.advantages import GroupNormalized
 from lit_rl.aggregations import FixedLength, SequenceMean
 from lit_rl.modules import base
 from lit_rl.objectives import CISPO, GSPO, SAPO, Clipped
-from tests.models.naive import assert_same_gradient, gradients
-from tests.modules.runs import ROWS, fit
-from tests.rollout.parts import TOKENIZER
-from tests.tiny import save_model
+from tests.support.naive import assert_same_gradient, gradients
+from tests.support.sampling import TOKENIZER
+from tests.support.tiny import save_model
+from tests.support.watched import ROWS, fit
 
 pytestmark = pytest.mark.slow
 

@@ -7,36 +7,15 @@ import torch
 
 from lit_rl import GRPO, PPO, EvaluateResult, RLDataModule, Sampling, StepOutput
 from lit_rl.advantages import GAE
-from lit_rl.keys import Stream
 from lit_rl.modules.split import minibatches
 from lit_rl.objectives import Clipped
 from lit_rl.samplers import LocalSampler
-from tests.models.naive import assert_same_gradient
-from tests.modules.naive import NaiveLearner
-from tests.modules.runs import fit, letters, make_module
-from tests.rollout.parts import TOKENIZER, Echo
-from tests.tiny import make_model
+from tests.support.naive_learner import check
+from tests.support.sampling import TOKENIZER, Echo
+from tests.support.tiny import make_model
+from tests.support.watched import fit, letters, make_module
 
 BOTH = pytest.mark.parametrize("algorithm", [GRPO, PPO])
-
-
-def check(algorithm, family="llama", steps=1, epochs=1, parts=1, data=None, module=None, naive=None, **shared):
-    """Train a module and the naive learner on the same episodes. `module` and `naive` are for one of them alone."""
-    kl = {"kl_in": "reward", "kl_estimator": "kl"}
-    defaults = kl if algorithm is PPO else {"kl_in": "loss", "kl_estimator": "low_var_kl"}
-    shared = {"lr": 0.1, "kl_coef": 0.3} | ({"value_head_lr": 0.05} if algorithm is PPO else {}) | shared
-    module = {"optimizer": torch.optim.SGD, "epochs": epochs, "minibatches": parts} | (module or {})
-    run = fit(make_module(algorithm, family, **shared | module), steps, data=data, nudge=0.03)
-
-    learner = NaiveLearner(*run.start, make_model(family, TOKENIZER), **defaults | shared | (naive or {}))
-    for step, rollout in enumerate(run.rollouts):
-        keys = [(0, Stream.MINIBATCHES, step, epoch) for epoch in range(epochs)]
-        order = [set(rollout.group_ids[rows].tolist()) for key in keys for rows in minibatches(rollout, parts, key)]
-        for name, expected in learner.learn(rollout.episodes, order).items():
-            if name != "kl" or shared["kl_coef"]:
-                assert run.logged(name)[step] == pytest.approx(expected, rel=1e-3, abs=1e-4), name
-    assert_same_gradient(run.weights[-1] - run.weights[0], learner.weights - run.weights[0], 3e-4)
-    return run
 
 
 def some_unscored(completions):

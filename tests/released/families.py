@@ -1,6 +1,6 @@
 """Checkpoints of the families that load in another shape today. Made as `runs` says, with this file for that one.
 
-It needs `runs.py` and tests/families.py beside that commit's tests. Copy `qwen*` and `gemma*` to reshaped/.
+It needs `runs.py` and tests/support/ beside that commit's tests. Copy `qwen*` and `gemma*` to reshaped/.
 """
 
 import json
@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 from lit_rl import GRPO, LoRA
 from lit_rl.checkpoints import export
-from tests import families
 from tests.released.runs import HERE, keep_checkpoint, letters, play, write
-from tests.tiny import FEW_CHARACTERS, make_tokenizer
+from tests.support import families
+from tests.support.tiny import FEW_CHARACTERS, make_tokenizer
 
 DATA = HERE / "reshaped"
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}

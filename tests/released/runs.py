@@ -1,6 +1,6 @@
 """The runs behind this folder's data. They use only the public API, so that every version can make them.
 
-Commit d2d37a8 wrote the data, and it must never be made again by a later one. From a checkout of that commit:
+Commit d2d37a8 wrote the data, and it must never be made again by a later one. From its checkout, with tests/support/:
 
     PYTHONPATH=. python path/to/runs.py /tmp/lit-rl    # a neutral folder, as checkpoints name their model's
 
@@ -27,7 +27,7 @@ from lit_rl.callbacks import AdaptiveKLController, Checkpoints
 from lit_rl.checkpoints import export
 from lit_rl.envs import StepResult
 from lit_rl.rewards import Reward
-from tests.tiny import FEW_CHARACTERS, make_tokenizer, save_model
+from tests.support.tiny import FEW_CHARACTERS, make_tokenizer, save_model
 
 HERE = Path(__file__).parent
 ROWS = [{"prompt": prompt} for prompt in ["ab", "cde f", "g", "hah bed", "fad"]]

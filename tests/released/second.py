@@ -1,6 +1,7 @@
 """Runs of the second release, which leave to it the rate, the lengths and the rows to hold out.
 
-Commit db96313 wrote the data, and it must never be made again by a later one. With this file in a checkout of it:
+Commit db96313 wrote the data, and it must never be made again by a later one. With this folder's scripts and
+tests/support/ in a checkout of it:
 
     python -m tests.released.second /tmp/lit-rl
 

@@ -5,7 +5,7 @@ import pytest
 from lit_rl import GRPO
 from tests.released import families
 from tests.released.runs import assert_logs, exported_logits, grpo, lora, play, ppo, read, resume, sharded
-from tests.scaling.runs import logits
+from tests.support.runs import logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

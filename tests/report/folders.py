@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lit_rl.callbacks import EpisodeLog, Health
 from lit_rl.types import Sample
-from tests.callbacks.replay import make_episode, make_report, make_step, replay
+from tests.support.replay import make_episode, make_report, make_step, replay
 
 MARKUP = "</script><!--<script>document.title='changed'</script><img src=x> $title &amp;"
 MESSAGE = {

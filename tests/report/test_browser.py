@@ -8,10 +8,10 @@ from lightning.pytorch.loggers import CSVLogger
 from lit_rl import GRPO, RLDataModule, Sampling
 from lit_rl.callbacks import EpisodeLog
 from lit_rl.losses import Supervised
-from tests.callbacks.replay import make_trainer
 from tests.report.folders import MARKUP, make_run, make_table
 from tests.report.pages import chart, figures, texts
-from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
+from tests.support.replay import make_trainer
+from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer
 
 pytestmark = pytest.mark.slow
 

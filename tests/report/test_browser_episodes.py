@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.callbacks.replay import make_episode, make_report, make_step
 from tests.report.folders import make_run, save
 from tests.report.pages import styles, texts
+from tests.support.replay import make_episode, make_report, make_step
 
 pytestmark = pytest.mark.slow
 

@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lit_rl import LitRLError
 from lit_rl.report import write_report
 from lit_rl.runs import journal
-from tests.callbacks.replay import make_episode, make_report, replay
 from tests.report.folders import MARKUP, make_run
+from tests.support.replay import make_episode, make_report, replay
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,7 @@ import pytest
 from lit_rl.errors import LitRLError
 from lit_rl.rewards import RewardSet
 from lit_rl.types import Step, StopReason
-from tests.rewards.episodes import CHAT, STATE, judge, make_episode, make_episodes, scores, scores_of
-
-
-def given_to_kwargs(episodes, environments=None):
-    seen = {}
-    judge(lambda **kwargs: seen.update(kwargs) or [0.0] * len(episodes), episodes, environments)
-    return seen
+from tests.support.judging import CHAT, STATE, given_to_kwargs, judge, make_episode, make_episodes, scores, scores_of
 
 
 def test_kwargs_gets_trls_keywords_and_every_column():

@@ -24,7 +24,7 @@ from lit_rl.rewards import (
     missing_stop,
 )
 from lit_rl.types import StopReason
-from tests.rewards.episodes import CHAT, judge, make_episode, make_episodes, scores, scores_of
+from tests.support.judging import CHAT, judge, make_episode, make_episodes, scores, scores_of
 
 
 @pytest.mark.parametrize("prompt", ["Q: ", CHAT])

@@ -1,22 +1,13 @@
 import pytest
 import torch
-import transformers
 from tokenizers import processors
 
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import Classifier, Reward, RewardSet
-from tests.rewards.episodes import CHAT, STATE, make_episodes, scores, scores_of
-from tests.tiny import DECODER, FAMILIES, make_tokenizer, save_model
+from tests.support.judging import CHAT, STATE, make_classifier, make_episodes, scores, scores_of
+from tests.support.tiny import make_tokenizer, save_model
 
 TEXTS = ["a", "a much longer text than the others", "ends<eos>", "x<pad>", "mid<eos>dle", "bb", "cc"]
-LABELS = {0: "bad", 1: "good"}
-
-
-def make_classifier(family="bert", pad=0, **overrides):
-    settings = {**FAMILIES.get(family, DECODER), "vocab_size": len(make_tokenizer()), "id2label": LABELS, **overrides}
-    config = transformers.AutoConfig.for_model(family, pad_token_id=pad, eos_token_id=1, bos_token_id=None, **settings)
-    torch.manual_seed(0)
-    return transformers.AutoModelForSequenceClassification.from_config(config)  # in training mode, with dropout
 
 
 def alone(model, text, tokenizer=None):

@@ -7,8 +7,7 @@ import pytest
 
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import Reward, RewardError
-from tests.rewards.episodes import CHAT, judge, make_episodes, scores, scores_of
-from tests.rewards.test_arguments import given_to_kwargs
+from tests.support.judging import CHAT, given_to_kwargs, judge, make_episodes, scores, scores_of
 
 
 def grouped(groups, *actions, **settings):

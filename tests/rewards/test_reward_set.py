@@ -13,7 +13,7 @@ import torch
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import RegexFormat, Reward, RewardError, RewardSet, exact_match
 from lit_rl.types import EvaluateResult, StepOutput
-from tests.rewards.episodes import judge, make_episodes, scores, scores_of
+from tests.support.judging import judge, make_episodes, scores, scores_of
 
 
 def test_names():

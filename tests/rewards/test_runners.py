@@ -18,7 +18,7 @@ import pytest
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import Reward, RewardError, RewardSet
 from lit_rl.runtime.background import THREADS_A_JOB
-from tests.rewards.episodes import STATE, judge, make_episodes, scores, scores_of
+from tests.support.judging import STATE, judge, make_episodes, scores, scores_of
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 
@@ -200,7 +200,7 @@ def test_a_scripts_worker_needs_no_main_guard_or_torch_and_dies_with_the_script(
     script = """
         import os, re, sys
         from lit_rl.rewards import Reward
-        from tests.rewards.episodes import judge, make_episodes
+        from tests.support.judging import judge, make_episodes
 
         def stuck():
             print(os.getpid())

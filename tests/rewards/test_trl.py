@@ -3,7 +3,7 @@
 import pytest
 
 from lit_rl.rewards import SoftLengthPenalty
-from tests.rewards.episodes import CHAT, judge, make_episodes, scores
+from tests.support.judging import CHAT, judge, make_episodes, scores
 
 pytestmark = pytest.mark.slow
 TEXTS = [r"<think>half</think> \boxed{\frac{1}{2}}", r"\boxed{0.5}", r"<think>aaaaaaaa</think> \boxed{2}"]

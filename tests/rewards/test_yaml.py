@@ -2,9 +2,8 @@ import jsonargparse
 import pytest
 
 from lit_rl.rewards import Rewards, RewardSet
-from tests.rewards.episodes import STATE, make_episodes
-from tests.rewards.test_classifier import make_classifier
-from tests.tiny import make_tokenizer
+from tests.support.judging import STATE, make_classifier, make_episodes
+from tests.support.tiny import make_tokenizer
 
 FUNCTION = "lit_rl.rewards.last_number"
 WRAPPED = f"{{class_path: lit_rl.rewards.Reward, init_args: {{function: {FUNCTION}, timeout: 2, on_failure: 0.0}}}}"

@@ -1,40 +1,52 @@
-"""A sampler on a tiny model, and a small game for it to play."""
+"""A collector on a sampler that finishes one turn at each poll."""
 
-from lit_rl import backends
-from lit_rl.chat import ChatFormat
-from lit_rl.envs import StepResult
-from lit_rl.models.blueprint import Blueprint
-from lit_rl.models.policy_copy import PolicyCopy
-from lit_rl.samplers import LocalSampler
-from tests.tiny import FEW_CHARACTERS, make_tokenizer
+from contextlib import nullcontext
 
-TOKENIZER = make_tokenizer(FEW_CHARACTERS)
-CHAT = ChatFormat(TOKENIZER)
-STOP_TOKENS = set(TOKENIZER.convert_tokens_to_ids(["<eos>", "<|im_end|>"]))
+from lit_rl import Observation, Sample, Sampling, StopReason
+from lit_rl.envs import EpisodeLimits
+from lit_rl.rewards import RewardSet, TrainerState
+from lit_rl.rollout.collector import Collector
+from lit_rl.samplers import Completion, Progress
+from tests.support.sampling import CHAT, TOKENIZER
 
-
-def make_sampler(model, tuned=True, dtype=None, cache_bytes=2e6, token_budget=None, steps=None, **options):
-    """As a module makes it."""
-    backend, sampler = backends.choose(model.device), LocalSampler(**options)
-    backend.micro_batch_tokens = token_budget or backend.micro_batch_tokens
-    backend.steps_between_reads = steps or backend.steps_between_reads
-    sampler.update_weights(PolicyCopy(Blueprint(model), backend, dtype, tuned, cache_bytes), 7)
-    return sampler
+TURN = tuple(TOKENIZER.encode("a"))
 
 
-def count_fed(layer):
-    """A list that gains the shape of each batch of ids that an embedding layer, or a copy of it, is fed."""
-    shapes = []
-    layer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
-    return shapes
+class Engine:
+    """Finishes one turn at each poll, and records which were under way."""
+
+    def __init__(self, lockstep=False):
+        self.lockstep, self.running, self.batches = lockstep, [], []
+
+    def submit(self, request):
+        self.running.append(request.episode)
+
+    def poll(self):
+        self.batches.append(tuple(self.running))
+        turn = Completion(self.running.pop(0), TURN, (0.0,), None, StopReason.LENGTH, (0,))
+        return Progress([turn], 1, len(self.running))
+
+    def forget(self, episode):
+        pass
 
 
-class Echo:
-    """Rewards each "a" and replies at a length that depends on the turn. A "b" or the third turn ends the game."""
+def batch_of(*turns):
+    return Observation.from_samples([Sample(row, "c", metadata={"turns": n}) for row, n in enumerate(turns)], CHAT)
 
-    def reset(self, row, seed):
-        self.turns = 0
 
-    def step(self, text):
-        self.turns += 1
-        return StepResult(text[:3] + "h", reward=text.count("a") - 0.25, done="b" in text or self.turns == 3)
+def collector(environment, rewards=None, engine=None, size=2, options=None, **limits):
+    return Collector(
+        open_sampler=lambda: nullcontext(engine or Engine()),
+        sampling=Sampling(1),
+        group_size=size,
+        key=lambda place: (place,),
+        rewards={None: RewardSet(rewards)},
+        state=TrainerState(0, 1, 0),
+        environment=environment,
+        limits=EpisodeLimits(**limits),
+        **options or {},
+    )
+
+
+def collect(collector, *turns):
+    return collector.collect(batch_of(*turns), range(len(turns)))

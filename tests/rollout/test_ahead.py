@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 from lit_rl import EpisodeLimits, LitRLError, LitRLWarning
 from lit_rl.checkpoints import find_last_checkpoint
 from lit_rl.samplers import VLLMServer
-from tests.samplers.engines import logged, save_policy
-from tests.samplers.stand_in import GENERATE, StandIn
-from tests.scaling.runs import Echo, early_letters, fit, make_data, make_module, make_trainer
+from tests.support.engines import logged, save_policy
+from tests.support.runs import Echo, early_letters, fit, make_data, make_module, make_trainer
+from tests.support.stand_in import GENERATE, StandIn
 
 
 @pytest.fixture

@@ -13,36 +13,16 @@ from lit_rl.envs import EpisodeLimits, StepResult, Tools
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Completion, Progress
-from tests.chat.test_calls import OWN_FORMAT
-from tests.models.naive import make_network, naive_scores
-from tests.models.test_network import build
-from tests.rollout.parts import CHAT, TOKENIZER, Echo, count_fed, make_sampler
-from tests.tiny import make_tokenizer
+from tests.support.episodes import TEXT, play, replying
+from tests.support.naive import make_network, naive_scores
+from tests.support.networks import build
+from tests.support.sampling import CHAT, TOKENIZER, Echo, count_fed, make_sampler
+from tests.support.templates import OWN_FORMAT
+from tests.support.tiny import make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
-TEXT = ["abc def gh", "c", "dd ee"]
 MESSAGES = [[{"role": "user", "content": text}] for text in TEXT]
-
-
-def play(environment=Echo, model=None, prompts=TEXT, size=4, limits=EpisodeLimits(), max_tokens=500, **options):
-    batch = Observation.from_samples([Sample(row, prompt) for row, prompt in enumerate(prompts)], CHAT)
-    with EnvironmentPool(environment, limits, CHAT) as pool:
-        loop = EpisodeLoop(
-            make_sampler(model or build("llama"), **options), CHAT, Sampling(5), max_tokens, limits, pool
-        )
-        return loop.play(batch, range(len(prompts)), size, lambda group: (0, group))
-
-
-def replying(*replies):
-    class Scripted:
-        def reset(self, row, seed):
-            self.replies = iter(replies)
-
-        def step(self, text):
-            return next(self.replies)
-
-    return Scripted
 
 
 @pytest.mark.parametrize("prompts", [TEXT, MESSAGES], ids=["text", "chat"])

@@ -18,9 +18,10 @@ from lit_rl.envs import Agent, InfrastructureError, StepResult, Tools
 from lit_rl.envs.failures import is_infrastructure
 from lit_rl.rewards import Reward, RewardSet
 from lit_rl.rollout.floor import floored_by_group
-from tests.agent.client import ask, user
-from tests.modules.runs import fit, make_module, make_trainer
-from tests.rollout.test_scheduler import collect, collector
+from tests.rollout.parts import collect, collector
+from tests.support.client import ask
+from tests.support.templates import user
+from tests.support.watched import fit, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

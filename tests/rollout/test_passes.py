@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lit_rl.samplers import LocalSampler
-from tests.modules.runs import fit, make_module
+from tests.support.watched import fit, make_module
 
 
 class Counting(LocalSampler):

@@ -13,8 +13,8 @@ from lit_rl import LitRLError, LoRA
 from lit_rl.models.weights import published_weights
 from lit_rl.samplers import VLLM
 from lit_rl.samplers.engines.arguments import engine_arguments
-from tests.samplers.engines import save_policy
-from tests.scaling.runs import fit, make_module
+from tests.support.engines import save_policy
+from tests.support.runs import fit, make_module
 
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]}}

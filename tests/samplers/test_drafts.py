@@ -16,14 +16,13 @@ from lit_rl.backends.portable import Portable
 from lit_rl.envs import StepResult
 from lit_rl.samplers import LocalSampler
 from lit_rl.samplers.drafts import LONGEST, NGrams, PassCost
-from tests.models.naive import CPU
-from tests.models.test_network import build
-from tests.modules import promises, runs
-from tests.recipes import GPT_OSS_20B
-from tests.rollout.parts import Echo, count_fed, make_sampler
-from tests.rollout.test_episodes import play
-from tests.samplers.test_local import limited, polls, requests, sample, tokens_of
-from tests.scaling.runs import assert_same, fit, make_module, tiny
+from tests.support import promises, watched
+from tests.support.episodes import play
+from tests.support.naive import CPU
+from tests.support.networks import build
+from tests.support.recipes import GPT_OSS_20B
+from tests.support.runs import assert_same, fit, make_module, tiny
+from tests.support.sampling import Echo, count_fed, limited, make_sampler, polls, requests, sample, tokens_of
 
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 2)), min_size=1, max_size=40))
@@ -121,7 +120,7 @@ def test_the_promises_hold():
     def train(drafts=3, **settings):
         sampling = Sampling(max_new_tokens=8, temperature=0.5, top_p=0.9)
         settings |= {"environment": Echo, "sampling": sampling, "optimizer": torch.optim.SGD}
-        return runs.fit(runs.make_module(GRPO, "llama", sampler=LocalSampler(drafts), **settings), nudge=0.03)
+        return watched.fit(watched.make_module(GRPO, "llama", sampler=LocalSampler(drafts), **settings), nudge=0.03)
 
     usual = train()
     assert usual.metrics[0]["perf/tokens_per_pass"] > 1
@@ -163,7 +162,7 @@ def test_smollm2_gives_the_same_tokens_in_fewer_passes():
         module = GRPO("HuggingFaceTB/SmolLM2-135M-Instruct", sampler=LocalSampler(drafts), cache_gb=0.3, **settings)
         asks = "Tom has 12 apples and gives 5 to Ann. How many are left?", "A pen costs 3 dollars. What do 7 pens cost?"
         rows = [{"prompt": [{"role": "user", "content": ask}]} for ask in asks]
-        return runs.fit(module, data=RLDataModule(train=rows, batch_size=2))
+        return watched.fit(module, data=RLDataModule(train=rows, batch_size=2))
 
     plain, drafted = run(0), run(3)
     assert drafted.tokens == plain.tokens

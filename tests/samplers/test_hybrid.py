@@ -7,22 +7,12 @@ import pytest
 import torch
 
 from lit_rl.envs import StepResult
-from tests import families
-from tests.models.naive import make_networks, naive_scores
-from tests.rollout.parts import TOKENIZER, count_fed, make_sampler
-from tests.rollout.test_episodes import play, replying
-from tests.samplers.test_local import PROMPTS, polls, requests, sample
-from tests.tiny import make_model
+from tests.support.episodes import play, replying
+from tests.support.naive import make_networks, naive_scores
+from tests.support.sampling import PROMPTS, TOKENIZER, count_fed, hybrid, make_sampler, polls, requests, sample
+from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.usefixtures("unchecked")
-
-
-def hybrid(name):
-    model = families.make_model(name, TOKENIZER)
-    for key, weight in model.named_parameters():
-        if key.endswith("A_log"):  # as drawn, the state would forget within a token or two
-            weight.data.fill_(-3)
-    return model
 
 
 @torch.no_grad()

@@ -10,63 +10,30 @@ from lit_rl import LitRLError, StopReason
 from lit_rl.backends.cpu import arena, kernels, matmul, products, step
 from lit_rl.backends.cpu.kernels import kernel
 from lit_rl.chat import ChatFormat
-from lit_rl.samplers import Request, decoders
+from lit_rl.samplers import decoders
 from lit_rl.types import Sampling
-from tests.models.naive import naive_outputs
-from tests.models.test_network import TUNED, build
-from tests.rollout.parts import CHAT, STOP_TOKENS, TOKENIZER, count_fed, make_sampler
-from tests.tiny import FEW_CHARACTERS, make_tokenizer
+from tests.support.naive import naive_outputs
+from tests.support.networks import TUNED, build
+from tests.support.sampling import (
+    CHAT,
+    PROMPTS,
+    STOP_TOKENS,
+    TOKENIZER,
+    assert_records_the_models_numbers,
+    count_fed,
+    limited,
+    make_sampler,
+    polls,
+    requests,
+    sample,
+    tokens_of,
+)
+from tests.support.tiny import FEW_CHARACTERS, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 either_cache = pytest.mark.parametrize("backend", ["cpu", "portable"])
 
-PROMPTS = [(5, 6, 7, 8, 9, 1, 0, 12, 13), (7,), (0, 9, 9, 10)]
 PATHS = [*((family, True) for family in TUNED), *((family, False) for family in ("gpt2", "gemma2", "lfm2", "t5"))]
-
-
-def requests(size=4, tokens=12, prompts=PROMPTS):
-    keys = [(0, group, member) for group in range(len(prompts)) for member in range(size)]
-    return [Request(key, prompts[key[1]], (), Sampling(tokens), CHAT) for key in keys]
-
-
-def limited(request, tokens):
-    return replace(request, sampling=replace(request.sampling, max_new_tokens=tokens))
-
-
-def polls(sampler, wanted):
-    for request in wanted:
-        sampler.submit(request)
-    left = len(wanted)
-    while left:
-        yield (progress := sampler.poll())
-        for completion in progress.completions:
-            sampler.forget(completion.episode)
-            left -= 1
-
-
-def sample(model, wanted, tuned=True, sampling=Sampling(), chat=CHAT, **options):
-    wanted = [limited(replace(each, sampling=sampling, chat=chat), each.sampling.max_new_tokens) for each in wanted]
-    done = {
-        c.episode: c for progress in polls(make_sampler(model, tuned, **options), wanted) for c in progress.completions
-    }
-    return [done[request.episode] for request in wanted]
-
-
-def tokens_of(completions):
-    return [completion.tokens for completion in completions]
-
-
-@torch.no_grad()
-def assert_records_the_models_numbers(model, tuned=True, dtype=None, **truncation):
-    wanted, slack = requests(), 0.1 if dtype else 1e-4
-    completions = sample(model, wanted, tuned, Sampling(temperature=1.3, **truncation), dtype=dtype)
-    assert len({len(completion.tokens) for completion in completions}) > 1
-    for request, completion in zip(wanted, completions, strict=True):
-        logits, _ = naive_outputs(model, request.prompt, completion.tokens)
-        policy = torch.distributions.Categorical(logits=logits / 1.3)
-        expected = policy.log_prob(torch.tensor(completion.tokens))
-        assert completion.logprobs == pytest.approx(expected.tolist(), abs=slack)
-        assert completion.entropies == pytest.approx(policy.entropy().tolist(), abs=slack)
 
 
 @pytest.mark.parametrize(("family", "tuned"), PATHS)

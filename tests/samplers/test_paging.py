@@ -14,11 +14,9 @@ from lit_rl.backends.portable.cache import PagedCache
 from lit_rl.backends.protocol import Branch
 from lit_rl.chat import ChatFormat
 from lit_rl.samplers import LocalSampler, batching, check, tuned
-from tests.models.naive import naive_outputs
-from tests.models.test_network import build
-from tests.rollout.parts import make_sampler
-from tests.samplers.test_hybrid import hybrid
-from tests.samplers.test_local import limited, polls, requests, sample, tokens_of
+from tests.support.naive import naive_outputs
+from tests.support.networks import build
+from tests.support.sampling import hybrid, limited, make_sampler, polls, requests, sample, tokens_of
 
 TOKEN_BYTES = 2 * 2 * 16 * 4  # keys and values, layers, width, bytes
 

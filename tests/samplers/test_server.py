@@ -15,12 +15,12 @@ from lit_rl.checkpoints import find_last_checkpoint
 from lit_rl.envs import Agent
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers import VLLM, VLLMServer
-from tests.agent.parts import PARENTS, rewriting
-from tests.rollout.parts import TOKENIZER as AGENTS_TOKENIZER
-from tests.samplers.engines import logged, save_policy
-from tests.samplers.stand_in import GENERATE, StandIn
-from tests.scaling.runs import TOKENIZER, fit, make_data, make_module, make_trainer, tiny
-from tests.tiny import save_model
+from tests.support.agents import PARENTS, rewriting
+from tests.support.engines import logged, save_policy
+from tests.support.runs import TOKENIZER, fit, make_data, make_module, make_trainer, tiny
+from tests.support.sampling import TOKENIZER as AGENTS_TOKENIZER
+from tests.support.stand_in import GENERATE, StandIn
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

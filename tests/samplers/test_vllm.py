@@ -11,9 +11,9 @@ from lit_rl import PPO, LitRLError, Sampling
 from lit_rl.samplers import VLLM, VLLMServer
 from lit_rl.samplers.engines.client import GENERATE
 from lit_rl.types import StopReason
-from tests.samplers.engines import SMALL, logged, real_server, save_policy
-from tests.samplers.stand_in import StandIn
-from tests.scaling.runs import TOKENIZER, Echo, fit, make_data, make_module, make_trainer, samples
+from tests.support.engines import SMALL, logged, real_server, save_policy
+from tests.support.runs import TOKENIZER, Echo, fit, make_data, make_module, make_trainer, samples
+from tests.support.stand_in import StandIn
 
 pytestmark = pytest.mark.timeout(900)
 LONG = [(letters * 100)[:300] for letters in ("abc", "de f", "gha")]  # over two of the prefix cache's blocks

@@ -27,13 +27,13 @@ from lit_rl.losses import Distillation
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
 from lit_rl.samplers import VLLM, VLLMServer
-from tests import families
-from tests.conftest import use_backend
-from tests.modules.test_parts import Between
 from tests.released import runs as released
-from tests.samplers.engines import ON_ENGINES, SMALL, save_policy
-from tests.samplers.stand_in import StandIn
-from tests.scaling.runs import (
+from tests.scaling.scenarios import SCENARIOS
+from tests.support import families
+from tests.support.backends import use_backend
+from tests.support.engines import ON_ENGINES, SMALL, save_policy
+from tests.support.parts import Between
+from tests.support.runs import (
     TOKENIZER,
     early_letters,
     fit,
@@ -44,8 +44,8 @@ from tests.scaling.runs import (
     samples,
     tiny,
 )
-from tests.scaling.scenarios import SCENARIOS
-from tests.tiny import save_model
+from tests.support.stand_in import StandIn
+from tests.support.tiny import save_model
 
 STRATEGIES = ["ddp", "fsdp2"]
 TIMEOUT = timedelta(seconds=60)

@@ -8,21 +8,16 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
-from lit_rl.callbacks import AdaptiveKLController, RefreshReference
+from lit_rl.callbacks import RefreshReference
 from lit_rl.envs import Agent
 from lit_rl.losses import Distillation, RouterBalance, Supervised
-from tests import families
-from tests.agent.parts import rewriting
-from tests.data.test_mixtures import mixture
-from tests.modules.test_parts import Between, Tokens
-from tests.scaling.runs import PROMPTS, TOKENIZER, Echo, early_letters, make_data, make_module, tiny
+from tests.support import families
+from tests.support.agents import rewriting
+from tests.support.parts import Between, Tokens, controller, mixture, recorded
+from tests.support.runs import PROMPTS, TOKENIZER, Echo, early_letters, make_data, make_module, tiny
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 PRESETS = ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"]
-
-
-def controller():
-    return AdaptiveKLController(target_kl=0.01, horizon=20)
 
 
 def only_for(prompt, otherwise=0.0):
@@ -132,15 +127,6 @@ def sinks():
 
 def hybrid():
     return make_module(policy=tiny("lfm2"), activation_checkpointing=True, micro_batch_tokens=24), make_data()
-
-
-def recorded():
-    def row(prompt, reply):
-        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-        return {"messages": turns, "evaluation_result": {"score": early_letters([reply])[0]}}
-
-    rows = [row(prompt, reply) for prompt in PROMPTS for reply in ("abc", "hh", "a dg")]
-    return make_module(rewards=None, top_entropy_fraction=0.5), make_data(train=rows)
 
 
 def sources():

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
-from tests.samplers.test_local import requests, sample
-from tests.scaling.runs import Echo, Record, Recorder, assert_same, fit, make_data, make_module, make_trainer, tiny
+from tests.support.runs import Echo, Record, Recorder, assert_same, fit, make_data, make_module, make_trainer, tiny
+from tests.support.sampling import requests, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

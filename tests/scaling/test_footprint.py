@@ -28,9 +28,9 @@ from lit_rl.models.saving import Saving
 from lit_rl.modules.sizing import USUAL_PROMPT_TOKENS
 from lit_rl.samplers import Request, tuned
 from lit_rl.samplers.turn import Turn
-from tests.models.naive import CPU
-from tests.scaling.runs import fit, make_module
-from tests.tiny import QWEN3
+from tests.support.naive import CPU
+from tests.support.runs import fit, make_module
+from tests.support.tiny import QWEN3
 
 BF16, PROMPT_TOKENS, NEW_TOKENS = torch.bfloat16, 200, 1024
 CHAT = SimpleNamespace(vocabulary_size=151_669)

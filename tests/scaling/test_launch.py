@@ -1,6 +1,5 @@
 """The shipped configs under real launchers, and the strategies that are refused."""
 
-import csv
 import json
 import os
 import signal
@@ -17,9 +16,10 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lit_rl import LitRLError
 from lit_rl.cli import main
 from lit_rl.cli.training import CLI
-from tests.scaling.runs import PROMPTS, TOKENIZER, make_data, make_module, make_trainer
 from tests.scaling.scenarios import CONFIGS
-from tests.tiny import save_model
+from tests.support.files import history
+from tests.support.runs import PROMPTS, TOKENIZER, make_data, make_module, make_trainer
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
@@ -100,15 +100,6 @@ def launch(jobs):
                 process.wait(timeout=40)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-
-
-def history(run):
-    with Path(run, "metrics.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    return [
-        {name: float(cell) for name, cell in row.items() if cell and not name.startswith(("time/", "perf/"))}
-        for row in rows
-    ]
 
 
 @pytest.mark.slow

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from lit_rl import LitRLError, LoRA
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.types import Episode, Sample, Step
-from tests.scaling.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
-from tests.tiny import save_model
+from tests.support.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
+from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

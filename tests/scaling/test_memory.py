@@ -9,8 +9,8 @@ import torch
 from lit_rl import PPO, LitRLError, LoRA
 from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.types import Episode, Sample, Step
-from tests.models.naive import make_networks
-from tests.scaling.runs import assert_same, fit, make_module, tiny
+from tests.support.naive import make_networks
+from tests.support.runs import assert_same, fit, make_module, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 

@@ -11,11 +11,11 @@ from lit_rl import PPO
 from lit_rl.checkpoints import export
 from lit_rl.samplers import VLLMServer
 from tests.released.runs import assert_logs
-from tests.samplers.engines import ON_ENGINES, logged, save_policy
-from tests.samplers.stand_in import StandIn
 from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, in_4_bits, mixed, play, saved, with_tower
-from tests.scaling.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.scaling.scenarios import FAST, SCENARIOS
+from tests.support.engines import ON_ENGINES, logged, save_policy
+from tests.support.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
+from tests.support.stand_in import StandIn
 
 pytestmark = [pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning"), pytest.mark.timeout(900)]
 

@@ -17,12 +17,12 @@ from lit_rl.backends import cuda
 from lit_rl.backends.portable import attention
 from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.models import saving
-from tests import families
-from tests.models.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
-from tests.models.test_network import assert_matches_naive, build
-from tests.models.trained import LAST, SAVING, slow
-from tests.scaling.runs import TOKENIZER, assert_same, fit, make_data, make_module, make_trainer, tiny
-from tests.tiny import QWEN3
+from tests.support import families
+from tests.support.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
+from tests.support.networks import assert_matches_naive, build
+from tests.support.runs import TOKENIZER, assert_same, fit, make_data, make_module, make_trainer, tiny
+from tests.support.tiny import QWEN3
+from tests.support.trained import LAST, SAVING, slow
 
 EPISODES = random_episodes(len(TOKENIZER), turns=2, prompts=(17, 3), group_size=2)
 NOTHING_FITS = 0, 0, 0

@@ -5,6 +5,10 @@ from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+from lit_rl.envs.agent.wire import ChatRequest
+
+HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
+
 
 class Refused(Exception):
     pass
@@ -32,5 +36,5 @@ def ask(base_url, api_key, messages, **fields):
     return chat(base_url, api_key, messages, **fields)["choices"][0]["message"]
 
 
-def user(text):
-    return {"role": "user", "content": text}
+def parse(**fields):
+    return ChatRequest.parse(json.dumps(HELLO | fields).encode())

@@ -16,8 +16,8 @@ import pytest
 import yaml
 
 from lit_rl import GRPO, PPO, LoRA
-from tests.scaling.runs import TOKENIZER, Echo, make_data, make_module
-from tests.tiny import save_model
+from tests.support.runs import TOKENIZER, Echo, make_data, make_module
+from tests.support.tiny import save_model
 
 SMALL = {"enforce_eager": True, "kv_cache_memory_bytes": 2**25, "max_num_seqs": 32}
 

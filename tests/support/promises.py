@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_rl import Rollout
-from tests.models.naive import assert_same_gradient, naive_scores
+from tests.support.naive import assert_same_gradient, naive_scores
 
 
 def assert_same_run(actual, expected):

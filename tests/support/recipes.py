@@ -6,7 +6,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 
 class Recipe(NamedTuple):
-    family: str  # in `tests.families`
+    family: str  # in `tests.support.families`
     card_gb: int
     config: PreTrainedConfig
 

@@ -6,9 +6,16 @@ from math import exp, inf, sqrt
 from statistics import fmean, geometric_mean, stdev, variance
 
 import numpy as np
+import pytest
 import torch
 
-from tests.models.naive import naive_scores, naive_values
+from lit_rl import PPO
+from lit_rl.keys import Stream
+from lit_rl.modules.split import minibatches
+from tests.support.naive import assert_same_gradient, naive_scores, naive_values
+from tests.support.sampling import TOKENIZER
+from tests.support.tiny import make_model
+from tests.support.watched import fit, make_module
 
 ESTIMATORS = {"kl": lambda d: d, "abs": abs, "mse": lambda d: d * d / 2, "low_var_kl": lambda d: torch.e**-d + d - 1}
 
@@ -154,3 +161,22 @@ class NaiveLearner:
             clipped = token.value + (value - token.value).clamp(-reach, reach)
             loss = loss + self.value_coef * max((value - token.target) ** 2, (clipped - token.target) ** 2) / 2
         return loss - self.entropy_coef * entropy
+
+
+def check(algorithm, family="llama", steps=1, epochs=1, parts=1, data=None, module=None, naive=None, **shared):
+    """Train a module and the naive learner on the same episodes. `module` and `naive` are for one of them alone."""
+    kl = {"kl_in": "reward", "kl_estimator": "kl"}
+    defaults = kl if algorithm is PPO else {"kl_in": "loss", "kl_estimator": "low_var_kl"}
+    shared = {"lr": 0.1, "kl_coef": 0.3} | ({"value_head_lr": 0.05} if algorithm is PPO else {}) | shared
+    module = {"optimizer": torch.optim.SGD, "epochs": epochs, "minibatches": parts} | (module or {})
+    run = fit(make_module(algorithm, family, **shared | module), steps, data=data, nudge=0.03)
+
+    learner = NaiveLearner(*run.start, make_model(family, TOKENIZER), **defaults | shared | (naive or {}))
+    for step, rollout in enumerate(run.rollouts):
+        keys = [(0, Stream.MINIBATCHES, step, epoch) for epoch in range(epochs)]
+        order = [set(rollout.group_ids[rows].tolist()) for key in keys for rows in minibatches(rollout, parts, key)]
+        for name, expected in learner.learn(rollout.episodes, order).items():
+            if name != "kl" or shared["kl_coef"]:
+                assert run.logged(name)[step] == pytest.approx(expected, rel=1e-3, abs=1e-4), name
+    assert_same_gradient(run.weights[-1] - run.weights[0], learner.weights - run.weights[0], 3e-4)
+    return run

@@ -1,6 +1,6 @@
 """A tiny random model of each family in `docs/families.md`, in the class that the family is published in.
 
-Each keeps what is peculiar to its family, and fits the tokenizers of `tests.tiny`.
+Each keeps what is peculiar to its family, and fits the tokenizers of `tests.support.tiny`.
 """
 
 import copy
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 
-from tests import tiny
+from tests.support import tiny
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_rl import GRPO, RLDataModule, Sampling
 from lit_rl.envs import StepResult
-from tests.tiny import FEW_CHARACTERS, make_model, make_tokenizer
+from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer
 
 TOKENIZER = make_tokenizer(FEW_CHARACTERS)
 PROMPTS = ["ab", "cde f", "g", "hah bed", "fad"]

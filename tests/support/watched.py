@@ -6,9 +6,9 @@ import torch
 from lightning import Callback, Trainer
 
 from lit_rl import GRPO, RLDataModule, Sampling
-from tests.models.naive import gradients
-from tests.rollout.parts import TOKENIZER
-from tests.tiny import make_model
+from tests.support.naive import gradients
+from tests.support.sampling import TOKENIZER
+from tests.support.tiny import make_model
 
 ROWS = [{"prompt": prompt} for prompt in ("ab", "cde fgh a", "f", "gh a")]
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -6,7 +6,7 @@ import lightning as L
 import torch
 
 from lit_rl.types import Episode, Rollout, Sample, Step
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
 

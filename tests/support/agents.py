@@ -8,11 +8,14 @@ from lit_rl.envs import Agent, EpisodeLimits
 from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Completion, LocalSampler, Progress, Sampler
-from tests.agent.client import ask, user
-from tests.tiny import make_tokenizer
+from tests.support.client import ask
+from tests.support.naive import contexts_of
+from tests.support.templates import user
+from tests.support.tiny import make_tokenizer
 
 CHAT = ChatFormat(make_tokenizer())
 ROOMY = Sampling(200)
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
 
 
 def rewriting(row, base_url, api_key):
@@ -88,3 +91,7 @@ def play(function, script="Hi.", prompts=("a",), positions=None, sampling=ROOMY,
         loop = EpisodeLoop(sampler, chat, sampling, limits=limits, pool=pool)
         episodes = loop.play(batch, range(len(prompts)), 1, lambda group: (0, group))
     return episodes if len(prompts) > 1 else episodes[0]
+
+
+def read(episode):
+    return [CHAT.decode(ids, keep_special=True) for ids, _ in contexts_of(episode)]
