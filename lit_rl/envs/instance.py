@@ -9,7 +9,7 @@ from lit_rl.envs.protocol import Environment, EnvironmentFactory, StepResult
 from lit_rl.envs.tools import ToolEnvironment
 from lit_rl.errors import require
 from lit_rl.runtime.background import resolve
-from lit_rl.runtime.threads import Worker
+from lit_rl.runtime.threads import SerialThread
 from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
 
 
@@ -71,7 +71,7 @@ class Instance:
             return None
         return _checked_reward(resolve(self.exposed.reward_at_limit(reason)), "What reward_at_limit returns")
 
-    def stack(self, caller: Worker) -> str:
+    def stack(self, caller: SerialThread) -> str:
         """Where the user's code is, during a call on this thread."""
         return caller.stack()
 

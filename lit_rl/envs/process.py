@@ -30,7 +30,7 @@ from lit_rl.envs.protocol import StepResult
 from lit_rl.errors import LitRLError, require
 from lit_rl.runtime.background import ending_forks, resolve
 from lit_rl.runtime.processes import Subprocess, private_connection
-from lit_rl.runtime.threads import Worker
+from lit_rl.runtime.threads import SerialThread
 from lit_rl.types import Step, StopReason
 
 
@@ -104,7 +104,7 @@ class ProcessInstance:
     def reward_at_limit(self, reason: StopReason) -> float | Failure | None:
         return self._call(methodcaller("reward_at_limit", reason))
 
-    def stack(self, caller: Worker) -> str:
+    def stack(self, caller: SerialThread) -> str:
         return ""  # the caller only waits
 
     def close(self) -> Failure | None:

@@ -15,7 +15,7 @@ from typing import Any
 from lit_rl.runtime.background import awaited, settle
 
 
-class Worker(threading.Thread):
+class SerialThread(threading.Thread):
     """Runs one environment's calls, in order. The thread starts with the first."""
 
     def __init__(self) -> None:

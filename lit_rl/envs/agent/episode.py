@@ -11,7 +11,7 @@ from lit_rl.envs.agent.wire import ApiError
 from lit_rl.envs.failures import class_names, is_infrastructure
 from lit_rl.errors import LitRLError, require, summarise
 from lit_rl.runtime.background import resolve
-from lit_rl.runtime.threads import Worker
+from lit_rl.runtime.threads import SerialThread
 from lit_rl.types import A_REWARD, EvaluateResult, Step, StopReason, TurnIndex, is_reward
 
 CLEAN_UP_SECONDS = 1.0  # how long closing waits for a function that is still running
@@ -23,7 +23,7 @@ class AgentEpisode:
     """`begin` and `answer` wait until the function makes its next call or ends. Calls that overlap take turns."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._inbox, self._worker = function, Inbox(), Worker()
+        self._function, self._inbox, self._thread = function, Inbox(), SerialThread()
         self._run: Future = Future()
         self._places: dict[TurnIndex, int] = {}  # of the turns, by their replies' ids
         self._refusal: ApiError | None = None  # of the latest call
@@ -31,8 +31,8 @@ class AgentEpisode:
     def begin(self, row: dict[str, Any], conversations: Conversations) -> Context:
         inbox, self._conversations = self._inbox, conversations
         self._run.add_done_callback(lambda _: inbox.close())
-        self._worker.submit(self._run, lambda: resolve(self._function(row, inbox.base_url, inbox.api_key)))
-        self._worker.retire()
+        self._thread.submit(self._run, lambda: resolve(self._function(row, inbox.base_url, inbox.api_key)))
+        self._thread.retire()
         if (context := self._next_call()) is not None:
             return context
         self._run.result()
@@ -55,17 +55,17 @@ class AgentEpisode:
         return Ending(limit or StopReason.DONE, self._verdict())
 
     def stack(self) -> str:
-        return self._worker.stack()
+        return self._thread.stack()
 
     def stop(self) -> None:
         """Cancel an async function. A plain one can only be refused its calls."""
         self._inbox.close()
-        self._worker.interrupt()
+        self._thread.interrupt()
 
     def close(self) -> None:
         if not self._inbox.closed:
             self.stop()
-        if self._worker.busy:
+        if self._thread.busy:
             wait([self._run], CLEAN_UP_SECONDS)
 
     def _next_call(self) -> Context | None:

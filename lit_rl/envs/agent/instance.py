@@ -7,7 +7,7 @@ from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent.conversations import Context, Conversations
 from lit_rl.envs.instance import Instance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits
-from lit_rl.runtime.threads import Worker
+from lit_rl.runtime.threads import SerialThread
 from lit_rl.types import Step
 
 
@@ -25,7 +25,7 @@ class AgentInstance(Instance):
     def step(self, step: Step) -> Any:
         return self.environment.answer(step)
 
-    def stack(self, caller: Worker) -> str:
+    def stack(self, caller: SerialThread) -> str:
         return self.environment.stack() if self.environment else caller.stack()
 
     def kill(self) -> None:
