@@ -5,7 +5,7 @@ import torch
 
 from lit_rl import LitRLWarning, backends
 from lit_rl.backends.cuda.card import Card
-from lit_rl.models import network
+from lit_rl.models import scorer
 from tests.support.naive import CPU, assert_same_gradient, gradients, make_network, random_episodes
 from tests.support.networks import VOCABULARY, build
 from tests.support.runs import assert_same, fit, make_module, tiny
@@ -43,7 +43,7 @@ HOOKS = {
 @pytest.mark.parametrize("part", ["lm_head", "model.layers.1.mlp.up_proj"])
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_hook_takes_effect(monkeypatch, part, hook):
-    monkeypatch.setattr(network, "HOOKED_HEAD_LOGITS", 20 * VOCABULARY)
+    monkeypatch.setattr(scorer, "HOOKED_HEAD_LOGITS", 20 * VOCABULARY)
     model = tiny(tie_word_embeddings=False)
     without = gradient(model, False)
     with HOOKS[hook](model.get_submodule(part)):

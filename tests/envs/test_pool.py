@@ -18,7 +18,7 @@ from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.runtime.background import resolve
 from lit_rl.types import Step, StopReason
 from tests.envs.calling import reset, step
-from tests.rewards.episodes import judge, make_episodes, scores_of
+from tests.support.judging import judge, make_episodes, scores_of
 
 
 @pytest.fixture(autouse=True)

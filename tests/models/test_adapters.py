@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from lit_rl.models.source import ModelSource
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lit_rl import GRPO, LitRLError, LoRA
+from lit_rl.models.origin import ModelOrigin
 from tests.support import families
 from tests.support.runs import TOKENIZER, fit, logits, make_data, make_module, tiny
 from tests.support.tiny import FEW_CHARACTERS, make_tokenizer, save_model
@@ -99,7 +99,7 @@ def test_an_adapter_that_does_not_fit_is_refused(fault):
     if fault == "no weights":
         Path(file).write_bytes(b"cut")
     with pytest.raises(LitRLError, match=r"adapter 'adapter' doesn't fit its base|Can't read the weights of the ada"):
-        ModelSource("adapter").load()
+        ModelOrigin("adapter").load()
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_resized_embeddings_stay_with_the_adapter(given, tied, longer):
     policy = resized(longer, tied)
     if given != "an object":
         starting = save_adapter(policy, **{"modules_to_save": ["embed_tokens", "lm_head"]} if given == "kept" else {})
-        assert_logits(ModelSource(policy := "adapter").load(), logits(starting))
+        assert_logits(ModelOrigin(policy := "adapter").load(), logits(starting))
     module = train(policy, tokenizer=longer, lora=LoRA(2))
     expected = policy_logits(module)
     assert expected.shape[-1] == len(longer)

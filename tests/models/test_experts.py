@@ -5,13 +5,13 @@ from copy import deepcopy
 import peft
 import pytest
 import torch
-from lit_rl.models.source import ModelSource
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lit_rl import LoRA
 from lit_rl.backends import cuda
+from lit_rl.models.origin import ModelOrigin
 from tests.support import families
 from tests.support.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
 from tests.support.runs import TOKENIZER, assert_same, fit, logits, make_module
@@ -26,7 +26,7 @@ def ours_and_pefts(name, **overrides):
     base, rng = families.make_model(name, TOKENIZER, **overrides), torch.Generator().manual_seed(0)
     for weight in base.parameters():  # so that no bias is 0
         weight.data += 0.05 * torch.randn(weight.shape, generator=rng)
-    ours = ModelSource(deepcopy(base)).load(LoRA(rank=3))
+    ours = ModelOrigin(deepcopy(base)).load(LoRA(rank=3))
     for weight in trained(ours).values():
         weight.data += 0.2 * torch.randn(weight.shape, generator=rng)
     ours.save_pretrained("adapter")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from lit_rl.models.source import ModelSource
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lit_rl import GRPO, PPO, LitRLError, LoRA
+from lit_rl.models.origin import ModelOrigin
 from tests.support import families
 from tests.support.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.support.tiny import save_model
@@ -63,7 +63,7 @@ def test_it_trains_and_both_exports_are_the_trained_policy(given, base):
     for folder in both_exports(module, adapter=True):
         settings = json.loads((folder / "quantization_config.json").read_text())
         assert_logits(PeftModel.from_pretrained(in_4_bits(base, **settings), folder), expected)
-        assert_logits(ModelSource(folder).load(), expected)
+        assert_logits(ModelOrigin(folder).load(), expected)
     assert_logits(GRPO.load_from_checkpoint(LAST).networks.policy.model, expected)
 
 
@@ -131,7 +131,7 @@ def test_the_outline_has_the_real_size(base):
         return sum(weight.nbytes for weight in model.parameters())
 
     for name, lora in [(base, QLORA), (prequantized(base), LoRA(2))]:
-        assert size(ModelSource(name).outline(lora, None)) == size(ModelSource(name).load(lora))
+        assert size(ModelOrigin(name).outline(lora, None)) == size(ModelOrigin(name).load(lora))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_an_adapters_quantisation_must_be_readable(settings, base):
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig()).save_pretrained("adapter")
     Path("adapter/quantization_config.json").write_text(json.dumps(settings))
     with pytest.raises(LitRLError, match="doesn't describe bitsandbytes' 4 bits"):
-        ModelSource("adapter").load()
+        ModelOrigin("adapter").load()
 
 
 def in_mxfp4(weights):
@@ -204,9 +204,9 @@ def test_mxfp4_and_fp8_are_unpacked_as_they_load(family, pack, quantization, lor
     weights = load_file("base/model.safetensors")
     model.load_state_dict(pack(weights), strict=False)
     save_file(weights, "base/model.safetensors", {"format": "pt"})
-    assert_logits(ModelSource("base").load(lora), logits(model))
+    assert_logits(ModelOrigin("base").load(lora), logits(model))
     module = train("base", lora=lora)
     for folder in both_exports(module):
         assert_logits(AutoModelForCausalLM.from_pretrained(folder), policy_logits(module))
     with pytest.raises(LitRLError, match="can't be packed again"):
-        ModelSource("base").load(QLORA)
+        ModelOrigin("base").load(QLORA)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from lit_rl.models.source import ModelSource
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
@@ -18,6 +17,7 @@ from lit_rl.checkpoints import export
 from lit_rl.data import DataSource
 from lit_rl.envs import Agent, Tools
 from lit_rl.losses import Distillation, MicroBatch, Supervised
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.modules.sizing import long_episode
 from lit_rl.ranks import Ranks
 from lit_rl.runs import journal
@@ -191,7 +191,7 @@ def test_resuming_with_another_teacher_is_told_of():
 def test_a_teacher_in_the_precisions_type_is_never_widened_and_scores_the_same(tmp_path):
     folder, teacher = save_model(tmp_path, "llama", TOKENIZER), make_model("llama", TOKENIZER, seed=1)
     deepcopy(teacher).bfloat16().save_pretrained(folder)
-    loaded = ModelSource(str(folder)).load_frozen(torch.bfloat16, Ranks())
+    loaded = ModelOrigin(str(folder)).load_frozen(torch.bfloat16, Ranks())
     assert {weight.dtype for weight in loaded.parameters()} == {torch.bfloat16}
     named, given = (fit(student(each), precision="bf16-mixed").rollouts[0] for each in (folder, teacher))
     assert torch.equal(named.frozen_logprobs["teacher"], given.frozen_logprobs["teacher"])

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from lit_rl.models.source import ModelSource
 from transformers import AutoConfig
 
 from lit_rl import LitRLError, LoRA
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.weights import published_weights
 from lit_rl.samplers import VLLM
 from lit_rl.samplers.engines.arguments import engine_arguments
@@ -22,7 +22,7 @@ OPTIONAL = {"enable_lora_embedding_modules", "enable_mixed_moe_lora_format"}
 
 
 def arguments(policy, lora, dtype=torch.bfloat16, cache_bytes=4e9):
-    source = ModelSource(policy)
+    source = ModelOrigin(policy)
     return engine_arguments(source, source.outline(lora, None), dtype, torch.device("cuda"), None, cache_bytes)
 
 
@@ -42,7 +42,7 @@ def test_an_engine_is_made_to_apply_all_of_the_adapter(tmp_path, family, targets
 
 
 def test_a_mixtures_adapter_has_the_layout_that_vllm_calls_3d(tmp_path):
-    model = ModelSource(save_policy(tmp_path, "qwen3_moe", **EXPERTS)).load(LoRA(rank=2))
+    model = ModelOrigin(save_policy(tmp_path, "qwen3_moe", **EXPERTS)).load(LoRA(rank=2))
     prefix = "base_model.model.model.layers.0.mlp.experts."
     shapes = {
         name.removeprefix(prefix): x.shape for name, x in published_weights(model, torch.float32) if prefix in name
@@ -86,7 +86,7 @@ def vllm_blocks(config, cache_bytes):
 def test_a_hybrid_runs_no_more_sequences_than_its_cache_has_blocks(tmp_path, width, layers, heads, cache_bytes):
     sizes = {"hidden_size": width, "num_hidden_layers": layers, "linear_num_value_heads": heads}
     (config := AutoConfig.for_model("qwen3_5_text", **sizes)).save_pretrained(tmp_path)
-    source, blocks = ModelSource(tmp_path), vllm_blocks(config, cache_bytes)
+    source, blocks = ModelOrigin(tmp_path), vllm_blocks(config, cache_bytes)
     found = engine_arguments(source, torch.nn.Identity(), torch.bfloat16, torch.device("cuda"), None, cache_bytes)
     assert min(blocks // 5, 512) <= found["max_num_seqs"] <= blocks  # a sequence takes at least four
 

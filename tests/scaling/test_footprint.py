@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from lit_rl.models.source import ModelSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +22,7 @@ from lit_rl.backends.tree import PrefixTree
 from lit_rl.models import quantization, saving
 from lit_rl.models.memory import USABLE, footprint
 from lit_rl.models.networks import Networks
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.saving import Saving
 from lit_rl.modules.sizing import USUAL_PROMPT_TOKENS
@@ -172,7 +172,7 @@ def update(networks, optimizer, episodes, micro_batches=2):
 )
 def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, card, recompute):
     Qwen3Config(**QWEN3[size] | {"num_hidden_layers": layers}).save_pretrained("model")
-    model, backend, free = ModelSource("model").outline(lora, BF16), Cuda(CPU), card - 1e9  # less CUDA's own
+    model, backend, free = ModelOrigin("model").outline(lora, BF16), Cuda(CPU), card - 1e9  # less CUDA's own
     needs, longest = footprint(model, autocast=BF16, reference=True), USUAL_PROMPT_TOKENS + NEW_TOKENS
     plan = needs.fill((None, None, None), free, longest)
     backend.micro_batch_tokens, cache_bytes = plan.micro_batch_tokens, plan.cache_bytes
@@ -195,7 +195,7 @@ def test_the_defaults_fit_the_card_and_the_estimate_is_near(size, layers, lora, 
 def test_qlora_of_8b_trains_on_a_long_episode_within_the_card(monkeypatch, length, card):
     longest = PROMPT_TOKENS + length
     Qwen3Config(**QWEN3["8B"] | {"max_position_embeddings": longest}).save_pretrained("model")
-    model, backend = ModelSource("model").outline(LoRA(base_dtype="nf4"), BF16), Cuda(CPU)
+    model, backend = ModelOrigin("model").outline(LoRA(base_dtype="nf4"), BF16), Cuda(CPU)
     needs, offloaded = footprint(model, autocast=BF16, reference=True), []
     plan = needs.fill((None, None, None), card - 1e9, longest)
     assert max(needs.peaks(plan, longest)) <= USABLE * (card - 1e9)

@@ -4,12 +4,12 @@ from copy import deepcopy
 
 import pytest
 import torch
-from lit_rl.models.network import Network
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from lit_rl import LitRLError, LoRA
 from lit_rl.models.policy_copy import PolicyCopy
+from lit_rl.models.scorer import TokenScorer
 from lit_rl.types import Episode, Sample, Step
 from tests.support.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.support.tiny import save_model
@@ -68,7 +68,7 @@ def test_neither_the_reference_nor_decoding_copies_the_base():
     base = {weight.data_ptr() for weight in weights.values() if not weight.requires_grad}
 
     held = vars(networks.reference).values()
-    assert [item for item in held if isinstance(item, Network)] == [networks.policy]
+    assert [item for item in held if isinstance(item, TokenScorer)] == [networks.policy]
     assert [set(item) for item in held if isinstance(item, dict)] == [{name for name in weights if "lora_" in name}]
     for dtype in (None, torch.bfloat16):
         policy = PolicyCopy(networks.blueprint, networks.backend, dtype, True, 1e6)

@@ -47,7 +47,7 @@ def test_activation_checkpointing_keeps_fewer_activations(family, plain, factor)
 
 
 def test_a_model_without_marked_blocks_is_told_that_nothing_is_saved(monkeypatch):
-    monkeypatch.setattr("lit_rl.models.network.GradientCheckpointingLayer", type("Unused", (), {}))
+    monkeypatch.setattr("lit_rl.models.scorer.GradientCheckpointingLayer", type("Unused", (), {}))
     with pytest.warns(match="activation_checkpointing saves nothing"):
         make_networks(tiny(), recompute=True)
 

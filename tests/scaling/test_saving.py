@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 from jsonargparse import ArgumentParser
-from lit_rl.models.source import ModelSource
 from torch._dynamo.utils import counters
 from transformers import Qwen3Config
 
@@ -17,6 +16,7 @@ from lit_rl.backends import cuda
 from lit_rl.backends.portable import attention
 from lit_rl.cli.doctor.sizing import Sizing
 from lit_rl.models import saving
+from lit_rl.models.origin import ModelOrigin
 from tests.support import families
 from tests.support.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
 from tests.support.networks import assert_matches_naive, build
@@ -34,7 +34,7 @@ def _portably(on_backend):
 
 
 def adapted(name, **settings):
-    model = ModelSource(families.save_model("model", name, TOKENIZER)).load(LoRA(rank=2, **settings))
+    model = ModelOrigin(families.save_model("model", name, TOKENIZER)).load(LoRA(rank=2, **settings))
     rng = torch.Generator().manual_seed(0)
     for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
         weight.data += 0.1 * torch.randn(weight.shape, generator=rng)

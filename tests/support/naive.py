@@ -4,16 +4,16 @@ import random
 from dataclasses import replace
 
 import torch
-from lit_rl.models.network import Network
 
 from lit_rl import Episode, Sample, Step, backends
 from lit_rl.models.networks import Networks
+from lit_rl.models.scorer import TokenScorer
 
 CPU = torch.device("cpu")
 
 
 def make_network(model, tuned, **options):
-    return Network(model, backends.choose(CPU), tuned, **options)
+    return TokenScorer(model, backends.choose(CPU), tuned, **options)
 
 
 def make_networks(*models, **options):
