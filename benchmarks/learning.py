@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.results import cell, print_table
-from lit_rl.cli.loggers import read_history
+from lit_rl.runs.metrics import read_history
 
 COMPARISONS = {
     "algorithms": (

@@ -4,8 +4,8 @@ import json
 from contextlib import contextmanager
 from statistics import fmean
 
-from lit_rl.cli.loggers import write_atomically
 from lit_rl.errors import import_extra
+from lit_rl.runs import atomic
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
 BLUE, ORANGE, GREY = "#2f5fdb", "#d9730d", "#8a94a6"
@@ -14,8 +14,7 @@ BLUE, ORANGE, GREY = "#2f5fdb", "#d9730d", "#8a94a6"
 def remembered(path, function, *arguments):
     """The function's result, which is kept in a JSON file. To run it again, delete that."""
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps(function(*arguments), indent=1))
+        atomic.write_text(path, json.dumps(function(*arguments), indent=1))
     return json.loads(path.read_text(encoding="utf-8"))
 
 

@@ -4,6 +4,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lit_rl import LitRLError
 from lit_rl.runs import journal
+from lit_rl.runs.folder import RunFolder
 
 
 def steps(path):
@@ -57,7 +58,7 @@ def test_a_foreign_file_is_refused_and_left_whole(tmp_path, line, message):
 def test_the_run_folder_is_that_of_the_metrics_and_never_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     board, table = TensorBoardLogger(tmp_path / "board"), CSVLogger(tmp_path / "table")
-    assert str(journal.run_folder(Trainer(logger=[board, table]))) == table.log_dir
-    assert str(journal.run_folder(Trainer(logger=board))) == board.log_dir
-    assert journal.run_folder(Trainer(logger=False, default_root_dir="run")).resolve() == tmp_path / "run"
-    assert journal.run_folder(Trainer(logger=False)) is None
+    assert str(RunFolder.of_trainer(Trainer(logger=[board, table])).path) == table.log_dir
+    assert str(RunFolder.of_trainer(Trainer(logger=board)).path) == board.log_dir
+    assert RunFolder.of_trainer(Trainer(logger=False, default_root_dir="run")).path.resolve() == tmp_path / "run"
+    assert RunFolder.of_trainer(Trainer(logger=False)) is None

@@ -10,13 +10,15 @@ from lightning import LightningModule, Trainer
 
 from lit_rl.callbacks.rescue import Rescue
 from lit_rl.chat import PromptTooLong
-from lit_rl.checkpoints import files, folders, resuming
+from lit_rl.checkpoints import files, resuming
 from lit_rl.checkpoints.experiment import Experiment, has_other_rows
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, summarise, warn
 from lit_rl.integration import internals
 from lit_rl.paths import is_remote, local_path
 from lit_rl.ranks import Ranks
+from lit_rl.runs.checkpoints import CheckpointFolder
+from lit_rl.runs.folder import RunFolder
 from lit_rl.runs.lock import FolderLock, in_use
 
 
@@ -46,10 +48,11 @@ class Checkpoints(internals.LastFinder):
             require(count is None or count >= 1, f"{name} must be at least 1, or None, not {count}.")
         require(mode in ("max", "min"), f"mode must be 'max' or 'min', not {mode!r}.")
         super().__init__(dirpath and local_path(dirpath), monitor=monitor, mode=mode)
-        self.every_n_steps, self.keep_last = every_n_steps, keep_last
+        self.every_n_steps = every_n_steps
+        self.keep_last = keep_last
         self._given_folder = self.dirpath
-        self._folder: Path | None = None  # chosen at the first save, unless the run goes on in its old one
-        self._lock = FolderLock()  # the first rank's
+        self._folder: CheckpointFolder | None = None  # chosen at the first save, unless the run goes on in its old one
+        self._lock = FolderLock()  # only the first rank takes it
         self._holds_folder = False
         self._saved: Position | None = None
         self._attempted: Position | None = None
@@ -67,7 +70,7 @@ class Checkpoints(internals.LastFinder):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         best = state_dict["best"]
         comparable = best and (best["monitor"], best["mode"]) == (self.monitor, self.mode)
-        if comparable and self._folder and best["step"] in folders.saved_steps(self._folder):
+        if comparable and self._folder and best["step"] in self._folder.steps():
             self._best = best
             self._publish_paths()
 
@@ -79,22 +82,25 @@ class Checkpoints(internals.LastFinder):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._lock.release()
-        self._holds_folder, self._attempted, self._updating, self._rescue = False, None, None, None
+        self._holds_folder = False
+        self._attempted = self._updating = self._rescue = None
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Go on in the checkpoint's folder, unless that would overwrite later ones or another experiment's."""
-        path, position = Path(trainer.ckpt_path or "").expanduser(), Position(**checkpoint["lit_rl"]["position"])
-        steps = folders.saved_steps(path.parent)
-        ours = path.parent.resolve() in folders.versions(self._first_folder(trainer))
+        path = Path(trainer.ckpt_path or "").expanduser()
+        position = Position(**checkpoint["lit_rl"]["position"])
+        folder = CheckpointFolder(path.parent.resolve())
+        steps = folder.steps()
+        ours = any(folder.path == version.path for version in self._first_folder(trainer).versions())
         experiment = _experiment(trainer)
         changes = experiment.changes_since(Experiment.stored_in(checkpoint))
         if not experiment.data and has_other_rows(getattr(trainer, "datamodule", None), checkpoint):  # in memory
             changes.setdefault("data", "other rows")
         if changes:
             inform(f"{path} is from a run with {'; '.join(changes.values())}. This one saves to a folder of its own.")
-        newest = path.name == folders.LAST or position.step >= max(steps, default=0)
+        newest = path.name == folder.last.name or position.step >= max(steps, default=0)
         goes_on = trainer.strategy.broadcast(ours and newest and not changes)
-        self._folder = self._hold(trainer, path.parent.resolve()) if goes_on else None
+        self._folder = self._hold(trainer, folder) if goes_on else None
         self._saved = position if goes_on and position.step in steps else None
         self._best = {}
         self._publish_paths()
@@ -145,30 +151,30 @@ class Checkpoints(internals.LastFinder):
 
     def find_last(self, trainer: Trainer) -> Path | None:
         if self._folder:
-            return folders.newest([self._folder])
-        candidates = folders.versions(self._first_folder(trainer))
+            return self._folder.newest()
+        candidates = self._first_folder(trainer).versions()
         return resuming.last(candidates, _experiment(trainer), fitting=trainer.state.fn == "fit")
 
     def find_requeued(self, trainer: Trainer) -> Path | None:
         if trainer.global_step:  # this Trainer goes on with its own fit
             return None
-        return resuming.requeued(folders.versions(self._first_folder(trainer)), _experiment(trainer))
+        return resuming.requeued(self._first_folder(trainer).versions(), _experiment(trainer))
 
-    def _first_folder(self, trainer: Trainer) -> Path:
-        return Path(self._given_folder or Path(trainer.default_root_dir, "checkpoints")).resolve()
+    def _first_folder(self, trainer: Trainer) -> CheckpointFolder:
+        path = self._given_folder or RunFolder(trainer.default_root_dir).checkpoints.path
+        return CheckpointFolder(Path(path).resolve())
 
-    def _hold(self, trainer: Trainer, folder: Path | None) -> Path:
-        """Lock that folder, or else a new one, until the run ends. A collective."""
-        held, first = None, Ranks.of_process().rank == 0
-        if first and folder is None:
-            held = folders.claim(self._first_folder(trainer), self._lock)
-        elif first and folder and self._lock.take(folder):
-            held = folder
-        if (held := trainer.strategy.broadcast(held)) is None:
-            raise LitRLError(in_use(folder))
-        files.together(partial(resuming.note_slurm_job, held) if first else None, held)
+    def _hold(self, trainer: Trainer, folder: CheckpointFolder | None) -> CheckpointFolder:
+        """Lock that folder, or else a new one, until the run ends. Every rank must call it."""
+        first = Ranks.of_process().rank == 0
+        if folder:
+            require(trainer.strategy.broadcast(first and self._lock.take(folder.path)), in_use(folder.path))
+        else:
+            folder = self._first_folder(trainer)
+            folder = trainer.strategy.broadcast(folder.claim(self._lock) if first else folder)
+        files.on_first_rank(partial(resuming.note_slurm_job, folder), folder.path)
         self._holds_folder = True
-        return held
+        return folder
 
     def _regular(self, trainer: Trainer) -> bool:
         return self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
@@ -197,15 +203,15 @@ class Checkpoints(internals.LastFinder):
         position = Position.of(trainer)
         if position.step == 0 or position == self._saved or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        self._attempted, first = position, Ranks.of_process().rank == 0
+        self._attempted = position
         folder = self._folder = (self._holds_folder and self._folder) or self._hold(trainer, self._folder)
-        self.dirpath = str(folder)
-        path = folders.step_path(folder, position.step)
-        files.together(partial(folders.remove_unfinished, folder) if first else None, path)
+        self.dirpath = str(folder.path)
+        path = folder.of_step(position.step)
+        files.on_first_rank(folder.remove_unfinished, path)
         trainer.save_checkpoint(path, weights_only=False)
         self._saved = position
         self._publish_paths()
-        files.together(partial(self._tidy, folder, position.step) if first else None, path)
+        files.on_first_rank(partial(folder.tidy, position.step, self._best.get("step"), self.keep_last), path)
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(self)
@@ -217,25 +223,15 @@ class Checkpoints(internals.LastFinder):
         if position == self._saved:
             inform(f"Step {position.step} is saved. To go on, resume with ckpt_path 'last'.")
 
-    def _tidy(self, folder: Path, step: int) -> None:
-        """Move the links, and only then delete what they named."""
-        folders.link(folders.LAST, folders.step_path(folder, step))
-        if self._best:
-            folders.link(folders.BEST, folders.step_path(folder, self._best["step"]))
-        steps = [saved for saved in folders.saved_steps(folder) if saved <= step]
-        for old in steps[: -self.keep_last] if self.keep_last else []:
-            if old != self._best.get("step"):
-                files.remove(folders.step_path(folder, old))
-
     def _publish_paths(self) -> None:
         """Set the attributes that Lightning and its loggers read."""
         folder = self._folder
-        self.dirpath = str(folder) if folder else self._given_folder
-        self.last_model_path = str(folders.step_path(folder, self._saved.step)) if folder and self._saved else ""
+        self.dirpath = str(folder.path) if folder else self._given_folder
+        self.last_model_path = str(folder.of_step(self._saved.step)) if folder and self._saved else ""
         self.best_model_path = self.last_model_path  # as in Lightning, while no metric has chosen another
         self.best_model_score = None
         if folder and self._best:
-            self.best_model_path = str(folders.step_path(folder, self._best["step"]))
+            self.best_model_path = str(folder.of_step(self._best["step"]))
             self.best_model_score = torch.tensor(self._best["score"], device="cpu")
 
 

@@ -12,6 +12,7 @@ from lit_rl.callbacks.text import token_pieces
 from lit_rl.errors import require
 from lit_rl.paths import local_path
 from lit_rl.runs import journal
+from lit_rl.runs.folder import RunFolder
 from lit_rl.types import Episode, Rollout
 
 
@@ -51,7 +52,8 @@ class EpisodeLog(Callback):
         self._save(trainer, pl_module.tokenizer)
 
     def _path(self, trainer: Trainer) -> Path:
-        return Path(self.folder or journal.run_folder(trainer) or ".") / journal.EPISODES
+        run = RunFolder(self.folder) if self.folder else RunFolder.of_trainer(trainer)
+        return (run or RunFolder(".")).episodes
 
     def _save(self, trainer: Trainer, tokenizer: Any) -> None:
         rollout, self._unsaved = self._unsaved, None

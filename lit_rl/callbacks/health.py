@@ -15,6 +15,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from lit_rl.errors import require, warn
 from lit_rl.runs import journal
+from lit_rl.runs.folder import RunFolder
 
 Check = Literal[
     "unscored",
@@ -206,8 +207,8 @@ class Health(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
             self.findings, self._history = [], History(self._history.window)
-            if trainer.is_global_zero and (folder := journal.run_folder(trainer)):
-                journal.set_aside(folder / journal.HEALTH)
+            if trainer.is_global_zero and (folder := RunFolder.of_trainer(trainer)):
+                journal.set_aside(folder.health)
         self._write(trainer)
 
     def on_train_batch_end(
@@ -240,6 +241,5 @@ class Health(Callback):
 
     def _write(self, trainer: Trainer) -> None:
         """Make the file hold the findings and no more. An empty file says that the run was watched."""
-        if trainer.is_global_zero and (folder := journal.run_folder(trainer)):
-            (folder / journal.HEALTH).unlink(missing_ok=True)
-            journal.append(folder / journal.HEALTH, self.findings)
+        if trainer.is_global_zero and (folder := RunFolder.of_trainer(trainer)):
+            journal.rewrite(folder.health, self.findings)

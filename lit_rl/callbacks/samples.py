@@ -8,8 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
 
 from lit_rl.callbacks.episodes import informative
-from lit_rl.callbacks.text import printable
-from lit_rl.errors import require
+from lit_rl.errors import printable, require
 from lit_rl.types import NO_PARENT, Episode, Prompt
 
 

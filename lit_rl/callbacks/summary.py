@@ -2,18 +2,16 @@
 
 import re
 import shlex
-from pathlib import Path
 from typing import Any, Protocol, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_rl.callbacks.text import printable
 from lit_rl.credentials import redact
-from lit_rl.errors import require
+from lit_rl.errors import printable, require
+from lit_rl.runs.folder import RunFolder
 from lit_rl.types import Episode
 
 EXCERPT = 200  # characters
-FILES = ("config.yaml", "metrics.csv", "episodes.jsonl", "checkpoints")
 MISHAPS = re.compile(r"_failures|/unscored|/forfeited")  # shown only if there were any
 
 
@@ -88,7 +86,7 @@ class Summary(Callback):
             return
         if stage == "fit":
             results = {f"step {result['step']}": result for result in (self.before, self.after) if result}
-            sections = [_table(results), _completions(results), _files(Path(trainer.default_root_dir))]
+            sections = [_table(results), _completions(results), _files(RunFolder(trainer.default_root_dir))]
         else:
             results = {"result": self.after} if self.after else {}
             sections = [_table(results), _completions(results)]
@@ -151,16 +149,16 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def _files(folder: Path) -> list[str]:
-    names = [name for name in FILES if (folder / name).exists()]
+def _files(run: RunFolder) -> list[str]:
+    names = [path.name for path in (run.config, run.metrics, run.episodes, run.checkpoints.path) if path.exists()]
     if not names:
         return []
-    quoted = shlex.quote(str(folder))
-    lines = [f"Files are in {folder}: {', '.join(names)}"]
-    if "metrics.csv" in names:
+    quoted = shlex.quote(str(run.path))
+    lines = [f"Files are in {run.path}: {', '.join(names)}"]
+    if run.metrics.exists():
         lines.append(f"  lit-rl report {quoted}")
-    if any(folder.glob("events.out.tfevents.*")):
+    if run.has_events():
         lines.append(f"  tensorboard --logdir {quoted}")
-    if (folder / "checkpoints" / "last.ckpt").exists():
-        lines.append(f"  lit-rl export {shlex.quote(str(folder / 'checkpoints' / 'last.ckpt'))} my-model")
+    if run.checkpoints.last.exists():
+        lines.append(f"  lit-rl export {shlex.quote(str(run.checkpoints.last))} my-model")
     return lines

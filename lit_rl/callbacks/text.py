@@ -3,10 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lit_rl.errors import printable
-
-__all__ = ["printable", "token_pieces"]
-
 _INCOMPLETE = "\ufffd"
 
 

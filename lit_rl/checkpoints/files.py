@@ -3,11 +3,8 @@
 Every file is written by `torch.save` and loads with `weights_only`, which torch's own sharded format doesn't.
 """
 
-import os
 import pickle
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -23,6 +20,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from lit_rl.errors import LitRLError, require
 from lit_rl.ranks import Ranks
+from lit_rl.runs import atomic
 
 INDEX = "meta.pt"
 PLACE = "place_in_shards"
@@ -55,9 +53,7 @@ def read_rows(saved: Tensor | Pieces, rows: slice) -> Tensor:
 def write(checkpoint: dict[str, Any], path: Path) -> None:
     """Write one file, from one process."""
     _check_replaceable(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with staged(path) as partial:
-        _save(checkpoint, partial)
+    _save(checkpoint, path)
 
 
 def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
@@ -71,31 +67,36 @@ def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
         return {PLACE: len(shard) - 1}
 
     index = tree_map_only(DTensor, set_aside, checkpoint)
-    folder, prefix = Ranks.of_process().gather((path if _is_folder(path) else _partial(path), uuid4().hex[:8]))[0]
+    folder = path if atomic.is_folder(path) else atomic.partial_path(path)
+    folder, prefix = Ranks.of_process().gather((folder, uuid4().hex[:8]))[0]
     names = index["shards"] = [f"shard-{prefix}-{rank}.pt" for rank in range(dist.get_world_size())]
 
     def write_shard() -> None:
         _check_replaceable(path)
-        folder.mkdir(parents=True, exist_ok=True)
         _save(shard, folder / names[dist.get_rank()])
 
     def commit() -> None:
         require(set(names) <= {file.name for file in folder.iterdir()}, "it needs a folder that every node shares")
         write(index, folder / INDEX)
-        for file in set(folder.glob("shard-*.pt")) - {folder / name for name in names}:
+        for file in {*folder.glob("shard-*.pt"), *folder.glob(".shard-*.partial")} - {folder / name for name in names}:
             file.unlink()
         if folder != path:
-            _replace(folder, path)
+            atomic.replace(folder, path)
 
     try:
-        together(write_shard, path)
+        _together(write_shard, path)
     except LitRLError:
-        remove(folder / names[dist.get_rank()] if folder == path else folder)
+        atomic.remove(folder / names[dist.get_rank()] if folder == path else folder)
         raise
-    together(commit if dist.get_rank() == 0 else None, path)
+    on_first_rank(commit, path)
 
 
-def together(action: Callable[[], None] | None, path: Path) -> None:
+def on_first_rank(action: Callable[[], None], path: Path) -> None:
+    """Do a part of a save on the first rank alone. Every rank must call it, and raises if that part fails."""
+    _together(action if Ranks.of_process().rank == 0 else None, path)
+
+
+def _together(action: Callable[[], None] | None, path: Path) -> None:
     """Do this rank's part of a save. If any part fails, every rank raises."""
     failure = None
     try:
@@ -140,59 +141,13 @@ def read_any(source: Any, weights_only: bool) -> dict[str, Any]:
     return torch.load(source, "cpu", weights_only=weights_only)
 
 
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A hidden name to write to, which takes the place of `path` if all goes well."""
-    partial = _partial(path)
-    remove(partial)
-    try:
-        yield partial
-        _replace(partial, path)
-    finally:
-        remove(partial)
-
-
-def remove(path: Path) -> None:
-    if not _is_folder(path):
-        path.unlink(missing_ok=True)
-        return
-    if path.suffix != ".partial":  # so that a kill leaves no half of a checkpoint under its name
-        remove(_partial(path))
-        path = path.rename(_partial(path))
-    shutil.rmtree(path, ignore_errors=True)
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
-def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
-
-
 def _check_replaceable(path: Path) -> None:
-    require(not _is_folder(path) or (path / INDEX).exists(), "a folder that is no checkpoint has that name")
-
-
-def _replace(new: Path, path: Path) -> None:
-    if _is_folder(new):  # a rename can't put a folder in place of a file, nor a file in place of a folder
-        path.unlink(missing_ok=True)
-    elif _is_folder(path):
-        shutil.rmtree(path)
-    new.replace(path)
-    with suppress(OSError):  # not every file system can flush a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    require(not atomic.is_folder(path) or (path / INDEX).exists(), "a folder that is no checkpoint has that name")
 
 
 def _save(contents: Any, path: Path) -> None:
-    with path.open("wb") as file:
+    with atomic.writing(path) as file:
         torch.save(contents, file)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _load(path: Path, weights_only: bool) -> Any:

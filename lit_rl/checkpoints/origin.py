@@ -16,6 +16,7 @@ from lit_rl.models.sharding import whole
 from lit_rl.models.towers import with_towers
 from lit_rl.models.vocabulary import kept_embeddings
 from lit_rl.ranks import Ranks
+from lit_rl.runs.checkpoints import UNFINISHED
 
 VALUES_HASHED = 256
 RANDOM_AT_FIRST = (".lora_A.", ".lora_embedding_B.")  # and without effect, as the adapter's other half is zero
@@ -75,7 +76,7 @@ def hub_files(model: Any, tokenizer: Any, spare_folders: Sequence[str]) -> dict[
 
 def _write_and_read(model: Any, tokenizer: Any, place: Path) -> dict[str, bytes]:
     place.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(".partial", ".step-", place) as name:  # so that what a kill leaves is cleared with the rest
+    with TemporaryDirectory(".partial", UNFINISHED, place) as name:  # the next save clears what a kill leaves
         folder = Path(name)
         base = unwrap(model)
         base.config.save_pretrained(folder)

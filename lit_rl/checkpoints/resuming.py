@@ -4,12 +4,22 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from lit_rl.checkpoints import files, folders
+from lit_rl.checkpoints import files
 from lit_rl.checkpoints.contents import header
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.errors import LitRLError, inform, require
+from lit_rl.runs.checkpoints import CheckpointFolder
+from lit_rl.runs.folder import RunFolder
 
-SLURM_JOB = ".slurm_job"
+
+def find_last_checkpoint(root: str | Path) -> Path | None:
+    """The newest checkpoint in a folder of them, or in the `checkpoints` folders of a Trainer's `default_root_dir`.
+
+    Args:
+        root: Where to look. It needn't exist.
+    """
+    folders = [CheckpointFolder(Path(root)), *RunFolder(root).checkpoints.versions()]
+    return next(filter(None, (folder.newest() for folder in folders)), None)
 
 
 def changes(checkpoint: Path, experiment: Experiment) -> dict[str, str]:
@@ -20,10 +30,10 @@ def changes(checkpoint: Path, experiment: Experiment) -> dict[str, str]:
     return {}
 
 
-def last(candidates: list[Path], experiment: Experiment, fitting: bool) -> Path | None:
+def last(candidates: list[CheckpointFolder], experiment: Experiment, fitting: bool) -> Path | None:
     """The experiment's newest checkpoint. If there are only others', the closest of those, which a fit refuses."""
     others = {}
-    for checkpoint in filter(None, (folders.newest([folder]) for folder in candidates)):
+    for checkpoint in filter(None, (folder.newest() for folder in candidates)):
         if not (found := changes(checkpoint, experiment)):
             return checkpoint
         others[checkpoint] = found
@@ -40,22 +50,22 @@ def last(candidates: list[Path], experiment: Experiment, fitting: bool) -> Path 
     return closest
 
 
-def note_slurm_job(folder: Path) -> None:
+def note_slurm_job(folder: CheckpointFolder) -> None:
     """Mark a folder of checkpoints as taken by this start of this job."""
     if "SLURM_JOB_ID" in os.environ:
-        (folder / SLURM_JOB).write_text(" ".join(_this_start()))
+        folder.write_slurm_job(" ".join(_this_start()))
 
 
-def requeued(candidates: list[Path], experiment: Experiment) -> Path | None:
+def requeued(candidates: list[CheckpointFolder], experiment: Experiment) -> Path | None:
     """The newest checkpoint of this very run, if SLURM has restarted its job.
 
     Other jobs may share the root, and a job may hold several runs, which take their folders again in the same order.
     """
     job, restarts = _this_start()
     for folder in reversed(candidates) if restarts != "0" else ():
-        marks = [folder / SLURM_JOB, folder.parent / SLURM_JOB]  # the second is where earlier releases put it
-        its_job, _, its_restarts = next((mark.read_text() for mark in marks if mark.exists()), "").partition(" ")
-        checkpoint = folders.newest([folder])
+        mark = folder.read_slurm_job() or CheckpointFolder(folder.path.parent).read_slurm_job() or ""
+        its_job, _, its_restarts = mark.partition(" ")
+        checkpoint = folder.newest()
         if checkpoint and its_job == job and its_restarts != restarts and not changes(checkpoint, experiment):
             return checkpoint
     return None

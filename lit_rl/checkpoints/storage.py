@@ -64,7 +64,7 @@ class Storage:
         write = partial(files.write, checkpoint, path)
         if self._needs_plugin(filepath):
             write = partial(strategy.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options)
-        files.together(write if Ranks.of_process().rank == 0 else None, path)
+        files.on_first_rank(write, path)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         path = Path(checkpoint_path).expanduser()

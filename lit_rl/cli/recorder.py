@@ -10,17 +10,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.checkpoints import resuming
 from lit_rl.checkpoints.experiment import Experiment
-from lit_rl.cli import config_text, runs
-from lit_rl.cli.loggers import Dashboard, MetricsCSV, read_history, write_atomically
+from lit_rl.cli import config_text
+from lit_rl.cli.loggers import Dashboard, MetricsCSV
 from lit_rl.credentials import hide
 from lit_rl.errors import inform, require
 from lit_rl.integration import internals
-from lit_rl.runs import journal
+from lit_rl.runs import atomic
+from lit_rl.runs.folder import RunFolder, claim_run, run_to_continue
 from lit_rl.runs.lock import FolderLock, in_use
+from lit_rl.runs.metrics import read_history
 
 
 class Recorder(Callback):
-    """Must be the first callback, because the others read the run's folder from `trainer.default_root_dir`.
+    """Records a run. It must be the first callback, since the others take its folder from `default_root_dir`.
 
     Args:
         root: The folder that holds the runs.
@@ -33,64 +35,65 @@ class Recorder(Callback):
     def __init__(
         self, root: Path, config_file: str, settings: dict[str, Any], checkpoint: Path | None, newest: bool
     ) -> None:
-        self.root, self.config_file = root, config_file
+        self.root = root
+        self.config_file = config_file
         self.config = self.saved_config = config_text.dump(settings)
-        self.checkpoint, self.newest = checkpoint, newest
-        self.lock = FolderLock()  # the first rank's
+        self.checkpoint = checkpoint
+        self.newest = newest
+        self.lock = FolderLock()  # only the first rank takes it
         logger = settings["trainer"]["logger"]  # the user's own replaces TensorBoard, and `False` the CSV file too
         self.wants_csv = logger is not False
         self.wants_dashboard = logger is None or logger is True
-        self.claimed: Path | None = None
+        self.claimed: RunFolder | None = None
         self.last_metrics: dict[str, float] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # One rank chooses and tells the rest, which works under any launcher.
-        choice = self._choose_folder(trainer) if trainer.is_global_zero else (self.root, False)
+        choice = self._choose_folder(trainer) if trainer.is_global_zero else (RunFolder(self.root), False)
         self.folder, free = trainer.strategy.broadcast(choice)
-        require(free, in_use(self.folder))
-        internals.set_root_dir(trainer, self.folder)
-        self.csv, self.dashboard = MetricsCSV(self.folder), Dashboard(self.folder)
+        require(free, in_use(self.folder.path))
+        internals.set_root_dir(trainer, self.folder.path)
+        self.csv = MetricsCSV(self.folder.path)
+        self.dashboard = Dashboard(self.folder.path)
         if self.claimed:
             for logger in trainer.loggers:
                 logger.log_hyperparams(dict(_settings(yaml.safe_load(self.config))))
         trainer.loggers = [*trainer.loggers, *[self.dashboard] * self.wants_dashboard, *[self.csv] * self.wants_csv]
 
-    def _choose_folder(self, trainer: Trainer) -> tuple[Path, bool]:
-        """The folder, and whether it is free of other runs."""
+    def _choose_folder(self, trainer: Trainer) -> tuple[RunFolder, bool]:
+        """Return the run's folder, and whether it is free of other runs."""
         experiment = Experiment.of(trainer.lightning_module, trainer.datamodule)  # type: ignore[attr-defined]
         own = self.checkpoint and not resuming.changes(self.checkpoint, experiment)
-        folder = runs.run_to_continue(self.root, self.checkpoint) if self.checkpoint and own else None
+        folder = run_to_continue(self.root, self.checkpoint) if self.checkpoint and own else None
         # A run that is still going may have saved again since `last` was looked up.
-        wanted = folder or (runs.run_of(self.checkpoint) if self.checkpoint and self.newest else None)
-        if wanted and not self.lock.take(wanted):
+        wanted = folder or (RunFolder.of_checkpoint(self.checkpoint) if self.checkpoint and self.newest else None)
+        if wanted and not self.lock.take(wanted.path):
             return wanted, False
         if not folder:
-            folder = self.claimed = runs.claim_folder(self.root)
-            self.lock.take(folder)
-            write_atomically(folder / runs.CONFIG, self.config_file)
+            folder = self.claimed = claim_run(self.root)
+            self.lock.take(folder.path)
+            atomic.write_text(folder.config, self.config_file)
         return folder, True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Only now is the checkpoint known to load, so a failed resume leaves the run's files as they were.
         if self.checkpoint is None or not trainer.is_global_zero:
             return
-        inform(f"Resuming after step {trainer.global_step} from {self.checkpoint}, in {self.folder}")
-        origin = runs.run_of(self.checkpoint)
+        inform(f"Resuming after step {trainer.global_step} from {self.checkpoint}, in {self.folder.path}")
+        origin = RunFolder.of_checkpoint(self.checkpoint)
         for change in changed_settings(self.saved_config, self.config, _supplied(pl_module)):
             inform(f"  changed {change}")
-        if origin is not None:
-            for name in (journal.EPISODES, journal.HEALTH):
-                if self.claimed and (origin / name).exists():
-                    journal.append(self.folder / name, journal.read(origin / name))  # its callback cuts it short
-        write_atomically(self.folder / runs.CONFIG, self.config_file)
+        if origin and self.claimed:
+            self.folder.copy_journals(origin)  # their callbacks cut them short
+        atomic.write_text(self.folder.config, self.config_file)
         if self.wants_csv:
             self._rewind(trainer, origin or self.folder)
 
-    def _rewind(self, trainer: Trainer, origin: Path) -> None:
+    def _rewind(self, trainer: Trainer, origin: RunFolder) -> None:
         """Make the logs end at the checkpoint's step."""
         step = trainer.global_step
-        history = {past: metrics for past, metrics in read_history(origin).items() if past <= step}
-        self.csv.rewrite(history)
+        history = {past: metrics for past, metrics in read_history(origin.path).items() if past <= step}
+        self.csv.file.rewrite(history)
         if not self.claimed:
             self.dashboard.continue_after(step)
         elif self.wants_dashboard:
@@ -110,8 +113,8 @@ class Recorder(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.lock.release()
-        if self.claimed and not runs.holds_results(self.claimed):
-            runs.release_folder(self.claimed)
+        if self.claimed:
+            self.claimed.give_back()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.lock.release()

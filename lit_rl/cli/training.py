@@ -16,7 +16,7 @@ from lit_rl.backends.hardware import default_precision
 from lit_rl.callbacks import Checkpoints, EpisodeLog, Progress, SampleLog, Summary
 from lit_rl.checkpoints import resuming
 from lit_rl.checkpoints.experiment import Experiment
-from lit_rl.cli import api_keys, config_text, runs
+from lit_rl.cli import api_keys, config_text
 from lit_rl.cli.mistakes import causes
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.parsing import Parser, shorten
@@ -29,6 +29,7 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.strategies import check_strategy_name
 from lit_rl.paths import local_path, output_file
+from lit_rl.runs.folder import RunFolder, checkpoint_folders
 
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs/default",
@@ -136,12 +137,14 @@ class CLI(LightningCLI):
         return Trainer(**settings)
 
     def _find_checkpoint(self, root: Path) -> Path | None:
-        given, fitting, folders = self.config.ckpt_path, self.command == "fit", runs.checkpoint_folders(root)
+        given = self.config.ckpt_path
+        fitting = self.command == "fit"
+        folders = checkpoint_folders(root)
         experiment = Experiment.of(self.model, self.datamodule)
         if fitting and (checkpoint := resuming.requeued(folders, experiment)):
             return checkpoint
         if given != "last":
-            return None if given is None else runs.named_checkpoint(given)
+            return None if given is None else _named_checkpoint(given)
         checkpoint = resuming.last(folders, experiment, fitting)
         require(
             checkpoint or fitting,
@@ -198,6 +201,14 @@ class CLI(LightningCLI):
         options = {"fit": {}, "predict": {"return_predictions": False}}.get(self.command, {"verbose": False})
         method = getattr(self.trainer, self.command)
         method(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, **options)
+
+
+def _named_checkpoint(ckpt_path: str) -> Path:
+    path = Path(ckpt_path).expanduser()
+    require(path.exists(), f"There is no checkpoint at {path}. Give --ckpt_path a checkpoint's path, or 'last'.")
+    run = RunFolder(path)
+    require(not run.is_taken(), f"{path} is a run's folder, not a checkpoint. Try --ckpt_path {run.checkpoints.last}")
+    return path
 
 
 def _as_list(items: Any) -> list[Any]:

@@ -1,6 +1,5 @@
-"""Reading a run's folder. Any of its files may be missing, or still growing."""
+"""What the page shows of each run."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,14 +13,12 @@ from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require
 from lit_rl.report.episodes import read_episodes
 from lit_rl.runs import journal
-
-METRICS = "metrics.csv"
-CONFIG = "config.yaml"
-EVENTS = "events.out.tfevents.*"
+from lit_rl.runs.folder import RunFolder
+from lit_rl.runs.metrics import read_history
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     """What the page shows of a run.
 
     Attributes:
@@ -39,7 +36,7 @@ class Run:
     episodes: dict[str, Any]
 
 
-def read_runs(folders: list[Path]) -> list[Run]:
+def read_runs(folders: list[Path]) -> list[ReportedRun]:
     require(folders, "Name at least one run's folder.")
     for folder in folders:
         _require_run(folder)
@@ -48,27 +45,25 @@ def read_runs(folders: list[Path]) -> list[Run]:
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
     return [
-        Run(
-            name=Path(*path.parts[-depth:]).as_posix(),
-            settings=_settings(path / CONFIG),
-            metrics=_metrics(path),
-            findings=list(journal.read(path / journal.HEALTH)) if (path / journal.HEALTH).exists() else None,
-            episodes=read_episodes(path / journal.EPISODES),
+        ReportedRun(
+            name=Path(*run.path.parts[-depth:]).as_posix(),
+            settings=_settings(run.config),
+            metrics=_metrics(run),
+            findings=list(journal.read(run.health)) if run.health.exists() else None,
+            episodes=read_episodes(run.episodes),
         )
-        for path in paths
+        for run in map(RunFolder, paths)
     ]
-
-
-def _is_run(folder: Path) -> bool:
-    return any(any(folder.glob(name)) for name in (METRICS, CONFIG, EVENTS, journal.EPISODES, journal.HEALTH))
 
 
 def _require_run(folder: Path) -> None:
     require(folder.is_dir(), f"{folder} is not a folder. Name a run's folder, which is its trainer.default_root_dir.")
-    if not _is_run(folder):
-        inside = sorted(str(path) for path in [*folder.glob("*/"), *folder.glob("*/*/")] if _is_run(path))
-        cure = f"These inside it are: {' '.join(inside[:8])}" if inside else "Name its trainer.default_root_dir."
-        raise LitRLError(f"{folder} is not a run's folder: it has no {METRICS}, {CONFIG} or TensorBoard events. {cure}")
+    if not (run := RunFolder(folder)).can_be_reported():
+        inner = [*folder.glob("*/"), *folder.glob("*/*/")]
+        runs = sorted(str(path) for path in inner if RunFolder(path).can_be_reported())
+        cure = f"These inside it are: {' '.join(runs[:8])}" if runs else "Name its trainer.default_root_dir."
+        files = f"{run.metrics.name}, {run.config.name} or TensorBoard events"
+        raise LitRLError(f"{folder} is not a run's folder: it has no {files}. {cure}")
 
 
 def _settings(path: Path) -> dict[str, str]:
@@ -88,29 +83,20 @@ def _settings(path: Path) -> dict[str, str]:
     return dict(flatten(hide(config), [])) if config else {}
 
 
-def _metrics(folder: Path) -> dict[str, list[tuple[int, float]]]:
+def _metrics(run: RunFolder) -> dict[str, list[tuple[int, float]]]:
     series: dict[str, dict[int, float]] = defaultdict(dict)
-    for name, step, value in _table(folder / METRICS) if (folder / METRICS).exists() else _events(folder):
+    for name, step, value in _table(run.path) if run.metrics.exists() else _events(run.path):
         if name not in ("step", "epoch", "hp_metric") and isfinite(value):
             series[name][step] = value
     return {name: sorted(values.items()) for name, values in series.items()}
 
 
-def _table(path: Path) -> Iterator[tuple[str, int, float]]:
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    rows = csv.DictReader(text[: text.rfind("\n") + 1].splitlines())  # a last line without its end is being written
-    for row in rows:
-        try:
-            step = int(float(row["step"]))
-            yield from ((name, step, float(cell)) for name, cell in row.items() if cell)
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise LitRLError(
-                f"{path}, line {rows.line_num}, is not a row of numbers with a step. Mend or delete the line."
-            ) from error
+def _table(folder: Path) -> Iterator[tuple[str, int, float]]:
+    return ((name, step, value) for step, row in read_history(folder).items() for name, value in row.items())
 
 
 def _events(folder: Path) -> Iterator[tuple[str, int, float]]:
-    """TensorBoard's scalars, which are all that a plain `Trainer` logs."""
+    """Yield TensorBoard's scalars, which are all that a plain `Trainer` logs."""
     from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
     events = EventAccumulator(str(folder), size_guidance={SCALARS: 0}).Reload()

@@ -1,34 +1,16 @@
 """A run's JSON Lines files, which callbacks write and the report reads. Each line has a `version` and a `step`."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_rl.credentials import redact
 from lit_rl.errors import require
 
-if TYPE_CHECKING:
-    from lightning import Trainer
-
 VERSION = 1
-EPISODES = "episodes.jsonl"
-HEALTH = "health.jsonl"
 FROM_USERS_CODE = "error", "extras", "observation", "final_observation"
-
-
-def run_folder(trainer: Trainer) -> Path | None:
-    """The folder of `metrics.csv`, else of another logger's files, else a `default_root_dir` that the user chose."""
-    from lightning.pytorch.loggers import CSVLogger  # here, so that the report needs no torch
-
-    tables = [logger for logger in trainer.loggers if isinstance(logger, CSVLogger)]
-    folders = [logger.log_dir for logger in [*tables[-1:], *trainer.loggers]]  # the command line adds its own last
-    if Path(trainer.default_root_dir).resolve() != Path.cwd():
-        folders.append(trainer.default_root_dir)
-    return next((Path(folder) for folder in folders if folder and "://" not in str(folder)), None)
 
 
 def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
@@ -37,8 +19,13 @@ def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
         file.writelines(json.dumps({"version": VERSION, **without_keys(record)}) + "\n" for record in records)
 
 
+def rewrite(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    path.unlink(missing_ok=True)
+    append(path, records)
+
+
 def without_keys(record: dict[str, Any]) -> dict[str, Any]:
-    """A copy that quotes no known key. What users' code raised or reported has nothing that looks like one either."""
+    """Return a copy that quotes no known key. In what users' code raised or reported, look-alikes are hidden too."""
     clean = redact(record)
     for part in (clean, *clean.get("turns", ())):
         part.update(redact({name: part[name] for name in FROM_USERS_CODE if name in part}, by_looks=True))
@@ -50,7 +37,7 @@ def without_keys(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
-    """The records of a file, which may be missing or still growing."""
+    """Yield the records of a file, which may be missing or still growing."""
     return (record for record, _ in _scan(path))
 
 
@@ -72,19 +59,20 @@ def rewind(path: Path, step: int) -> None:
 
 
 def _scan(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each record, with the offset at which its text ends."""
+    """Yield each record, with the offset at which its text ends."""
     if not path.exists():
         return
     with path.open("rb") as file:
         end = 0
         for number, line in enumerate((line for part in file for line in part.splitlines(keepends=True)), start=1):
-            start, end, text = end, end + len(line), line.rstrip(b"\r\n")
+            start, end = end, end + len(line)
+            text = line.rstrip(b"\r\n")
             if not text.strip():
                 continue
             try:
                 record = json.loads(text)
             except ValueError:
-                if text == line:  # being written, or torn by a crash
+                if text == line:  # the line is being written, or was torn by a crash
                     return
                 record = None
             require(

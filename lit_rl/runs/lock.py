@@ -1,71 +1,49 @@
-"""Keeps two running jobs out of one folder."""
+"""The lock that keeps two running jobs out of one folder."""
 
-import errno
-import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from lit_rl.errors import warn
 
-NAME = ".lock"
-
 
 class FolderLock:
-    """Holds one folder at a time. The system releases it when the process dies.
-
-    A POSIX record lock, as that belongs to the process alone. A forked worker would inherit filelock's `flock`, and
-    could hold it after the run was killed.
-    """
+    """Holds one folder at a time. The system releases it when the process dies, even if a forked worker lives on."""
 
     def __init__(self) -> None:
-        self._held: tuple[Path, int] | None = None
+        self._lock: BaseFileLock | None = None
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()  # a copy of the Trainer holds nothing
 
     def take(self, folder: Path) -> bool:
-        """False if another process holds the folder. One that can't be locked at all counts as free."""
-        path = folder.absolute() / NAME
-        if self._held and self._held[0] == path:
-            return True
+        """Lock the folder, or return False if another process holds it. One that can't be locked counts as free."""
         self.release()
+        # A singleton lets a process take over from a run of its own that never got to release the folder.
+        lock = FileLock(folder.resolve() / ".lock", thread_local=False, is_singleton=True, fallback_to_soft=False)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            while not self._held:
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                if not _lock(descriptor, folder):
-                    os.close(descriptor)
-                    return False
-                with suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(descriptor), path.stat()):  # else its last holder has just deleted it
-                        self._held = path, descriptor
-                        break
-                os.close(descriptor)
+            lock.acquire(blocking=False)
+        except Timeout:
+            return False
         except OSError as error:
-            _warn_unlocked(folder, error)
+            warn(f"Can't lock {folder} ({error}), so nothing keeps a second run from writing there. Start only one.")
+        self._lock = lock
         return True
 
     def release(self) -> None:
-        if self._held:
-            (path, descriptor), self._held = self._held, None
+        if self._lock:
             with suppress(OSError):
-                path.unlink()
-            os.close(descriptor)
+                Path(self._lock.lock_file).unlink()
+            self._lock.release(force=True)
+            self._lock = None
 
 
-def in_use(folder: Path | None) -> str:
+def in_use(folder: Path) -> str:
+    """Return the message for a folder that another process holds."""
     return (
         f"{folder} is in use by a run that is still going. Wait for that one or stop it, and then resume. To run "
         "beside it, choose another folder."
     )
-
-
-def _lock(descriptor: int, folder: Path) -> bool:
-    try:
-        os.lockf(descriptor, os.F_TLOCK, 0)
-    except (OSError, AttributeError) as error:  # Windows has no lockf
-        if getattr(error, "errno", None) in (errno.EACCES, errno.EAGAIN):
-            return False
-        _warn_unlocked(folder, error)
-    return True
-
-
-def _warn_unlocked(folder: Path, error: Exception) -> None:
-    warn(f"Can't lock {folder} ({error}), so nothing keeps a second run from writing there. Start only one.")

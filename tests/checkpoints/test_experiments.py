@@ -8,10 +8,11 @@ import torch
 import yaml
 
 from lit_rl import LitRLError, RLDataModule, rewards
-from lit_rl.checkpoints import folders, resuming
+from lit_rl.checkpoints import resuming
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.data import DataSource
 from lit_rl.envs import RunningTotal, Tools
+from lit_rl.runs.checkpoints import CheckpointFolder
 from tests.checkpoints.parts import Judge, add
 from tests.support.files import snapshot
 from tests.support.runs import Echo, early_letters, fit, make_data, make_module
@@ -98,14 +99,14 @@ def test_last_never_touches_another_experiments_checkpoints():
     assert Path("checkpoints-2/step-000002.ckpt").exists()
 
     # To validate in another environment, it takes the older run, which has the same reward.
-    found = resuming.last([Path("checkpoints-2"), Path("checkpoints")], experiment(environment=Echo), fitting=False)
+    found = resuming.last(CheckpointFolder(Path("checkpoints")).versions(), experiment(environment=Echo), fitting=False)
     assert found == Path("checkpoints/step-000001.ckpt")
 
 
 def test_rows_in_memory_go_on_in_place_unless_all_are_others():
     for steps, prompts in enumerate([["ab", "c"], ["ab", "d"], ["e", "f"]], start=1):
         fit(make_module(group_size=2), make_data(prompts), max_steps=steps, ckpt_path="last", **SAVING)
-    assert [folders.saved_steps(Path(name)) for name in ("checkpoints", "checkpoints-2")] == [[1, 2], [3]]
+    assert [CheckpointFolder(Path(name)).steps() for name in ("checkpoints", "checkpoints-2")] == [[1, 2], [3]]
 
 
 def test_a_requeued_job_resumes_each_of_its_own_runs(monkeypatch):

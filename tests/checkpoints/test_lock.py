@@ -1,7 +1,9 @@
 """Two jobs that run at once never write to one folder."""
 
 import errno
+import fcntl
 import os
+import pickle
 import signal
 import sys
 from pathlib import Path
@@ -11,8 +13,8 @@ from lightning import Callback
 
 from lit_rl import LitRLError
 from lit_rl.callbacks import Checkpoints
-from lit_rl.checkpoints.folders import saved_steps
 from lit_rl.errors import LitRLWarning
+from lit_rl.runs.checkpoints import CheckpointFolder
 from lit_rl.runs.lock import FolderLock
 from tests.checkpoints import job
 from tests.support.locks import FORK, held_by_another_process
@@ -52,33 +54,50 @@ def test_a_held_folder_is_passed_over_by_a_fresh_run_and_refuses_a_resume():
     with held_by_another_process("checkpoints-2"), pytest.raises(LitRLError, match="checkpoints-2 is in use"):
         fit(make_module(), max_steps=2, **SAVING)
     fit(make_module(), max_steps=2, **SAVING)
-    assert (saved_steps(FOLDER), saved_steps(Path("checkpoints-2"))) == ([], [1, 2])
+    assert [folder.steps() for folder in CheckpointFolder(FOLDER).versions()] == [[1, 2], []]
 
 
-def test_a_worker_that_outlives_the_run_does_not_hold_its_folder():
+def test_a_worker_that_outlives_a_killed_run_does_not_hold_its_folder():
     worker = FORK.Value("i")
 
     def run():
-        FolderLock().take(FOLDER)
+        lock = FolderLock()
+        lock.take(FOLDER)
+        started = FORK.Event()
         if not (pid := os.fork()):
+            started.set()
             signal.pause()
         worker.value = pid
+        started.wait()
+        os.kill(os.getpid(), signal.SIGKILL)
 
     process = FORK.Process(target=run)
     process.start()
     process.join()
     try:
+        assert process.exitcode == -signal.SIGKILL
         assert is_free()
     finally:
         if worker.value:
             os.kill(worker.value, signal.SIGKILL)
 
 
+def test_a_process_takes_over_from_its_own_run_that_never_released_the_folder():
+    abandoned, lock = FolderLock(), FolderLock()
+    assert abandoned.take(FOLDER)
+    pickle.loads(pickle.dumps(abandoned)).release()
+    assert not is_free()
+    assert lock.take(FOLDER)
+    assert not is_free()
+    lock.release()
+    assert is_free()
+
+
 def test_a_file_system_without_locks_gets_a_warning(monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(os, "lockf", refuse)
+    monkeypatch.setattr(fcntl, "flock", refuse)
     with pytest.warns(LitRLWarning, match="Can't lock .*checkpoints"):
         fit(make_module(), max_steps=1, **SAVING)
     assert {path.name for path in FOLDER.iterdir()} == {"step-000001.ckpt", "last.ckpt"}

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_rl import GRPO
 from lit_rl.cli import main
-from lit_rl.cli.loggers import read_history
+from lit_rl.runs.metrics import read_history
 from tests.support.files import snapshot
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from lit_rl.cli.loggers import MetricsCSV, read_history
+from lit_rl.cli.loggers import MetricsCSV
+from lit_rl.runs.metrics import MetricsFile, read_history
 
 
 def test_a_step_has_one_row_and_columns_may_come_late(tmp_path):
@@ -30,13 +31,13 @@ def test_a_file_cut_anywhere_reads_as_its_whole_rows(tmp_path):
 
 
 def test_once_the_columns_are_known_a_run_writes_only_its_last_row(cli, monkeypatch):
-    rewritten, rewrite = [], MetricsCSV.rewrite
+    rewritten, rewrite = [], MetricsFile.rewrite
 
     def noting(logger, history):
         rewritten.append(max(history))
         rewrite(logger, history)
 
-    monkeypatch.setattr(MetricsCSV, "rewrite", noting)
+    monkeypatch.setattr(MetricsFile, "rewrite", noting)
     monitor = ["--trainer.callbacks+", "LearningRateMonitor"]
     cli("fit", "--trainer.max_steps", 4, "--trainer.val_check_interval", 1, *monitor)
     assert max(rewritten) <= 2

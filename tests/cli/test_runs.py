@@ -6,9 +6,10 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from lit_rl.cli import runs
-from lit_rl.cli.loggers import MetricsCSV, read_history
+from lit_rl.cli.loggers import MetricsCSV
 from lit_rl.cli.training import parse
+from lit_rl.runs.folder import claim_run, list_runs
+from lit_rl.runs.metrics import read_history
 from tests.support.files import snapshot
 from tests.support.locks import held_by_another_process
 
@@ -58,9 +59,9 @@ def test_each_fresh_run_gets_its_own_folder(cli):
 
 def test_racing_jobs_never_share_a_folder(tmp_path):
     with ThreadPoolExecutor(12) as pool:
-        folders = set(pool.map(runs.claim_folder, [tmp_path] * 12))
+        folders = {run.path for run in pool.map(claim_run, [tmp_path] * 12)}
     assert folders == {tmp_path, *(tmp_path / f"run-{number}" for number in range(2, 13))}
-    assert runs.list_runs(tmp_path)[0].name == "run-12"
+    assert list_runs(tmp_path)[0].name == "run-12"
 
 
 def test_a_job_resubmitted_after_crashes_logs_what_the_unbroken_run_does(cli, monkeypatch):
@@ -93,13 +94,13 @@ def test_a_job_resubmitted_after_crashes_logs_what_the_unbroken_run_does(cli, mo
 
     cli(*job)  # a finished job does nothing more
     assert rows("out") == rows("unbroken")
-    assert runs.list_runs(Path("out")) == [Path("out")]
+    assert list_runs(Path("out")) == [Path("out")]
 
 
 def test_a_resume_restores_the_row_that_was_lost_just_after_the_save_and_reports_changes(cli):
     cli("fit", "--data.val", "null")
     complete = rows("out")
-    MetricsCSV(Path("out")).rewrite({1: read_history(Path("out"))[1]})
+    MetricsCSV(Path("out")).file.rewrite({1: read_history(Path("out"))[1]})
 
     resumed = cli("fit", "--data.val", "null", "--ckpt_path", "out/checkpoints/last.ckpt", "--trainer.max_steps", 3)
     assert "changed trainer.max_steps: 2 -> 3" in resumed.out
@@ -156,7 +157,7 @@ def test_last_is_refused_for_another_experiment_and_resumes_an_edited_one(cli):
         file.write('{"prompt": "gag"}\n')
     more = ["--data.train", '["./train.jsonl", "val.jsonl"]', "--model.rewards", "{renamed: project_code.count_a}"]
     assert "Resuming after step 1" in cli("fit", *BRIEFLY, *more, "--ckpt_path", "last", "--trainer.max_steps", 2).out
-    assert runs.list_runs(Path("out")) == [Path("out")]
+    assert list_runs(Path("out")) == [Path("out")]
 
 
 @pytest.mark.slow
@@ -198,8 +199,8 @@ def test_a_run_that_is_still_going_is_not_resumed_until_it_dies(cli, monkeypatch
     before = {path: path.read_bytes() for path in Path("out").glob("*.*")}
     with held_by_another_process("out"), monkeypatch.context() as patch:
         if saves_again:  # after `last` was looked up
-            patch.setattr(runs, "run_to_continue", lambda *_: None)
+            patch.setattr("lit_rl.cli.recorder.run_to_continue", lambda *_: None)
         assert "error: out is in use by a run" in cli("fit", "--ckpt_path", "last", status=1).err
         assert {path: path.read_bytes() for path in Path("out").glob("[!.]*.*")} == before
     assert "Resuming after step 1" in cli("fit", "--data.val", "null", "--ckpt_path", "last").out
-    assert runs.list_runs(Path("out")) == [Path("out")]
+    assert list_runs(Path("out")) == [Path("out")]

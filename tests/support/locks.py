@@ -14,7 +14,8 @@ def held_by_another_process(folder):
     taken = FORK.Event()
 
     def hold():
-        assert FolderLock().take(Path(folder))
+        lock = FolderLock()
+        assert lock.take(Path(folder))
         taken.set()
         signal.pause()
 
