@@ -7,7 +7,7 @@ from lit_rl.backends.protocol import Backend
 
 
 def choose(device: torch.device, compile: bool = True) -> Backend:
-    """The back end for a device. Each is imported only here, so a GPU run never builds the CPU's kernels."""
+    """Return the back end for a device. Each is imported only here, so a GPU run never builds the CPU's kernels."""
     backend: Backend
     if device.type == "cuda":
         from lit_rl.backends.cuda import Cuda

@@ -13,7 +13,7 @@ NATIVE_BF16 = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
 
 
 def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "16-mixed", "32-true"]:
-    """`bf16-mixed` where bf16 has instructions of its own, since emulated it is slower than fp32.
+    """Choose `bf16-mixed` where bf16 has instructions of its own, since emulated it is slower than fp32.
 
     An older GPU's tensor cores take only fp16, so it gets `16-mixed`. Anything else gets `32-true`.
     """
@@ -34,33 +34,32 @@ def require_float8(device: torch.device) -> None:
 
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
-        card, free = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)[0]
-        memory = f"{free / 1e9:.1f} of {card.total_memory / 1e9:.1f} GB free"
+        card = torch.cuda.get_device_properties(device)
+        memory = f"{torch.cuda.mem_get_info(device)[0] / 1e9:.1f} of {card.total_memory / 1e9:.1f} GB free"
         return f"{card.name}, compute capability {card.major}.{card.minor}, {memory}, CUDA {torch.version.cuda}"
     if device.type != "cpu":
         return "an accelerator"
     name, vectors = torch.cpu.get_capabilities().get("cpu_name"), torch.backends.cpu.get_cpu_capability()
     unseen = which("nvidia-smi") and not torch.cuda.is_available()
-    return f"{name}, {vectors}, {torch.get_num_threads()} threads" + (
-        ". NVIDIA's driver is installed, but this torch sees no GPU" if unseen else ""
-    )
+    hint = ". NVIDIA's driver is installed, but this torch sees no GPU" if unseen else ""
+    return f"{name}, {vectors}, {torch.get_num_threads()} threads{hint}"
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, multiply: Callable[..., object] = torch.mm) -> float:
-    """FLOPs a second in a large matrix product."""
+    """Measure the FLOPs a second of a large matrix product."""
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     return 2 * size**3 / fastest(lambda: multiply(matrix, matrix.T), device)
 
 
 def bandwidth(device: torch.device) -> float:
-    """Bytes a second in reading a tensor that no cache holds."""
+    """Measure how many bytes a second are read from a tensor that no cache holds."""
     numbers = torch.ones(2**28, device=device)
     return numbers.nbytes / fastest(numbers.sum, device)
 
 
 def fastest(work: Callable[[], object], device: torch.device) -> float:
-    """Its least time in seconds."""
+    """Return the least time in seconds of ten runs of the work."""
     times = []
     for _ in range(10):
         start = perf_counter()

@@ -7,7 +7,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 
 
 def hooked(module: nn.Module) -> bool:
-    """Whether calling anything in it would run a hook or a patched forward."""
+    """Return whether calling any part of the module would run a hook or a patched forward."""
     if any(getattr(every_module, f"_global{kind}") for kind in HOOKS):
         return True
     hooks = (hook for part in module.modules() for kind in HOOKS for hook in getattr(part, kind).values())
@@ -18,5 +18,5 @@ def hooked(module: nn.Module) -> bool:
 
 
 def replaceable(block: nn.Module) -> bool:
-    """Whether something else may stand in for its forward. Its own hooks run around that as before."""
+    """Return whether a stand-in may replace the block's forward. The block's own hooks still run around it."""
     return "forward" not in vars(block) and not any(map(hooked, block.children()))

@@ -30,14 +30,14 @@ class Layer:
 
     @property
     def ordinary(self) -> bool:
-        """Whether its softmax is the one that fused kernels take."""
+        """Whether the layer has the plain softmax, which fused kernels take."""
         return self.softcap is None and self.sinks is None
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
     def drain(self, outputs: Tensor, masses: Tensor) -> Tensor:
-        """What the sinks leave of `[..., heads, dim]` outputs, whose scores have the log-sum-exps `[..., heads, 1]`."""
+        """Take the sinks' share from `[..., heads, dim]` outputs, given their scores' log-sum-exps as `masses`."""
         return outputs if self.sinks is None else (outputs * (masses - self.sinks[:, None]).sigmoid()).to(outputs.dtype)
 
 
@@ -120,7 +120,7 @@ class Branch:
 
     @property
     def start(self) -> int:
-        """The position of its first token."""
+        """The position of the branch's first token."""
         return 0 if self.prompt is None else self.prompt.room
 
 
@@ -147,13 +147,13 @@ class Cache(Protocol):
         """Give the branches the memory that they have reserved."""
 
     def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
-        """The passes that store the tokens that these don't know yet. Prompts come first."""
+        """Yield the passes that store the branches' tokens beyond those `known`. Prompts come first."""
 
     def arrange(self, branches: Sequence[Branch], rows: int) -> tuple[list[Branch], Tensor]:
         """Put the branches in rows, with idle ones at the end. Give their order, and the `index` for `step`."""
 
     def step(self, ids: Tensor, positions: Tensor, index: Tensor) -> Layout:
-        """The pass that feeds each row one token. `Pages` also take several for each row, one row after another."""
+        """Return the pass that feeds each row one token. `Pages` also take several a row, one row after another."""
 
 
 class Pages(Cache, Protocol):
@@ -162,7 +162,7 @@ class Pages(Cache, Protocol):
     prefill_tokens: int
 
     def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Layout]:
-        """With at `most` so many tokens of each branch, and `prefill_tokens` in a pass."""
+        """Yield passes of up to `prefill_tokens`, which store no more than `most` tokens of each branch."""
 
 
 class Backend(Protocol):
@@ -172,8 +172,8 @@ class Backend(Protocol):
 
     Attributes:
         scoring_paths: The fast paths of scoring and training. One may need those before it.
-        decoding_paths: Those of sampling.
-        off: The reason for each that is off.
+        decoding_paths: The fast paths of sampling.
+        off: The reason for each fast path that is off.
         micro_batch_tokens: The most tokens in a forward pass. It starts as the default where `memory` is unknown.
         steps_between_reads: How far decoding runs before the host looks for finished rows.
         row_counts: The only batch sizes of a decoding step, if shapes are fixed.
@@ -195,19 +195,19 @@ class Backend(Protocol):
         """Give a fast path up, with a warning."""
 
     def running(self) -> AbstractContextManager:
-        """The process-wide settings that a step needs, for as long as it lasts."""
+        """Apply the process-wide settings that a step needs, for as long as the step lasts."""
 
     def synchronize(self) -> None:
         """Wait for the device."""
 
     def memory(self) -> int | None:
-        """The bytes that this process can still take, if the device has memory of its own."""
+        """Return the bytes that this process can still take, if the device has memory of its own."""
 
     def peak_memory(self) -> int | None:
-        """The most bytes that this process has held, if known."""
+        """Return the most bytes that this process has held, if known."""
 
     def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Memory for a large tensor that lasts one phase of a step."""
+        """Allocate a large tensor that lasts one phase of a step."""
 
     def end_phase(self) -> None:
         """Let the next phase of the step use the memory that this one has freed."""
@@ -220,27 +220,27 @@ class Backend(Protocol):
         """A packed row should be padded to a multiple of this."""
 
     def tree(self, tree: PrefixTree) -> Layout:
-        """Attention over a packed row."""
+        """Return the layout for attention over a packed row."""
 
     def stand_ins(self, model: Any, blocks: Sequence[nn.Module], autocast: torch.dtype | None) -> Forwards:
-        """Faster forwards for a pass over a `tree`."""
+        """Return faster forwards for a pass over a `tree`."""
 
     def score(
         self, head: nn.Linear, shape: LogitShape, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """The log-probability of each of `targets` after its row of `hidden`, and on request the entropy there."""
+        """Return the log-probability of each target after its row of `hidden`, and on request the entropy there."""
 
     def cache(self, calls: Sequence[AttentionCall], tokens: int) -> Cache:
-        """A cache for these layers, whose branches will have at most this `size`."""
+        """Make a cache for the layers in `calls`, whose `size` will be at most `tokens`."""
 
     def pages(self, calls: Sequence[AttentionCall], tokens: int, dtype: torch.dtype | None = None) -> Pages:
-        """Likewise, and paged. It may round keys and values to another `dtype`."""
+        """Make a cache as `cache` does, but always a paged one. It may round keys and values to another `dtype`."""
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
-        """Faster forwards for a frozen model, until its weights change. Only `blocks` are given a `Cache`'s layouts."""
+        """Return faster forwards for a frozen model, until its weights change. Only `blocks` get a cache's layouts."""
 
     def draw(self, logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) -> Draws:
-        """A token for each row by inverse CDF. The other two numbers are taken before any token is left out."""
+        """Draw a token for each row by inverse CDF. Log-probabilities and entropies come before top-k and top-p."""
 
     def replayed(self, step: Callable[..., Draws]) -> Callable[..., Draws]:
-        """A decoding step, which reads nothing that changes but its arguments and the cache, at less cost a call."""
+        """Make a decoding step cheaper to call. It must read nothing that changes but its arguments and the cache."""

@@ -7,6 +7,6 @@ from torch import Tensor
 
 
 def to_device(integers: ArrayLike, device: torch.device) -> Tensor:
-    """Queue the copy behind the device's work. `torch.tensor`, and indexing by a list, wait until that work is done."""
+    """Queue a copy behind the device's work. `torch.tensor`, and indexing by a list, would wait for that work."""
     tensor = torch.from_numpy(np.ascontiguousarray(integers, dtype=np.int64))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.integrations.moe import ExpertsInterface, _grouped_linear
 
-from lit_rl.backends.strides import contiguous
+from lit_rl.backends.tensors import contiguous
 
 IMPLEMENTATION = "lit_rl"
 MATRICES = "gate_up_proj", "up_proj", "down_proj"

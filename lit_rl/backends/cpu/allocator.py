@@ -15,7 +15,7 @@ USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Fresh pages are slow. This holds for the whole process, unless the user has tuned the allocator."""
+    """Have the whole process keep freed pages, since fresh ones are slow, unless the user has tuned the allocator."""
     _set(KEEPING)
     try:
         yield

@@ -25,7 +25,7 @@ _segments: list["_Segment"] = []
 
 
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None, grow: bool = True) -> Tensor:
-    """As `like.new_empty`. Without `grow`, it uses the arena only where that has pages to spare."""
+    """Allocate as `like.new_empty` does. Without `grow`, use the arena only where it has pages to spare."""
     dtype = dtype or like.dtype
     count = prod(shape)
     size = count * dtype.itemsize

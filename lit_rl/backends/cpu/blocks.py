@@ -20,6 +20,7 @@ from lit_rl.backends.cpu.tree import KernelTree
 from lit_rl.backends.hooks import replaceable
 from lit_rl.backends.portable.gradients import gradient_of
 from lit_rl.backends.protocol import Backend, Layer, Layout
+from lit_rl.backends.tensors import product_dtype
 
 KNOWN = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
 # Within this allowance, blocks keep their MLP's activations too. Products are slower in fp32, so there it is larger.
@@ -30,7 +31,7 @@ LEAST_WEIGHTS = 2**24  # a smaller model has the allowance of one this large, si
 def fused_block(
     module: Any, backend: Backend, autocast: torch.dtype | None = None, linear: Callable[..., Linear] = Linear
 ) -> "FusedBlock | None":
-    """What can stand in for the block's forward, or `None` if the block is unknown, changed or without kernels."""
+    """Return a stand-in for the block's forward, or `None` if the block is unknown, changed or without kernels."""
     if type(module).__name__ not in KNOWN or not type(module).__module__.startswith("transformers.models."):
         return None
     attention, mlp = module.self_attn, module.mlp
@@ -50,15 +51,15 @@ def fused_block(
     if not builds("tree", OPERAND=dtype, DIM=attention.head_dim):
         return None
     qkv, out, gate, up, down = (linear(*group) for group in groups)
-    norm, gated = Norm(module.input_layernorm), GatedMLP(Norm(module.post_attention_layernorm), gate, up, down)
+    gated = GatedMLP(Norm(module.post_attention_layernorm), gate, up, down)
     # Gradients that don't exist yet will take the activations' place, block by block.
     vacant = sum(weight.nbytes for weight in weights if weight.requires_grad and weight.grad is None)
-    return FusedBlock(backend, weights, vacant, norm, qkv, _Attention(attention), out, gated)
+    return FusedBlock(backend, weights, vacant, Norm(module.input_layernorm), qkv, _Attention(attention), out, gated)
 
 
 @dataclass
 class FusedBlock:
-    """A block's parts."""
+    """A block's parts. Calling it stands in for the block's forward."""
 
     backend: Backend
     weights: list[Tensor]
@@ -109,18 +110,20 @@ class _Pass(FusedBlock):
     read: Tensor | None
 
     def forward(self, inputs: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
+        dtype = product_dtype(inputs)
         mixed = self.qkv(self.norm(inputs, dtype))
         attended, *softmax = self.attention(mixed, self.rotation, self.layout, keep)
         attended = self._pick(attended)
-        middle, kept = self._middle(inputs, attended), [inputs, mixed, attended, *softmax]
+        middle = self._middle(inputs, attended)
+        kept = [inputs, mixed, attended, *softmax]
         change, wide = self.mlp(middle, dtype, keep and self._has_room(kept, dtype))
         return self._spread(cast(change, middle.dtype).add_(middle), inputs), kept + (wide and [middle, *wide])
 
     def backward(self, d_outputs: Tensor, kept: Sequence[Tensor]) -> Tensor:
         inputs, mixed, attended, softmax, *more = kept
         middle, *wide = more or [self._middle(inputs, attended)]
-        d_outputs, dtype = self._pick(d_outputs), mixed.dtype
+        d_outputs = self._pick(d_outputs)
+        dtype = mixed.dtype
         d_middle = self.mlp.backward(cast(d_outputs, dtype), middle, wide).add_(d_outputs)
         d_attended = self._spread(self.out.backward(cast(d_middle, dtype), attended), inputs)
         results = self._spread(attended, inputs), softmax
@@ -140,7 +143,7 @@ class _Pass(FusedBlock):
         return empty((len(inputs), picked.shape[1]), picked).zero_().index_copy_(0, self.read, picked)
 
     def _has_room(self, kept: list[Tensor], dtype: torch.dtype) -> bool:
-        """Whether the spare allowance of all blocks covers the MLP's activations in this block and those before it."""
+        """Return whether all blocks' spare allowance covers the MLP's activations in this block and those before it."""
         config, inputs = self.attention.config, kept[0]
         weights = max(sum(weight.numel() for weight in self.weights), LEAST_WEIGHTS / config.num_hidden_layers)
         allowance = ACTIVATIONS_A_WEIGHT[dtype] * weights * dtype.itemsize
@@ -150,7 +153,7 @@ class _Pass(FusedBlock):
 
 
 class _Attention:
-    """All between the projections. `mixed` holds each token's queries, keys and values side by side."""
+    """Attention between its projections. `mixed` holds each token's queries, keys and values side by side."""
 
     def __init__(self, module: Any) -> None:
         self.config, self.dim, self.index = module.config, module.head_dim, module.layer_idx
@@ -159,7 +162,7 @@ class _Attention:
         self.norms = [Norm(module.q_norm), Norm(module.k_norm)] if hasattr(module, "q_norm") else []
 
     def __call__(self, mixed: Tensor, rotation: Sequence[Tensor], layout: Any, keep: bool) -> list[Tensor]:
-        """The outputs, and on request their softmax. `backward` needs both, and what this leaves in `mixed`."""
+        """Return the outputs, and on request their softmax. `backward` needs both, and what this leaves in `mixed`."""
         turned = self._rotate_(self._normed(mixed) if self.norms else mixed, rotation, 1.0)
         if keep:
             assert type(layout) is KernelTree, "decoding has gradients enabled"
@@ -172,7 +175,8 @@ class _Attention:
         self, d_outputs: Tensor, mixed: Tensor, results: Sequence[Tensor], rotation: Sequence[Tensor], row: KernelTree
     ) -> Tensor:
         turned = self._rotate_(self._normed(mixed), rotation, 1.0) if self.norms else mixed
-        d_mixed, d_outputs = empty(mixed.shape, mixed), d_outputs.view(len(mixed), -1, self.dim)
+        d_mixed = empty(mixed.shape, mixed)
+        d_outputs = d_outputs.view(len(mixed), -1, self.dim)
         results = results[0].view_as(d_outputs), results[1]
         row.backward(self.layer, self._split(d_mixed), d_outputs, results, self._split(turned))
         self._rotate_(d_mixed, rotation, -1.0)

@@ -25,7 +25,7 @@ def _macros(query: Tensor, key: Tensor) -> dict[str, torch.dtype | int]:
 
 
 class _Slots:
-    """For each layer, `[2, slots, heads, width, dim]` with keys first. The kernel reads only what was written."""
+    """Each layer's keys and values, as `[2, slots, heads, width, dim]`. The kernel reads only what was written."""
 
     def __init__(self, calls: Sequence[AttentionCall]) -> None:
         self.stores = {layer.index: key.new_empty(2, 0, key.shape[1], 0, key.shape[3]) for layer, _, key, *_ in calls}
@@ -40,24 +40,27 @@ class _Slots:
         self.of |= {branch: next(free) for branch in branches if branch not in self.of}
 
     def resize(self, count: int, width: int) -> None:
-        """Close the gaps between slots too."""
+        """Change the number and the width of the slots, and close the gaps between those in use."""
         kept = sorted(self.of, key=self.of.__getitem__)
-        slots, held = [self.of[branch] for branch in kept], min(width, self.width)
+        slots = [self.of[branch] for branch in kept]
+        held = min(width, self.width)
         for index, old in self.stores.items():
             new = self.stores[index] = empty((2, count, old.shape[2], width, old.shape[4]), old, grow=False)
             new[:, : len(kept), :, :held] = old[:, slots, :, :held]
-        self.count, self.width, self.of = count, width, {branch: slot for slot, branch in enumerate(kept)}
+        self.count, self.width = count, width
+        self.of = {branch: slot for slot, branch in enumerate(kept)}
 
     def to_front(self, branches: Sequence[Branch]) -> list[Branch]:
-        """Move as few as bring these into the first slots, and give them in order."""
-        wanted, owners = set(branches), {slot: branch for branch, slot in self.of.items()}
+        """Bring the branches into the first slots with the fewest moves, and return them in their slots' order."""
+        wanted = set(branches)
+        owners = {slot: branch for branch, slot in self.of.items()}
         gaps = [slot for slot in range(len(branches)) if owners.get(slot) not in wanted]
         movers = [self.of[branch] for branch in branches if self.of[branch] >= len(branches)]
         pairs = list(zip(gaps, movers, strict=True))
-        moves = {to: source for pair in pairs for to, source in (pair, pair[::-1]) if source in owners}
+        moves = {to: origin for pair in pairs for to, origin in (pair, pair[::-1]) if origin in owners}
         for store in self.stores.values() if moves else ():
             store[:, list(moves)] = store[:, list(moves.values())]
-        self.of |= {owners[source]: to for to, source in moves.items()}
+        self.of |= {owners[origin]: to for to, origin in moves.items()}
         return sorted(branches, key=self.of.__getitem__)
 
 
@@ -68,7 +71,8 @@ class RowCache:
 
     def __init__(self, calls: Sequence[AttentionCall], prefill_tokens: int) -> None:
         self._prompts, self._rows = _Slots(calls), _Slots(calls)
-        self._prefill_tokens, self._device = prefill_tokens, calls[0].key.device
+        self._prefill_tokens = prefill_tokens
+        self._device = calls[0].key.device
         self._rooms: tuple[dict[Branch, int], dict[Branch, int]] = {}, {}  # of the prompts, and of the rows
         self._held = True
 
@@ -77,7 +81,8 @@ class RowCache:
         return sum(len(rooms) * max(rooms.values(), default=0) for rooms in self._rooms)
 
     def reserve(self, branch: Branch) -> None:
-        self._rooms[branch.prompt is not None][branch], self._held = branch.room, False
+        self._rooms[branch.prompt is not None][branch] = branch.room
+        self._held = False
 
     def drop(self, branch: Branch) -> None:
         del self._rooms[branch.prompt is not None][branch]
@@ -94,7 +99,9 @@ class RowCache:
         self._most_width = 1 + max((row.room for row in rows), default=0)
 
     def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
-        prompts, rows = _by_kind([branch for branch in branches if branch.known < len(branch.tokens)])
+        unknown = [branch for branch in branches if branch.known < len(branch.tokens)]
+        prompts = [branch for branch in unknown if branch.prompt is None]
+        rows = [branch for branch in unknown if branch.prompt is not None]
         starts, used = [], self._prefill_tokens
         for place, prompt in enumerate(prompts):
             used += prompt.room
@@ -128,10 +135,6 @@ class RowCache:
         return RowLayout(ids[:, None], positions[:, None], columns[:, None], index, self._prompts, self._rows)
 
 
-def _by_kind(branches: Sequence[Branch]) -> tuple[list[Branch], list[Branch]]:
-    return [each for each in branches if each.prompt is None], [each for each in branches if each.prompt is not None]
-
-
 @dataclass
 class RowLayout:
     """A `Layout` for the first rows, whose tokens go to these `columns`. `index` has each prompt's slot and length."""
@@ -145,12 +148,13 @@ class RowLayout:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, tokens, dim = query.shape
-        outputs, attend = query.new_empty(rows, tokens, heads, dim), kernel("cache", "attend", **_macros(query, key))
+        outputs = query.new_empty(rows, tokens, heads, dim)
+        attend = kernel("cache", "attend", **_macros(query, key))
         attend(outputs, *map(without_gaps, (query, key, value)), *self.for_kernel(layer, key.shape, key.dtype))
         return outputs
 
     def for_kernel(self, layer: Layer, key_shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor | float, ...]:
-        """The last arguments of the kernel `attend`, for new keys of this shape and type."""
+        """Return the last arguments of the kernel `attend`, for new keys of this shape and type."""
         rows, heads, tokens, dim = key_shape
         shared, own = (slots.stores[layer.index].flatten(0, 1) for slots in (self.prompts, self.rows))
         assert (rows, tokens) == self.columns.shape, "attention has other tokens than the model was given"
@@ -163,11 +167,12 @@ class _Prefill(KernelTree):
 
     def __init__(self, prompts: Sequence[Branch], slots: _Slots, device: torch.device) -> None:
         tree = PrefixTree([prompt.tokens for prompt in prompts])
-        tree.read = [0]  # none is, and so the last block does almost nothing
+        tree.read = [0]  # No hidden state is wanted, so the last block does almost nothing.
         super().__init__(tree, device)
         width = max(map(len, tree.paths))
         self._paths = self.ends.new_tensor([[*path, *[0] * (width - len(path))] for path in tree.paths])
-        self._stores, self._slots = slots.stores, [slots.of[prompt] for prompt in prompts]
+        self._stores = slots.stores
+        self._slots = [slots.of[prompt] for prompt in prompts]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         along_paths = torch.cat([key, value])[:, :, self._paths].transpose(1, 2)

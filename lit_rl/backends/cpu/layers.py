@@ -41,7 +41,7 @@ class Linear:
                 layer.bias.grad += share.sum(dim=0)
 
     def joined(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        """The weight and the bias. A single layer's are its own, and keep their type."""
+        """Return the joined weight and bias. A single layer's are its own, and keep their type."""
 
         def join(parts: list[Tensor]) -> Tensor:
             if len(parts) == 1:
@@ -88,7 +88,7 @@ class GatedMLP:
     down: Linear
 
     def __call__(self, inputs: Tensor, dtype: torch.dtype, keep: bool) -> tuple[Tensor, list[Tensor]]:
-        """The outputs, and on request those of `gate` and `up`, which backward otherwise computes again."""
+        """Return the outputs, and on request those of `gate` and `up`, which backward otherwise computes again."""
         normed = self.norm(inputs, dtype)
         gate, up = self.gate(normed), self.up(normed)
         assert gate.shape == up.shape, "an MLP's gate does not fit it"

@@ -21,8 +21,8 @@ MANY_ROWS = 128  # from here on, as in a prefill, a product for large matrices i
 
 
 def streamed_forwards(module: Any, backend: Backend, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
-    """A forward for each linear layer, or for the whole of one of `blocks`."""
-    if "forward" in vars(module):  # the user's
+    """Return a forward for each linear layer, or for the whole of one of `blocks`."""
+    if "forward" in vars(module):  # The user has replaced it.
         return {}
     if may_copy and module in blocks and (block := fused_block(module, backend, linear=_StreamedLinear)):
         return {module: with_step(block, MANY_ROWS - 1)}
@@ -48,7 +48,7 @@ class _StreamedLinear(Linear):
 
 
 def _streamed(weight: Tensor, bias: Tensor | None) -> Product:
-    """The product with the weight where it lies."""
+    """Return a function that multiplies by the weight where it lies, without copying it."""
     width, depth = weight.shape
     suits = can_stream(weight)
 

@@ -34,7 +34,8 @@ class KernelHead(SmallHead):
 
 def draw(logits: Tensor, uniforms: Tensor, drawing: Drawing) -> Draws:
     assert (logits.dtype, uniforms.dtype, len(uniforms)) == (torch.float32, torch.float32, len(logits))
-    tokens, (logprobs, entropies) = logits.new_empty(len(logits), dtype=torch.int64), logits.new_empty(2, len(logits))
+    tokens = logits.new_empty(len(logits), dtype=torch.int64)
+    logprobs, entropies = logits.new_empty(2, len(logits))
     settings = float(drawing.temperature), min(drawing.words, logits.shape[1])
     kernel("softmax", "draw")(tokens, logprobs, entropies, without_gaps(logits), uniforms[:, None], *settings)
     return tokens, logprobs, entropies

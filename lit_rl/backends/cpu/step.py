@@ -13,8 +13,9 @@ from lit_rl.backends.protocol import Layout
 
 
 def with_step(block: FusedBlock, most_rows: int) -> Callable[..., Tensor]:
-    """The block's forward. It takes the short cut for one new token in each of at most so many rows."""
-    attention, mlp, nothing = block.attention, block.mlp, block.norm.weight.new_empty(0)
+    """Return a forward for the block that makes one call for a decoding step of at most `most_rows`."""
+    attention, mlp = block.attention, block.mlp
+    nothing = block.norm.weight.new_empty(0)
     dtype = nothing.dtype
     linears = [linear.joined(dtype) for linear in (block.qkv, block.out, mlp.gate, mlp.up, mlp.down)]
     norms = [block.norm, mlp.norm, *attention.norms]
@@ -45,9 +46,9 @@ def with_step(block: FusedBlock, most_rows: int) -> Callable[..., Tensor]:
         cos, sin = position_embeddings
         assert hidden.dtype == cos.dtype == sin.dtype == dtype, "a block's inputs are not of its type"
         assert (features, cos.shape, sin.shape) == (width, *[(rows, 1, dim)] * 2), "a block's inputs don't fit it"
-        outputs, inputs = torch.empty_like(hidden), map(without_gaps, (hidden, cos, sin))
+        outputs = torch.empty_like(hidden)
         cache = layout.for_kernel(attention.layer, (rows, keys, 1, dim), dtype)
-        step(outputs, *inputs, weights, block.norm.epsilon, *cache)
+        step(outputs, *map(without_gaps, (hidden, cos, sin)), weights, block.norm.epsilon, *cache)
         return outputs
 
     return forward

@@ -18,7 +18,7 @@ MOST_LANES = 16  # in a vector of the kernels
 
 
 def suits_kernels(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Whether the kernels for attention can take these, which have their heads in dimension 1."""
+    """Return whether the kernels for attention can take the tensors, which have their heads in dimension 1."""
     ours, theirs = query.shape, key.shape
     fit = theirs == value.shape and ours[0] == theirs[0] and ours[1] % theirs[1] == 0 and ours[2:] == theirs[2:]
     return fit and layer.ordinary and has_kernels(value)
@@ -40,7 +40,7 @@ class KernelTree(TreeLayout):
         return _Attend.apply(self, layer, *inputs)[None]
 
     def forward(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs, and two numbers for each query that save backward from finding its softmax again."""
+        """Return the outputs, and two numbers for each query that save backward from finding its softmax again."""
         results = empty(query.shape, query), empty((*query.shape[:2], 2), query, torch.float32)
         self._run("attend", layer, *results, query, key, value)
         return results

@@ -27,6 +27,7 @@ from lit_rl.backends.portable import PREFILL_TOKENS, Portable
 from lit_rl.backends.portable.delta import has_delta_rule, with_delta_rule
 from lit_rl.backends.portable.draw import draw
 from lit_rl.backends.protocol import AttentionCall, Drawing, Draws, Forwards, Layout, LogitShape, Pages
+from lit_rl.backends.tensors import expert_weights
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.errors import summarise, warn
 
@@ -46,7 +47,8 @@ class Cuda(Portable):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._compiled: tuple[int, int] | None = None
-        self._on_gpu, self._card = device.type == "cuda", Card.of(device)
+        self._on_gpu = device.type == "cuda"
+        self._card = Card.of(device)
         if not self._on_gpu:
             self.off[GRAPHS] = "they need a GPU"
         if not self._card.has_tensor_cores:
@@ -94,13 +96,12 @@ class Cuda(Portable):
     ) -> tuple[Tensor, Tensor | None]:
         if HEAD in self.off:
             return super().score(head, shape, hidden, targets, temperature, entropy)
-        compiled, tokens = CompiledHead(self, shape, temperature, Compiler(self, HEAD)), len(hidden)
-        spare = -tokens % self._unit
-        tiles = zip(
-            pad(hidden, (0, 0, 0, spare)).split(self._unit), pad(targets, (0, spare)).split(self._unit), strict=True
-        )
+        compiled = CompiledHead(self, shape, temperature, Compiler(self, HEAD))
+        spare = -len(hidden) % self._unit
+        padded = pad(hidden, (0, 0, 0, spare)), pad(targets, (0, spare))
+        tiles = zip(*(tensor.split(self._unit) for tensor in padded), strict=True)
         logprobs, entropies = zip(*(compiled.score(head, *tile, entropy) for tile in tiles), strict=True)
-        return torch.cat(logprobs)[:tokens], torch.cat(entropies)[:tokens] if entropy else None
+        return torch.cat(logprobs)[: len(hidden)], torch.cat(entropies)[: len(hidden)] if entropy else None
 
     def pages(self, calls: Sequence[AttentionCall], tokens: int, dtype: torch.dtype | None = None) -> Pages:
         if PAGES in self.off:
@@ -108,12 +109,11 @@ class Cuda(Portable):
         return FlexCache(calls, tokens, min(PREFILL_TOKENS, self._unit), dtype, Compiler(self, PAGES), self._card)
 
     def decoding_stand_ins(self, model: Any, blocks: Sequence[nn.Module], may_copy: bool) -> Forwards:
-        experts = {weight.dtype for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name}
-        if GRAPHS not in self.off and not all(map(self._card.groups_products, experts)):
-            self.turn_off(
-                GRAPHS, "experts' products wait for the host, but in bf16 on a card such as an H100 or a B200"
-            )
-        head, forwards = model.get_output_embeddings(), self._compiled_blocks(model, blocks, STEP, PAGES)
+        grouped = all(self._card.groups_products(weight.dtype) for weight in expert_weights(model).values())
+        if GRAPHS not in self.off and not grouped:
+            self.turn_off(GRAPHS, "experts' products wait for the host, except in bf16 on a card like an H100 or B200")
+        forwards = self._compiled_blocks(model, blocks, STEP, PAGES)
+        head = model.get_output_embeddings()
         if DRAW not in self.off and type(head) is nn.Linear and not hooked(head):
             forwards[head] = partial(precise_logits, head)
         return forwards
@@ -148,6 +148,6 @@ class Cuda(Portable):
         if FLA not in self.off:
             try:
                 import_module("fla.ops.gated_delta_rule")
-            except Exception as error:  # which transformers has swallowed
+            except Exception as error:  # transformers has already met this error, and hidden it.
                 self.turn_off(FLA, f"importing it raised {summarise(error)}")
         return FLA not in self.off

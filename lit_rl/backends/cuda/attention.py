@@ -16,7 +16,8 @@ BLOCK = 128  # flex skips squares of this many queries and keys
 class FlexTree(TreeLayout):
     def __init__(self, tree: PrefixTree, device: torch.device, compiler: Compiler, card: Card) -> None:
         super().__init__(tree, device)
-        self._compiler, self.card = compiler, card
+        self._compiler = compiler
+        self.card = card
         self.mask = _block_mask(self.ends)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -43,7 +44,7 @@ def _attend(layout: FlexTree, layer: Layer, query: Tensor, key: Tensor, value: T
 
 
 def _block_mask(ends: Tensor) -> BlockMask:
-    """From each block's least and greatest end, so that tokens × tokens never exists."""
+    """Build the tree's mask from each block's least and greatest end, so that tokens × tokens never exists."""
 
     def listed(squares: Tensor) -> tuple[Tensor, Tensor]:
         order = squares.int().argsort(dim=1, descending=True, stable=True)

@@ -17,12 +17,14 @@ class CompiledBlock:
 
     Args:
         block: The block.
-        compiler: That of its fast path.
+        compiler: The compiler of the block's fast path.
         attention: The fast path of its attention. Without that, the block is compiled around its attention.
     """
 
     def __init__(self, block: nn.Module, compiler: Compiler, attention: str) -> None:
-        self._block, self._compiler, self._attention = block, compiler, attention
+        self._block = block
+        self._compiler = compiler
+        self._attention = attention
         self._numbered = [part for part in block.modules() if isinstance(vars(part).get("layer_idx"), int)]
         self._index = vars(self._numbered[0])["layer_idx"] if self._numbered else 0
         self._routed = False  # a block that is recomputed in backward must run the same code again
@@ -36,7 +38,7 @@ class CompiledBlock:
         return self._run(*args, **kwargs)
 
     def _with_states(self, *args: Any, layout: Any, **kwargs: Any) -> Any:
-        """A hybrid's block reads its states by its index. It takes them as the first, or it could share no code."""
+        """Run a hybrid's block as layer 0 of its own states. Reading them by its index, it could share no code."""
         if not layout.decodes:  # a prefill's shapes vary, and it is short
             return type(self._block).forward(self._block, *args, layout=layout, **kwargs)
         own = layout.states.of_layer(self._index)
@@ -70,7 +72,8 @@ class _Untraced:
     """A `Layout` whose attention stays out of the compiled code around it."""
 
     def __init__(self, layout: Layout) -> None:
-        self.ids, self.positions, self._layout = layout.ids, layout.positions, layout
+        self.ids, self.positions = layout.ids, layout.positions
+        self._layout = layout
 
     @torch.compiler.disable
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -86,7 +89,7 @@ def _forward(block: nn.Module, *args: Any, recorded: dict[str, list[Tensor]] | N
 
 
 def _routed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
-    """With its router's logits in a list of their own. Adding to the model's list would compile each block anew."""
+    """Return a block's outputs and its router's logits. Adding those to the model's list would compile each block."""
     logits: list[Tensor] = []
     return _forward(block, *args, recorded={ROUTER_LOGITS: logits}, **kwargs), logits
 

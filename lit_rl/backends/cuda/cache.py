@@ -11,9 +11,9 @@ from lit_rl.backends.cuda.attention import BLOCK
 from lit_rl.backends.cuda.card import Card
 from lit_rl.backends.cuda.compiler import Compiler
 from lit_rl.backends.portable.cache import PagedCache
-from lit_rl.backends.portable.pages import NOBODY, PagedLayout, Part, Pool, plan
+from lit_rl.backends.portable.pages import NOBODY, Attended, PagedLayout, Pool, Tiling, plan
 from lit_rl.backends.protocol import AttentionCall, Layer, Layout
-from lit_rl.backends.strides import contiguous
+from lit_rl.backends.tensors import contiguous
 
 ROWS_A_TILE = 16  # that read their prompts together while decoding
 
@@ -31,7 +31,8 @@ class FlexCache(PagedCache):
         card: Card,
     ) -> None:
         super().__init__(calls, tokens, prefill_tokens, dtype)
-        self._compiler, self._card = compiler, card
+        self._compiler = compiler
+        self._card = card
         self._grow(self._most_pages)
         tokens_a_tile = (card.decoding_queries(x.query) // (x.query.shape[1] // x.key.shape[1]) for x in calls)
         self._tile_tokens = max(1, min(tokens_a_tile))
@@ -47,19 +48,21 @@ class FlexCache(PagedCache):
 
 class FlexPages(PagedLayout):
     def __init__(self, compiler: Compiler, card: Card, pool: Pool, *arguments: Any) -> None:
-        self._compiler, self.card = compiler, card
+        self._compiler = compiler
+        self.card = card
         super().__init__(pool, *arguments)
 
-    def _plan(self, *arguments: Any) -> tuple[Tensor, Part, Part]:
+    def _plan(self, *arguments: Any) -> tuple[Tensor, Tiling, Tiling]:
         return self._compiler(plan, *arguments)
 
-    def _read(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Part) -> tuple[Tensor, Tensor]:
+    def read(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Tiling) -> Attended:
         return self._compiler(_read, self, layer, query, keys, values, part, fallback=_gather)
 
 
-def _read(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Part) -> tuple[Any, Any]:
-    """Tiles are flex's batch, and all read the one pool. Below 128 queries, flex takes its decoding kernel."""
-    queries, group = query.shape[2], query.shape[2] // part.branches.shape[1]
+def _read(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Tiling) -> Attended:
+    """Read the pool with flex, whose batch is the tiles. Below 128 queries, it takes its decoding kernel."""
+    queries = query.shape[2]
+    group = queries // part.branches.shape[1]
     mask = BlockMask.from_kv_blocks(
         part.counts[:, None, None],
         part.pages[:, None, None],
@@ -81,10 +84,9 @@ def _read(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: 
         kernel_options=options,
         return_aux=AuxRequest(lse=True),
     )
+    assert more.lse is not None
     return outputs, more.lse
 
 
-def _gather(
-    layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Part
-) -> tuple[Tensor, Tensor]:
-    return PagedLayout._read(layout, layer, query, keys, values, part.trimmed())
+def _gather(layout: FlexPages, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Tiling) -> Attended:
+    return PagedLayout.read(layout, layer, query, keys, values, part.trimmed())

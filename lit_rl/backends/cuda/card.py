@@ -12,7 +12,7 @@ PROGRAMS_A_PROCESSOR = 64  # for a decoding step's attention, beyond which more 
 
 @dataclass(frozen=True)
 class Card:
-    """The defaults are an H100's, and stand for a CPU in the tests.
+    """A GPU's limits. The defaults are an H100's, and stand for a CPU in the tests.
 
     Attributes:
         capability: Its compute capability.
@@ -34,15 +34,15 @@ class Card:
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Whether Triton uses them, which it doesn't before Ampere."""
+        """Whether Triton uses the card's tensor cores, which it doesn't before Ampere."""
         return self.capability >= (8, 0)
 
     def groups_products(self, dtype: torch.dtype) -> bool:
-        """Whether `grouped_mm` is one kernel. Otherwise it loops over the experts, and waits for the host."""
+        """Return whether `grouped_mm` is one kernel. Otherwise it loops over the experts, and waits for the host."""
         return self.capability[0] in (9, 10) and dtype == torch.bfloat16
 
     def tiles(self, query: Tensor) -> Any:
-        """Flex's options for many queries. Torch tunes its own for large cards, and they overflow on others."""
+        """Return flex's options for many queries. Torch tunes its own for large cards, and they overflow on others."""
         rows = self._rows(query)
         if rows >= 320 and query.element_size() == 2 and query.shape[-1] <= 256:
             return {}
@@ -54,24 +54,25 @@ class Card:
         return forward | backward | {"bwd_num_stages": 1, "bwd_num_warps": 8}
 
     def decoding_queries(self, query: Tensor) -> int:
-        """The most queries in a tile of flex's decoding kernel, beyond which it spills registers."""
+        """Return the most queries in a tile of flex's decoding kernel, beyond which it spills registers."""
         return 64 if self._rows(query) >= 320 else 32 if self._rows(query) >= 190 else 16
 
     def decoding_tiles(self, query: Tensor) -> Any:
-        """The kernel's own defaults, 2 warps for all of a tile's queries, spill registers and prefetch nothing."""
+        """Return the options for flex's decoding kernel, whose own 2 warps spill registers and prefetch nothing."""
         rows = self._rows(query)
         keys, stages = (64, 2) if rows >= 320 else (32, 2) if rows >= 190 else (16, 1)
         return {"BLOCK_N": keys, "num_stages": stages, "num_warps": 4}
 
     def splits(self, rows: int, heads: int) -> int:
-        """Into how many parts a row's keys are split, so that a long row that runs alone still fills the card.
+        """Return the number of parts for a row's keys, so that a long row that runs alone still fills the card.
 
         Torch would count idle rows as work, and split none.
         """
-        alone, together = self.processors // heads, PROGRAMS_A_PROCESSOR * self.processors // (rows * heads)
+        alone = self.processors // heads
+        together = PROGRAMS_A_PROCESSOR * self.processors // (rows * heads)
         return max(1, min(MOST_SPLITS, alone, together))
 
     def _rows(self, query: Tensor) -> int:
-        """How many of a head's vectors shared memory holds. Without tensor cores, products take them in fp32."""
+        """Count the head's vectors that shared memory holds. Without tensor cores, products take them in fp32."""
         size = query.element_size() if self.has_tensor_cores else 4
         return self.shared_bytes // (size << (query.shape[-1] - 1).bit_length())

@@ -39,7 +39,7 @@ class Compiler:
     def __call__(
         self, function: Callable[..., Any], *args: Any, fallback: Callable[..., Any] | None = None, **kwargs: Any
     ) -> Any:
-        """If the path is off or the function doesn't compile, run `fallback`, or the function as it is."""
+        """Run the function compiled. If the path is off or compiling fails, run `fallback` or the plain function."""
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         if self.path in self.backend.off:
@@ -47,7 +47,8 @@ class Compiler:
         try:
             return _compiled(function, self.backend.device.type)(*args, **kwargs)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-            reason, paths_off = f"compiling raised {summarise(error)}", len(self.backend.off)
+            reason = f"compiling raised {summarise(error)}"
+        paths_off = len(self.backend.off)
         results = (fallback or function)(*args, **kwargs)
         if len(self.backend.off) == paths_off:  # else a part of it has failed by itself, and takes the blame
             self.backend.turn_off(self.path, reason)
@@ -58,9 +59,8 @@ class Compiler:
 def _compiled(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     # On a CPU, Inductor has neither flex's backward nor its log-sum-exp.
     backend = "inductor" if device == "cuda" else "aot_eager"
-    compiled = torch.compile(
-        function, backend=backend, fullgraph=function not in _in_pieces, dynamic=function in _in_pieces
-    )
+    pieces = function in _in_pieces
+    compiled = torch.compile(function, backend=backend, fullgraph=not pieces, dynamic=pieces)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # Backward compiles now too, while a failure can still fall back.

@@ -16,7 +16,9 @@ class Graphs:
     """Captures a step for each shape and way of drawing. Drop it with the cache, whose addresses it holds."""
 
     def __init__(self, step: Callable[..., Draws], backend: Backend, path: str) -> None:
-        self._step, self._backend, self._path = step, backend, path
+        self._step = step
+        self._backend = backend
+        self._path = path
         self._graphs: dict[tuple[Any, ...], tuple[Sequence[Tensor], Callable[[], Draws]]] = {}
         self._pool: Any = None  # one for all the graphs, as they never run at once
 
@@ -35,13 +37,14 @@ class Graphs:
         try:
             self._graphs[key] = inputs, self._capture(partial(self._step, drawing, *inputs))
         except RuntimeError as error:
-            self._graphs.clear()  # which frees their pool
+            self._graphs.clear()  # This frees their pool.
             self._backend.turn_off(self._path, f"capturing raised {summarise(error)}")
         return draws
 
     def _capture(self, run: Callable[[], Draws]) -> Callable[[], Draws]:
-        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(torch.cuda.current_stream()):  # restores it, which a failed capture would not
+        graph = torch.cuda.CUDAGraph()
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(torch.cuda.current_stream()):  # A failed capture would not restore the stream.
             try:
                 with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # NCCL has its own threads
                     outputs = run()
@@ -57,7 +60,7 @@ class Graphs:
 
 
 def _release(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    """Before torch 2.14, a capture that can't end keeps its pool for good, and may keep the allocator from freeing."""
+    """Free the pool of a capture that could not end. Before 2.14, torch keeps it, and may then free no other memory."""
     with suppress(RuntimeError):
         graph.pool()  # this raises unless the capture has ended, in which case torch releases the pool itself
         return

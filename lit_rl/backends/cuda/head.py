@@ -24,13 +24,13 @@ class CompiledHead(Head):
 
 
 def precise_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
-    """The head's forward, for sampling from the logits that `CompiledHead` scores."""
+    """Stand in for the head's forward, so that sampling draws from the logits that `CompiledHead` scores."""
     logits = _precise_product(hidden.flatten(0, -2), head.weight.T).unflatten(0, hidden.shape[:-1])
     return logits if head.bias is None else logits + head.bias
 
 
 def _precise_product(left: Tensor, right: Tensor) -> Tensor:
-    """Tensor cores sum in fp32 anyway. Rounding that to bf16 would move a logit of 20 by up to 0.06."""
+    """Multiply into fp32, in which tensor cores sum anyway. In bf16, a logit of 20 would move by up to 0.06."""
     if left.is_cuda and left.itemsize == 2:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()

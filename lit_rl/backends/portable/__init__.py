@@ -102,5 +102,5 @@ class Portable(Backend):
 
 
 def _gelu(inputs: Tensor) -> Tensor:
-    """NewGELU in one operation. As a partial, it would be new to compiled blocks in every pass."""
+    """Compute NewGELU in one operation. A partial would be new to compiled blocks in every pass."""
     return nn.functional.gelu(inputs, approximate="tanh")

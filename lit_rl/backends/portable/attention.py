@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
     query_counts: list[int]
 
     def places(self) -> list[tuple[Tensor, Tensor]]:
-        """Those of each block's queries, and of its keys."""
+        """Return the places of each block's queries and of its keys."""
         blocks = zip(self.keys.split(self.key_counts), self.query_counts, strict=True)
         return [(keys[-count:], keys) for keys, count in blocks]
 
@@ -47,7 +47,9 @@ class TreeLayout:
     @cached_property
     def blocks(self) -> Blocks:
         keys, key_counts, query_counts = list[int](), [], []
-        start, seen, depths, ends = 0, list[int](), self.tree.positions.tolist(), self.tree.ends.tolist()
+        depths, ends = self.tree.positions.tolist(), self.tree.ends.tolist()
+        start = 0
+        seen: list[int] = []
         while start < len(depths):
             stop = _block_end(depths, start)
             seen = [*(place for place in seen if ends[place] > start), *range(start, stop)]
@@ -69,7 +71,8 @@ class TreeLayout:
         return _keeping_inputs(self._attend, layer, query, key, value)
 
     def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        kind, blocks = (layer.window, query.shape[1] // key.shape[1]), self.blocks
+        blocks = self.blocks
+        kind = layer.window, query.shape[1] // key.shape[1]
         if kind not in self._biases:
             self._biases[kind] = [self._bias(*places, *kind, query.dtype) for places in blocks.places()]
         keys, values = (tensor.index_select(2, blocks.keys).split(blocks.key_counts, dim=2) for tensor in (key, value))
@@ -77,7 +80,7 @@ class TreeLayout:
         return torch.cat([_attention(layer, *part) for part in parts], dim=1)
 
     def _attend_in_parts(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, pairs: int) -> Tensor:
-        """For a long episode, whose biases would take tokens × tokens. Each part has that many queries × keys."""
+        """Attend in parts of `pairs` queries × keys, since a long episode's biases would take tokens × tokens."""
 
         def part(queries: Tensor, keys: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             bias = self._bias(queries, keys, layer.window, query.shape[1] // key.shape[1], query.dtype)
@@ -96,14 +99,14 @@ class TreeLayout:
 
 
 def _keeping_inputs(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Keep nothing else for backward, which calls the function again."""
+    """Call a function, and keep only its inputs for backward, which calls it again."""
     if not torch.is_grad_enabled():
         return function(*args)
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def _block_end(depths: list[int], start: int) -> int:
-    """Where a new branch begins if one does in the block's second half, since it sees none of the last one's keys."""
+    """Find a block's end. A branch that begins in its second half ends it, as that sees none of the last one's keys."""
     # Deep in the tree blocks grow, which keeps the copies of ancestors' keys within four times the row.
     size = max(BLOCK_TOKENS, depths[start] // 2)
     stop = min(len(depths), start + size)

@@ -21,16 +21,16 @@ SEGMENT_TOKENS = 512
 
 
 def has_delta_rule(part: nn.Module) -> bool:
-    """Whether the transformers model or block is of a family that has the rule."""
-    return hasattr(_source_of(part), CHUNKED)
+    """Return whether the transformers model or block is of a family that has the rule."""
+    return hasattr(_family_of(part), CHUNKED)
 
 
 @contextmanager
 def delta_rule(part: nn.Module, kernels: bool = False) -> Iterator[None]:
     """For a while, have a model's family run the rule in plain torch, or its chunked form on the kernels."""
-    source = _source_of(part)
-    names: Any = vars(source)
-    chosen = _functions(source)[kernels] if CHUNKED in names else {}
+    family = _family_of(part)
+    names = vars(family)
+    chosen = _functions(family)[kernels] if CHUNKED in names else {}
     usual = {name: names[name] for name in chosen}
     names.update(chosen)
     try:
@@ -51,14 +51,15 @@ def with_delta_rule(model: nn.Module, forwards: Forwards, kernels: bool = False)
     return forwards | {block: partial(run, block, forwards.get(block, block.forward)) for block in blocks}
 
 
-def _source_of(part: nn.Module) -> Any:
-    return inspect.getmodule(type(part).forward)  # and not the class's own, since FSDP2 makes a subclass
+def _family_of(part: nn.Module) -> Any:
+    return inspect.getmodule(type(part).forward)  # The class itself may be a subclass that FSDP2 has made.
 
 
 @cache
-def _functions(source: ModuleType) -> dict[bool, dict[str, Callable[..., Any]]]:
-    """A single token always takes plain torch, which compiles to fewer passes over the state than the kernel makes."""
-    chunked, recurrent = getattr(source, CHUNKED), _in_torch(getattr(source, RECURRENT))
+def _functions(family: ModuleType) -> dict[bool, dict[str, Callable[..., Any]]]:
+    """Return a family's functions without and with the kernels. For one token, compiled torch moves less memory."""
+    chunked = getattr(family, CHUNKED)
+    recurrent = _in_torch(getattr(family, RECURRENT))
     forms = {False: partial(_in_segments, _in_torch(chunked)), True: chunked}
     return {kernels: {CHUNKED: torch.compiler.disable(form), RECURRENT: recurrent} for kernels, form in forms.items()}
 
@@ -79,7 +80,7 @@ def _in_segments(
     output_final_state: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Its backward pass moves all that it was given once for each chunk, which is quadratic in the length."""
+    """Run the chunked rule a segment at a time. Its backward's traffic is quadratic in the length that it is given."""
     outputs, state = [], initial_state
     for segment in zip(*(tensor.split(SEGMENT_TOKENS, dim=1) for tensor in (*inputs, g, beta)), strict=True):
         output, state = chunked(*segment, initial_state=state, output_final_state=True, **options)

@@ -26,7 +26,7 @@ def draw(logits: Tensor, shape: LogitShape, uniforms: Tensor, drawing: Drawing) 
 
 
 def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry in which each row's CDF passes its uniform number, and how far into it."""
+    """Return the entry in which each row's CDF passes its uniform number, and how far into the entry that is."""
     cdf = masses.cumsum(dim=-1)
     total = cdf[:, -1:]
     # The CDF can end short of 1, and a target that rounds up to its end would pick an entry beyond the last.
@@ -55,7 +55,8 @@ def _nucleus(p: Tensor, share: float) -> Tensor:
     def reaching(bits: Tensor) -> Tensor:
         return p.where(p >= bits.view(torch.float32), 0)
 
-    wanted, found = share * p.sum(dim=-1, keepdim=True), torch.zeros_like(p[:, :1], dtype=torch.int32)
+    wanted = share * p.sum(dim=-1, keepdim=True)
+    found = torch.zeros_like(p[:, :1], dtype=torch.int32)
     for shift in range(28, -1, -2):  # a probability's two highest bits are 0
         enough = [reaching(found + (digit << shift)).sum(dim=-1, keepdim=True) >= wanted for digit in (1, 2, 3)]
         found = found + torch.stack(enough).sum(dim=0, dtype=torch.int32) * (1 << shift)

@@ -19,7 +19,7 @@ from lit_rl.backends.protocol import Backend
 
 @contextmanager
 def gradient_of(weight: Tensor, backend: Backend) -> Iterator[tuple[Tensor | None, Tensor | None]]:
-    """In a backward pass: where to add the weight's gradient, if anywhere, and what to give autograd for it."""
+    """Yield where a backward pass should add the weight's gradient, if anywhere, and what to give autograd for it."""
     if not weight.requires_grad:
         yield None, None
     elif not _accumulates(weight):
@@ -34,7 +34,7 @@ def gradient_of(weight: Tensor, backend: Backend) -> Iterator[tuple[Tensor | Non
 
 
 def _hold_back_readers(weight: Tensor) -> None:
-    """DDP reads the gradient on a stream of its own. Autograd has that stream wait for a tensor, but not for `None`."""
+    """Have DDP's own stream wait for the gradient. Autograd has it wait for a tensor, but not for `None`."""
     writer = torch.accelerator.current_stream(weight.device)
 
     def wait(_: Any) -> None:  # autograd calls it on the reader's stream
@@ -45,7 +45,7 @@ def _hold_back_readers(weight: Tensor) -> None:
 
 
 def _accumulates(weight: Tensor) -> bool:
-    """Whether this pass ends in `weight.grad`, with no hook on the way. That of `torch.autograd.grad` doesn't."""
+    """Return whether this pass ends in `weight.grad` with no hook on the way, unlike `torch.autograd.grad`'s."""
     hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
     if hooks or not (isinstance(weight, nn.Parameter) and weight.is_contiguous()):
         return False
@@ -56,7 +56,7 @@ def _accumulates(weight: Tensor) -> bool:
 
 
 def sparing_lookup(backend: Backend, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """An embedding's forward, whose backward touches only the rows that were read."""
+    """Run an embedding's forward so that its backward touches only the rows that were read."""
     with _Lookups(backend):
         return forward(*args, **kwargs)
 

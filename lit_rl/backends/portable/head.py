@@ -10,10 +10,11 @@ from torch.autograd.function import once_differentiable
 
 from lit_rl.backends.portable.gradients import gradient_of
 from lit_rl.backends.protocol import Backend, LogitShape
+from lit_rl.backends.tensors import product_dtype
 
 
 def head_centre(weight: Tensor, shape: LogitShape, dtype: torch.dtype) -> Tensor | None:
-    """A row to subtract from all the head's rows before a 16-bit product, which changes no probability.
+    """Return a row to subtract from all the head's rows before a 16-bit product, which changes no probability.
 
     GPT-2's logits lie near −100, where bf16 has steps of 0.5. Centred, they lie near 0.
     """
@@ -42,24 +43,22 @@ class Head:
     chunk_logits: ClassVar[int] = 2**26  # to launch few kernels
 
     def score(self, head: nn.Linear, hidden: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor | None]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-        with torch.autocast(device, enabled=False):
-            return _Chunked.apply(self, hidden.to(dtype), head.weight, head.bias, targets[:, None], entropy)
+        hidden = hidden.to(product_dtype(head.weight))
+        with torch.autocast(hidden.device.type, enabled=False):
+            return _Chunked.apply(self, hidden, head.weight, head.bias, targets[:, None], entropy)
 
     def chunk_words(self, tokens: int) -> int:
         size = max(1, self.chunk_logits // max(1, tokens))
         return size - size % (1 << max(0, size.bit_length() - 2))  # products like a multiple of a large power of two
 
     def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each slice, with its cast weights and their product. Each weight is so cast, and updated, only once."""
-        size, centre = self.chunk_words(len(hidden)), head_centre(weight, self.shape, hidden.dtype)
+        """Yield each slice of the vocabulary, its cast weights and their product. So each weight is cast only once."""
+        size = self.chunk_words(len(hidden))
+        centre = head_centre(weight, self.shape, hidden.dtype)
         for start in range(0, len(weight), size):
             words = slice(start, start + size)
             part = weight[words]
-            cast = (
-                part.to(hidden.dtype) if centre is None else torch.sub(part, centre, out=hidden.new_empty(part.shape))
-            )
+            cast = part.to(hidden) if centre is None else torch.sub(part, centre, out=hidden.new_empty(part.shape))
             yield words, cast, self.product(hidden, cast.T)
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
@@ -69,7 +68,7 @@ class Head:
         return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
 
     def summarise(self, product: Tensor, bias: Tensor | None, columns: Tensor, entropy: bool) -> Tensor:
-        """`[3, tokens, 1]`: the target's logit if it lies in the slice, the log-sum-exp, and the entropy within it."""
+        """Stack the target's logit if it lies in the slice, the slice's log-sum-exp, and the entropy within it."""
         logits = self._logits(product, bias)
         nearest = columns.clamp(0, logits.shape[1] - 1)
         chosen = logits.gather(1, nearest).where(nearest == columns, 0)
@@ -104,7 +103,7 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: Any, head: Head, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
-        # In one piece: kept as they come, they would splinter a CPU's heap.
+        # The summaries take one piece of memory. Kept as they come, they would splinter a CPU's heap.
         count = -(-len(weight) // head.chunk_words(len(hidden)))
         chosen, masses, entropies = summaries = hidden.new_empty(3, count, len(hidden), 1, dtype=torch.float32)
         for place, (words, _, product) in enumerate(head.chunks(hidden, weight)):
@@ -122,7 +121,8 @@ class _Chunked(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         hidden, bias, targets, normaliser, entropy = ctx.saved_tensors
-        head, factor = ctx.head, ctx.head.shape.scale / ctx.head.temperature
+        head = ctx.head
+        factor = head.shape.scale / head.temperature
         d_logprobs, d_entropy = (None if grad is None else grad[:, None] * factor for grad in grads)
         d_logprobs = torch.zeros_like(normaliser) if d_logprobs is None else d_logprobs
         # d logprob / d logit = one-hot − p, and d entropy / d logit = −p · (log p + entropy)

@@ -16,6 +16,7 @@ from lit_rl.backends.protocol import AttentionCall, Layer
 from lit_rl.backends.transfer import to_device
 
 NOBODY, FREE = -1, -2  # the branch of an idle row, and the owner of a page that has none
+Attended = tuple[Tensor, Tensor]  # the tiles' outputs, and the log-sum-exps of their scores
 
 
 class Pool:
@@ -28,16 +29,17 @@ class Pool:
     """
 
     def __init__(self, calls: Sequence[AttentionCall], page_tokens: int, dtype: torch.dtype | None) -> None:
-        self.page_tokens, self.pages = page_tokens, 0
-        # Lists, which grow in place.
-        made = {call.owner: [x[:, :, :0].to(dtype=dtype) for x in (call.key, call.value)] for call in calls}
-        self._distinct, self.stores = made.values(), {call.layer.index: made[call.owner] for call in calls}
+        self.page_tokens = page_tokens
+        self.pages = 0
+        # A store is a list, so that it can grow in place.
+        self._by_owner = {call.owner: [x[:, :, :0].to(dtype=dtype) for x in (call.key, call.value)] for call in calls}
+        self.stores = {call.layer.index: self._by_owner[call.owner] for call in calls}
         self.owners, self.firsts = (calls[0].key.new_empty(0, dtype=torch.long) for _ in range(2))
 
     def grow(self, pages: int) -> None:
         more, self.pages = pages - self.pages, pages
         spare = (0, 0, 0, more * self.page_tokens)  # zeros, since a weight of 0 would not hide a NaN
-        for store in self._distinct:
+        for store in self._by_owner.values():
             store[:] = [pad(tensor, spare).contiguous() for tensor in store]
         self.owners, self.firsts = pad(self.owners, (0, more), value=FREE), pad(self.firsts, (0, more))
 
@@ -51,8 +53,8 @@ class Pool:
         return to_device(list(zip(*rows, strict=True)), self.owners.device)
 
 
-class Part(NamedTuple):
-    """What tokens read of one branch each. The first three are `[tiles, tokens a tile]`.
+class Tiling(NamedTuple):
+    """One part of attention, in which each token reads one branch. The first three fields are `[tiles, tokens a tile]`.
 
     Attributes:
         branches: The number of that branch.
@@ -68,17 +70,17 @@ class Part(NamedTuple):
     counts: Tensor
     pages: Tensor
 
-    def trimmed(self) -> "Part":
-        """Without the columns of `pages` that no tile reads, for which the host waits."""
+    def trimmed(self) -> "Tiling":
+        """Drop the columns of `pages` that no tile reads. The host waits for the device to find them."""
         return self._replace(pages=self.pages[:, : max(1, int(self.counts.max()))])
 
 
 def plan(
     owners: Tensor, firsts: Tensor, page_tokens: int, positions: Tensor, index: Tensor, tiles: tuple[int, int]
-) -> tuple[Tensor, Part, Part]:
-    """Each token's place in the pool, and its two parts. Shapes depend on no value, and the host reads none."""
+) -> tuple[Tensor, Tiling, Tiling]:
+    """Return each token's place in the pool, and the two parts. Shapes depend on no value, and the host reads none."""
 
-    def part(branches: Tensor, lasts: Tensor, tile: int) -> Part:
+    def part(branches: Tensor, lasts: Tensor, tile: int) -> Tiling:
         branches, lasts, own = (
             pad(column, (0, -len(column) % tile), value=NOBODY).view(-1, tile)
             for column in (branches, lasts, positions)
@@ -86,7 +88,7 @@ def plan(
         totals = ((owners == branches[..., None]) & (firsts <= lasts[..., None])).any(dim=1).cumsum(dim=1)
         ranks = torch.arange(1, len(owners) + 1, device=owners.device).expand_as(totals).contiguous()
         pages = torch.searchsorted(totals, ranks).clamp(max=len(owners) - 1)
-        return Part(branches, lasts, own, totals[:, -1].int(), pages.int())
+        return Tiling(branches, lasts, own, totals[:, -1].int(), pages.int())
 
     branches, prompts, starts = index
     offsets = (positions - starts) % page_tokens
@@ -106,16 +108,13 @@ class PagedLayout:
     def __init__(self, pool: Pool, ids: Tensor, positions: Tensor, index: Tensor, tiles: tuple[int, int]) -> None:
         self.ids, self.positions = ids[None], positions[None]
         self.store: list[Tensor] | None = None
-        self.stores, self.owners, self.firsts, self.page_tokens = (
-            pool.stores,
-            pool.owners,
-            pool.firsts,
-            pool.page_tokens,
-        )
+        self.stores = pool.stores
+        self.owners, self.firsts = pool.owners, pool.firsts
+        self.page_tokens = pool.page_tokens
         self.places, *self.parts = self._plan(pool.owners, pool.firsts, pool.page_tokens, positions, index, tiles)
 
     def of_layer(self, index: int) -> Self:
-        """The layout for one block, whose compiled code is shared and so doesn't know its index."""
+        """Return the layout for one block, whose compiled code is shared and so doesn't know its index."""
         layout = copy(self)
         layout.store = self.stores.get(index)
         return layout
@@ -123,12 +122,13 @@ class PagedLayout:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self.store or self.stores[layer.index]
         keys[:, :, self.places], values[:, :, self.places] = _rounded(key, keys.dtype), _rounded(value, values.dtype)
-        tokens, heads, found = query.shape[2], key.shape[1], []
+        tokens, heads = query.shape[2], key.shape[1]
+        found = []
         for part in self.parts:
             # Heads that share a key become extra queries of it: `[tiles, key heads, tokens a tile · group, dim]`.
             tiled = pad(query[0], (0, 0, 0, part.branches.numel() - tokens)).unflatten(1, part.branches.shape)
             tiled = tiled.unflatten(0, (heads, -1)).permute(2, 0, 3, 1, 4)
-            outputs, masses = self._read(layer, tiled.flatten(2, 3).contiguous(), keys, values, part)
+            outputs, masses = self.read(layer, tiled.flatten(2, 3).contiguous(), keys, values, part)
             for result in (outputs, masses[..., None]):
                 found.append(result.unflatten(2, tiled.shape[2:4]).transpose(1, 2).flatten(2, 3).flatten(0, 1)[:tokens])
         own, own_mass, prompt, prompt_mass = found
@@ -136,19 +136,19 @@ class PagedLayout:
         outputs = torch.lerp(own.float(), prompt.float(), share)
         return layer.drain(outputs, torch.logaddexp(own_mass, prompt_mass)).to(value.dtype)[None]
 
-    def visible(self, layer: Layer, part: Part, tile: Tensor, token: Tensor, place: Tensor) -> Tensor:
-        """Whether a token of a tile sees a place in the pool."""
+    def visible(self, layer: Layer, part: Tiling, tile: Tensor, token: Tensor, place: Tensor) -> Tensor:
+        """Return whether a token of a tile sees a place in the pool."""
         page = place // self.page_tokens
         position = self.firsts[page] + place % self.page_tokens
         seen = (self.owners[page] == part.branches[tile, token]) & (position <= part.lasts[tile, token])
         return seen if layer.window is None else seen & (part.positions[tile, token] - position < layer.window)
 
-    def _plan(self, *arguments: Any) -> tuple[Tensor, Part, Part]:
+    def _plan(self, *arguments: Any) -> tuple[Tensor, Tiling, Tiling]:
         places, own, prompt = plan(*arguments)
         return places, own.trimmed(), prompt.trimmed()
 
-    def _read(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Part) -> tuple[Tensor, Tensor]:
-        """The tiles' outputs, and the log-sum-exps of their scores, which are in fp32."""
+    def read(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor, part: Tiling) -> Attended:
+        """Attend to one part, with scores in fp32."""
 
         def steps(count: int) -> Tensor:
             return torch.arange(count, device=query.device)
@@ -157,7 +157,8 @@ class PagedLayout:
             return store[0].unflatten(1, (-1, self.page_tokens))[:, pages].flatten(2, 3)
 
         listed = steps(part.pages.shape[1]) < part.counts[:, None]
-        pages, (tiles, tile) = part.pages.long().where(listed, 0), part.branches.shape
+        pages = part.pages.long().where(listed, 0)
+        tiles, tile = part.branches.shape
         places = (pages[..., None] * self.page_tokens + steps(self.page_tokens)).flatten(1)
         token = steps(query.shape[2]) // (query.shape[2] // tile)
         visible = self.visible(layer, part, steps(tiles)[:, None, None], token[:, None], places[:, None])

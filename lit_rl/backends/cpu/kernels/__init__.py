@@ -20,13 +20,13 @@ _pack_view = struct.Struct("P8q").pack  # `View` in common.h
 
 
 def has_kernels(*tensors: Tensor) -> bool:
-    """Whether the kernels can take these tensors here."""
+    """Return whether the kernels can take these tensors here."""
     # A subclass, such as a sharded or quantised weight, has no plain memory.
     return all(type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype in TYPES for x in tensors) and can_build()
 
 
 def can_stream(weight: Tensor) -> bool:
-    """Whether product.cpp suits this weight."""
+    """Return whether product.cpp suits this weight."""
     if not (has_kernels(weight) and weight.is_contiguous()):
         return False
     in_pairs = weight.shape[1] % 2 == weight.data_ptr() % 4 == 0
@@ -35,9 +35,9 @@ def can_stream(weight: Tensor) -> bool:
 
 
 @cache
-def kernel(source: str, name: str, **macros: torch.dtype | int) -> Callable[..., None]:
-    """A function of a file, built with these macros. It checks neither the types nor the shapes of its tensors."""
-    function = getattr(_build(source, **macros), name)
+def kernel(stem: str, name: str, **macros: torch.dtype | int) -> Callable[..., None]:
+    """Return a function of the C++ file `stem`, built with the macros. It checks no tensor's type or shape."""
+    function = getattr(_build(stem, **macros), name)
     function.restype = None
     return lambda *arguments: function(*map(_convert, arguments))
 
@@ -47,7 +47,7 @@ def without_gaps(tensor: Tensor) -> Tensor:
 
 
 def as_struct(tensors: Iterable[Tensor]) -> bytes:
-    """One argument for many tensors, which saves converting them for every call. It does not keep them alive."""
+    """Pack tensors into one argument, which saves converting them for every call. It does not keep them alive."""
     return b"".join(map(_convert, tensors))
 
 
@@ -68,10 +68,10 @@ def can_build() -> bool:
 
 
 @cache
-def builds(source: str, **macros: torch.dtype | int) -> bool:
-    """Whether a file's kernels can be had. Ask before relying on them."""
+def builds(stem: str, **macros: torch.dtype | int) -> bool:
+    """Return whether a file's kernels can be built. Ask before relying on them."""
     try:
-        _build(source, **macros)
+        _build(stem, **macros)
     except (OSError, RuntimeError) as error:
         warn(
             f"Steps will take more time and memory, since a CPU kernel could not be built: {error}. Install g++, or "
@@ -84,12 +84,12 @@ def builds(source: str, **macros: torch.dtype | int) -> bool:
 
 @cache
 def multiplies_bf16() -> bool:
-    """Whether the kernels' products in bf16 use the best instruction that this processor has for them."""
+    """Return whether the kernels' products in bf16 use the best instruction that this processor has for them."""
     if not can_build() or torch.cpu.get_capabilities().get("amx_bf16"):
         return False
     return ctypes.c_bool.in_dll(_build("product", OPERAND=torch.float32), "native_pairs").value
 
 
 @cache
-def _build(source: str, **macros: torch.dtype | int) -> ctypes.CDLL:
-    return load(source, [f"-D{name}={TYPES.get(value, value)}" for name, value in macros.items()])  # type: ignore[arg-type]
+def _build(stem: str, **macros: torch.dtype | int) -> ctypes.CDLL:
+    return load(stem, [f"-D{name}={TYPES.get(value, value)}" for name, value in macros.items()])  # type: ignore[arg-type]
