@@ -30,7 +30,7 @@ def layout_attention(model: Any) -> Iterator[None]:
 
 @contextmanager
 def standing_in(forwards: Forwards) -> Iterator[None]:
-    """Replace some modules' forwards, likewise only for a while."""
+    """Replace some modules' forwards for a while."""
     usual = {part: vars(part).get("forward") for part in forwards}
     for part, forward in forwards.items():
         vars(part)["forward"] = forward
@@ -44,7 +44,7 @@ def standing_in(forwards: Forwards) -> Iterator[None]:
 
 
 def run_body(model: Any, layout: Layout, routers: bool = False) -> Any:
-    """The outputs of all but the head. A layout for a hybrid model brings the `states` of its recurrent layers."""
+    """Run all of the model but its head. A layout for a hybrid model brings the `states` of its recurrent layers."""
     inputs = {"input_ids": layout.ids, "position_ids": layout.positions, "attention_mask": torch.ones_like(layout.ids)}
     states = {"cache": layout.states, "use_cache": True} if hasattr(layout, "states") else {"use_cache": False}
     with layout_attention(model), delta_rule(model):
@@ -53,7 +53,7 @@ def run_body(model: Any, layout: Layout, routers: bool = False) -> Any:
 
 @torch.no_grad()
 def attention_calls(model: Any) -> list[AttentionCall]:
-    """What each layer hands to attention, found by running one token."""
+    """Find what each layer hands to attention, by running one token."""
     calls: list[AttentionCall] = []
 
     class Recorder(TreeLayout):

@@ -19,13 +19,13 @@ class Blueprint:
         self.model = model
         self._skeleton = skeleton(model)
 
-    @torch.inference_mode(False)  # which Lightning validates in, and where a sharded weight can't be detached
+    @torch.inference_mode(False)  # Lightning validates in that mode, where a sharded weight can't be detached.
     def copy(self, convert: Callable[[str, Tensor], Tensor]) -> Any:
-        """The model, frozen, with what `convert` makes of each weight and its name."""
+        """Return a frozen copy of the model, with what `convert` makes of each weight and its name."""
         return _copy(self._skeleton, self.model, lambda name, weight: nn.Parameter(convert(name, weight), False))
 
     def snapshot(self, dtype: torch.dtype | None = None, clone: bool = False, device: str | None = None) -> Any:
-        """The model as it is now, whole. It shares the weights that need no cast, unless told to clone.
+        """Return a whole copy of the model as it is now. It shares the weights that need no cast, unless told to clone.
 
         Every rank must call this when the model is sharded.
         """
@@ -34,18 +34,18 @@ class Blueprint:
 
 
 def skeleton(model: nn.Module) -> Any:
-    """A copy whose weights have no memory."""
+    """Return a copy of a model whose weights have no memory."""
     return _copy(model, model, lambda _, old: nn.Parameter(torch.empty_like(old, device="meta"), old.requires_grad))
 
 
-def _copy(structure: nn.Module, source: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> Any:
-    """A copy of `structure` that holds `source`'s buffers, its forward hooks and its converted weights."""
-    weights = dict(source.named_parameters(remove_duplicate=False))
-    buffers = dict(source.named_buffers(remove_duplicate=False))
+def _copy(structure: nn.Module, original: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> Any:
+    """Copy `structure`, with the buffers, the forward hooks and the converted weights of `original`."""
+    weights = dict(original.named_parameters(remove_duplicate=False))
+    buffers = dict(original.named_buffers(remove_duplicate=False))
     memo: dict[int, Any] = {id(buffer): buffers[name] for name, buffer in structure.named_buffers()}
     for name, parameter in structure.named_parameters():
         memo[id(parameter)] = convert(name, weights[name])
-    for ours, theirs in zip(structure.modules(), source.modules(), strict=True):
+    for ours, theirs in zip(structure.modules(), original.modules(), strict=True):
         if "quant_state" in vars(theirs):  # a packed weight's scales
             memo[id(ours.quant_state)] = theirs.quant_state
         for name, hooks in vars(theirs).items():

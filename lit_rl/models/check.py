@@ -21,15 +21,15 @@ Fault = Callable[[], str | None]  # runs something, and says how its result is w
 
 
 def plain_by_design(model: Any) -> bool:
-    """Whether the model is an encoder-decoder or has no attention at all, which the tuned path doesn't cover."""
+    """Return whether the model is an encoder-decoder or has no attention at all, which the tuned path doesn't cover."""
     return model.config.is_encoder_decoder or not caching_layers(model.config)
 
 
 def describe_path(policy: TokenScorer, asked_for_plain: bool) -> str:
-    name, backend = type(unwrap(policy.model)).__name__, policy.backend.name
+    name = type(unwrap(policy.model)).__name__
     if policy.tuned:
         hybrid = "" if policy.packed else " Its recurrent layers are trained on padded batches."
-        return f"{name} takes the tuned path, on the {backend} back end.{hybrid}"
+        return f"{name} takes the tuned path, on the {policy.backend.name} back end.{hybrid}"
     if asked_for_plain:
         return f"{name} takes the plain path, as `plain` is set."
     reason = "covers only decoders with attention" if plain_by_design(policy.model) else "failed its start-up check"
@@ -38,8 +38,9 @@ def describe_path(policy: TokenScorer, asked_for_plain: bool) -> str:
 
 @torch.no_grad()
 def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
-    """How the tuned path's shortcuts depart from the model's own forward, or `None` if they don't."""
-    inner, backend = unwrap(model), Portable(model.device)
+    """Say how the tuned path's shortcuts depart from the model's own forward, or return `None` if they don't."""
+    inner = unwrap(model)
+    backend = Portable(model.device)
     if type(inner.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"
     if all(weight.dtype == torch.float32 for weight in model.parameters()):
@@ -94,7 +95,7 @@ def tolerance(model: Any, autocast: torch.dtype | None) -> float:
 
 
 def rounding(half: torch.dtype | None) -> float:
-    """How many nats rounding may explain. `set_float32_matmul_precision` lets products in fp32 round their operands."""
+    """Return how many nats rounding may explain. Under `set_float32_matmul_precision`, products in fp32 round too."""
     libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
     products = {library.matmul.fp32_precision for library in libraries}
     return 0.5 if half or "bf16" in products else 0.05 if "tf32" in products else 2e-3
@@ -106,7 +107,7 @@ def logprob_gap(found: Tensor, expected: Tensor, most: float) -> str | None:
 
 
 def probe_episodes(model: Any, longer_by: int = 0, others: Sequence[Any] = ()) -> list[Episode]:
-    """Two short episodes of one prompt, which may be made longer, and one of another. `others` can read them too."""
+    """Make two episodes of one prompt, which can be lengthened, and one of another. `others` can read them too."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
     shared = 6 + max(0, min(longer_by, positions - 16))
     vocabulary = min(len(unwrap(each).get_output_embeddings().weight) for each in (model, *others))

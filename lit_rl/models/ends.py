@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.backends.transfer import to_device
 from lit_rl.chat import ChatFormat
@@ -21,7 +22,7 @@ from lit_rl.models.scorer import Scores, TokenScorer
 from lit_rl.models.vocabulary import end_tokens, vocabulary
 from lit_rl.types import Episode
 
-NEVER = -20.0  # the log-probability of a token that a model would not write. It is finite, so that the loss is
+NEVER = -20.0  # the log-probability of a token that a model would not write, which must keep the loss finite
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Ends:
         *,
         pad_to: int | None = None,
     ) -> Scores:
-        """The frozen model's log-probabilities, as if it stopped in the policy's way."""
+        """Return the frozen model's log-probabilities, as if it stopped in the policy's way."""
         ends, stops = _known(frozen, self.stops | self.others), _known(self.policy, self.stops)
         pack = Pack.of(episodes)
         theirs = frozen(pack, temperature, pad_to=pad_to, ends=ends)
@@ -53,7 +54,10 @@ class Ends:
 
 
 def match_ends(
-    policy: TokenScorer, frozen: Mapping[str, Any], origins: Mapping[str, ModelOrigin], tokenizer: Any
+    policy: TokenScorer,
+    frozen: Mapping[str, Any],
+    origins: Mapping[str, ModelOrigin],
+    tokenizer: PreTrainedTokenizerBase,
 ) -> None:
     """Give `ends` to each frozen model whose configs or tokenizer name other end tokens than the policy's do."""
     ours = set(end_tokens(unwrap(policy.model)))
@@ -65,5 +69,5 @@ def match_ends(
             frozen[name].ends = Ends(policy, stops, frozenset(theirs | {eos}) - stops - {None})
 
 
-def _known(network: TokenScorer, tokens: frozenset[int]) -> list[int]:
-    return sorted(token for token in tokens if token < vocabulary(network.model))
+def _known(scorer: TokenScorer, tokens: frozenset[int]) -> list[int]:
+    return sorted(token for token in tokens if token < vocabulary(scorer.model))

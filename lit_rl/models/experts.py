@@ -22,7 +22,7 @@ RANK_UNIT = 8  # grouped products need rows of a multiple of 16 bytes
 
 
 class Adapter(NamedTuple):
-    """It adds `scale · left @ right` to the stacked matrices of that name."""
+    """An adapter that adds `scale · left @ right` to the stacked matrices called `name`."""
 
     name: str
     left: Tensor
@@ -48,12 +48,13 @@ def apply_at_low_rank(model: nn.Module) -> None:
         if type(wrapper) is lora.ParamWrapper and wrapper.parameter_name in MATRICES:
             experts: Any = wrapper.get_base_layer()
             if hasattr(experts, "has_gate") and experts.config._experts_implementation != "eager":
-                wrapper.__class__, experts.config = ParamWrapper, copy(experts.config)
+                wrapper.__class__ = ParamWrapper
+                experts.config = copy(experts.config)
                 experts.config._experts_implementation = IMPLEMENTATION
 
 
 def _forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor, adapters: Sequence[Adapter] = ()) -> Tensor:
-    """`chosen` and `weights` are `[tokens, experts a token]`. Each pair is a row, and rows are sorted by expert."""
+    """Run the experts on a row for each token and choice. `chosen` and `weights` are `[tokens, experts a token]`."""
     owners, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(experts.num_experts, device=owners.device), right=True).int()
 
@@ -81,7 +82,7 @@ def _forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor, adap
 
 
 def _aligned(adapter: Adapter) -> tuple[Tensor, Tensor]:
-    """Its two factors, with zeros up to a rank that grouped products take."""
+    """Return the adapter's two factors, padded with zeros to a rank that grouped products take."""
     spare = -adapter.left.shape[2] % RANK_UNIT
     return contiguous(pad(adapter.left, (0, spare))), contiguous(pad(adapter.right, (0, 0, 0, spare)))
 

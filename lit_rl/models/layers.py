@@ -20,18 +20,18 @@ class Heads(NamedTuple):
 
 
 def caching_layers(config: Any) -> dict[int, Any]:
-    """transformers' cache of each layer that has keys and values of its own, by the layer's index."""
+    """Return transformers' cache for each layer that has keys and values of its own, by the layer's index."""
     layers = enumerate(DynamicCache(config=config).layers)
     return {index: layer for index, layer in layers if isinstance(layer, CacheLayerMixin)}
 
 
 def has_states(config: Any) -> bool:
-    """Whether some layers are recurrent or convolutions, and so keep a state in place of keys and values."""
+    """Return whether some layers are recurrent or convolutions, and so keep a state in place of keys and values."""
     return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in DynamicCache(config=config).layers)
 
 
 def attention_heads(config: Any) -> list[Heads]:
-    """Those of each layer that has keys and values of its own."""
+    """Return the heads of each layer that has keys and values of its own."""
 
     def heads(layer: Any) -> Heads:
         queries = getattr(layer, "num_attention_heads", 1)
@@ -44,5 +44,5 @@ def attention_heads(config: Any) -> list[Heads]:
 
 
 def cached_bytes(config: Any, itemsize: int) -> int:
-    """The size of one token's keys and values, over all layers."""
+    """Return the size of one token's keys and values, over all layers."""
     return itemsize * sum(heads.cached_numbers for heads in attention_heads(config))

@@ -20,7 +20,7 @@ class PolicyCopy:
     """A frozen transformers model in the type of mixed precision. It lasts a run, and has weights only on request.
 
     Attributes:
-        model: Whole, also where the policy is sharded. It shares the weights that need no cast.
+        model: The model, which is whole even where the policy is sharded. It shares the weights that need no cast.
         tuned: Whether the tuned path suits it.
         cache_bytes: The memory that sampling may take besides.
         may_copy: Whether weights may be held twice for speed. A run that freezes some does so to save memory.
@@ -29,13 +29,16 @@ class PolicyCopy:
     def __init__(
         self, blueprint: Blueprint, backend: Backend, dtype: torch.dtype | None, tuned: bool, cache_bytes: float
     ) -> None:
-        self.backend, self.tuned, self.cache_bytes = backend, tuned, cache_bytes
-        self._source, self._dtype = unwrap(blueprint.model), dtype
-        self.may_copy = all(weight.requires_grad for weight in self._source.parameters())
+        self.backend = backend
+        self.tuned = tuned
+        self.cache_bytes = cache_bytes
+        self._policy = unwrap(blueprint.model)
+        self._dtype = dtype
+        self.may_copy = all(weight.requires_grad for weight in self._policy.parameters())
         self.model: Any = unwrap(blueprint.copy(lambda _, weight: torch.empty(0, device=backend.device)))
         self._head = self.model.get_output_embeddings()
         self._centres = tuned and self.may_copy and not hooked(self._head)
-        if self._centres:  # so it can't stay tied to the embedding
+        if self._centres:  # A centred head can't stay tied to the embedding.
             with torch.inference_mode(False):
                 self._head.weight = nn.Parameter(torch.empty(0, device=backend.device), requires_grad=False)
         self._owned: set[torch.Tensor] = set()
@@ -48,16 +51,16 @@ class PolicyCopy:
     @torch.no_grad()
     def refresh(self) -> None:
         """Take the policy's present weights, in place. Every rank must call this when the policy is sharded."""
-        sources = dict(self._source.named_parameters(remove_duplicate=False))
-        type_of = weight_types(self._source, self._dtype)
+        originals = dict(self._policy.named_parameters(remove_duplicate=False))
+        type_of = weight_types(self._policy, self._dtype)
         for name, weight in self.model.named_parameters():
-            value = sources[name].detach()
-            dtype, centre = type_of(name) or value.dtype, None
+            value = originals[name].detach()
+            dtype = type_of(name) or value.dtype
             value = whole(value.to(dtype)) if is_sharded(value) else value
-            if self._centres and weight is self._head.weight:
-                centre = head_centre(value, LogitShape.of(self.model), dtype)
+            centred = self._centres and weight is self._head.weight
+            centre = head_centre(value, LogitShape.of(self.model), dtype) if centred else None
             if weight not in self._owned:
-                if centre is None and value.dtype == dtype and not is_sharded(sources[name]):
+                if centre is None and value.dtype == dtype and not is_sharded(originals[name]):
                     weight.data = value
                     continue
                 weight.data = self.backend.empty(value.shape, value, dtype)

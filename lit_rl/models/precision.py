@@ -14,9 +14,9 @@ from lit_rl.models.lora import unwrap
 
 
 def weight_types(model: Any, dtype: torch.dtype | None) -> Callable[[str], torch.dtype | None]:
-    """Each weight's type, by its name, in a copy of that `dtype`. Models name those that would overflow or drift.
+    """Return a function from a weight's name to its type in a copy of the model in `dtype`.
 
-    It is `None`, for no cast, where the weight is packed.
+    That is fp32 for the weights that the model says would overflow or drift, and `None`, for no cast, for packed ones.
     """
     packed = {name for name, weight in model.named_parameters() if not weight.is_floating_point()}
     patterns = [name.replace("*", ".*") for name in unwrap(model)._get_dtype_plan(dtype)]
@@ -32,7 +32,7 @@ def cast_weights(model: Any, dtype: torch.dtype) -> None:
 
 
 def fp32_layers(model: Any, autocast: torch.dtype | None) -> Forwards:
-    """Forwards that keep autocast out of the linear layers with such weights."""
+    """Return forwards that keep autocast out of the linear layers that the model wants in fp32."""
     if not model._get_dtype_plan(autocast):
         return {}
     type_of = weight_types(model, autocast)
@@ -48,8 +48,8 @@ def _in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def narrow_base(model: Any, autocast: torch.dtype) -> None:
-    """Of a base that was published and loaded in autocast's type, leave in it only what autocast would round anyway."""
-    embedding = unwrap(model).get_input_embeddings().weight  # whose type is that of the residual stream
+    """Widen a base that was loaded in autocast's type to fp32, except for the weights that autocast rounds anyway."""
+    embedding = unwrap(model).get_input_embeddings().weight  # Its type is that of the residual stream.
     products = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D)} - {embedding}
     for weight in model.parameters():
         if weight not in products and weight.ndim < 3:  # a mixture's experts have three dimensions
@@ -65,4 +65,4 @@ def widen_base(model: Any, autocast: torch.dtype | None) -> None:
 
 
 def widen(model: nn.Module) -> None:
-    nn.Module.float(model)  # which spares packed weights, where transformers' own refuses a model that has any
+    nn.Module.float(model)  # This spares packed weights. transformers' own refuses a model that has any.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
 from lit_rl.errors import import_extra, require
@@ -20,8 +20,8 @@ GENERATION_CONFIG = "generation_config.json"
 ADAPTER = "adapter"  # the subfolder of a merged model
 
 
-def publish(model: Any, tokenizer: Any, folder: Path, adapter: bool, dtype: torch.dtype) -> None:
-    """Write the weights and their configs. It uses the model up, which must have its towers."""
+def publish(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, adapter: bool, dtype: torch.dtype) -> None:
+    """Write the weights and their configs. The model must have its towers, and can't be used afterwards."""
     for name, weight in model.named_parameters():
         finite = weight.is_meta or weight.isfinite().all()
         require(finite, f"The policy's {name} is not finite, so nothing is written. Export an earlier checkpoint.")
@@ -31,7 +31,7 @@ def publish(model: Any, tokenizer: Any, folder: Path, adapter: bool, dtype: torc
     if adapter:
         _write_adapter(model, generation, folder)
         return
-    if is_adapted(model):  # served in 16 bits, the merged weights can lose most of a small change, and this does not
+    if is_adapted(model):  # Served in 16 bits, the merged weights can lose most of a small change.
         _write_adapter(model, generation, folder / ADAPTER)
         tokenizer.save_pretrained(folder / ADAPTER)
     cast_weights(model, dtype)
@@ -49,7 +49,8 @@ def _write_adapter(model: Any, generation: GenerationConfig, folder: Path) -> No
 
 def _merged(model: Any) -> Any:
     if quantization.is_quantized(model):  # merged into 4 bits, the adapter would be rounded away
-        peft, config = import_extra("peft", "lora"), model.active_peft_config
+        peft = import_extra("peft", "lora")
+        config = model.active_peft_config
         trained = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
         base = model.unload()
         quantization.dequantize(base)

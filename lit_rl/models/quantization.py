@@ -12,19 +12,20 @@ from transformers.quantizers import AutoQuantizationConfig
 from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from lit_rl.backends.tensors import expert_weights
 from lit_rl.errors import LitRLError, import_extra, warn
-from lit_rl.models.lora import bypassed_layers, expert_weights, read_settings
+from lit_rl.models.lora import bypassed_layers, read_settings
 from lit_rl.models.towers import find_towers
 
 Quantization = dict[str, Any]  # as in a model's config.json
 
 FOUR_BIT = "bitsandbytes' 4 bits"
-UNPACKED = "mxfp4", "fp8"  # which nothing trains, but in which gpt-oss and others are published
+UNPACKED = "mxfp4", "fp8"  # Nothing trains these formats, but gpt-oss and others are published in them.
 FILE = "quantization_config.json"  # beside an adapter, it says how its base was quantised
 
 
 def quantization_of(config: PreTrainedConfig) -> Quantization | None:
-    """transformers takes it from the text model's config too."""
+    """Return a config's quantisation, or else its text model's, as transformers does."""
     parts = config, config.get_text_config(decoder=True)
     found: Any = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
     return found.to_dict() if hasattr(found, "to_dict") else found
@@ -44,7 +45,7 @@ def is_quantized(model: Any) -> bool:
 
 
 def nf4(outline: Any) -> Quantization:
-    """QLoRA's settings. The head and the towers of this model, which needs no weights, stay as they are."""
+    """Return QLoRA's settings for a model, which needs no weights. They leave its head and towers unpacked."""
     skipped = sorted({*get_keys_to_not_convert(outline), *find_towers(outline), *bypassed_layers(outline)})
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": skipped}
     return BitsAndBytesConfig(load_in_4bit=True, **settings).to_dict()
@@ -59,13 +60,13 @@ def four_bit_settings(file: Path) -> Quantization:
 
 
 def loading_options(published: Quantization | None, wanted: Quantization | None) -> dict[str, Any]:
-    """For `from_pretrained`."""
+    """Return the options with which `from_pretrained` unpacks the published weights, or packs them as wanted."""
     if method(published) in UNPACKED:
         return {"quantization_config": AutoQuantizationConfig.from_dict({**(published or {}), "dequantize": True})}
     if not (published or wanted):
         return {}
     import_extra("bitsandbytes", "qlora")
-    # On the host, so that every machine rounds alike.
+    # Weights are packed on the host, so that every machine rounds alike.
     return {"device_map": "cpu"} | ({} if published else {"quantization_config": BitsAndBytesConfig.from_dict(wanted)})
 
 
@@ -75,7 +76,7 @@ def adopt(model: Any) -> None:
     from lit_rl.models.four_bit import Linear4bit
 
     for layer in model.modules():
-        vars(layer).pop("hf_device_map", None)  # by which peft would spread the model over all devices
+        vars(layer).pop("hf_device_map", None)  # With it, peft would spread the model over all devices.
         if isinstance(layer, bitsandbytes.nn.Linear4bit):
             Linear4bit.adopt(layer)
     if expert_weights(model):
@@ -91,7 +92,7 @@ def imitate(outline: Any, quantization: Quantization) -> None:
 
 
 def packed_shapes(model: nn.Module) -> list[tuple[int, int]]:
-    """Those of the matrices that its packed weights stand for."""
+    """Return the shapes of the matrices that the model's packed weights stand for."""
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
     return [(layer.out_features, layer.in_features) for layer in layers if not layer.weight.is_floating_point()]
 
@@ -100,7 +101,8 @@ def dequantize(model: Any) -> None:
     """Put the layers of a transformers model back as they were published, in fp32 and with the rounded values."""
     for name, layer in list(model.named_modules()):
         if hasattr(layer, "quant_state"):
-            transposed, sizes = getattr(layer, "source_cls", None) is Conv1D, (layer.in_features, layer.out_features)
+            transposed = getattr(layer, "source_cls", None) is Conv1D
+            sizes = layer.in_features, layer.out_features
             with torch.device("meta"):
                 plain: Any = Conv1D(*sizes[::-1]) if transposed else nn.Linear(*sizes)
             weight = layer.unpacked()
@@ -109,4 +111,4 @@ def dequantize(model: Any) -> None:
     for owner in (model, model.config, model.config.get_text_config(decoder=True)):
         for name in ("hf_quantizer", "is_quantized", "is_loaded_in_4bit", "quantization_method", "quantization_config"):
             vars(owner).pop(name, None)
-    model._weight_conversions = None  # those of loading would look for packed weights as they save
+    model._weight_conversions = None  # Those left from loading would look for packed weights in a save.

@@ -20,7 +20,7 @@ class Scorer(Protocol):
 
 
 class Frozen:
-    """A model of its own, which is in the type of mixed precision already. It has `ends` if the policy's are others."""
+    """A frozen model in the type of mixed precision. It has `ends` if it stops at other tokens than the policy."""
 
     def __init__(self, copy: TokenScorer | None) -> None:
         self.copy = copy
@@ -68,12 +68,12 @@ class Reference(Frozen):
             self._swap()
 
     def refresh(self) -> None:
-        """Become the policy as it is now."""
+        """Take the policy's present weights."""
         for name, weight in self._trainable().items():
             self.restore(name, weight)
 
     def state(self) -> dict[str, Tensor]:
-        """What a checkpoint needs, sharded like the policy: nothing, while this is still the starting policy."""
+        """Return the weights for a checkpoint, sharded like the policy's. The starting policy needs none."""
         return {name: weight.detach() for name, weight in self._weights.items()} if self._refreshed else {}
 
     @torch.no_grad()

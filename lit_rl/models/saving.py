@@ -20,7 +20,7 @@ HOST_PIECE_BYTES = 2**26  # torch rounds pinned memory up to a power of two, whi
 
 
 class Saving(IntEnum):
-    """Each includes those before it."""
+    """How far a pass goes to save memory. Each level includes those before it."""
 
     NONE = 0
     RECOMPUTE = 1  # keep only each block's input, and run the block again in backward
@@ -29,18 +29,18 @@ class Saving(IntEnum):
 
     @classmethod
     def needed(cls, tokens: float, recompute: bool, limits: Sequence[int]) -> "Saving":
-        """The least that a pass needs, given the most tokens that fit with each but the last."""
+        """Return the lowest level for a pass. `limits` are the most tokens that fit at each level but the last."""
         return cls(max(recompute, sum(tokens > limit for limit in limits)))
 
 
 def recomputed(forward: Callable[..., Any], saving: Saving, *args: Any, **kwargs: Any) -> Any:
-    """A block's forward, of which only the inputs are kept."""
+    """Run a block's forward, and keep only its inputs for backward."""
     with saved_tensors_hooks(_to_host, _from_host) if saving >= Saving.OFFLOAD else nullcontext():
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def mlps_of(module: nn.Module) -> list[nn.Module]:
-    """The MLPs and the stacks of experts in it. A router is in neither, so its logits are recorded whole."""
+    """Find the module's MLPs and stacks of experts. A router is in neither, so its logits are recorded whole."""
     found = []
     for name, part in module.named_children():
         stacked = any(weight.ndim > 2 for weight in part.parameters())
@@ -52,12 +52,12 @@ def mlps_of(module: nn.Module) -> list[nn.Module]:
 
 
 def sliced_mlps(block: nn.Module, others: Forwards) -> Forwards:
-    """Forwards for those that the user hasn't replaced. `others` stand in for their parts, in backward too."""
+    """Return sliced forwards for the MLPs not yet replaced. `others` stand in for their parts, in backward too."""
     mlps = [mlp for mlp in mlps_of(block) if "forward" not in vars(mlp) and mlp not in others]
     stand_ins = {part: others[part] for mlp in mlps for part in mlp.modules() if part in others}
 
     def in_slices(mlp: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        """Each tensor among `args` is `[..., tokens, features]`."""
+        """Run the MLP a slice of tokens at a time. Each tensor among `args` is `[..., tokens, features]`."""
 
         def forward(*parts: Any) -> Tensor:
             with nullcontext() if torch.compiler.is_compiling() else standing_in(stand_ins):

@@ -41,13 +41,9 @@ def shard(
 
 
 def from_first_rank(weight: Tensor, device: torch.device) -> Tensor:
-    """Rank 0's value of a weight, which elsewhere needs only its shape and type. A collective."""
+    """Broadcast rank 0's value of a weight. Every rank must call this, and the others' weights may be empty."""
     first = dist.get_rank() == 0
-    value = (
-        weight.detach().to(device).contiguous()
-        if first
-        else torch.empty(weight.shape, dtype=weight.dtype, device=device)
-    )
+    value = weight.detach().to(device).contiguous() if first else weight.new_empty(weight.shape, device=device)
     dist.broadcast(value, 0)
     return value
 
@@ -57,16 +53,16 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The tensor with all its shards. A collective if it has any."""
+    """Gather a tensor's shards. If it has any, every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's slice."""
+    """Return this rank's slice of a tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def own_rows(weight: DTensor) -> slice:
-    """Where this rank's slice lies along the first dimension."""
+    """Return where this rank's slice lies along the first dimension."""
     first = min(len(weight), weight.device_mesh.get_local_rank() * -(-len(weight) // weight.device_mesh.size()))
     return slice(first, first + len(weight.to_local()))

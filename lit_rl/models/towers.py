@@ -16,14 +16,14 @@ PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_pr
 
 
 class Towers(dict[str, nn.Module]):
-    """By their names in the model. Its copies share them."""
+    """A model's towers, by name. The model's copies share them."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
-    """What loads a model in the class that it was published in."""
+    """Return the auto class that loads a model in the class that it was published in."""
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     with_tower = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
@@ -32,7 +32,7 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 
 def find_towers(model: Any) -> Towers:
-    """Of a transformers model: all that lies beside the language model and its head."""
+    """Find all that lies beside the language model and its head in a transformers model."""
     if model.config.is_encoder_decoder or model.config.get_text_config() is model.config:
         return Towers()
     text = model.get_decoder(), model.get_output_embeddings()
@@ -50,7 +50,7 @@ def find_towers(model: Any) -> Towers:
 
 
 def without_towers(model: Any) -> Any:
-    """New outer modules around the same language model. The model given, which may be the user's, stays whole."""
+    """Return new outer modules around the same language model. The model given may be the user's, and stays whole."""
     towers = find_towers(unwrap(model))
     if not towers:
         return model
@@ -63,7 +63,7 @@ def without_towers(model: Any) -> Any:
 
 
 def with_towers(model: Any, clone: bool = False) -> Any:
-    """Undo `without_towers`, likewise."""
+    """Undo `without_towers`, in new outer modules."""
     towers = vars(unwrap(model)).get("towers")
     if not isinstance(towers, Towers):
         return model

@@ -15,15 +15,14 @@ def vocabulary(model: Any) -> int:
 
 
 def end_tokens(model: Any) -> list[int]:
-    """Those that its configs name, the generation config's first. Its chat template may have others."""
-    named = (
-        getattr(config, "eos_token_id", None) for config in (model.generation_config, model.config.get_text_config())
-    )
+    """Return the end tokens that the model's configs name, the generation config's first. A template may have more."""
+    configs = model.generation_config, model.config.get_text_config()
+    named = (getattr(config, "eos_token_id", None) for config in configs)
     return [token for ids in named for token in ([ids] if isinstance(ids, int) else ids or ())]
 
 
 def require_known(model: Any, ids: Iterable[int]) -> None:
-    """Only as they occur, since some published tokenizers have tokens to spare."""
+    """Refuse tokens without an embedding. Only those that occur count, since some tokenizers have tokens to spare."""
     token, size = max(ids, default=0), len(model.get_input_embeddings().weight)
     require(
         token < size,
@@ -41,12 +40,12 @@ def resize(model: Any, size: int) -> None:
 
 
 def keep_embeddings(model: Any) -> None:
-    """Note that its embeddings are not those of the base that it names. Frozen or not, they are then saved."""
+    """Note that the model's embeddings are not those of the base that it names. Frozen or not, they are then saved."""
     unwrap(model).keeps_embeddings = True
 
 
 def kept_embeddings(model: Any) -> set[Tensor]:
-    """The frozen weights that this is true of."""
+    """Return the frozen embedding weights that the base model lacks."""
     model = unwrap(model)
     layers = (model.get_input_embeddings(), model.get_output_embeddings()) if "keeps_embeddings" in vars(model) else ()
     return {weight for layer in layers for weight in layer.parameters() if not weight.requires_grad}

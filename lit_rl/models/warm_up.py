@@ -17,8 +17,9 @@ def warm_up(networks: Networks, ranks: Ranks, temperature: float, entropy: bool,
     backend, policy = networks.backend, networks.policy.model
     if not networks.policy.tuned or all(path in backend.off for path in backend.scoring_paths):
         return
-    unit, most = backend.length_unit, tolerance(policy, networks.autocast)
-    # Where rows are padded anyway, long enough for attention to take some squares of its mask whole.
+    unit = backend.length_unit
+    most = tolerance(policy, networks.autocast)
+    # Where rows are padded anyway, the probes are long enough for attention to take some squares of its mask whole.
     episodes = probe_episodes(policy, min(300, unit - 32), [x.copy.model for x in networks.frozen.values() if x.copy])
     lengths = range(unit, backend.micro_batch_tokens + unit, unit) if unit > 1 else [1]
 

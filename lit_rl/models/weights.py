@@ -20,12 +20,13 @@ FILE_BYTES = 2e9  # as much as the host holds at once
 
 
 def published_weights(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Each whole weight, or an adapted model's adapter. If it is sharded, all ranks gather it, a block at a time."""
+    """Yield each whole weight, or only the adapter's. All ranks gather a sharded model, a block at a time."""
     if is_adapted(model):
         adapter = import_extra("peft", "lora").get_peft_model_state_dict(model, save_embedding_layers=False)
         yield from ((name, whole(weight)) for name, weight in adapter.items())
         return
-    type_of, weights, buffers = weight_types(model, dtype), dict(model.named_parameters()), dict(model.named_buffers())
+    type_of = weight_types(model, dtype)
+    weights, buffers = dict(model.named_parameters()), dict(model.named_buffers())
     stored = [name for name in model.state_dict() if name in weights or name in buffers]  # a tied weight comes once
     for _, names in groupby(stored, key=lambda name: re.findall(r"\.\d+\.", name)[:1]):
         block = {

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from lit_rl.backends.protocol import Draws
+from lit_rl.backends.tensors import expert_weights
 from lit_rl.backends.transfer import to_device
 from lit_rl.keys import generator
-from lit_rl.models.lora import expert_weights
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.routers import experts_per_token
 from lit_rl.models.scorer import blocks_of
@@ -59,7 +59,7 @@ class PassCost:
     def of(cls, policy: PolicyCopy, token_bytes: int) -> Self:
         model, head = policy.model, policy.model.get_output_embeddings().weight
         weight_bytes = head.nbytes + sum(weight.nbytes for block in blocks_of(model) for weight in block.parameters())
-        experts = [model.get_parameter(name) for name in expert_weights(model)]
+        experts = list(expert_weights(model).values())
         expert_bytes = sum(weight.nbytes for weight in experts)
         share = (experts_per_token(model.config) or 1) / len(experts[0]) if experts else 0
         ridge_tokens = policy.backend.ridge_tokens / (1 if head.itemsize == 2 else FP32_SLOWDOWN)
