@@ -1,8 +1,4 @@
-"""What the modules put into Lightning's checkpoint, and take out of it. docs/checkpoints.md describes the format.
-
-Stored checkpoints must open in every later release. A change to what a key means raises `FORMAT`, and `header` then
-learns to bring the older formats up to date.
-"""
+"""What the modules put into Lightning's checkpoint, and take out of it. docs/checkpoints.md describes the format."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +7,7 @@ import torch
 
 from lit_rl.checkpoints import hparams, origin, tensors
 from lit_rl.checkpoints.experiment import Experiment
+from lit_rl.checkpoints.migrations import FORMAT, upgrade
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
 from lit_rl.integration import internals
@@ -19,41 +16,6 @@ from lit_rl.models.precision import weight_types
 from lit_rl.models.reference import Frozen, Reference
 from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE
-
-FORMAT = 1
-
-
-def header(checkpoint: Any, path: object = "The checkpoint") -> dict[str, Any]:
-    """This package's part of a checkpoint."""
-    require(
-        isinstance(checkpoint, dict) and "lit_rl" in checkpoint,
-        f"{path} was not written by lit_rl. To start from other weights, give their Hugging Face folder as the policy.",
-    )
-    version = checkpoint["lit_rl"]["format"]
-    require(
-        version <= FORMAT, f"{path} has the newer format {version}, and this lit_rl reads {FORMAT}. Upgrade lit_rl."
-    )
-    return checkpoint["lit_rl"]
-
-
-def is_as_released(checkpoint: dict[str, Any]) -> bool:
-    """Whether its run began under the first release, which loaded some models in another shape."""
-    return header(checkpoint).get("as_released", True)
-
-
-def stored_arguments(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The module's arguments, as `hparams.describe` gives them. The first release stored none."""
-    return header(checkpoint).get("arguments", checkpoint.get("hyper_parameters", {}))
-
-
-def began_with(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The rate and the lengths that its run started with. Where it has no arguments, the first release's hold."""
-    if kept := header(checkpoint).get("began_with"):
-        return kept
-    stored = stored_arguments(checkpoint)
-    sampling = stored.get("sampling") or {}
-    length = sampling.get("init_args", sampling).get("max_new_tokens", 256)
-    return {"lr": stored.get("lr", 1e-5), "max_new_tokens": length, "reserved_tokens": length}
 
 
 class Contents:
@@ -88,13 +50,14 @@ class Contents:
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
             "files": files | policy.processor_files,
-            "as_released": policy.as_released,
+            "loading": asdict(policy.rules),
             "has_reference": self._networks.reference is not None,
             "reference": {names[name]: weight for name, weight in (reference or {}).items()},
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        own, trainer = header(checkpoint), internals.trainer_of(self._module)
+        own = upgrade(checkpoint)["lit_rl"]  # the caller may have read it with torch.load
+        trainer = internals.trainer_of(self._module)
         if own.get("restored"):
             return
         own["restored"] = True  # by the module's hook, or by `Storage` if a subclass has replaced that
@@ -156,7 +119,7 @@ class Contents:
             warn(f"{message} The checkpoint's weights replace the policy's.")
         for role in self._networks.frozen:
             before, now = (_describe_frozen(models, role) for models in (own["models"], self._models))
-            if (own.get("has_reference") if role == REFERENCE else role in own["models"]) and before[1] != now[1]:
+            if (own["has_reference"] if role == REFERENCE else role in own["models"]) and before[1] != now[1]:
                 warn(f"The checkpoint's run had another {role}, {before[0]}. From here on it is {now[0]}.")
         if not trainer.strategy.lightning_restore_optimizer:  # ModelParallelStrategy leaves that to its own loader
             trainer.strategy.load_optimizer_state_dict(checkpoint)

@@ -7,21 +7,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import yaml
 
 from lit_rl.checkpoints import hparams
 from lit_rl.credentials import redact
 from lit_rl.data import RLDataModule
 from lit_rl.data.history import History, saved_state
-from lit_rl.data.mixture import named_sources
 from lit_rl.data.reading import names_file
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """Names alone, so that a run stays the same one when its code, its settings or its rows are edited.
+    """An experiment is known by names alone, so it stays the same when its code, its settings or its rows are edited.
 
-    A part is `None` where a checkpoint is too old to tell.
+    A part that is `None` is unknown, and matches any.
 
     Attributes:
         rewards: The import paths of the module's rewards.
@@ -36,22 +34,15 @@ class Experiment:
     @classmethod
     def of(cls, module: Any, data: object) -> Self:
         settings, sources = module._settings, data.sources("train").values() if isinstance(data, RLDataModule) else ()
-        names = [name for source in sources for name in (*_places(source.data), *_code(source.rewards))]
+        names = [name for source in sources for name in (*data_names(source.data), *_code(source.rewards))]
         return cls(_code(settings.rewards), _code(settings.environment), sorted(set(names)))
 
     @classmethod
     def stored_in(cls, checkpoint: dict[str, Any]) -> Self:
-        if "experiment" in checkpoint["lit_rl"]:
-            return cls(**checkpoint["lit_rl"]["experiment"])
-        # Before that key, a checkpoint may hold the module's arguments, and the config of the command line.
-        arguments = checkpoint.get("hyper_parameters")
-        rewards, environment = (arguments and sorted(_names(arguments.get(x))) for x in ("rewards", "environment"))
-        config = checkpoint.get("callbacks", {}).get("Recorder", {}).get("config")
-        sources = named_sources(config and yaml.safe_load(config)["data"]["train"], "train").values()
-        return cls(rewards, environment, sorted(name for source in sources for name in _places(source.data)))
+        return cls(**checkpoint["lit_rl"]["experiment"])
 
     def changes_since(self, earlier: "Experiment") -> dict[str, str]:
-        """Each part that makes this another experiment, and how. Data may be added, but not taken away."""
+        """Return each part that makes this another experiment, and how. Data may be added, but not taken away."""
         same = {
             "rewards": earlier.rewards is None or set(earlier.rewards) == set(self.rewards or ()),
             "environment": earlier.environment is None or set(earlier.environment) == set(self.environment or ()),
@@ -72,7 +63,7 @@ def has_other_rows(data: object, checkpoint: dict[str, Any]) -> bool:
 
 
 def _absolute(names: list[str] | None) -> set[str]:
-    """One spelling for each file. A relative one counts from today's directory, so a project can be moved."""
+    """Give each file one spelling. A relative one counts from today's directory, so a project can be moved."""
     return set(map(os.path.realpath, map(os.path.expanduser, names or ())))
 
 
@@ -80,10 +71,10 @@ def _listed(names: list[str]) -> str:
     return " and ".join(names[:4] + ["more"] * (len(names) > 4)) or "none"
 
 
-def _places(data: Any) -> list[str]:
-    """The files, the task or the data set that a source names. Rows in memory name none."""
+def data_names(data: Any) -> list[str]:
+    """Return the files, the task or the data set that a source names. Rows in memory name none."""
     if isinstance(data, Mapping):  # of splits
-        return _places(data.get("train"))
+        return data_names(data.get("train"))
     if isinstance(data, list | tuple):
         names = [str(each) for each in data if names_file(each)]
     elif isinstance(data, str | Path):
@@ -93,12 +84,16 @@ def _places(data: Any) -> list[str]:
     return [redact(name, by_looks=True) for name in names if name]
 
 
+def code_names(description: Any) -> list[str]:
+    """Return the names of the functions and classes in what `hparams.describe` gave."""
+    return sorted(set(_names(description)))
+
+
 def _code(given: Any) -> list[str]:
-    return sorted(set(_names(hparams.describe(given))))
+    return code_names(hparams.describe(given))
 
 
 def _names(description: Any) -> Iterator[str]:
-    """The functions and classes in what `hparams.describe` gave."""
     match description:
         case {"import": str(name)} | {"unnamed": str(name)}:
             yield _as_in_parent(name)
@@ -116,12 +111,12 @@ def _names(description: Any) -> Iterator[str]:
 
 
 def _as_in_parent(path: str) -> str:
-    """A spawned process, as under `ddp_spawn`, has another name for the script."""
+    """Name the script as the parent process does, since a spawned one calls it otherwise."""
     return path.replace("__mp_main__.", "__main__.", 1)
 
 
 def _subjects(first: Any) -> list[str]:
-    """What one of lit_rl's own parts is about, by its first argument: tools, tasks or a model, but no address."""
+    """Return the tools, tasks or model that the first argument of one of lit_rl's parts names, but no address."""
     if code := list(_names(first)):
         return [name for name in code if name != hparams.CREDENTIAL]
     texts = first if isinstance(first, Mapping | list | tuple) else [first]

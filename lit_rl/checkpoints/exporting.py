@@ -14,7 +14,6 @@ from transformers import GenerationConfig, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from lit_rl.checkpoints import files, origin, tensors
-from lit_rl.checkpoints.contents import header
 from lit_rl.errors import require
 from lit_rl.models.lora import from_settings, unwrap
 from lit_rl.models.origin import ModelOrigin
@@ -51,7 +50,7 @@ def export(
         f"{folder} exists already, and export overwrites nothing. Delete it, or name a new folder.",
     )
     contents = files.read(Path(checkpoint).expanduser())
-    own = header(contents, checkpoint)
+    own = contents["lit_rl"]
     policy = own["models"]["policy"]
     require(policy["lora"] or not adapter, f"{checkpoint} has no LoRA adapter. Export it whole instead.")
     model = rebuild(contents, base, trust_remote_code, with_base=not adapter)
@@ -77,7 +76,7 @@ def rebuild(
         else:
             model = _empty_model(stored, base, "cpu" if with_base else "meta")
     model.generation_config = GenerationConfig.from_dict(json.loads(own["files"][GENERATION_CONFIG]))
-    if policy.get("keeps_embeddings"):
+    if policy["keeps_embeddings"]:
         keep_embeddings(model)
     if policy["lora"]:
         model = from_settings(model, adapter)

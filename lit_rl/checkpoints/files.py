@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map, tree_map_only
 
+from lit_rl.checkpoints.migrations import upgrade
 from lit_rl.errors import LitRLError, require
 from lit_rl.ranks import Ranks
 from lit_rl.runs import atomic
@@ -114,10 +115,21 @@ def _together(action: Callable[[], None] | None, path: Path) -> None:
 
 
 def read(path: Path, weights_only: bool = True) -> dict[str, Any]:
-    """A checkpoint of either kind. Its tensors are mapped from disk, and sharded ones are `Pieces`."""
+    """Return a checkpoint in today's format. Its tensors are mapped from disk, and sharded ones are `Pieces`."""
     require(path.exists(), f"There is no checkpoint at {path}.")
-    if not path.is_dir():
-        return _load(path, weights_only)
+    return upgrade(_load_sharded(path, weights_only) if path.is_dir() else _load(path, weights_only), path)
+
+
+def read_any(place: Any, weights_only: bool) -> dict[str, Any]:
+    """Return a checkpoint from a path as `read` does, or from a URL or an open file."""
+    if isinstance(place, str | Path) and "://" not in str(place):
+        return read(Path(place).expanduser(), weights_only)
+    if isinstance(place, str):
+        return upgrade(TorchCheckpointIO().load_checkpoint(place, weights_only=weights_only), place)
+    return upgrade(torch.load(place, "cpu", weights_only=weights_only), place)
+
+
+def _load_sharded(path: Path, weights_only: bool) -> dict[str, Any]:
     require((path / INDEX).exists(), f"{path} is not a checkpoint: a sharded one would hold {INDEX}. Name another.")
     index = _load(path / INDEX, weights_only)
     shards = [_load(path / name, weights_only) for name in index.pop("shards", [])]
@@ -130,15 +142,6 @@ def read(path: Path, weights_only: bool = True) -> dict[str, Any]:
         index,
         is_leaf=is_place,
     )
-
-
-def read_any(source: Any, weights_only: bool) -> dict[str, Any]:
-    """As `read`, or through Lightning from a URL or an open file."""
-    if isinstance(source, str | Path) and "://" not in str(source):
-        return read(Path(source).expanduser(), weights_only)
-    if isinstance(source, str):
-        return TorchCheckpointIO().load_checkpoint(source, weights_only=weights_only)
-    return torch.load(source, "cpu", weights_only=weights_only)
 
 
 def _check_replaceable(path: Path) -> None:

@@ -4,8 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from lit_rl.checkpoints import files
-from lit_rl.checkpoints.contents import header
+from lit_rl.checkpoints import files, migrations
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.errors import LitRLError, inform, require
 from lit_rl.runs.checkpoints import CheckpointFolder
@@ -23,15 +22,14 @@ def find_last_checkpoint(root: str | Path) -> Path | None:
 
 
 def changes(checkpoint: Path, experiment: Experiment) -> dict[str, str]:
-    """How the experiment differs from the checkpoint's. One that can't be read is left for its loader to explain."""
+    """Return how the experiment differs from the checkpoint's. If that can't be read, its loader will say why."""
     with suppress(LitRLError):
-        header(contents := files.read(checkpoint))
-        return experiment.changes_since(Experiment.stored_in(contents))
+        return experiment.changes_since(Experiment.stored_in(files.read(checkpoint)))
     return {}
 
 
 def last(candidates: list[CheckpointFolder], experiment: Experiment, fitting: bool) -> Path | None:
-    """The experiment's newest checkpoint. If there are only others', the closest of those, which a fit refuses."""
+    """Return the experiment's newest checkpoint, or else the closest of other experiments', which a fit refuses."""
     others = {}
     for checkpoint in filter(None, (folder.newest() for folder in candidates)):
         if not (found := changes(checkpoint, experiment)):
@@ -57,14 +55,13 @@ def note_slurm_job(folder: CheckpointFolder) -> None:
 
 
 def requeued(candidates: list[CheckpointFolder], experiment: Experiment) -> Path | None:
-    """The newest checkpoint of this very run, if SLURM has restarted its job.
+    """Return the newest checkpoint of this very run, if SLURM has restarted its job.
 
     Other jobs may share the root, and a job may hold several runs, which take their folders again in the same order.
     """
     job, restarts = _this_start()
     for folder in reversed(candidates) if restarts != "0" else ():
-        mark = folder.read_slurm_job() or CheckpointFolder(folder.path.parent).read_slurm_job() or ""
-        its_job, _, its_restarts = mark.partition(" ")
+        its_job, _, its_restarts = migrations.slurm_job(folder).partition(" ")
         checkpoint = folder.newest()
         if checkpoint and its_job == job and its_restarts != restarts and not changes(checkpoint, experiment):
             return checkpoint

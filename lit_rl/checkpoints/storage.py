@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from lit_rl.checkpoints import files, tensors
-from lit_rl.checkpoints.contents import header
+from lit_rl.checkpoints.migrations import upgrade
 from lit_rl.errors import LitRLError, require
 from lit_rl.integration import internals
 from lit_rl.paths import local_path
@@ -70,10 +70,8 @@ class Storage:
         path = Path(checkpoint_path).expanduser()
         if self._needs_plugin(checkpoint_path) and not path.is_dir():
             checkpoint = self._strategy.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
-        else:
-            checkpoint = files.read(path, weights_only=weights_only is not False)
-        header(checkpoint, checkpoint_path)
-        return checkpoint
+            return upgrade(checkpoint, checkpoint_path)
+        return files.read(path, weights_only=weights_only is not False)
 
     def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
         self._strategy.lightning_module._contents.restore(checkpoint)

@@ -10,9 +10,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.checkpoints import resuming
 from lit_rl.checkpoints.experiment import Experiment
+from lit_rl.checkpoints.migrations import CHANGED_DEFAULTS
 from lit_rl.cli import config_text
 from lit_rl.cli.loggers import Dashboard, MetricsCSV
-from lit_rl.credentials import hide
 from lit_rl.errors import inform, require
 from lit_rl.integration import internals
 from lit_rl.runs import atomic
@@ -124,20 +124,19 @@ class Recorder(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_metrics = state_dict["last_metrics"]
-        self.saved_config = config_text.dump(hide(yaml.safe_load(state_dict["config"])))  # older checkpoints hold keys
+        self.saved_config = state_dict["config"]
 
 
 def changed_settings(old_config: str, new_config: str, supplied: dict[str, Any]) -> list[str]:
-    """A setting that is no longer given counts with the value that is `supplied` for it."""
+    """Describe each setting that differs. One that is no longer given counts with the value `supplied` for it."""
     old, new = (dict(_settings(yaml.safe_load(config))) for config in (old_config, new_config))
     new |= {key: value for key, value in supplied.items() if old.get(key) is not None and new.get(key) is None}
-    # This one's default was once true, and it has no bearing on training.
-    keys = [key for key in old | new if key != "trainer.enable_autolog_hparams"]
+    keys = [key for key in old | new if key not in CHANGED_DEFAULTS]
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
 
 
 def _supplied(module: Any) -> dict[str, Any]:
-    """The values of the settings that come from the checkpoint, or from other settings, unless they are given."""
+    """Return the settings that come from the checkpoint, or from other settings, unless they are given."""
     settings = module._settings
     model = {name: asdict(getattr(settings, name)) for name in ("sampling", "val_sampling")} | {"lr": settings.lr}
     model["limits"] = {"max_turns": settings.limits.turns_for(settings.environment or object)}
@@ -145,7 +144,7 @@ def _supplied(module: Any) -> dict[str, Any]:
 
 
 def _settings(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each setting under the name that it has on the command line."""
+    """Yield each setting under the name that it has on the command line."""
     if isinstance(config, list) and any(isinstance(item, dict) for item in config):
         config = dict(enumerate(config))
     if isinstance(config, dict):

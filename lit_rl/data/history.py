@@ -25,8 +25,8 @@ class History:
     """The fingerprints of what was trained on and held out, which the DataModule keeps in each checkpoint.
 
     Args:
-        saved: The DataModule's state in a checkpoint, or nothing for a new run. Earlier releases saved no history, and
-            held rows out by their place in the source. Their runs go on so for as long as the data stays the same.
+        saved: The DataModule's state in a checkpoint, or nothing for a new run. If the state has no history, its run
+            held rows out by their place in the source, and goes on so for as long as the data stays the same.
     """
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
@@ -49,7 +49,7 @@ class History:
 
     @property
     def trained(self) -> Numbers:
-        """The fingerprints of all the rows that training has drawn."""
+        """Return the fingerprints of all the rows that training has drawn."""
         self._trained = [np.unique(np.concatenate(self._trained))]
         return self._trained[0]
 
@@ -62,7 +62,8 @@ class History:
         self._by_place &= same
         sides = (self._split_by_place if self._by_place else self._split_by_prompt)(sources, val_split)
         for name, prompts in sources.items() if val_split else ():
-            table, (train, val) = prompts.samples.table.name, sides[name]
+            table = prompts.samples.table.name
+            train, val = sides[name]
             require(len(train), f"{table} has only prompts that other sources hold out. Lower val_split.")
             held, total = (len(prompts.fingerprints.distinct(rows)) for rows in (val, prompts.rows))
             repeats = len(prompts.rows) - len(train) - len(val)
@@ -95,7 +96,8 @@ class History:
 
     def _changes(self, stage: str, sources: Sources) -> list[str]:
         before = {name: version for name, version in self._versions.items() if name.partition(".")[0] == stage}
-        now, changes = _versions(stage, sources), []
+        now = _versions(stage, sources)
+        changes = []
         for name in before | now if self._versions else ():
             if name not in before or name not in now:
                 changes.append(f"{name} is {'new' if name in now else 'gone'}")
@@ -114,7 +116,7 @@ class History:
         }
 
     def _choose(self, name: Name, prompts: Prompts, val_split: float) -> Numbers:
-        """A row for each prompt to hold out. The run's seed plays no part, so that runs can be compared."""
+        """Choose a row for each prompt to hold out. The run's seed plays no part, so that runs can be compared."""
         if not val_split:
             return prompts.rows[:0]
         prints, table = prompts.fingerprints, prompts.samples.table.name
@@ -170,7 +172,7 @@ class History:
 
 
 def saved_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The DataModule's state, which Lightning files under the name of its class, and so perhaps a subclass's."""
+    """Return the DataModule's state, which Lightning files under the name of its class, and so perhaps a subclass's."""
     states = (each for each in checkpoint.values() if isinstance(each, dict))
     return next((state for state in states if {"step", "position"} <= state.keys()), None)
 

@@ -93,8 +93,8 @@ def bypassed_layers(model: nn.Module) -> list[str]:
     return [f"{name}.{layer}" for name, mixer in mixers for layer in ("dt_proj", "out_proj") if hasattr(mixer, layer)]
 
 
-def add_adapter(model: Any, lora: LoRA, towers: Collection[str], as_released: bool, revision: str | None) -> Any:
-    """`as_released` leaves it to peft what the names reach, as the first release did."""
+def add_adapter(model: Any, lora: LoRA, towers: Collection[str], peft_targets: bool, revision: str | None) -> Any:
+    """Return the model with a new adapter. With `peft_targets`, peft decides which layers the names reach."""
     peft = import_extra("peft", "lora")
     config = peft.LoraConfig(
         r=lora.rank,
@@ -106,9 +106,9 @@ def add_adapter(model: Any, lora: LoRA, towers: Collection[str], as_released: bo
     if isinstance(lora, _PeftLoRA):
         task, config = config.task_type, deepcopy(lora.config)  # peft writes into it
         config.task_type, config.inference_mode = task, False
-    elif lora.target_modules == "all-linear" and not as_released:
+    elif lora.target_modules == "all-linear" and not peft_targets:
         _target_all(config, model, towers)
-    if towers and not as_released:
+    if towers and not peft_targets:
         _exclude(config, towers)
     # Every rank must start from the same adapter, whether or not the user seeded torch. peft draws it on the default
     # device, and then moves it to its layer's.

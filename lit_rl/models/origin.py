@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,25 @@ from lit_rl.models.vocabulary import keep_embeddings, resize, vocabulary
 from lit_rl.ranks import Ranks
 
 
-class ModelOrigin:
-    """A hub id, a folder or a model object. The first two may name a trained LoRA adapter.
+@dataclass(frozen=True)
+class LoadingRules:
+    """The choices that give a loaded model its shape. A run keeps those that it began with.
 
     Attributes:
-        as_released: Load it as the first release did, for that release's checkpoints: in `AutoModelForCausalLM`'s
-            class, with LoRA wherever peft puts it, and with no embeddings to keep.
+        text_only: Load a model that has towers in `AutoModelForCausalLM`'s class, where it has one.
+        peft_targets: Let peft choose the layers that LoRA adapts, routers and towers included.
+        keep_embeddings: Save resized embeddings with an adapter.
+        strict_adapter: Refuse a trained adapter whose weights don't match its layers one for one.
     """
+
+    text_only: bool = False
+    peft_targets: bool = False
+    keep_embeddings: bool = True
+    strict_adapter: bool = True
+
+
+class ModelOrigin:
+    """A hub id, a folder or a model object. The first two may name a trained LoRA adapter."""
 
     def __init__(
         self,
@@ -40,7 +53,7 @@ class ModelOrigin:
     ) -> None:
         self.given: Any = str(model) if isinstance(model, Path) else model
         self.trust_remote_code, self.role, self.revision = trust_remote_code, role, revision
-        self.as_released = False
+        self.rules = LoadingRules()
 
     @property
     def name(self) -> str:
@@ -191,7 +204,7 @@ class ModelOrigin:
             f"The {self.role}'s adapter learns a prompt, which is not supported. Use a LoRA adapter.",
         )
         if lora and not is_adapted(model):
-            model = add_adapter(model, lora, find_towers(model), self.as_released, self.revision)
+            model = add_adapter(model, lora, find_towers(model), self.rules.peft_targets, self.revision)
         adopt_experts(model)
         require(
             any(parameter.requires_grad for parameter in model.parameters()),
@@ -222,9 +235,9 @@ class ModelOrigin:
             return model
         if size := self._adapter.vocabulary(model):
             resize(model, size)
-            if not self.as_released:
+            if self.rules.keep_embeddings:
                 keep_embeddings(model)
-        return self._adapter.apply(model, strict=not self.as_released)
+        return self._adapter.apply(model, strict=self.rules.strict_adapter)
 
     def _as_object(self, base_dtype: str | None) -> Any:
         model = self.given
@@ -239,7 +252,7 @@ class ModelOrigin:
         for parameter in model.parameters() if base_dtype == "bfloat16" else ():
             if parameter.is_floating_point() and not (is_adapted(model) and parameter.requires_grad):
                 parameter.data = parameter.data.bfloat16()
-        if not self.as_released and (file := _find(self.name, None, "config.json")):
+        if self.rules.keep_embeddings and (file := _find(self.name, None, "config.json")):
             base = read_settings(file)
             if (base.get("text_config") or base).get("vocab_size", vocabulary(model)) != vocabulary(model):
                 keep_embeddings(model)
@@ -250,7 +263,7 @@ class ModelOrigin:
         """An adapter that was trained on the language model alone names its weights for that class."""
         alone = self._adapter and not any("language_model" in name for name in self._adapter.shapes)
         causal = type(self.config) in AutoModelForCausalLM._model_mapping and not self.config.is_encoder_decoder
-        return AutoModelForCausalLM if causal and (alone or self.as_released) else auto_class(self.config)
+        return AutoModelForCausalLM if causal and (alone or self.rules.text_only) else auto_class(self.config)
 
     def _adapters_quantization(self, lora: LoRA | None) -> Quantization | None:
         """That of the base which a trained adapter was trained on, unless `lora` asks for another type."""

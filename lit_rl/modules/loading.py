@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch.core.saving import load_hparams_from_yaml
 
 from lit_rl.checkpoints import files, hparams
-from lit_rl.checkpoints.contents import header, stored_arguments
 from lit_rl.checkpoints.exporting import rebuild, stored_tokenizer
 from lit_rl.errors import LitRLError, require
 from lit_rl.models.origin import ModelOrigin
@@ -46,8 +45,8 @@ def load_from_checkpoint(
         given: Arguments in place of the stored ones. `trust_remote_code` counts only here.
     """
     checkpoint = files.read_any(checkpoint_path, weights_only is not False)
-    own = header(checkpoint, checkpoint_path)
-    stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else stored_arguments(checkpoint)
+    own = checkpoint["lit_rl"]
+    stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else own["arguments"]
     if given.get("policy", stored.get("policy")) != stored.get("policy"):
         stored = {name: value for name, value in stored.items() if name != "revision"}  # which pinned another
     parameters = inspect.signature(cls).parameters
@@ -82,7 +81,7 @@ def load_from_checkpoint(
     def build(**models: Any) -> Any:
         module = _construct(cls, {name: x for name, x in (arguments | models).items() if takes(name)}, given)
         module._saved_autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(own["policy_dtype"])
-        module._models.had_reference = own.get("has_reference") and not cannot_train and "kl_coef" not in given
+        module._models.had_reference = own["has_reference"] and not cannot_train and "kl_coef" not in given
         module._models.suit(checkpoint)
         module.configure_model()
         return module

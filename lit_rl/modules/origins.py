@@ -9,11 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lit_rl import backends
 from lit_rl.backends.protocol import Backend
-from lit_rl.checkpoints.contents import began_with, is_as_released
 from lit_rl.errors import require
 from lit_rl.losses import LossTerm
 from lit_rl.models.networks import Networks
-from lit_rl.models.origin import ModelOrigin
+from lit_rl.models.origin import LoadingRules, ModelOrigin
 from lit_rl.modules.defaults import Defaults
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.statistics import arguments_of
@@ -95,12 +94,12 @@ class Origins:
     def suit(self, checkpoint: dict[str, Any]) -> None:
         """Load the models in the shape that this checkpoint's had."""
         for origin in filter(None, (self.policy, self.critic)):
-            origin.as_released = is_as_released(checkpoint)
+            origin.rules = LoadingRules(**checkpoint["lit_rl"]["loading"])
         self.keep_defaults(checkpoint)
 
     def keep_defaults(self, checkpoint: dict[str, Any]) -> None:
         """Where the user sets no rate or length, take those of this checkpoint's run."""
-        self._kept = Defaults(**began_with(checkpoint))
+        self._kept = Defaults(**checkpoint["lit_rl"]["began_with"])
 
     def fill_defaults(self) -> None:
         """Settle the rate and the lengths, which takes the models' configs but no weights."""

@@ -55,7 +55,7 @@ def _group(members: list[Record]) -> Record:
     scored = sorted((each for each in members if each["reward"] is not None), key=itemgetter("reward"), reverse=True)
     unscored = _spread([each for each in members if each["reward"] is None], max(2, MAX_EPISODES - len(scored)))
     episodes = _spread(scored, MAX_EPISODES - len(unscored)) + unscored
-    episodes = [journal.without_keys(each) for each in episodes]  # an earlier release may have saved one
+    episodes = [journal.without_keys(each) for each in episodes]  # a page is shared, whoever wrote the file
     return {"episodes": episodes, "rewards": [each["reward"] for each in members]}
 
 

@@ -8,8 +8,9 @@ import torch
 import yaml
 
 from lit_rl import LitRLError, RLDataModule, rewards
-from lit_rl.checkpoints import resuming
-from lit_rl.checkpoints.experiment import Experiment
+from lit_rl.checkpoints import files, resuming
+from lit_rl.checkpoints.experiment import Experiment, code_names
+from lit_rl.checkpoints.migrations import upgrade
 from lit_rl.data import DataSource
 from lit_rl.envs import RunningTotal, Tools
 from lit_rl.runs.checkpoints import CheckpointFolder
@@ -18,6 +19,7 @@ from tests.support.files import snapshot
 from tests.support.runs import Echo, early_letters, fit, make_data, make_module
 from tests.support.watched import letters
 
+RELEASED = Path(__file__).parents[1] / "released"
 SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 
 
@@ -54,20 +56,23 @@ def test_what_makes_another_experiment(earlier, later, changed):
 
 
 def test_a_scripts_reward_is_the_same_in_a_spawned_process():
-    parent, child = ({"rewards": {"import": f"{script}.reward"}} for script in ("__main__", "__mp_main__"))
-    here, there = (Experiment.stored_in({"lit_rl": {}, "hyper_parameters": each}) for each in (parent, child))
-    assert here.rewards == there.rewards == ["__main__.reward"]
+    parent, child = ({"import": f"{script}.reward"} for script in ("__main__", "__mp_main__"))
+    assert code_names(parent) == code_names(child) == ["__main__.reward"]
+
+
+def released_experiment(config=None, **keys):
+    """That of the first release's checkpoint, with what the command line or the second release would have added."""
+    checkpoint = torch.load(RELEASED / "ppo.ckpt") | keys
+    if config:
+        checkpoint["callbacks"]["Recorder"] = {"config": config}
+    return Experiment.stored_in(upgrade(checkpoint))
 
 
 def test_an_earlier_releases_checkpoint_tells_as_much_as_it_holds():
-    released = Path(__file__).parents[1] / "released"
-    checkpoint = torch.load(released / "ppo.ckpt")
-    assert experiment().changes_since(Experiment.stored_in(checkpoint)) == {}
+    assert experiment().changes_since(released_experiment()) == {}
 
-    config = (released / "run/config.yaml").read_text()
-    checkpoint["callbacks"]["Recorder"] = {"config": config}
-    checkpoint["hyper_parameters"] = dict(make_module().hparams)
-    stored = Experiment.stored_in(checkpoint)
+    config = (RELEASED / "run/config.yaml").read_text()
+    stored = released_experiment(config, hyper_parameters=dict(make_module().hparams))
     assert experiment(yaml.safe_load(config)["data"]["train"]).changes_since(stored) == {}
     assert list(experiment(rewards=letters).changes_since(stored)) == ["rewards", "data"]
 
@@ -82,14 +87,22 @@ def test_an_earlier_releases_checkpoint_tells_as_much_as_it_holds():
 )
 def test_an_earlier_releases_config_names_its_data_in_any_form(train):
     config = yaml.safe_dump({"data": {"train": train}})
-    stored = Experiment.stored_in({"lit_rl": {}, "callbacks": {"Recorder": {"config": config}}})
-    assert stored.data == experiment(train).data != []
+    assert released_experiment(config).data == experiment(train).data != []
+
+
+@pytest.mark.parametrize("name", ["ppo.ckpt", "sharded.ckpt", "second/run/checkpoints/step-000002.ckpt"])
+def test_an_earlier_releases_checkpoint_is_read_with_every_key_of_todays(name):
+    fit(make_module(), max_steps=1, **SAVING)
+    today, earlier = (files.read(path)["lit_rl"] for path in (Path("checkpoints/last.ckpt"), RELEASED / name))
+    assert (earlier.keys(), earlier["format"]) == (today.keys(), today["format"])
+    assert earlier["models"]["policy"].keys() == today["models"]["policy"].keys()
+    assert (earlier["loading"] == today["loading"]) == name.startswith("second")
 
 
 def test_last_never_touches_another_experiments_checkpoints():
     fit(make_module(), max_steps=1, **SAVING)
     before = snapshot("checkpoints")
-    with pytest.raises(LitRLError, match=r"another experiment, with environment none, not tests\.scaling\.runs\.Echo"):
+    with pytest.raises(LitRLError, match=r"another experiment, with environment none, not \S+\.Echo"):
         fit(make_module(environment=Echo), ckpt_path="last", **SAVING)
     with pytest.raises(LitRLError, match=r"another experiment, with rewards \S+early_letters, not \S+\.letters"):
         fit(make_module(rewards=letters), ckpt_path="last", **SAVING)

@@ -36,11 +36,11 @@ def test_it_holds_what_trains_and_no_frozen_model():
         "models",
         "policy_dtype",
         "files",
-        "as_released",
+        "loading",
         "has_reference",
         "reference",
     }
-    assert (checkpoint["lit_rl"]["format"], checkpoint["lit_rl"]["reference"]) == (1, {})
+    assert (checkpoint["lit_rl"]["format"], checkpoint["lit_rl"]["reference"]) == (2, {})
 
 
 def test_with_lora_it_holds_only_the_adapter():
@@ -101,7 +101,7 @@ def test_a_truncated_checkpoint_is_named(share):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda checkpoint: checkpoint["lit_rl"].update(format=2), "newer format 2.*Upgrade"),
+        (lambda checkpoint: checkpoint["lit_rl"].update(format=3), "newer format 3.*Upgrade"),
         (lambda checkpoint: checkpoint.pop("lit_rl"), "not written by lit_rl"),
         (lambda checkpoint: checkpoint.pop("optimizer_states"), "holds only weights"),
     ],

@@ -138,6 +138,7 @@ def test_a_released_run_that_holds_a_key_resumes_without_showing_or_keeping_it(c
     Path("out/config.yaml").write_text(old_config)
     Path("out/episodes.jsonl").write_text(Path("out/episodes.jsonl").read_text().replace("<hidden>", KEY))
     checkpoint["callbacks"]["Recorder"]["config"] = old_config.replace("hparams: false", "hparams: true")
+    checkpoint["lit_rl"].update(format=1, as_released=False)
     torch.save(checkpoint, "out/checkpoints/old.ckpt")
     credentials._remembered.clear()
     assert main(["report", "out"]) == 0
