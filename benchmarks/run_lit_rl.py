@@ -34,7 +34,7 @@ class Recorder(L.Callback):
         self.tokens_per_pass = metrics.get("perf/tokens_per_pass", 1)
 
     def on_train_end(self, trainer, module):
-        backend, sampled = module.networks.backend, module._run.source.policy
+        backend, sampled = module.networks.backend, module._run.sampled_policy.copy
         off = backend.off | ({} if sampled.tuned else {"the tuned path": "see the log"})
         notes = [
             f"OFF: {', '.join(path for path in off if off[path] == reason)} ({reason})"

@@ -14,8 +14,9 @@ from transformers import PreTrainedTokenizerFast
 from lit_rl import EpisodeLimits, Observation, Sample, Sampling, StopReason
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import StepResult
-from lit_rl.envs.pool import EnvironmentPool
-from lit_rl.rollout.episodes import EpisodeLoop
+from lit_rl.ranks import Ranks
+from lit_rl.rollout.plan import RolloutPlan
+from lit_rl.rollout.scheduler import Scheduler
 from lit_rl.samplers import Completion, Progress, Sampler
 
 TURNS, SLOW_SHARE, SLOWER = 8, 1 / 16, 20
@@ -55,9 +56,8 @@ def rollout_seconds(calls, sampler):
     batch = Observation.from_samples([Sample(n, "a", metadata={"seconds": each}) for n, each in enumerate(calls)], chat)
     limits = EpisodeLimits(max_turns=TURNS, concurrency=len(calls))
     start = time.perf_counter()
-    with EnvironmentPool(Sleeper, limits, chat) as pool:
-        loop = EpisodeLoop(sampler, chat, Sampling(1), limits=limits, pool=pool)
-        episodes = loop.play(batch, range(len(calls)), 1, lambda group: (group,))
+    plan = RolloutPlan(batch, (), Sampling(1), environment=Sleeper, limits=limits)
+    episodes = Scheduler(sampler, lambda: None, Ranks()).collect(plan, plan.places).episodes
     assert all(len(episode.steps) == TURNS and episode.error is None for episode in episodes)
     return time.perf_counter() - start
 

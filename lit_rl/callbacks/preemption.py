@@ -51,7 +51,7 @@ class Preemption(Callback):
         internals.set_signal_connector(trainer, self._handlers)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        """Between rollouts, no `Collector` makes the ranks agree."""
+        """Between rollouts, no scheduler makes the ranks agree."""
         heard = Ranks(trainer.global_rank, trainer.world_size).gather(self._handlers.heard)
         if number := next(filter(None, heard), None):
             raise Preempted(number)

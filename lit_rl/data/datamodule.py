@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from functools import partial
+from math import ceil
 from typing import Any, Literal, Protocol, cast, get_args
 
 import numpy as np
@@ -15,12 +16,12 @@ from lit_rl.data.demonstrations import Demonstrations, ImitatedSamples, Imitatio
 from lit_rl.data.history import History, Sides
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
+from lit_rl.data.order import FixedOrder, Interleaving, Passes
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
 from lit_rl.data.rows import limit_cause
 from lit_rl.data.samples import PromptOptions, Samples, is_recorded
-from lit_rl.data.stream import Passes, Stream
 from lit_rl.errors import Ignoring, LitRLError, inform, require
 
 Stage = Literal["train", "val", "test", "predict"]
@@ -208,10 +209,13 @@ class RLDataModule(LightningDataModule):
             self.shuffle and not overfit,
         )
         passes = [Passes(name, split.rows, split.prompts.fits, seed, shuffle) for name, split in splits.items()]
-        stream = Stream(passes, [source.weight for source in self._sources["train"].values()])
+        rows = Interleaving(passes, [source.weight for source in self._sources["train"].values()])
+        batches = ceil(sum(len(split.rows) for split in splits.values()) / self.batch_size)
+        repeated = min(batches, overfit if isinstance(overfit, int) else int(overfit * batches))
+        order = FixedOrder(rows, self.batch_size, repeated * self.batch_size)
         trainer = self.trainer if policy else None  # another kind of module may not take one step a batch
         collate = partial(_training_batch, splits, self._history)
-        self._loader = TrainingLoader(stream, collate, self.batch_size, trainer, overfit)
+        self._loader = TrainingLoader(order, collate, batches, trainer)
         self._loader.load_state_dict(self._restored)
         return self._loader
 

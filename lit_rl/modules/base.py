@@ -1,4 +1,4 @@
-"""The module that GRPO and PPO share. It composes a rollout source, a learner, an evaluator and their metrics."""
+"""The module that GRPO and PPO share. It composes a scheduler, a learner, an evaluator and their metrics."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -36,15 +36,17 @@ from lit_rl.modules.lifecycle import join
 from lit_rl.modules.origins import Origins
 from lit_rl.modules.phases import Phases, explaining_memory
 from lit_rl.modules.rates import Rates, build_optimizer
-from lit_rl.modules.run import Run
-from lit_rl.modules.scoring import counted
+from lit_rl.modules.run import Run, SampledPolicy
 from lit_rl.modules.settings import Arguments, Settings
 from lit_rl.modules.signature import constructor, forwarded
-from lit_rl.modules.source import RolloutSource
 from lit_rl.modules.statistics import EvaluationStatistics, TrainingStatistics
 from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import RewardSet
+from lit_rl.rewards import RewardSet, TrainerState
+from lit_rl.rollout.plan import RolloutPlan
+from lit_rl.rollout.rewarding import counted
+from lit_rl.rollout.scheduler import Scheduler
+from lit_rl.samplers import LocalSampler
 from lit_rl.types import Episode, Prompt, Rollout, Sampling, StepReport
 
 
@@ -98,10 +100,12 @@ class RLModule(LightningModule):
         # Only the forward passes run in mixed precision, and they see to that themselves.
         with networks.backend.running(), torch.autocast(self.device.type, enabled=False):
             self.collecting = True
-            collection = run.source.rollout(step, batch, run.scoring.rewards["train"], self.trainer, phase)
+            plan = run.planner.training(batch)
+            collection = run.scheduler.rollout(plan, run.planner.ahead_of(plan), settings.advantage.credit, phase)
             self.collecting = False
             episodes = collection.episodes
-            rollout = Rollout.from_episodes(episodes, self.device, run.scoring.weights, counted(episodes, settings))
+            counts = counted(episodes, bool(settings.teaching))
+            rollout = Rollout.from_episodes(episodes, self.device, plan.rewarder.weights, counts)
             with phase("score"):
                 rollout, reusable = score(rollout, networks, settings, terms, run.learner.split)
                 rollout = assign_credit(rollout, settings, statistics.entropy_threshold)
@@ -111,17 +115,22 @@ class RLModule(LightningModule):
             statistics.update_staleness(rollout, step)
         metrics = statistics.compute() | learned | {"kl_coef": self.kl_coef}
         metrics = {f"train/{name}": float(value) for name, value in metrics.items()}
-        metrics |= phase.metrics(sum(len(episode.action_ids) for episode in rollout.episodes), run.ranks)
+        metrics |= phase.metrics(collection, run.ranks)
         run.log(metrics)
+        run.observe(step, collection)
         return {"rollout": rollout, "metrics": metrics}
 
+    def on_validation_model_eval(self) -> None:
+        self._run.finish_rollouts_ahead()  # This hook comes before any callback can swap other weights in.
+        super().on_validation_model_eval()
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> StepReport:
-        return {"rollout": self._run.evaluator.play(self._run.batch(batch), dataloader_idx), "metrics": {}}
+        return {"rollout": self._run.evaluator.evaluate(self._run.batch(batch), dataloader_idx), "metrics": {}}
 
     test_step = validation_step
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Episode]:
-        return Predictions(self._run.evaluator.play(self._run.batch(batch), dataloader_idx).episodes)
+        return Predictions(self._run.evaluator.evaluate(self._run.batch(batch), dataloader_idx).episodes)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling | None = None, **template: Any) -> list[str]:
         """The policy's reply to each prompt, which is text or a list of messages. It needs no Trainer.
@@ -134,16 +143,21 @@ class RLModule(LightningModule):
         listed = not isinstance(prompts, str) and all(isinstance(prompt, str | list) for prompt in prompts)
         require(listed, "generate takes a list of prompts, each text or a list of messages. Put one in a list.")
         batch = observation_of([{"prompt": prompt} for prompt in prompts], self, False, **template)
-        if (source := getattr(self._running, "source", None)) is None:
+        if (policy := getattr(self._running, "sampled_policy", None)) is None:
             self._load()
             require(not self.networks.sharded, "A sharded policy generates only during a run. Export it first.")
             backend = backends.choose(self.networks.policy.model.device, self._settings.compile)
             self.networks.run_on(backend, self.networks.autocast)
-            source = RolloutSource(self._settings, self.networks, self._models.episode_tokens, USUAL_CACHE_BYTES)
+            policy = SampledPolicy(self.networks, self._settings, USUAL_CACHE_BYTES)
         self._generations += 1
         key = self.seed, Stream.GENERATION, self._generations
         sampling = sampling.inheriting(self.sampling) if sampling else self.val_sampling
-        episodes = source.complete(batch, sampling, self.global_step, key)
+        state = TrainerState(self.global_step, 0, 0)
+        plan = RolloutPlan(batch, key, sampling, state=state, positions=self._models.episode_tokens)
+        # It runs on this rank alone, and so with no engine.
+        sampler = self._settings.sampler if isinstance(self._settings.sampler, LocalSampler) else LocalSampler()
+        with self.networks.backend.running():
+            episodes = Scheduler(sampler, policy, Ranks()).collect(plan, plan.places).episodes
         return [episode.steps[0].action for episode in episodes]
 
     def save_pretrained(self, folder: str | Path, adapter: bool = False) -> None:

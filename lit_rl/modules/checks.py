@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Sto
 
 from lit_rl.callbacks import RefreshReference
 from lit_rl.data import RLDataModule
+from lit_rl.data.datamodule import Stage
 from lit_rl.envs import Agent, OpenEnv
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.integration import internals
@@ -20,6 +21,8 @@ from lit_rl.modules.origins import Origins
 from lit_rl.modules.rates import check_end
 from lit_rl.modules.settings import Settings
 from lit_rl.ranks import Ranks
+from lit_rl.rollout.episode import AGENT, ENVIRONMENT
+from lit_rl.rollout.rewarding import Rewarder
 from lit_rl.types import Episode
 
 REFUSED_CALLBACKS = {
@@ -116,6 +119,37 @@ def check_routers(policy: ModelOrigin, settings: Settings) -> bool:
             f"train on it, add lit_rl.losses.RouterBalance(weight={weight}) to losses."
         )
     return bool(terms)
+
+
+def check_rewards(rewarders: dict[Stage, Rewarder], data: RLDataModule | None, settings: Settings) -> None:
+    """Refuse a run that nothing rewards or teaches, and settings that its rewards don't suit."""
+    if "predict" in rewarders:
+        return
+    recorded = data is not None and data.recorded
+    has_environment = settings.environment is not None
+    for place, (split, rewarder) in enumerate(rewarders.items()):
+        sources = list(data.sources(split)) if data else []
+        for name in sources or ([] if place else [None]):
+            require(
+                rewarder.by_source[name].terms or has_environment or recorded or settings.teaching,
+                f"Nothing gives a reward{f' to the source {name!r}' if name else ''}. Pass `rewards`, or an "
+                "`environment`, or train on recorded episodes, or put Distillation or Supervised in `losses`.",
+            )
+    if isinstance(settings.pass_reward, dict) and not recorded:
+        known = sorted({AGENT, ENVIRONMENT}.union(*(rewarder.weights for rewarder in rewarders.values())))
+        for name in settings.pass_reward:
+            require(name in known, f"pass_reward names {name!r}, which is no reward. Use one of {known}.")
+    if (training := rewarders.get("train")) is None:
+        return
+    if settings.teaching and not recorded and (settings.imitates or not (has_environment or training.weights)):
+        settings.check_without_rewards()
+    elif not settings.advantage.uses_token_rewards:  # It weighs the rewards by their names.
+        for name, term in (item for rewards in training.by_source.values() for item in rewards.terms.items()):
+            require(
+                training.weights[name] == term.weight,
+                f"Two sources weigh a reward named {name!r} differently, and {type(settings.advantage).__name__} "
+                "knows it by its name alone. Rename one.",
+            )
 
 
 def check_groups(episodes: Sequence[Episode], settings: Settings) -> None:

@@ -5,19 +5,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import Any
 
 import torch
+from lightning import Trainer
 
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import LitRLError
 from lit_rl.ranks import Ranks
+from lit_rl.rollout.collection import Collection
 
 CURES = {
     "load": "Set lora with base_dtype bfloat16, or shard with configs/fsdp2.yaml.",
     "sample": "Lower cache_gb, micro_batch_tokens or sampling.max_new_tokens.",
     "sync": "Lower cache_gb, or use a VLLMServer.",
-    "wait": "Lower max_staleness.",
+    "wait": "Lower cache_gb, micro_batch_tokens or max_staleness.",
     "reward": "Lower the reward model's batch_size, or give it dtype bfloat16.",
     "score": "Lower micro_batch_tokens.",
     "update": "Lower micro_batch_tokens, or set activation_checkpointing or lora, or shard with configs/fsdp2.yaml.",
@@ -27,31 +28,35 @@ NO_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
 
 
 class Phases:
-    def __init__(self, backend: Backend, trainer: Any) -> None:
-        self._backend, self._profiler = backend, trainer.profiler
+    """Times the phases of one step."""
+
+    def __init__(self, backend: Backend, trainer: Trainer) -> None:
+        self._backend = backend
+        self._profiler = trainer.profiler  # type: ignore[attr-defined]
         self._start = perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
-        self.tokens_per_pass: float | None = None  # of the sampler, if it counts its passes
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         """A phase inside another is not counted in it."""
-        start, counted = perf_counter(), sum(self._seconds.values())
+        start = perf_counter()
+        counted = sum(self._seconds.values())
         with self._profiler.profile(f"[lit_rl]{name}"), explaining_memory(name):
             yield
             self._backend.synchronize()
         inner = sum(self._seconds.values()) - counted
         self._seconds[name] += perf_counter() - start - inner
 
-    def metrics(self, tokens: int, ranks: Ranks) -> dict[str, float]:
-        """For a step that has this many action tokens on all ranks."""
+    def metrics(self, collection: Collection, ranks: Ranks) -> dict[str, float]:
+        """Return the times and the speeds of a step that trained on these episodes."""
+        tokens = sum(len(step.action_ids) for episode in collection.episodes for step in episode.steps)
         seconds = self._seconds | {"step": perf_counter() - self._start}
         metrics = {f"time/{name}": value for name, value in seconds.items()}
         metrics["perf/tokens_per_second"] = tokens / seconds["step"]
         if "sample" in seconds:
             metrics["perf/sampled_tokens_per_second"] = tokens / seconds["sample"]
-        if self.tokens_per_pass is not None:
-            metrics["perf/tokens_per_pass"] = self.tokens_per_pass
+        if collection.passes:
+            metrics["perf/tokens_per_pass"] = collection.tokens / collection.passes
         if peak := max(ranks.gather(self._backend.peak_memory() or 0)):
             metrics["perf/peak_memory_gb"] = peak / 1e9
         return metrics

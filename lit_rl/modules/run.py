@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,19 +12,26 @@ from lit_rl import backends
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.storage import Storage
 from lit_rl.data import RecordedBatch, RLDataModule
+from lit_rl.data.datamodule import Stage
+from lit_rl.data.loader import TrainingLoader
 from lit_rl.data.rows import keeping_rows, observation_of, rows_of
 from lit_rl.errors import inform, require
 from lit_rl.models.check import describe_path
 from lit_rl.models.ends import match_ends
+from lit_rl.models.networks import Networks
+from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.modules import checks, strategies
 from lit_rl.modules.evaluator import Evaluator
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.loading import require_arguments
-from lit_rl.modules.scoring import Scoring
+from lit_rl.modules.planner import Planner
+from lit_rl.modules.settings import Settings
 from lit_rl.modules.sizing import most_tokens, plan_memory
-from lit_rl.modules.source import RolloutSource
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
+from lit_rl.rollout.collection import Collection
+from lit_rl.rollout.rewarding import Rewarder, rewarders_for
+from lit_rl.rollout.scheduler import Scheduler
 from lit_rl.samplers.protocol import RunInfo
 
 if TYPE_CHECKING:
@@ -37,12 +45,38 @@ ON_THE_BAR = (
     "train/losses/distillation",
     "train/losses/supervised",
 )
+SPLITS: dict[str, list[Stage]] = {
+    "fit": ["train", "val"],
+    "validate": ["val"],
+    "test": ["test"],
+    "predict": ["predict"],
+}
+
+
+@dataclass
+class SampledPolicy:
+    """Returns the policy as a sampler gets it. `cache_bytes` is the sampler's memory, unless the settings name it."""
+
+    networks: Networks
+    settings: Settings
+    cache_bytes: float
+    copy: PolicyCopy | None = None
+
+    def __call__(self) -> PolicyCopy:
+        networks = self.networks
+        self.copy = self.copy or PolicyCopy(
+            networks.blueprint, networks.backend, networks.autocast, networks.policy.tuned, self.cache_bytes
+        )
+        asked = self.settings.cache_gb  # A callback may have changed it.
+        self.copy.cache_bytes = self.cache_bytes if asked is None else asked * 1e9
+        return self.copy
 
 
 class Run:
     """Making one checks the run and starts its rewards. The three parts come as the Trainer reaches them."""
 
-    source: RolloutSource
+    sampled_policy: SampledPolicy
+    scheduler: Scheduler
     learner: Learner
     evaluator: Evaluator
 
@@ -62,8 +96,14 @@ class Run:
         if stage == "fit":
             checks.check_training_data(self._data, settings)
         self._routers = stage == "fit" and checks.check_routers(models.policy, settings)
-        self.scoring = Scoring(module.rewards, module.val_metrics, self._data, stage, settings)
-        self.scoring.setup(trainer.strategy.root_device, offload=strategies.shards(trainer))
+        rewarders = rewarders_for(SPLITS[stage], module.rewards, module.val_metrics, self._data, module.has_environment)
+        checks.check_rewards(rewarders, self._data, settings)
+        if stage == "fit" and settings.imitates and not (self._data and self._data.recorded):
+            rewarders["train"] = Rewarder()  # The rewards are for validation.
+        self.planner = Planner(settings, trainer, rewarders, models.episode_tokens)
+        self._reward_sets = list(dict.fromkeys(each for split in rewarders.values() for each in split.reward_sets))
+        for rewards in self._reward_sets:
+            rewards.setup(trainer.strategy.root_device, offload=strategies.shards(trainer))
         self.backend = backends.choose(trainer.strategy.root_device, settings.compile)
         self._memory = min(self.ranks.gather(self.backend.memory() or 0))  # after reward models, before ours
 
@@ -87,8 +127,8 @@ class Run:
         networks.follow(plan)
         networks.policy.routers = self._routers
         inform(describe_path(networks.policy, settings.plain))
-        listeners = module.poll, module.on_progress
-        self.source = RolloutSource(settings, networks, models.episode_tokens, plan.cache_bytes, *listeners)
+        self.sampled_policy = SampledPolicy(networks, settings, plan.cache_bytes)
+        self.scheduler = Scheduler(settings.sampler, self.sampled_policy, self.ranks, self._poll, self._tell_progress)
         settings.sampler.setup(
             RunInfo(
                 origin=models.policy,
@@ -99,7 +139,7 @@ class Run:
                 max_tokens=most_tokens(settings, self._data, models.positions),
                 folder=Path(trainer.default_root_dir),
                 ranks=self.ranks,
-                poll=self.source.tell_waiting,
+                poll=self._poll,
                 score=lambda episodes, temperature: networks.score_portably(episodes, temperature).logprobs,
             )
         )
@@ -108,9 +148,18 @@ class Run:
         self.learner = self._module._build_learner(self.ranks)
         self.learner.warm_up(self._module._terms())
 
+    def observe(self, step: int, collection: Collection) -> None:
+        """Tell the order of prompts how a step's episodes went."""
+        if isinstance(loader := self._trainer.train_dataloader, TrainingLoader):
+            loader.order.observe(step, collection.episodes + collection.dropped)
+
+    def finish_rollouts_ahead(self) -> None:
+        with self.backend.running():
+            self.scheduler.prepare_evaluation(self._trainer.global_step)
+
     def start_evaluation(self) -> None:
-        self.source.prepare_evaluation()
-        self.evaluator = Evaluator(self._trainer, self.source, self.scoring, self._module.episode_metrics)
+        self.finish_rollouts_ahead()
+        self.evaluator = Evaluator(self.planner, self.scheduler, self._module.networks, self._module.episode_metrics)
 
     def end_evaluation(self) -> None:
         self._module.last_evaluation = self.evaluator.results()
@@ -150,7 +199,17 @@ class Run:
             raise self._postponed
 
     def close(self) -> None:
-        self.scoring.close()
-        if hasattr(self, "source"):
-            self.source.close()
+        for rewards in self._reward_sets:
+            rewards.close()
+        if hasattr(self, "scheduler"):
+            self.scheduler.abandon()
+            self._module._settings.sampler.teardown()
             self._module.networks.close()
+
+    def _poll(self) -> None:
+        for listener in self._module.poll:
+            listener()
+
+    def _tell_progress(self, tokens: int, finished: int, total: int) -> None:
+        for listener in self._module.on_progress:
+            listener(tokens, finished, total)

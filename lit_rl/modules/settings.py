@@ -84,7 +84,7 @@ class Arguments:
         cache_gb: The memory for keys, values and logits while sampling, on each device. By default, what the models
             leave of a GPU's memory, and 4 elsewhere.
         sampler: What draws the turns: a LocalSampler (the default), VLLM or VLLMServer.
-        max_staleness: How many rollouts may be sampled ahead while training goes on. Above 0, it needs a VLLMServer.
+        max_staleness: How many rollouts may be begun ahead of the one that trains. Above 0, VLLM is refused.
         compile: Use the device's fast paths, which are compiled at start-up. Without them, steps run in plain torch.
         plain: Use padded batches and the model's own forward, which is slower and gives the same results.
         trust_remote_code: Let a model on the hub run its own code.
@@ -241,9 +241,9 @@ class Settings(Arguments):
 
     def check_sampler(self) -> None:
         require(
-            not self.max_staleness or isinstance(self.sampler, RemoteSampler),
-            f"max_staleness samples while the trainer's devices train, and {_name(self.sampler)} needs those. "
-            "Set sampler to a VLLMServer, or max_staleness to 0.",
+            not self.max_staleness or isinstance(self.sampler, LocalSampler | RemoteSampler),
+            f"max_staleness keeps turns under way through the update, which {_name(self.sampler)} can't. "
+            "Set sampler to a LocalSampler or a VLLMServer, or max_staleness to 0.",
         )
         corrected = self.max_staleness or self.importance_cap or self.max_token_ratio or self.max_sequence_ratio
         require(

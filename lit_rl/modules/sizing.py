@@ -71,7 +71,10 @@ def most_cached(settings: Settings, data: RLDataModule | None, positions: int | 
     limit = settings.limits.max_tokens or positions
     if not (data and limit):
         return inf
-    batches = (data.batch_size, settings.group_size), (data.val_batch_size, settings.val_samples)
+    batches = (
+        (data.batch_size, settings.group_size * (1 + settings.max_staleness)),
+        (data.val_batch_size, settings.val_samples),
+    )
     return limit * max(-(-prompts // ranks) * size for prompts, size in batches)
 
 

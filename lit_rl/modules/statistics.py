@@ -17,9 +17,8 @@ from lit_rl.functional import explained_variance
 from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
 from lit_rl.metrics.named import NamedMeans, NamedSums
 from lit_rl.modules.settings import Settings
-from lit_rl.rollout.collector import Collection
-from lit_rl.rollout.floor import finished
-from lit_rl.rollout.play import FAILURE
+from lit_rl.rollout.collection import Collection
+from lit_rl.rollout.episode import FAILURE, finished
 from lit_rl.types import Episode, Rollout
 
 # What a user's metric can name. `logits_or_entropy` is MaskedEntropy's word for the entropy.

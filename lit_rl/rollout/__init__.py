@@ -1,1 +1,1 @@
-"""From a batch of prompts to a rollout: the episode loop and rewards."""
+"""From a batch of prompts to rewarded episodes. Start reading at `scheduler.py`."""

@@ -8,24 +8,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from lit_rl.rewards import Reward, RewardSet
+from lit_rl.rewards import Reward
+from lit_rl.rollout.episode import finished
+from lit_rl.rollout.rewarding import Rewarder
 from lit_rl.types import Episode
 
 
 class Floor:
     """The worst that some finished episodes got, and no better than 0.
 
-    Args:
-        rewards: Those of each source of data, and under `None` those of any other.
-        measures: The functions that are only logged. They would otherwise describe only the episodes that finished.
+    Measures get a floor too, or they would describe only the episodes that finished.
     """
 
-    def __init__(self, rewards: Mapping[str | None, RewardSet], measures: RewardSet | None = None) -> None:
-        self._rewards, self._measures = rewards, measures.terms if measures else {}
+    def __init__(self, rewarder: Rewarder) -> None:
+        self._rewarder = rewarder
         self._total = 0.0
         self._terms: dict[str, float] = {}
         self._measured: dict[str, float] = {}
-        self._any_finished = self._any_scored = False
+        self._any_finished = False
+        self._any_scored = False
 
     def include(self, episodes: Iterable[Episode]) -> None:
         """Lower the floor to the finished ones among these."""
@@ -33,20 +34,21 @@ class Floor:
             self._any_finished = True
             if episode.total_reward is None:
                 continue
-            self._any_scored, self._total = True, min(self._total, episode.total_reward)
-            terms = terms_of(episode, self._rewards)
+            self._any_scored = True
+            self._total = min(self._total, episode.total_reward)
+            terms = self._rewarder.rewards_of(episode.sample).terms
             for name, reward in episode.rewards.items():
                 if reward is not None:
                     self._terms[name] = _worst([self._terms.get(name, 0.0), reward], terms.get(name))
 
     def include_measures(self, metrics: Mapping[str, list[float]]) -> None:
         """Lower each measure's floor to what it gave some finished episodes."""
-        for name, measure in self._measures.items():
+        for name, measure in self._rewarder.measures.terms.items():
             if metrics.get(name):
                 self._measured[name] = _worst([self._measured.get(name, 0.0), *metrics[name]], measure)
 
     def measures_of(self, episodes: Sequence[Episode]) -> dict[str, list[float]]:
-        """Each measure's floor, once for each forfeited episode."""
+        """Return each measure's floor, once for each forfeited episode."""
         return {name: [floor for each in episodes if each.forfeited] for name, floor in self._measured.items()}
 
     def apply(self, episode: Episode) -> Episode:
@@ -62,19 +64,9 @@ class Floor:
         return replace(episode, steps=steps, score=score, rewards=dict.fromkeys(episode.rewards) | self._terms)
 
 
-def finished(episode: Episode) -> bool:
-    """Whether it came to an end at which rewards can judge it, be that a limit."""
-    return episode.error is None and not episode.forfeited
-
-
-def terms_of(episode: Episode, rewards: Mapping[str | None, RewardSet]) -> dict[str, Reward]:
-    """The reward functions of the episode's source."""
-    return rewards.get(episode.sample.source, rewards[None]).terms
-
-
-def floored_by_group(episodes: Sequence[Episode], rewards: Mapping[str | None, RewardSet]) -> list[Episode]:
-    """The episodes, with each forfeited one at its group's floor."""
-    floors: dict[int, Floor] = defaultdict(lambda: Floor(rewards))
+def floored_by_group(episodes: Sequence[Episode], rewarder: Rewarder) -> list[Episode]:
+    """Return the episodes, with each forfeited one at its group's floor."""
+    floors: dict[int, Floor] = defaultdict(lambda: Floor(rewarder))
     for episode in episodes:
         floors[episode.group].include([episode])
     return [floors[episode.group].apply(episode) for episode in episodes]

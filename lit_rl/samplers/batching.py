@@ -8,6 +8,7 @@ from lit_rl.keys import Key
 from lit_rl.samplers.decoders import Decoder
 from lit_rl.samplers.turn import Turn
 
+Age = tuple[Key, int]  # an episode's priority, and then its place in the order of arrival
 HEADROOM_TOKENS = 256  # for each running row, or a turn that starts would soon have to step aside
 
 
@@ -20,14 +21,21 @@ class Batcher:
 
     def __init__(self, decoder: Decoder, passes_between_reads: int) -> None:
         self.running: list[Turn] = []
-        self._decoder, self._passes = decoder, passes_between_reads
-        self._waiting: list[tuple[int, Turn]] = []  # a heap, by age
-        self._resting: list[tuple[int, Key]] = []  # sorted, by age
-        self._ages: dict[Key, int] = {}  # each episode's place in the order of arrival
+        self._decoder = decoder
+        self._passes = passes_between_reads
+        self._waiting: list[tuple[Age, Turn]] = []  # a heap, by age
+        self._resting: list[tuple[Age, Key]] = []  # sorted, by age
+        self._ages: dict[Key, Age] = {}
         self._arrivals = count()
 
     def submit(self, turn: Turn) -> None:
-        heappush(self._waiting, (self._ages.setdefault(turn.request.episode, next(self._arrivals)), turn))
+        age = self._ages.setdefault(turn.request.episode, (turn.request.priority, next(self._arrivals)))
+        heappush(self._waiting, (age, turn))
+
+    @property
+    def unfinished(self) -> list[Turn]:
+        """The turns that run or wait, oldest first."""
+        return sorted([*self.running, *(turn for _, turn in self._waiting)], key=self._age)
 
     def advance(self) -> tuple[list[Turn], int, int]:
         """Draw a few tokens for each running turn. Give the turns that have finished, the tokens and their passes."""
@@ -57,7 +65,7 @@ class Batcher:
             self.running.append(heappop(self._waiting)[1])
             self._end_rest(self.running[-1].request.episode)
 
-    def _admit(self, age: int, turn: Turn, ahead: int) -> bool:
+    def _admit(self, age: Age, turn: Turn, ahead: int) -> bool:
         if self.running and turn.drawing != self.running[0].drawing:
             return False
         while not self._decoder.admit(turn, ahead):
@@ -82,10 +90,10 @@ class Batcher:
         self._decoder.forget(episode)
 
     def _end_rest(self, episode: Key) -> None:
-        entry = self._ages.get(episode, -1), episode
+        entry = self._ages.get(episode, ((), -1)), episode
         place = bisect_left(self._resting, entry)
         if self._resting[place : place + 1] == [entry]:
             del self._resting[place]
 
-    def _age(self, turn: Turn) -> int:
+    def _age(self, turn: Turn) -> Age:
         return self._ages[turn.request.episode]

@@ -1,6 +1,6 @@
 """Sampling in the trainer's own process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -44,7 +44,8 @@ class LocalSampler(Sampler):
             f"draft_tokens must be None or a whole number from 0 to {MOST_DRAFT_TOKENS}, not {draft_tokens!r}.",
         )
         require(cache_dtype in (None, "float8"), f"cache_dtype must be 'float8' or None, not {cache_dtype!r}.")
-        self.draft_tokens, self.cache_dtype = draft_tokens, cache_dtype
+        self.draft_tokens = draft_tokens
+        self.cache_dtype = cache_dtype
 
     def setup(self, run: RunInfo) -> None:
         if self.cache_dtype:
@@ -53,21 +54,17 @@ class LocalSampler(Sampler):
             warn("draft_tokens has no effect on a hybrid model, whose recurrent state can't give a wrong guess back.")
 
     def update_weights(self, policy: PolicyCopy, version: int) -> None:
-        self._policy, self._version, self._batcher = policy, version, None  # the old weights made its keys and values
+        self._policy = policy
+        self._version = version
+        self._batcher = None  # The old weights made its keys and values.
         policy.backend.end_phase()
         policy.refresh()
 
     def submit(self, request: Request) -> None:
-        with self._decoding() as policy:
-            require_known(policy.model, request.prompt + request.context)
-            dtype = torch.float8_e4m3fn if self.cache_dtype else None
-            check_decoding(policy, request, self.draft_tokens, dtype)
-            if self._batcher is None:
-                if not policy.tuned and (self.draft_tokens or dtype):
-                    warn("draft_tokens and cache_dtype have no effect on the plain path, which this model samples on.")
-                decoder = tuned_decoder(policy, self.draft_tokens, dtype) if policy.tuned else PlainDecoder(policy)
-                self._batcher = Batcher(decoder, policy.backend.steps_between_reads)
-        self._batcher.submit(Turn(request, request.chat.turn_end_ids.union(end_tokens(policy.model))))
+        assert self._policy is not None, "a sampler needs weights first"
+        model = self._policy.model
+        require_known(model, request.prompt + request.context)
+        self._batcher_for(request).submit(Turn(request, request.chat.turn_end_ids.union(end_tokens(model))))
 
     def poll(self) -> Progress:
         if self._batcher is None:
@@ -82,10 +79,38 @@ class LocalSampler(Sampler):
             self._batcher.forget(episode)
 
     def release(self) -> None:
-        policy, self._policy, self._batcher = self._policy, None, None
+        policy, self._policy = self._policy, None
+        self._batcher = None
         if policy is not None:
             policy.release()
             policy.backend.end_phase()
+
+    @property
+    def can_pause(self) -> bool:
+        """The plain path can't take a turn up again in its middle, so it pauses only between its waves."""
+        return not (self._batcher and self._batcher.running and self._policy and not self._policy.tuned)
+
+    def pause(self) -> list[Turn]:
+        """Return the unfinished turns, which `release` would drop, for `resume` to go on with under later weights."""
+        turns = self._batcher.unfinished if self._batcher else []
+        for turn in turns:
+            turn.note_version(self._version)
+        return turns
+
+    def resume(self, turns: Sequence[Turn]) -> None:
+        for turn in turns:
+            self._batcher_for(turn.request).submit(turn)
+
+    def _batcher_for(self, request: Request) -> Batcher:
+        with self._decoding() as policy:
+            dtype = torch.float8_e4m3fn if self.cache_dtype else None
+            check_decoding(policy, request, self.draft_tokens, dtype)
+            if self._batcher is None:
+                if not policy.tuned and (self.draft_tokens or dtype):
+                    warn("draft_tokens and cache_dtype have no effect on the plain path, which this model samples on.")
+                decoder = tuned_decoder(policy, self.draft_tokens, dtype) if policy.tuned else PlainDecoder(policy)
+                self._batcher = Batcher(decoder, policy.backend.steps_between_reads)
+        return self._batcher
 
     @contextmanager
     def _decoding(self) -> Iterator[PolicyCopy]:

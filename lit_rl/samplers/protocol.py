@@ -1,4 +1,4 @@
-"""What the episode loop asks of a sampler."""
+"""What the scheduler asks of a sampler."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -57,6 +57,7 @@ class Request:
         sampling: How to draw. Its `max_new_tokens` is this turn's.
         chat: Has the ids that may be drawn, those that end a turn, and the text in which to look for stop strings.
         group: Its prompt's place in the batch. A group's requests share a prefix, and so gain from sharing a cache.
+        priority: Requests with a lower one are needed sooner, as the present rollout's are before the next one's.
     """
 
     episode: Key
@@ -65,6 +66,7 @@ class Request:
     sampling: Sampling
     chat: ChatFormat
     group: int = 0
+    priority: Key = ()
 
 
 @dataclass(frozen=True)
@@ -140,4 +142,4 @@ class RemoteSampler(Sampler):
 
     @abstractmethod
     def session(self) -> Self:
-        """A view for one thread, with its own requests, that always draws from this sampler's latest weights."""
+        """Return a view for another thread. It has its own requests, and draws from this sampler's latest weights."""

@@ -19,13 +19,17 @@ def drawing_of(request: Request) -> Drawing:
 
 
 class Turn:
+    """The tokens that have been drawn for a request so far."""
+
     def __init__(self, request: Request, stop_tokens: Set[int]) -> None:
-        self.request, self.drawing = request, drawing_of(request)
+        self.request = request
+        self.drawing = drawing_of(request)
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None
         self.stop_tokens = stop_tokens
         self._logprobs: list[float] = []
         self._entropies: list[float] = []
+        self._versions: list[int] = []
 
     @property
     def room(self) -> int:
@@ -37,12 +41,12 @@ class Turn:
         return (*self.request.prompt, *self.request.context, *self.tokens)
 
     def last(self, count: int) -> list[int]:
-        """The last few tokens of `text`, after zeros if it is shorter."""
+        """Return the last few tokens of `text`, after zeros if it is shorter."""
         request = self.request
         return [*[0] * count, *request.prompt[-count:], *request.context[-count:], *self.tokens[-count:]][-count:]
 
     def uniforms(self, count: int) -> np.ndarray:
-        """For its next tokens, or as many as it has room for."""
+        """Return the random numbers of the next tokens, or of as many as the turn has room for."""
         return self._uniforms[len(self.tokens) :][:count]
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> int:
@@ -64,10 +68,15 @@ class Turn:
             self.stop_reason = StopReason.LENGTH
         return count
 
+    def note_version(self, version: int) -> None:
+        """Record the weights that have drawn the tokens since the last such call."""
+        self._versions += [version] * (len(self.tokens) - len(self._versions))
+
     def completion(self, version: int) -> Completion:
         assert self.stop_reason is not None
-        numbers, versions = (tuple(self._logprobs), tuple(self._entropies) or None), (version,) * len(self.tokens)
-        return Completion(self.request.episode, tuple(self.tokens), *numbers, self.stop_reason, versions)
+        self.note_version(version)
+        numbers = tuple(self._logprobs), tuple(self._entropies) or None
+        return Completion(self.request.episode, tuple(self.tokens), *numbers, self.stop_reason, tuple(self._versions))
 
     @cached_property
     def _uniforms(self) -> np.ndarray:

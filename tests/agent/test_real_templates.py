@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from lit_rl import EpisodeLimits, Observation, Sample, Sampling, StopReason
+from lit_rl import Observation, Sample, Sampling, StopReason
 from lit_rl.envs import Tools
-from lit_rl.envs.pool import EnvironmentPool
-from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Completion
 from tests.support.agents import Scripted, play
 from tests.support.client import ask
+from tests.support.episodes import play_batch
 from tests.support.naive import contexts_of
 from tests.support.real_templates import WITH_CALLS, calling, chat_for, render
 from tests.support.templates import user
@@ -54,9 +53,8 @@ def agent(row, *api):
 @pytest.mark.parametrize("name", WITH_CALLS)
 def test_its_contexts_are_those_of_the_same_tools_as_an_environment_and_an_edit_is_the_templates_text(name):
     chat = chat_for(name)
-    with EnvironmentPool(TOOLS, EpisodeLimits(), chat) as pool:
-        batch = Observation.from_samples([Sample(0, [user("Hi")])], chat)
-        (expected,) = EpisodeLoop(Reciting(None), chat, Sampling(), pool=pool).play(batch, [0], 1, lambda _: (0,))
+    batch = Observation.from_samples([Sample(0, [user("Hi")])], chat)
+    (expected,) = play_batch(Reciting(None), batch, Sampling(), environment=TOOLS)
     episode = play(agent, Reciting(None), chat=chat)
     assert (episode.error, len(episode.steps)) == (None, 4)
     *continued, edited = (ids for ids, _ in contexts_of(episode))

@@ -19,6 +19,7 @@ from lit_rl.backends import cuda
 from lit_rl.backends.cuda import Cuda, attention, blocks, compiler
 from lit_rl.backends.cuda.graphs import Graphs
 from lit_rl.backends.tree import PrefixTree
+from lit_rl.samplers import LocalSampler
 from tests.support.naive import CPU, make_network, random_episodes
 from tests.support.networks import VOCABULARY, assert_matches_naive, build
 from tests.support.runs import Echo, Recorder, assert_same, fit, make_data, make_module, tiny
@@ -157,8 +158,10 @@ class Compilations(Recorder):
 
     def on_train_batch_start(self, trainer, module, *_):
         if not self.counts:  # the sampler warms up at its first request, which may be of any length
-            with module._run.source.collector(trainer, {}, module.sampling, 1, ()).open_sampler() as sampler:
-                sampler.submit(replace(requests()[0], sampling=module.sampling))
+            sampler = LocalSampler()
+            sampler.update_weights(module._run.sampled_policy(), 0)
+            sampler.submit(replace(requests()[0], sampling=module.sampling))
+            sampler.release()
             self.counts.append(counters["stats"]["unique_graphs"])
 
     def on_train_batch_end(self, *args):

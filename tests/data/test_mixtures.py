@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lit_rl import LitRLError, LitRLWarning, RLDataModule
 from lit_rl.advantages import GDPO
 from lit_rl.data import DataSource
-from lit_rl.data.stream import Passes, Stream
+from lit_rl.data.order import Interleaving, Passes
 from lit_rl.rollout import collector
 from tests.support.parts import SUMS, WORDS, by_answer, mixture
 from tests.support.runs import TOKENIZER, early_letters, fit, make_module, make_trainer
@@ -36,7 +36,7 @@ def sorted_prompts(data, batches):
 @given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.05, 5)), min_size=1, max_size=4), st.integers(0, 30_000))
 def test_any_stretch_has_the_weights_shares_and_each_source_passes_over_its_rows(sources, first):
     passes = [Passes(f"s{place}", np.arange(size), lambda _: True, 0, True) for place, (size, _) in enumerate(sources)]
-    stream, total = Stream(passes, [weight for _, weight in sources]), sum(weight for _, weight in sources)
+    stream, total = Interleaving(passes, [weight for _, weight in sources]), sum(weight for _, weight in sources)
     counts, opening = Counter(stream[first + place][0] for place in range(60)), [stream[place] for place in range(200)]
     for place, (size, weight) in enumerate(sources):
         assert abs(counts[f"s{place}"] - 60 * weight / total) <= 2.5

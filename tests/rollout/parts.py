@@ -1,18 +1,19 @@
-"""A collector on a sampler that finishes one turn at each poll."""
-
-from contextlib import nullcontext
+"""Plans for a scheduler on a sampler that finishes one turn at each poll."""
 
 from lit_rl import Observation, Sample, Sampling, StopReason
 from lit_rl.envs import EpisodeLimits
-from lit_rl.rewards import RewardSet, TrainerState
-from lit_rl.rollout.collector import Collector
-from lit_rl.samplers import Completion, Progress
+from lit_rl.ranks import Ranks
+from lit_rl.rewards import RewardSet
+from lit_rl.rollout.plan import RolloutPlan
+from lit_rl.rollout.rewarding import Rewarder
+from lit_rl.rollout.scheduler import Scheduler
+from lit_rl.samplers import Completion, Progress, Sampler
 from tests.support.sampling import CHAT, TOKENIZER
 
 TURN = tuple(TOKENIZER.encode("a"))
 
 
-class Engine:
+class Engine(Sampler):
     """Finishes one turn at each poll, and records which were under way."""
 
     def __init__(self, lockstep=False):
@@ -26,7 +27,7 @@ class Engine:
         turn = Completion(self.running.pop(0), TURN, (0.0,), None, StopReason.LENGTH, (0,))
         return Progress([turn], 1, len(self.running))
 
-    def forget(self, episode):
+    def update_weights(self, policy, version):
         pass
 
 
@@ -34,19 +35,13 @@ def batch_of(*turns):
     return Observation.from_samples([Sample(row, "c", metadata={"turns": n}) for row, n in enumerate(turns)], CHAT)
 
 
-def collector(environment, rewards=None, engine=None, size=2, options=None, **limits):
-    return Collector(
-        open_sampler=lambda: nullcontext(engine or Engine()),
-        sampling=Sampling(1),
-        group_size=size,
-        key=lambda place: (place,),
-        rewards={None: RewardSet(rewards)},
-        state=TrainerState(0, 1, 0),
-        environment=environment,
-        limits=EpisodeLimits(**limits),
-        **options or {},
-    )
+def plan_of(turns, environment, rewards=None, size=2, measures=None, **limits):
+    rewarder = Rewarder({None: RewardSet(rewards)}, RewardSet(measures))
+    limits = EpisodeLimits(**limits)
+    return RolloutPlan(batch_of(*turns), (), Sampling(1), size, rewarder, environment=environment, limits=limits)
 
 
-def collect(collector, *turns):
-    return collector.collect(batch_of(*turns), range(len(turns)))
+def collect(turns, environment, rewards=None, engine=None, size=2, poll=lambda: None, **options):
+    """Play a prompt for each number of turns."""
+    plan = plan_of(turns, environment, rewards, size, **options)
+    return Scheduler(engine or Engine(), lambda: None, Ranks(), poll).collect(plan, plan.places)

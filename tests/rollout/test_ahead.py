@@ -1,6 +1,7 @@
 """Sampling ahead, on a stand-in server."""
 
 import threading
+import time
 
 import pytest
 from lightning import Callback
@@ -29,12 +30,16 @@ def prompts(*records):
     return [[prompt for prompt, _ in step] for record in records for step in record.samples]
 
 
+def under_way(module):
+    return sum(group.under_way for group in module._run.scheduler.buffer)
+
+
 class Waiting(Callback):
     """Holds the update back until the rollouts ahead are done, so that their staleness is known."""
 
     def on_before_backward(self, trainer, module, loss):
-        for each in module._run.source._ahead.values():
-            each.wait()
+        while under_way(module):
+            time.sleep(0.005)
 
 
 def test_rollouts_are_sampled_during_earlier_updates_and_corrected_for_it(server):
@@ -113,7 +118,7 @@ def test_no_training_episode_is_drawn_from_the_average_that_validation_uses(serv
 
     def note(path, body):
         if path.startswith("/pause"):
-            counts.append(sum(not each._future.done() for each in module._run.source._ahead.values()))
+            counts.append(under_way(module))
 
     module, server.fault = ahead(server, 2), note
     fit(module, make_data(["a"], validate=True, batch_size=1), EMAWeightAveraging(), max_steps=3, val_check_interval=1)

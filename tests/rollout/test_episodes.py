@@ -10,15 +10,13 @@ from transformers import PreTrainedTokenizerFast
 from lit_rl import LitRLError, Observation, Sample, Sampling, StopReason
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import EpisodeLimits, StepResult, Tools
-from lit_rl.envs.pool import EnvironmentPool
-from lit_rl.rollout.episodes import EpisodeLoop
-from lit_rl.samplers import Completion, Progress
-from tests.support.episodes import TEXT, play, replying
+from tests.support.episodes import TEXT, play, play_batch, replying
 from tests.support.naive import make_network, naive_scores
 from tests.support.networks import build
 from tests.support.sampling import CHAT, TOKENIZER, Echo, count_fed, make_sampler
 from tests.support.templates import OWN_FORMAT
 from tests.support.tiny import make_tokenizer
+from tests.support.turns import Script
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -136,7 +134,7 @@ def test_an_opening_that_leaves_no_room_fails_its_episode_alone():
 def test_a_prompt_that_leaves_no_room_is_refused():
     batch = Observation.from_samples([Sample("long", "c" * 20)], CHAT)
     with pytest.raises(LitRLError, match="'long' leaves no room"):
-        EpisodeLoop(make_sampler(build("llama")), CHAT, Sampling(5), 20).play(batch, [0], 1, lambda group: (0,))
+        play_batch(make_sampler(build("llama")), batch, Sampling(5), positions=20)
 
 
 def test_tools_whose_calls_cannot_be_read_are_refused_before_sampling():
@@ -145,11 +143,8 @@ def test_tools_whose_calls_cannot_be_read_are_refused_before_sampling():
 
     chat = ChatFormat(make_tokenizer(chat_template=OWN_FORMAT))
     batch = Observation.from_samples([Sample(0, "a")], chat)
-    with (
-        pytest.raises(LitRLError, match="response_template"),
-        EnvironmentPool(lambda: Tools([shout])(), EpisodeLimits(), chat) as pool,  # as OpenEnv's, unknown until reset
-    ):
-        EpisodeLoop(None, chat, Sampling(), pool=pool).play(batch, [0], 1, lambda group: (0, group))
+    with pytest.raises(LitRLError, match="response_template"):  # As with OpenEnv, the tools are unknown until reset.
+        play_batch(Script([]), batch, Sampling(), environment=lambda: Tools([shout])())
 
 
 def test_a_tools_reward_lands_on_the_turn_that_called_it_whatever_it_echoes():
@@ -157,25 +152,11 @@ def test_a_tools_reward_lands_on_the_turn_that_called_it_whatever_it_echoes():
         """Say it louder."""
         return StepResult(word.upper(), reward=2.0)
 
-    class Script:
-        def submit(self, request):
-            self.episode = request.episode
-
-        def poll(self):
-            ids = (*tokenizer.encode(next(turns)), tokenizer.convert_tokens_to_ids("<|im_end|>"))
-            return Progress([Completion(self.episode, ids, (0.0,) * len(ids), None, StopReason.STOP_TOKEN, 0)], 0, 0)
-
-        def forget(self, episode):
-            pass
-
-    tokenizer, limits = make_tokenizer(), EpisodeLimits()
-    turns = iter([r'<tool_call>{"name": "shout", "arguments": {"word": "hey\ud83d"}}</tool_call>', "done"])
-    chat = ChatFormat(tokenizer)
-    with EnvironmentPool(Tools([shout]), limits, chat) as pool:
-        batch = Observation.from_samples([Sample(0, MESSAGES[0])], chat)
-        (episode,) = EpisodeLoop(Script(), chat, Sampling(99), 5000, limits, pool).play(
-            batch, [0], 1, lambda group: (0,)
-        )
+    turns = [r'<tool_call>{"name": "shout", "arguments": {"word": "hey\ud83d"}}</tool_call>', "done"]
+    chat = ChatFormat(make_tokenizer())
+    batch = Observation.from_samples([Sample(0, MESSAGES[0])], chat)
+    script = Script(turn + "<|im_end|>" for turn in turns)
+    (episode,) = play_batch(script, batch, Sampling(99), environment=Tools([shout]))
     call, answer = episode.steps
     assert list(episode.action_rewards) == [0.0] * (len(call.action_ids) - 1) + [2.0] + [0.0] * len(answer.action_ids)
     assert "HEY?" in chat.decode(answer.observation_ids)
@@ -225,9 +206,9 @@ def test_a_long_observation_that_fits_is_not_refused():
     batch = Observation.from_samples([Sample(0, "c")], chat)
     for words, turns in [(300, 2), (305, 1), (900, 1)]:
         limits = EpisodeLimits(max_turns=2, max_observation_tokens=300)
-        with EnvironmentPool(replying(*[StepResult(("d" * 999 + " ") * words)] * 2), limits, chat) as pool:
-            loop = EpisodeLoop(make_sampler(build("llama")), chat, Sampling(5), 500, limits, pool)
-            assert len(loop.play(batch, [0], 1, lambda group: (0,))[0].steps) == turns
+        plan = {"environment": replying(*[StepResult(("d" * 999 + " ") * words)] * 2), "limits": limits}
+        (episode,) = play_batch(make_sampler(build("llama")), batch, Sampling(5), positions=500, **plan)
+        assert len(episode.steps) == turns
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")

@@ -18,7 +18,8 @@ from lit_rl.envs import Agent, InfrastructureError, StepResult, Tools
 from lit_rl.envs.failures import is_infrastructure
 from lit_rl.rewards import Reward, RewardSet
 from lit_rl.rollout.floor import floored_by_group
-from tests.rollout.parts import collect, collector
+from lit_rl.rollout.rewarding import Rewarder
+from tests.rollout.parts import collect
 from tests.support.client import ask
 from tests.support.templates import user
 from tests.support.watched import fit, make_module, make_trainer
@@ -130,7 +131,7 @@ QUARTERS = st.integers(-8, 8).map(lambda number: number / 4)
 @given(st.lists(QUARTERS, max_size=3), st.lists(st.lists(QUARTERS, min_size=1, max_size=3), min_size=1, max_size=3))
 def test_at_no_turn_does_crashing_beat_going_on_from_the_same_start(start, endings):
     episodes = [episode_of([*start, None], forfeited=True), *(episode_of([*start, *end], score=0.0) for end in endings)]
-    episodes = floored_by_group(episodes, {None: RewardSet(None)})
+    episodes = floored_by_group(episodes, Rewarder())
     assert episodes[0].total_reward == min(0, *(sum(start + end) for end in endings))
     advantages = GroupNormalized(credit="turn")(Rollout.from_episodes(episodes))[:, : len(start) + 1]
     assert (advantages[0] <= advantages[1:]).all()
@@ -138,9 +139,7 @@ def test_at_no_turn_does_crashing_beat_going_on_from_the_same_start(start, endin
 
 def test_a_crash_is_not_paid_for_ending_an_episode_that_had_gone_badly():
     episodes = [episode_of([-5.0, None], forfeited=True), episode_of([0.0, 1.0], score=0.0)]
-    advantages = GroupNormalized(credit="turn")(
-        Rollout.from_episodes(floored_by_group(episodes, {None: RewardSet(None)}))
-    )
+    advantages = GroupNormalized(credit="turn")(Rollout.from_episodes(floored_by_group(episodes, Rewarder())))
     assert advantages[0].max() < 0
 
 
@@ -148,13 +147,13 @@ def test_under_gdpo_a_crash_is_the_worst_in_each_reward_whatever_its_weights_sig
     weights = {"gain": 1.0, "cost": -1.0}
     rewards = RewardSet({name: Reward(len, weight) for name, weight in weights.items()})
     episodes = [episode_of(score=gain - cost, rewards={"gain": gain, "cost": cost}) for gain, cost in [(1, 2), (3, 9)]]
-    episodes = floored_by_group([episode_of(forfeited=True), *episodes], {None: rewards})
+    episodes = floored_by_group([episode_of(forfeited=True), *episodes], Rewarder({None: rewards}))
     assert (episodes[0].total_reward, episodes[0].rewards) == (-6, {"gain": 0, "cost": 9})
     assert torch.argmin(GDPO()(Rollout.from_episodes(episodes, reward_weights=weights))) == 0
 
 
 def test_where_nothing_scores_the_finished_episodes_a_failure_is_unscored_too():
-    episodes = floored_by_group([episode_of(forfeited=True), episode_of()], {None: RewardSet(None)})
+    episodes = floored_by_group([episode_of(forfeited=True), episode_of()], Rewarder())
     assert [episode.total_reward for episode in episodes] == [None, None]
 
 
@@ -196,7 +195,7 @@ def test_a_real_clients_lost_connection_is_not_the_policys_doing(call):
 
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))  # and never listens
-        (episode,) = collect(collector(Calling, size=1), 1).episodes
+        (episode,) = collect([1], Calling, size=1).episodes
     assert ("onnect" in episode.error, episode.forfeited, len(episode.steps)) == (True, False, 1)
 
 
@@ -238,5 +237,5 @@ class Wrapping:
 
 @pytest.mark.slow
 def test_an_environments_own_process_tells_the_two_apart():
-    episodes = collect(collector(Wrapping, size=1, own_process=True), 0, 1).episodes
+    episodes = collect([0, 1], Wrapping, size=1, own_process=True).episodes
     assert [(episode.forfeited, "broken" in episode.error) for episode in episodes] == [(True, True), (False, True)]

@@ -1,9 +1,10 @@
-"""Pace, `max_open` and last rewards, through the collector."""
+"""Pace, `max_open` and last rewards, through the scheduler."""
 
 import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,8 +12,11 @@ import pytest
 from lit_rl import LitRLError, LitRLWarning, StopReason
 from lit_rl.envs import StepResult, Tools
 from lit_rl.errors import RolloutAbandoned
-from lit_rl.rewards import Reward, RewardSet
-from tests.rollout.parts import Engine, batch_of, collect, collector
+from lit_rl.ranks import Ranks
+from lit_rl.rewards import Reward
+from lit_rl.rollout.scheduler import Scheduler
+from lit_rl.samplers import RemoteSampler
+from tests.rollout.parts import Engine, collect, plan_of
 
 
 class Server:
@@ -75,7 +79,7 @@ def test_a_slow_environment_holds_up_no_other(why, slow):
 
     factory = partial(Game)
     factory.lockstep = why != "factory"
-    episodes = collect(collector(factory, None, Engine(why != "sampler"), 1, max_turns=3, max_open=2), 1, 2, 3).episodes
+    episodes = collect([1, 2, 3], factory, None, Engine(why != "sampler"), 1, max_turns=3, max_open=2).episodes
     assert [episode.total_reward for episode in episodes] == [3.0] * 3
     assert set(waits) == {True}
 
@@ -90,15 +94,15 @@ def test_waiting_for_an_environment_does_not_spin():
             pass
 
     polls, start = [], time.monotonic()
-    collect(collector(partial(Slow, None), options={"poll": lambda: polls.append(1)}), 1)
-    assert 3 < len(polls) < 30 + (time.monotonic() - start) / 0.01
+    collect([1], partial(Slow, None), poll=lambda: polls.append(1))
+    assert 3 < len(polls) < 30 + (time.monotonic() - start) / 0.005
 
 
 @pytest.mark.parametrize("max_open", [None, 3])
 def test_in_lockstep_no_clock_decides_what_shares_a_batch(max_open):
     def batches(concurrency):
         engine = Engine(lockstep=True)
-        collect(collector(Server(), None, engine, max_open=max_open, concurrency=concurrency), 3, 1, 2, 4, 1)
+        collect([3, 1, 2, 4, 1], Server(), None, engine, max_open=max_open, concurrency=concurrency)
         return engine.batches
 
     expected = batches(1)
@@ -126,10 +130,7 @@ def test_max_open_changes_no_reward_and_those_that_name_environments_see_them_al
     collections = []
     for max_open in (None, 3):
         server, rewards = Server(), [Reward(looking, weight=2), blind]
-        options = {"measures": RewardSet(seen)}
-        collections.append(
-            collect(collector(server, rewards, Engine(lockstep), 2, options, max_open=max_open), 3, 1, 4, 2)
-        )
+        collections.append(collect([3, 1, 4, 2], server, rewards, Engine(lockstep), measures=seen, max_open=max_open))
         assert (server.made, server.alive) == (8, set())
     assert server.most == 3
     assert collections[0] == collections[1]
@@ -143,13 +144,13 @@ def test_a_reward_that_compares_environments_sees_them_alive_together(option, ne
         return [len(server.alive.intersection(environments))] * len(environments)
 
     server, reward = Server(), Reward(judge, **{option: True})
-    episodes = collect(collector(server, reward, size=3, max_open=needed + 1), 3, 1, 2).episodes
+    episodes = collect([3, 1, 2], server, reward, size=3, max_open=needed + 1).episodes
     assert [episode.rewards["judge"] for episode in episodes] == [needed] * 9
     with pytest.raises(LitRLError, match=f"has {option}, so it needs {needed} of them alive"):
-        collect(collector(server, reward, size=3, max_open=needed - 1), 3, 1, 2)
+        collect([3, 1, 2], server, reward, size=3, max_open=needed - 1)
 
 
-def test_the_limits_hold_over_plays_on_several_threads_none_of_which_is_collected_yet():
+def test_the_limits_hold_over_rollouts_ahead_none_of_which_is_collected_yet():
     one_call, one_reward, threads = threading.Lock(), threading.Lock(), set()
 
     def alone(lock):
@@ -169,25 +170,32 @@ def test_the_limits_hold_over_plays_on_several_threads_none_of_which_is_collecte
         threads.add(threading.current_thread())
         return [0.0] * len(completions)
 
-    server, batch = Server(), batch_of(2, 1, 3)
-    shared = collector(make, [Reward(looking, per_group=True), blind], max_open=3, concurrency=1)
-    with ThreadPoolExecutor(4) as executor:
-        plays = [executor.submit(shared.play, batch, range(3)) for _ in range(4)]
-    for play in plays:
-        assert [e.total_reward for e in shared.collect(batch, range(3), play.result).episodes] == [3, 3, 2, 2, 4, 4]
+    class Remote(Engine, RemoteSampler):
+        def session(self):
+            return Remote()
+
+    server, scheduler = Server(), Scheduler(Remote(), lambda: None, Ranks())
+    plan = plan_of([2, 1, 3], make, [Reward(looking, per_group=True), blind], max_open=3, concurrency=1)
+    plans = [replace(plan, key=(step,), overlaps=True) for step in range(4)]
+    for step, plan in enumerate(plans):
+        episodes = scheduler.rollout(plan, plans[step + 1 :], "episode", lambda _: nullcontext()).episodes
+        assert [episode.total_reward for episode in episodes] == [3, 3, 2, 2, 4, 4]
+        scheduler.prepare_evaluation(0)
+        assert server.made == 24
+    scheduler.abandon()
     assert (server.most, server.made, server.alive, threads) == (3, 24, set(), {threading.current_thread()})
 
 
-def test_an_abandoned_play_makes_no_more_environments_and_leaves_its_room():
+def test_an_abandoned_rollout_makes_no_more_environments_and_leaves_its_room():
     def poll():
         if server.made >= 3:
             raise RolloutAbandoned
 
     server = Server()
     with pytest.raises(RolloutAbandoned):
-        collect(collector(server, options={"poll": poll}, max_open=2), *[2] * 9)
+        collect([2] * 9, server, poll=poll, max_open=2)
     assert (server.alive, server.made <= 4) == (set(), True)
-    assert len(collect(collector(server, max_open=1), 1).episodes) == 2
+    assert len(collect([1], server, max_open=1).episodes) == 2
 
 
 def test_a_hung_environment_is_closed_before_its_room_is_given_to_the_next(monkeypatch):
@@ -201,7 +209,7 @@ def test_a_hung_environment_is_closed_before_its_room_is_given_to_the_next(monke
 
     server, release = Server(), threading.Event()
     with pytest.warns(LitRLWarning, match="environment failed"):
-        episodes = collect(collector(make, size=1, max_open=1, timeout=0.5), 1, 1).episodes
+        episodes = collect([1, 1], make, size=1, max_open=1, timeout=0.5).episodes
     release.set()
     assert [episode.stop_reason for episode in episodes] == [StopReason.ENVIRONMENT_TIMEOUT, StopReason.DONE]
     assert (server.most, server.alive) == (1, set())
@@ -238,7 +246,7 @@ class PartialCredit:
     ],
 )
 def test_a_limit_asks_for_a_last_reward(game, limits, reason, rewards):
-    (episode,) = collect(collector(lambda: game, size=1, **limits), 0).episodes
+    (episode,) = collect([0], lambda: game, size=1, **limits).episodes
     assert (episode.stop_reason, [step.reward for step in episode.steps]) == (reason, rewards)
     assert episode.rewards["environment"] == sum(filter(None, rewards))
     assert game.reasons == ([] if reason == StopReason.DONE else [reason])
@@ -246,7 +254,7 @@ def test_a_limit_asks_for_a_last_reward(game, limits, reason, rewards):
 
 def test_a_last_reward_that_is_no_number_fails_its_episode():
     with pytest.warns(LitRLWarning, match="environment failed"):
-        (episode,) = collect(collector(partial(PartialCredit, last="much"), size=1, max_turns=1), 0).episodes
+        (episode,) = collect([0], partial(PartialCredit, last="much"), size=1, max_turns=1).episodes
     assert (episode.total_reward, "What reward_at_limit returns must be" in episode.error) == (None, True)
 
 

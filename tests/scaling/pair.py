@@ -189,7 +189,7 @@ def unequal_cards(folder, **trainer):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Portable, "memory", lambda _: [80e9, 1e9][dist.get_rank()])
         module, caches = make_module(), []
-        module.on_train_start = lambda: caches.append(module._run.source.cache_bytes)
+        module.on_train_start = lambda: caches.append(module._run.sampled_policy.cache_bytes)
         fit(module, max_steps=1, **trainer)
     return module.micro_batch_tokens, *caches
 

@@ -223,7 +223,7 @@ def test_a_module_takes_its_defaults_from_the_card_unless_they_are_set(monkeypat
     def planned(memory, **settings):
         monkeypatch.setattr("lit_rl.backends.portable.Portable.memory", lambda _: memory)
         module, caches = make_module(**settings), []
-        module.poll.append(lambda: caches.append(module._run.source.policy.cache_bytes))
+        module.poll.append(lambda: caches.append(module._run.sampled_policy.copy.cache_bytes))
         fit(module, max_steps=1)
         return module.micro_batch_tokens, caches[0], module.networks.policy.recompute
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 from lit_rl import EvaluateResult, Observation, Sample, Sampling, StepOutput, StopReason
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import Agent, EpisodeLimits
-from lit_rl.envs.pool import EnvironmentPool
-from lit_rl.rollout.episodes import EpisodeLoop
 from lit_rl.samplers import Completion, LocalSampler, Progress, Sampler
 from tests.support.client import ask
+from tests.support.episodes import play_batch
 from tests.support.naive import contexts_of
 from tests.support.templates import user
 from tests.support.tiny import make_tokenizer
@@ -87,9 +86,7 @@ def play(function, script="Hi.", prompts=("a",), positions=None, sampling=ROOMY,
     sampler = script if isinstance(script, Sampler) else Scripted(script if callable(script) else lambda _: script)
     batch = Observation.from_samples([Sample(row, prompt) for row, prompt in enumerate(prompts)], chat)
     limits = replace(EpisodeLimits(timeout=30), **limits)
-    with EnvironmentPool(Agent(function), limits, chat, positions=positions) as pool:
-        loop = EpisodeLoop(sampler, chat, sampling, limits=limits, pool=pool)
-        episodes = loop.play(batch, range(len(prompts)), 1, lambda group: (0, group))
+    episodes = play_batch(sampler, batch, sampling, environment=Agent(function), limits=limits, positions=positions)
     return episodes if len(prompts) > 1 else episodes[0]
 
 

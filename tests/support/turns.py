@@ -3,9 +3,8 @@
 from lit_rl import Observation, Sample, Sampling, StopReason
 from lit_rl.chat import ChatFormat
 from lit_rl.envs import EpisodeLimits
-from lit_rl.envs.pool import EnvironmentPool
-from lit_rl.rollout.episodes import EpisodeLoop
-from lit_rl.samplers import Completion, Progress
+from lit_rl.samplers import Completion, Progress, Sampler
+from tests.support.episodes import play_batch
 from tests.support.templates import user
 
 HI = [user("Hi")]
@@ -17,7 +16,7 @@ def add(numbers: list[int]):
     return total
 
 
-class Script:
+class Script(Sampler):
     """A sampler that says these turns."""
 
     def __init__(self, turns):
@@ -30,16 +29,13 @@ class Script:
         ids = tuple(self.request.chat.tokenizer.encode(next(self.turns)))
         return Progress([Completion(self.request.episode, ids, None, None, StopReason.STOP_TOKEN, 0)], 0, 0)
 
-    def forget(self, episode):
+    def update_weights(self, policy, version):
         pass
 
 
 def play(environment, turns, tokenizer, prompt=HI, **columns):
     chat, limits = ChatFormat(tokenizer), EpisodeLimits(max_turns=1000)
     batch = Observation.from_samples([Sample(0, list(prompt) or "", metadata=columns)], chat)
-    with EnvironmentPool(environment, limits, chat) as pool:
-        (episode,) = EpisodeLoop(Script(turns), chat, Sampling(99), 10**6, limits, pool).play(
-            batch, [0], 1, lambda _: ()
-        )
+    (episode,) = play_batch(Script(turns), batch, Sampling(99), environment=environment, limits=limits)
     assert episode.error is None
     return episode

@@ -9,15 +9,13 @@ from lit_rl.data.alignment import add_reward
 from lit_rl.envs.agent.conversations import Context, Ending
 from lit_rl.envs.failures import Failure
 from lit_rl.errors import warn
-from lit_rl.rollout.play import Play
+from lit_rl.rollout.episode import AGENT, OpenEpisode
 from lit_rl.samplers import Completion, Request
 from lit_rl.types import EvaluateResult, StopReason
 
-AGENT = "agent"  # what the function returns, among an episode's rewards
 
-
-class AgentPlay(Play):
-    """Its environment tokenises the calls and keeps the limits, since it must be able to refuse a call."""
+class OpenAgentEpisode(OpenEpisode):
+    """An agent's environment tokenises the calls and keeps the limits, since it must be able to refuse a call."""
 
     _verdict: EvaluateResult | None = None
     _begun: Completion | None = None  # a turn that one of the call's stop strings interrupted too early
@@ -27,18 +25,24 @@ class AgentPlay(Play):
         if isinstance(opening, Failure):
             self._fail(opening)
             return
-        self.episode = replace(self.episode, prompt=opening.prompt, prompt_ids=opening.ids)
-        self._first_key, self._start = self.key, opening.ids
-        self._call, self.observation, self.tools = opening, opening.prompt, opening.tools
+        self.record = replace(self.record, prompt=opening.prompt, prompt_ids=opening.ids)
+        self._first_key = self.key
+        self._start = opening.ids
+        self._call = opening
+        self.observation = opening.prompt
+        self.tools = opening.tools
 
     def request(self) -> Request:
-        begun, stop = self._begun.tokens if self._begun else (), [*self.sampling.stop_strings, *self._call.request.stop]
+        begun = self._begun.tokens if self._begun else ()
+        stop = [*self.sampling.stop_strings, *self._call.request.stop]
         sampling = replace(self.sampling, max_new_tokens=self._room - len(begun), stop=stop or None)
-        return Request(self.key, self._start, self.context + begun, sampling, self.chat)
+        return Request(self.key, self._start, self.context + begun, sampling, self.chat, self.record.group)
 
     def act(self, completion: Completion) -> bool:
         """A call's stop strings are for its reply, so the turn goes on past any in its reasoning."""
-        completion, self._begun = _joined(self._begun, completion) if self._begun else completion, None
+        if self._begun:
+            completion = _joined(self._begun, completion)
+            self._begun = None
         if completion.stop_reason == StopReason.STOP_STRING and self._stopped_early(completion):
             if len(completion.tokens) < self._room:
                 self._begun = completion
@@ -78,17 +82,21 @@ class AgentPlay(Play):
         return bool(thoughts or "reasoning_content" in message) and not (message["content"] or calls_in(message))
 
     def _take(self, call: Context) -> None:
-        self._call, self.observation, self.observation_ids, self.tools = call, call.prompt, call.ids, call.tools
-        turn = len(self.episode.steps)
+        self._call = call
+        self.observation = call.prompt
+        self.observation_ids = call.ids
+        self.tools = call.tools
+        turn = len(self.record.steps)
         self.parent = None if call.parent == turn - 1 else call.parent
         if self.parent is None:
             self.context += call.ids
         else:  # To the sampler it is another episode, or a call that is made twice would get the same draws twice.
-            self.key, self.context = (*self._first_key, turn), ()
-            self._start = self.episode.ids_through(call.parent) + call.ids
+            self.key = (*self._first_key, turn)
+            self.context = ()
+            self._start = self.record.ids_through(call.parent) + call.ids
 
     def _add_own_rewards(self) -> None:
-        self.episode = add_reward(self.episode, AGENT, self._verdict)
+        self.record = add_reward(self.record, AGENT, self._verdict)
 
 
 def _joined(start: Completion, rest: Completion) -> Completion:

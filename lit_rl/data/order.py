@@ -1,16 +1,36 @@
-"""The endless order of training rows. What stands at a position depends only on the seed and the weights."""
+"""Which prompts come next in training."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl.errors import LitRLError
+from lit_rl.types import Episode
+
+RowId = tuple[str | None, int]  # a source's name, and a row's number in it
 
 MAX_REDRAWS = 1000
 PERIOD = 10_080  # of the sources' turns, to which weights are rounded. Many small numbers divide it
+
+
+class PromptOrder(Protocol):
+    """Chooses each step's prompts. Every rank has its own, is told the same, and must choose the same."""
+
+    def next(self, step: int) -> list[RowId]:
+        """Return a step's prompts. It is asked up to `max_staleness` steps early, and must answer alike each time."""
+
+    def observe(self, step: int, episodes: Sequence[Episode]) -> None:
+        """Take all the episodes that a step played. An episode's `group` is its prompt's place in `next(step)`."""
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """Return what a checkpoint must hold for a run to go on at this step."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint's state, whose "step" is the one that it was made for."""
 
 
 @dataclass
@@ -46,8 +66,8 @@ class Passes:
         )
 
 
-class Stream:
-    """Sources take turns by their weights, spread evenly, so that every batch has nearly their shares."""
+class Interleaving:
+    """The sources' rows in one endless sequence. They take turns by weight, so every batch has nearly their shares."""
 
     def __init__(self, sources: list[Passes], weights: list[float]) -> None:
         self.sources = sources
@@ -58,24 +78,23 @@ class Stream:
         self._places = [np.flatnonzero(self._turns == source) for source in range(len(counts))]
         self._ahead = [0] * len(sources)
 
-    def __getitem__(self, position: int) -> tuple[str | None, int]:
-        """A source's name, and its row."""
+    def __getitem__(self, position: int) -> RowId:
         source = self._turns[position % len(self._turns)]
         return self.sources[source].name, self.sources[source][self._drawn(source, position)]
 
-    def batch(self, positions: list[int]) -> list[tuple[str | None, int]]:
-        """The sources take its places at random, or the last ones, which may be spares, could always be one's own."""
+    def batch(self, positions: list[int]) -> list[RowId]:
+        """Return these rows with the sources mixed at random, or the spares could always be from one source."""
         items = [self[position] for position in positions]
         rows = {each.name: iter([row for name, row in items if name == each.name]) for each in self.sources}
         order = np.random.default_rng([self.sources[0].seed, positions[0], 0, 2]).permutation(len(items))
         return [(items[place][0], next(rows[items[place][0]])) for place in order]
 
     def drawn(self, position: int) -> dict[str, int]:
-        """How many rows each named source has given before this position."""
+        """Count the rows that each named source has given before this position."""
         return {each.name: self._drawn(place, position) for place, each in enumerate(self.sources) if each.name}
 
     def go_on_from(self, position: int, drawn: Mapping[str, int]) -> None:
-        """So that a source skips and repeats nothing, even if the weights or the other sources have changed."""
+        """Have each source go on after the rows that it gave, even if the weights or the other sources have changed."""
         self._ahead = [0] * len(self.sources)
         usual = self.drawn(position)
         self._ahead = [drawn.get(each.name, 0) - usual[each.name] if each.name else 0 for each in self.sources]
@@ -83,3 +102,38 @@ class Stream:
     def _drawn(self, source: int, position: int) -> int:
         periods, place = divmod(position, len(self._turns))
         return self._ahead[source] + periods * len(self._places[source]) + int(self._places[source].searchsorted(place))
+
+
+class FixedOrder:
+    """The default `PromptOrder`. A step's prompts follow from the seed and the weights, whatever the results are.
+
+    Args:
+        rows: The endless sequence that it takes the batches from.
+        batch_size: The prompts of a step.
+        period: If above 0, only so many of the first rows come, over and over.
+    """
+
+    def __init__(self, rows: Interleaving, batch_size: int, period: int = 0) -> None:
+        self.rows = rows
+        self.batch_size = batch_size
+        self._period = period
+        self._first_position = 0  # where step 0 would have begun, had the batch size always been this one
+
+    def next(self, step: int) -> list[RowId]:
+        positions = range(self._position(step), self._position(step + 1))
+        return self.rows.batch([position % self._period if self._period else position for position in positions])
+
+    def observe(self, step: int, episodes: Sequence[Episode]) -> None:
+        """Results don't change this order."""
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        position = self._position(step)
+        drawn = self.rows.drawn(position)
+        return {"position": position} | ({"sources": drawn} if drawn else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._first_position = state["position"] - state["step"] * self.batch_size
+        self.rows.go_on_from(state["position"], state.get("sources", {}))
+
+    def _position(self, step: int) -> int:
+        return self._first_position + step * self.batch_size

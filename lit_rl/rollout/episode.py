@@ -14,36 +14,48 @@ from lit_rl.envs.instance import Opening
 from lit_rl.errors import require
 from lit_rl.keys import Key
 from lit_rl.observation import tools_of
-from lit_rl.rollout.floor import finished
 from lit_rl.samplers import Completion, Request
 from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
 
-ENVIRONMENT, FAILURE = "environment", "environment_failure"  # among an episode's rewards
+# The names among an episode's rewards that no reward function gave.
+ENVIRONMENT = "environment"
+FAILURE = "environment_failure"
+AGENT = "agent"
 
 
-class Play:
+def finished(episode: Episode) -> bool:
+    """Whether the episode came to an end at which rewards can judge it, be that a limit."""
+    return episode.error is None and not episode.forfeited
+
+
+class OpenEpisode:
     """An episode in progress. `observation` and its ids are what the policy reads before its next turn.
 
     Args:
         key: Names the episode, and its random numbers.
-        episode: Its start, with the row's prompt.
-        max_tokens: The most tokens in it, with its prompt.
+        record: The episode so far, which at first has only the row's prompt.
+        max_tokens: The most tokens in the episode, with its prompt.
     """
 
     def __init__(
-        self, key: Key, episode: Episode, chat: ChatFormat, sampling: Sampling, max_tokens: float, limits: EpisodeLimits
+        self, key: Key, record: Episode, chat: ChatFormat, sampling: Sampling, max_tokens: float, limits: EpisodeLimits
     ) -> None:
-        self.key, self.episode = key, episode
-        self.chat, self.sampling, self.max_tokens, self.limits = chat, sampling, max_tokens, limits
-        self.history: Prompt = episode.prompt
-        self.observation: Prompt = episode.prompt
+        self.key = key
+        self.record = record
+        self.chat = chat
+        self.sampling = sampling
+        self.max_tokens = max_tokens
+        self.limits = limits
+        self.history: Prompt = record.prompt
+        self.observation: Prompt = record.prompt
         self.observation_ids: tuple[int, ...] = ()
         self.context: tuple[int, ...] = ()  # every token after the prompt
-        self.tools = tools_of(episode.sample)
+        self.tools = tools_of(record.sample)
         self.parent: int | None = None  # of the next turn
         self.calls_made = 0
         self.step_outputs: list[StepOutput] = []
-        self.has_environment = self.over = False
+        self.has_environment = False
+        self.over = False
 
     def begin(self, opening: Opening | Failure) -> None:
         """Take the environment's opening. An episode that gets none is a single turn."""
@@ -54,28 +66,30 @@ class Play:
         if opening.tools:
             self.chat.require_readable_calls()
         with self._failing_alone():
-            prompt = self.history = self.observation = opening.prompt or self.episode.prompt
+            prompt = self.history = self.observation = opening.prompt or self.record.prompt
             require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
-            self.tools = opening.tools or tools_of(replace(self.episode.sample, prompt=prompt))
+            self.tools = opening.tools or tools_of(replace(self.record.sample, prompt=prompt))
             try:
                 ids = tuple(self.chat.encode_prompt(prompt, self.tools))
             except PromptTooLong:
                 ids = ()
-            self.episode = replace(self.episode, prompt=prompt, prompt_ids=ids)
+            self.record = replace(self.record, prompt=prompt, prompt_ids=ids)
             if not ids or len(ids) >= self.max_tokens:
                 cure = "The opening leaves no room for a turn. Shorten it, or raise max_prompt_tokens or max_tokens."
                 self._fail(Failure(StopReason.OBSERVATION_TOO_LONG, cure))
 
     def request(self) -> Request:
-        """What the sampler needs for the next turn."""
-        prompt, context = self.episode.prompt_ids, self.context
+        """Return the sampler's request for the next turn."""
+        prompt, context = self.record.prompt_ids, self.context
         room = min(self.sampling.max_new_tokens, self.max_tokens - len(prompt) - len(context))
-        require(room >= 1, f"Sample {self.episode.sample.id!r} leaves no room for a turn. Raise limits.max_tokens.")
-        return Request(self.key, prompt, context, replace(self.sampling, max_new_tokens=int(room)), self.chat)
+        require(room >= 1, f"Sample {self.record.sample.id!r} leaves no room for a turn. Raise limits.max_tokens.")
+        sampling = replace(self.sampling, max_new_tokens=int(room))
+        return Request(self.key, prompt, context, sampling, self.chat, self.record.group)
 
     def act(self, completion: Completion) -> bool:
         """Take what was sampled, and say whether the turn is complete. If not, the next `request` continues it."""
-        index, turn = len(self.episode.steps), self._parse(completion)
+        index = len(self.record.steps)
+        turn = self._parse(completion)
         self.calls_made += len(calls_in(turn.message))
         self.context += completion.tokens
         step = Step(
@@ -91,7 +105,7 @@ class Play:
             stop_reason=completion.stop_reason,
             parent=self.parent,
         )
-        self.episode = replace(self.episode, steps=(*self.episode.steps, step), final_observation=None)
+        self.record = replace(self.record, steps=(*self.record.steps, step), final_observation=None)
         if not self.has_environment:
             self._end(step.stop_reason)
         return True
@@ -101,10 +115,10 @@ class Play:
         if isinstance(reply, Failure):
             self._fail(reply)
             return
-        *earlier, step = self.episode.steps
+        *earlier, step = self.record.steps
         index = step.system_index if reply.turn_id is None else reply.turn_id
         steps = (*earlier, replace(step, turn_index=index))
-        self.episode = replace(self.episode, steps=steps, final_observation=reply.observation)
+        self.record = replace(self.record, steps=steps, final_observation=reply.observation)
         if reply.reward is not None:
             self.step_outputs.append(StepOutput(index, reply.reward))
         if reply.done or reply.observation is None:
@@ -117,27 +131,27 @@ class Play:
 
     @property
     def at_limit(self) -> bool:
-        """Whether a limit ended it, so that its environment may have a last reward."""
+        """Whether a limit ended the episode, so that its environment may have a last reward."""
         limits = StopReason.MAX_TURNS, StopReason.MAX_TOKENS, StopReason.OBSERVATION_TOO_LONG
-        return finished(self.episode) and self.episode.stop_reason in limits
+        return finished(self.record) and self.record.stop_reason in limits
 
     def add_last_reward(self, reward: float | Failure | None) -> None:
         """Add what the environment gave at a limit to the last turn's reward."""
         if isinstance(reward, Failure):
             self._fail(reward)
         elif reward is not None:
-            index = self.episode.steps[-1].turn_index
+            index = self.record.steps[-1].turn_index
             assert index is not None
             if self.step_outputs and self.step_outputs[-1].step_index == index:
                 reward += self.step_outputs.pop().base_reward
             self.step_outputs.append(StepOutput(index, reward))
 
     def result(self) -> Episode:
-        """The finished episode, with its environment's rewards."""
+        """Return the ended episode, with its environment's rewards."""
         if self.has_environment:
             with self._failing_alone():  # two turns may have one id, or one turn two rewards
                 self._add_own_rewards()
-        episode = self.episode
+        episode = self.record
         if not finished(episode):
             episode = replace(episode, score=None)
         if self.has_environment and self.limits.failure_reward is not None and (episode.forfeited or finished(episode)):
@@ -146,13 +160,13 @@ class Play:
         return episode
 
     def _parse(self, completion: Completion) -> ParsedTurn:
-        before = self.observation_ids if self.episode.steps else self.episode.prompt_ids
+        before = self.observation_ids if self.record.steps else self.record.prompt_ids
         return self.chat.parse_turn(completion.tokens, before, self.tools, self.calls_made)
 
     def _add_own_rewards(self) -> None:
         """An environment that rewards only success gives a failure 0."""
-        self.episode = replace(self.episode, rewards={ENVIRONMENT: 0.0})
-        self.episode = add_reward(self.episode, ENVIRONMENT, EvaluateResult(0.0, self.step_outputs))
+        self.record = replace(self.record, rewards={ENVIRONMENT: 0.0})
+        self.record = add_reward(self.record, ENVIRONMENT, EvaluateResult(0.0, self.step_outputs))
 
     def _read(self, step: Step, observation: Prompt) -> None:
         room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
@@ -163,19 +177,19 @@ class Play:
         self.context += self.observation_ids
         if len(ids) > (self.limits.max_observation_tokens or self.max_tokens):
             self._end(StopReason.OBSERVATION_TOO_LONG)
-        elif len(self.episode.prompt_ids) + len(self.context) >= self.max_tokens:
+        elif len(self.record.prompt_ids) + len(self.context) >= self.max_tokens:
             self._end(StopReason.MAX_TOKENS)
 
     def _end(self, reason: StopReason, error: str | None = None, forfeited: bool = False) -> None:
-        self.episode = replace(self.episode, stop_reason=reason, error=error, forfeited=forfeited)
+        self.record = replace(self.record, stop_reason=reason, error=error, forfeited=forfeited)
         self.over = True
 
     def _fail(self, failure: Failure) -> None:
-        self._end(failure.reason, failure.traceback, bool(self.episode.steps) and not failure.infrastructure)
+        self._end(failure.reason, failure.traceback, bool(self.record.steps) and not failure.infrastructure)
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
-        """Around the use of what the environment gave, at which a template or a tokenizer can raise anything."""
+        """Fail only this episode if a template or a tokenizer raises at what the environment gave."""
         try:
             yield
         except Exception as error:
