@@ -1,14 +1,21 @@
 import os
 import signal
+import sys
 from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.backends import use_backend
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.backends import use_backend  # noqa: E402
+from tests.support.processes import ROOT  # noqa: E402
 
 # Tiny models gain nothing from threads, and the tests run several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# The processes that tests start import rewards and environments from tests/.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 # A run leaves an ignored signal ignored, and the tests may have been started under nohup or in the background.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,6 +32,13 @@ def _with_nothing_left_over(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     monkeypatch.setattr("lit_rl.errors._said", {})
     monkeypatch.setattr("lit_rl.credentials._remembered", set(), raising=False)
+
+
+@pytest.fixture
+def command_line(monkeypatch):
+    """Undoes what the command line changes in this process."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def test_an_adapter_on_the_hub_has_its_own_tokenizer_or_else_its_bases(upload):
         upload("adapter", "org/adapter", revision)
         module = make_module(policy="org/adapter", revision=revision, tokenizer=None)
         assert module.tokenizer.chat_template == (template or CHATML)
-        assert_logits(module.source.load(), logits(tiny()))
+        assert_logits(module.origin.load(), logits(tiny()))
 
 
 @pytest.mark.parametrize("lora", [None, LoRA(2)])

@@ -4,7 +4,8 @@ from tokenizers import processors
 
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import Classifier, Reward, RewardSet
-from tests.support.judging import CHAT, STATE, make_classifier, make_episodes, scores, scores_of
+from tests.rewards.classifiers import make_classifier
+from tests.support.judging import CHAT, STATE, make_episodes, scores, scores_of
 from tests.support.tiny import make_tokenizer, save_model
 
 TEXTS = ["a", "a much longer text than the others", "ends<eos>", "x<pad>", "mid<eos>dle", "bb", "cc"]

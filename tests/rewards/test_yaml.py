@@ -2,7 +2,8 @@ import jsonargparse
 import pytest
 
 from lit_rl.rewards import Rewards, RewardSet
-from tests.support.judging import STATE, make_classifier, make_episodes
+from tests.rewards.classifiers import make_classifier
+from tests.support.judging import STATE, make_episodes
 from tests.support.tiny import make_tokenizer
 
 FUNCTION = "lit_rl.rewards.last_number"

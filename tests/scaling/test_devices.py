@@ -1,6 +1,7 @@
 """Precisions and devices. A test that takes `device` runs on the CPU, and on CUDA where there is one."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
-from tests.support.runs import Echo, Record, Recorder, assert_same, fit, make_data, make_module, make_trainer, tiny
+from tests.support.runs import Echo, Run, assert_same, fit, make_data, make_module, make_trainer, tiny
 from tests.support.sampling import requests, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -149,11 +150,11 @@ def test_a_later_trainer_brings_its_own_precision():
 def test_a_resumed_run_goes_on_as_the_unbroken_one(algorithm, precision, lora, device):
     def run(steps, ckpt_path=None):
         module, callbacks = make_module(algorithm, lora=lora), [AdaptiveKLController(horizon=20), RefreshReference(2)]
-        return module, fit(module, None, *callbacks, max_steps=steps, ckpt_path=ckpt_path, **on(device, precision))
+        return fit(module, None, *callbacks, max_steps=steps, ckpt_path=ckpt_path, **on(device, precision))
 
-    run(2)[0].trainer.save_checkpoint("two.ckpt")
-    last = Record(**{name: values[2:] for name, values in vars(run(3)[1]).items()})
-    assert_same(run(3, "two.ckpt")[1], last, tolerance=0 if device == "cpu" else 1e-2)  # CUDA adds in any order
+    run(2).trainer.save_checkpoint("two.ckpt")
+    last = SimpleNamespace(**{name: values[2:] for name, values in vars(run(3)).items() if isinstance(values, list)})
+    assert_same(run(3, "two.ckpt"), last, tolerance=0 if device == "cpu" else 1e-2)  # CUDA adds in any order
 
 
 @pytest.mark.gpu
@@ -180,7 +181,7 @@ def test_a_deterministic_trainer_repeats_a_run_on_cuda_bit_for_bit():
         torch.use_deterministic_algorithms(False)
 
 
-class OnMeta(Recorder):
+class OnMeta(Run):
     """Makes `meta` the default device from the start of training, so a tensor that names no device has no values."""
 
     def on_train_start(self, trainer, module):
@@ -212,11 +213,10 @@ def default_device(name):
 def test_every_tensor_names_its_device(settings):
     def run(recorder):
         module = make_module(top_entropy_fraction=0.5, entropy_coef=0.01, val_samples=2, group_size=2, **settings())
-        trainer = make_trainer(recorder, RefreshReference(1), max_steps=1, val_check_interval=1)
-        trainer.fit(module, make_data(["ab", "c", "de f"], validate=True))
-        return recorder.record
+        data = make_data(["ab", "c", "de f"], validate=True)
+        return fit(module, data, RefreshReference(1), run=recorder, max_steps=1, val_check_interval=1)
 
     found = run(OnMeta())
     assert found.gradients[0]
     assert found.evaluations
-    assert_same(found, run(Recorder()), tolerance=0)
+    assert_same(found, run(Run()), tolerance=0)

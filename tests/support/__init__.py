@@ -1,5 +1,1 @@
 """What the tests share. No test module imports another."""
-
-import pytest
-
-pytest.register_assert_rewrite(__name__)

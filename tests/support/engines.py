@@ -1,21 +1,16 @@
 """What the tests of the stand-in server and of the real vLLM share."""
 
-import os
 import shutil
-import signal
-import socket
-import subprocess
-import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import pytest
-import yaml
 
 from lit_rl import GRPO, PPO, LoRA
+from tests.support.cli import write_config
+from tests.support.processes import free_port, started
 from tests.support.runs import TOKENIZER, Echo, make_data, make_module
 from tests.support.tiny import save_model
 
@@ -33,36 +28,17 @@ def real_server(folder, policy, **settings):
     """Started by `lit-rl serve`."""
     if shutil.which("vllm") is None:
         pytest.skip("needs vLLM")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    url = f"http://127.0.0.1:{free_port()}"
     sampler = {"class_path": "lit_rl.samplers.VLLMServer", "init_args": {"url": url}}
     arguments = {"policy": policy, "rewards": "lit_rl.rewards.last_number", "sampler": sampler, **settings}
-    config = {"model": {"class_path": "lit_rl.GRPO", "init_args": arguments}, "trainer": {"precision": "32-true"}}
-    (folder / "run.yaml").write_text(yaml.safe_dump(config))
+    write_config(arguments, folder / "run.yaml", trainer={"precision": "32-true"})
     small = [f"--{name}" if value is True else f"--{name}={value}" for name, value in SMALL.items()]
-    command = [
-        sys.executable,
-        "-m",
-        "lit_rl",
-        "serve",
-        "-c",
-        folder / "run.yaml",
-        "--",
-        *small,
-        "--distributed-executor-backend=uni",
-    ]
-    with (folder / "log.txt").open("w") as log:
-        root = Path(__file__).parents[2]
-        process = subprocess.Popen(command, cwd=root, stdout=log, stderr=log, start_new_session=True)
-    try:
+    serve = ["serve", "-c", folder / "run.yaml", "--", *small, "--distributed-executor-backend=uni"]
+    with started("-m", "lit_rl", *serve, log=folder / "log.txt") as process:
         while not _answers(url):
             assert process.poll() is None, (folder / "log.txt").read_text()[-5000:]
             time.sleep(0.5)
         yield url
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def _answers(url):

@@ -1,15 +1,10 @@
 """Episodes to judge, made by hand."""
 
-import torch
-import transformers
-
 from lit_rl.rewards import RewardSet, TrainerState
 from lit_rl.types import Episode, Sample, Step, StopReason
-from tests.support.tiny import DECODER, FAMILIES, make_tokenizer
 
 STATE = TrainerState(global_step=3, max_steps=10, epoch=0)
 CHAT = [{"role": "user", "content": "Hi"}]
-LABELS = {0: "bad", 1: "good"}
 
 
 def make_episode(action, id="row", prompt="Q: ", references=(), stop=StopReason.STOP_TOKEN, **columns):
@@ -42,10 +37,3 @@ def given_to_kwargs(episodes, environments=None):
     seen = {}
     judge(lambda **kwargs: seen.update(kwargs) or [0.0] * len(episodes), episodes, environments)
     return seen
-
-
-def make_classifier(family="bert", pad=0, **overrides):
-    settings = {**FAMILIES.get(family, DECODER), "vocab_size": len(make_tokenizer()), "id2label": LABELS, **overrides}
-    config = transformers.AutoConfig.for_model(family, pad_token_id=pad, eos_token_id=1, bos_token_id=None, **settings)
-    torch.manual_seed(0)
-    return transformers.AutoModelForSequenceClassification.from_config(config)  # in training mode, with dropout

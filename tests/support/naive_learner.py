@@ -13,9 +13,7 @@ from lit_rl import PPO
 from lit_rl.keys import Stream
 from lit_rl.modules.split import minibatches
 from tests.support.naive import assert_same_gradient, naive_scores, naive_values
-from tests.support.sampling import TOKENIZER
-from tests.support.tiny import make_model
-from tests.support.watched import fit, make_module
+from tests.support.runs import simple_module, tiny, trace
 
 ESTIMATORS = {"kl": lambda d: d, "abs": abs, "mse": lambda d: d * d / 2, "low_var_kl": lambda d: torch.e**-d + d - 1}
 
@@ -169,9 +167,9 @@ def check(algorithm, family="llama", steps=1, epochs=1, parts=1, data=None, modu
     defaults = kl if algorithm is PPO else {"kl_in": "loss", "kl_estimator": "low_var_kl"}
     shared = {"lr": 0.1, "kl_coef": 0.3} | ({"value_head_lr": 0.05} if algorithm is PPO else {}) | shared
     module = {"optimizer": torch.optim.SGD, "epochs": epochs, "minibatches": parts} | (module or {})
-    run = fit(make_module(algorithm, family, **shared | module), steps, data=data, nudge=0.03)
+    run = trace(simple_module(algorithm, family, **shared | module), data, max_steps=steps, nudge=0.03)
 
-    learner = NaiveLearner(*run.start, make_model(family, TOKENIZER), **defaults | shared | (naive or {}))
+    learner = NaiveLearner(*run.start, tiny(family), **defaults | shared | (naive or {}))
     for step, rollout in enumerate(run.rollouts):
         keys = [(0, Stream.MINIBATCHES, step, epoch) for epoch in range(epochs)]
         order = [set(rollout.group_ids[rows].tolist()) for key in keys for rows in minibatches(rollout, parts, key)]

@@ -11,7 +11,7 @@ from tests.support.naive import assert_same_gradient, naive_scores
 
 def assert_same_run(actual, expected):
     assert actual.tokens == expected.tokens
-    assert_same_gradient(torch.cat(actual.gradients), torch.cat(expected.gradients))
+    assert_same_gradient(torch.cat(actual.raw_gradients), torch.cat(expected.raw_gradients))
     learned = [{k: v for k, v in run.metrics[0].items() if k.startswith("train/")} for run in (actual, expected)]
     assert learned[0] == pytest.approx(learned[1], rel=1e-3, abs=1e-4)
 

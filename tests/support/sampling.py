@@ -14,9 +14,8 @@ from lit_rl.samplers import LocalSampler, Request
 from lit_rl.types import Sampling
 from tests.support import families
 from tests.support.naive import naive_outputs
-from tests.support.tiny import FEW_CHARACTERS, make_tokenizer
+from tests.support.runs import TOKENIZER
 
-TOKENIZER = make_tokenizer(FEW_CHARACTERS)
 CHAT = ChatFormat(TOKENIZER)
 STOP_TOKENS = set(TOKENIZER.convert_tokens_to_ids(["<eos>", "<|im_end|>"]))
 PROMPTS = [(5, 6, 7, 8, 9, 1, 0, 12, 13), (7,), (0, 9, 9, 10)]

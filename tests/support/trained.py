@@ -7,10 +7,7 @@ import torch
 
 from lit_rl import GRPO
 from lit_rl.checkpoints import export
-from tests.support.runs import fit, logits, make_module
-
-LAST = "checkpoints/last.ckpt"
-SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
+from tests.support.runs import LAST, SAVING, fit, logits, make_module
 
 
 def slow(*values):

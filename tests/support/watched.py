@@ -59,6 +59,8 @@ class Run(Callback):
         self.metrics.append(outputs["metrics"])
         self.weights.append(weights_of(module))
 
+    raw_gradients = property(lambda self: self.gradients)
+
     def logged(self, name):
         return [metrics.get(f"train/{name}") for metrics in self.metrics]
 
