@@ -1,37 +1,60 @@
 """Environments in processes of their own, which have their own globals and can be killed in mid-call.
 
-A rollout starts one fresh interpreter, which imports the factory's modules once and then forks for each episode.
+A rollout starts one fresh interpreter, the fork server. It imports the factory's modules once, and then forks a process
+for each episode. In the pool, a `ProcessInstance` stands for the `Instance` in that process.
 """
 
-import asyncio
-import inspect
 import os
-import pickle
 import random
 import signal
 import sys
-import threading
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from operator import methodcaller
 from typing import Any
 
-import cloudpickle
 import psutil
 
 from lit_rl.envs.failures import Failure
 from lit_rl.envs.instance import Instance, Opening
 from lit_rl.envs.protocol import StepResult
+from lit_rl.envs.proxy import EnvironmentProxy
 from lit_rl.errors import LitRLError, require
-from lit_rl.runtime.background import ending_forks, resolve
+from lit_rl.runtime.background import ending_forks
+from lit_rl.runtime.process_calls import ProcessCaller, ProcessEnded, RemoteError, Unsendable, serve_calls
 from lit_rl.runtime.processes import Subprocess, private_connection
 from lit_rl.runtime.threads import SerialThread
 from lit_rl.types import Step, StopReason
+
+ENDED = "The environment's process has ended: it crashed, or was killed for its memory."
+
+
+class EpisodeProcess(ProcessCaller):
+    """The trainer's end of one episode's process, which leads a process group."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.ended = False
+        self._pid = connection.recv()  # it stays the process's own, since the server reaps no child
+
+    def kill(self) -> None:
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._pid).children(recursive=True):
+                process.kill()
+        self._kill_group()
+
+    def close(self) -> None:
+        self._kill_group()
+        with self._lock:
+            self._connection.close()
+
+    def _kill_group(self) -> None:
+        self.ended = True
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
 
 
 class ForkServer(Subprocess):
@@ -39,64 +62,47 @@ class ForkServer(Subprocess):
 
     def __init__(self, new_instance: Callable[[], Instance], poll: Callable[[], None]) -> None:
         require(os.name == "posix", "An environment in its own process needs Linux or macOS.")
-        try:
-            pickled = cloudpickle.dumps(new_instance)
-        except Exception as error:
-            raise LitRLError(
-                f"The environment can't be sent to a process of its own ({error}). Open connections, files and locks "
-                "in its reset, or turn own_process off."
-            ) from error
         super().__init__(_serve_forks, {"PYTHONHASHSEED": "0"} | dict(os.environ))  # so that sets keep their order
-        self._lock = threading.Lock()
         try:
-            self._load(pickled, poll)
+            self._load(new_instance, poll)
         except BaseException:
             self.close()
             raise
 
-    def _load(self, pickled: bytes, poll: Callable[[], None]) -> None:
-        try:
-            self.connection.send_bytes(pickled)
-            while not self.connection.poll(0.02):
-                poll()
-            problem = self.connection.recv()
-        except (EOFError, ConnectionError):
-            problem = "The process crashed."
-        require(
-            problem is None,
-            "The environment can't be loaded in a process of its own. Define it in a module that can be imported, or "
-            f"turn own_process off.\n{problem}",
-        )
-
-    def fork(self) -> tuple[Connection, int]:
-        """A connection to a new process, and the id of its process group."""
+    def fork(self) -> EpisodeProcess:
         ours, theirs = Pipe()
         with theirs, self._lock:
-            send_handle(self.connection, theirs.fileno(), None)
-        return ours, ours.recv()
+            send_handle(self._connection, theirs.fileno(), None)
+        return EpisodeProcess(ours)
 
-
-@dataclass(frozen=True)
-class _Raised:
-    error: BaseException
-    failure: Failure  # made where it was raised, since a copy of an error loses its causes
+    def _load(self, new_instance: Callable[[], Instance], poll: Callable[[], None]) -> None:
+        try:
+            self.call(lambda: new_instance, poll=poll)
+        except Unsendable as error:
+            raise LitRLError(
+                f"The environment can't be sent to a process of its own ({error}). Open connections, files and locks "
+                "in its reset, or turn own_process off."
+            ) from error.__cause__
+        except (RemoteError, ProcessEnded) as error:
+            problem = error if isinstance(error, RemoteError) else "\nThe process crashed."
+            raise LitRLError(
+                "The environment can't be loaded in a process of its own. Define it in a module that can be imported, "
+                f"or turn own_process off.{problem}"
+            ) from None
 
 
 class ProcessInstance:
     """Stands for an `Instance` in another process. `timeout` bounds the calls that reward functions make."""
 
     def __init__(self, server: ForkServer, timeout: float | None) -> None:
-        self.exposed = _Proxy(self)
-        self.ended = False
-        self._server, self._timeout = server, timeout
-        self._connection: Connection | None = None
-        self._pid: int | None = None
-        self._lock = threading.Lock()
+        self.exposed = EnvironmentProxy(self._look, self._is_alive)
+        self._server = server
+        self._timeout = timeout
+        self._process: EpisodeProcess | None = None
 
     def open(self, row: dict, seed: int) -> Opening | Failure:
-        with self._lock:
-            self._connection, self._pid = self._server.fork()
-        return self._call(_seed_and_open, row, seed)
+        self._process = self._server.fork()
+        return self._call(partial(_seed_and_open, row=row, seed=seed))
 
     def step(self, step: Step) -> StepResult | Failure:
         return self._call(methodcaller("step", step))
@@ -105,83 +111,49 @@ class ProcessInstance:
         return self._call(methodcaller("reward_at_limit", reason))
 
     def stack(self, caller: SerialThread) -> str:
-        return ""  # the caller only waits
+        return ""  # the calling thread only waits
 
     def close(self) -> Failure | None:
-        failure = None if self.ended or self._pid is None else self._call(methodcaller("close"))
-        self._kill_group()
-        with self._lock:
-            if self._connection is not None:
-                self._connection.close()
+        failure = self._call(methodcaller("close")) if self._is_alive() else None
+        if self._process is not None:
+            self._process.close()
         return failure
 
     def kill(self) -> None:
-        """End the process and its descendants. Any thread may call this, and a call in progress then fails."""
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._pid).children(recursive=True) if self._pid else ():
-                process.kill()
-        self._kill_group()
+        if self._process is not None:
+            self._process.kill()
 
-    def look(self, function: Callable, *arguments: Any) -> Any:
-        """For a reward function: what `function(instance, *arguments)` returns or raises over there."""
-        require(not self.ended, "The environment has closed. To see it alive, name `environments` as an argument.")
-        reply = self._ask(function, arguments, self._timeout)
-        if isinstance(reply, _Raised):
-            reply.error.add_note(f"In the environment's process:\n{reply.failure.traceback}")
-            raise reply.error
-        return reply
+    def _is_alive(self) -> bool:
+        return self._process is not None and not self._process.ended
 
-    def _call(self, function: Callable, *arguments: Any) -> Any:
-        reply = self._ask(function, arguments, timeout=None)  # the pool keeps the time
-        return reply.failure if isinstance(reply, _Raised) else reply
+    def _call(self, function: Callable[[Instance], Any]) -> Any:
+        """Make one of the pool's calls, for which the pool keeps the time."""
+        assert self._process is not None
+        try:
+            return self._process.call(partial(_result_or_failure, function))
+        except ProcessEnded:
+            return Failure(StopReason.ENVIRONMENT_ERROR, ENDED)
 
-    def _ask(self, function: Callable, arguments: tuple, timeout: float | None) -> Any:
-        request = cloudpickle.dumps((function, arguments))
-        with self._lock:
-            assert self._connection is not None
-            try:
-                self._connection.send_bytes(request)
-                if not self._connection.poll(timeout):
-                    raise LitRLError(f"The environment did not answer within {timeout} s. Raise limits.timeout.")
-                reply = self._connection.recv_bytes()
-            except BaseException as error:
-                self.kill()  # else its answer would be taken for the next call's
-                if not isinstance(error, EOFError | ConnectionError):
-                    raise
-                problem = "The environment's process has ended: it crashed, or was killed for its memory."
-                return _Raised(LitRLError(problem), Failure(StopReason.ENVIRONMENT_ERROR, problem))
-        return pickle.loads(reply)
-
-    def _kill_group(self) -> None:
-        self.ended = True
-        if self._pid is not None:  # still its own, as the server reaps no child
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._pid, signal.SIGKILL)
-
-
-class _Proxy:
-    """What a reward function sees of an environment in another process: copies of its attributes, and its methods."""
-
-    def __init__(self, instance: ProcessInstance) -> None:
-        self.__instance = instance
-
-    def __getattr__(self, name: str) -> Any:
-        kind, value = self.__instance.look(_attribute, name)
-        if kind == "value":
-            return value
-
-        def method(*arguments: Any, **keywords: Any) -> Any:
-            return self.__instance.look(_call_method, name, arguments, keywords)
-
-        return partial(asyncio.to_thread, method) if kind == "async" else method
-
-    def __reduce__(self) -> tuple:
-        """A reward's worker process gets a copy of the object."""
-        return pickle.loads, (pickle.dumps(None) if self.__instance.ended else self.__instance.look(_pickled),)
+    def _look(self, function: Callable[[Instance], Any]) -> Any:
+        """Make a reward function's call, which raises here whatever it raises there."""
+        if self._process is None or self._process.ended:
+            raise LitRLError("The environment has closed. To see it alive, name `environments` as an argument.")
+        try:
+            return self._process.call(function, self._timeout)
+        except TimeoutError:
+            raise LitRLError(
+                f"The environment did not answer within {self._timeout} s. Raise limits.timeout."
+            ) from None
+        except ProcessEnded:
+            raise LitRLError(ENDED) from None
+        except RemoteError as remote:
+            error = remote.original()
+            error.add_note(f"In the environment's process:{remote}")
+            raise error from None
 
 
 def seed_globals(seed: int) -> None:
-    """For code that draws from `random` or `numpy.random` itself."""
+    """Seed `random` and `numpy.random`, for code that draws from them directly."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(random.Random(seed).getrandbits(32))
@@ -190,14 +162,7 @@ def seed_globals(seed: int) -> None:
 # The rest runs in the other processes.
 
 
-def _serve_forks(connection: Connection) -> None:
-    request = connection.recv_bytes()
-    try:
-        new_instance = pickle.loads(request)
-    except Exception:
-        connection.send(traceback.format_exc())
-        return
-    connection.send(None)
+def _serve_forks(connection: Connection, new_instance: Callable[[], Instance]) -> None:
     while True:
         descriptor = recv_handle(connection)
         with ending_forks():
@@ -208,47 +173,21 @@ def _serve_forks(connection: Connection) -> None:
 
 
 def _serve_episode(connection: Connection, instance: Instance) -> None:
+    instance.in_own_process = True
     with suppress(EOFError, ConnectionError):  # the trainer has gone
         connection.send(os.getpid())
-        while True:
-            request = connection.recv_bytes()
-            try:
-                function, arguments = pickle.loads(request)
-                with ending_forks():
-                    reply = cloudpickle.dumps(function(instance, *arguments))
-            except BaseException as error:
-                reply = cloudpickle.dumps(_Raised(_portable(error), Failure.of(error)))
-            connection.send_bytes(reply)
-
-
-def _portable(error: BaseException) -> BaseException:
-    try:
-        return pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
+        serve_calls(connection, instance)
 
 
 def _seed_and_open(instance: Instance, row: dict, seed: int) -> Opening:
     seed_globals(seed)  # else every fork would start from the server's state of numpy.random
-    instance.in_own_process = True
     return instance.open(row, seed)
 
 
-def _attribute(instance: Instance, name: str) -> tuple[str, Any]:
-    value = getattr(instance.exposed, name)
-    if inspect.isroutine(value):
-        return "async" if inspect.iscoroutinefunction(value) else "method", None
+def _result_or_failure(function: Callable[[Instance], Any], instance: Instance) -> Any:
+    """Judge an error where it was raised, since a copy loses the causes that tell whose fault it is."""
     try:
-        cloudpickle.dumps(value)
-    except Exception as error:
-        cure = "Give the environment a method that uses it, and call that."
-        raise LitRLError(f"The environment's {name!r} can't be copied from its process ({error}). {cure}") from None
-    return "value", value
-
-
-def _call_method(instance: Instance, name: str, arguments: tuple, keywords: dict[str, Any]) -> Any:
-    return resolve(getattr(instance.exposed, name)(*arguments, **keywords))
-
-
-def _pickled(instance: Instance) -> bytes:
-    return cloudpickle.dumps(instance.exposed)
+        with ending_forks():
+            return function(instance)
+    except BaseException as error:
+        return Failure.of(error)

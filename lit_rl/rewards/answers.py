@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from lit_rl.errors import LitRLError, import_extra, require
-from lit_rl.rewards.call import Call, Failure
+from lit_rl.rewards.call import RewardCall, RewardFailure
 from lit_rl.rewards.expressions import has_maths, last_expression
 from lit_rl.rewards.final_answer import final_answer
 from lit_rl.rewards.numbers import Value, are_equal, last_values
@@ -81,7 +81,7 @@ class MathEquivalence:
     ) -> list[float | None]:
         if threading.current_thread() is not threading.main_thread():
             arguments = {"completions": completions, "references": references, "answer": answer}
-            return _score_in_worker(Call(arguments, len(completions)))
+            return _score_in_worker(RewardCall(arguments, len(completions)))
         return [self._score(text, expected) for text, expected in with_references(completions, references, answer)]
 
     def _score(self, text: str, expected: list[str]) -> float | None:
@@ -101,13 +101,13 @@ class MathEquivalence:
 _ONE_CALL_AT_A_TIME = threading.Lock()
 
 
-def _score_in_worker(call: Call) -> list[float | None]:
+def _score_in_worker(call: RewardCall) -> list[float | None]:
     """math-verify gives up on an endless expression by a signal, which only a process's main thread can get."""
     with _ONE_CALL_AT_A_TIME:
         if not _worker(os.getpid()).alive:
             _worker.cache_clear()
         outcome = _worker(os.getpid()).run(call, timeout=None)
-    if isinstance(outcome, Failure):
+    if isinstance(outcome, RewardFailure):
         raise LitRLError(f"MathEquivalence {outcome.problem}") from outcome.cause
     return [getattr(result, "score", None) for result in outcome.results]
 

@@ -18,14 +18,14 @@ _PLUMBING = Path(__file__).parent, Path(background.__file__), Path(concurrent.fu
 
 
 @dataclass(frozen=True)
-class Failure:
+class RewardFailure:
     """What went wrong, worded to follow the function's name: "returned nan"."""
 
     problem: str
     cause: BaseException | None = None
 
     @classmethod
-    def raised(cls, error: BaseException) -> "Failure":
+    def raised(cls, error: BaseException) -> "RewardFailure":
         # The CLI prints no traceback, so name the deepest line in the function's own file.
         stack = traceback.extract_tb(error.__traceback__)
         frames = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, _PLUMBING))]
@@ -34,7 +34,7 @@ class Failure:
         return cls(f"raised {type(error).__name__}{place}: {error}", error)
 
     @classmethod
-    def timed_out(cls, seconds: float | None) -> "Failure":
+    def timed_out(cls, seconds: float | None) -> "RewardFailure":
         return cls(f"ran past its timeout of {seconds} s")
 
 
@@ -42,7 +42,7 @@ class Failure:
 class Reply:
     """A result for each completion of a call, and what the function logged."""
 
-    results: list[EvaluateResult | Failure | None] = field(default_factory=list)
+    results: list[EvaluateResult | RewardFailure | None] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
 
@@ -54,12 +54,12 @@ class Reply:
         self.extras.setdefault(column, []).extend(map(_plain, values))
 
 
-Outcome = Reply | Failure
+Outcome = Reply | RewardFailure  # the failure here is of the call as a whole
 
 
 @dataclass(frozen=True)
-class Call:
-    """The arguments for `size` completions."""
+class RewardCall:
+    """A call for `size` completions. Running it gives an `Outcome`, whatever the function returns or raises."""
 
     arguments: dict[str, Any]
     size: int
@@ -68,11 +68,11 @@ class Call:
         reply = Reply()
         try:
             with background.ending_forks():
-                return self._read(background.resolve(function(**self._logging_to(reply))), reply)
+                return self._read(background.resolve(function(**self._arguments_logging_to(reply))), reply)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # code under evaluation may well call exit(), which must not end the run
-            return Failure.raised(error)
+            return RewardFailure.raised(error)
 
     async def run_async(self, function: RewardFunction, timeout: float | None) -> Outcome:
         reply = Reply()
@@ -80,34 +80,36 @@ class Call:
         try:
             with background.ending_forks():
                 async with deadline:
-                    returned = await function(**self._logging_to(reply))
+                    returned = await function(**self._arguments_logging_to(reply))
                 return self._read(returned, reply)
         except BaseException as error:  # CancelledError too: after a runner's own cancel, no one reads the outcome
-            return Failure.timed_out(timeout) if deadline.expired() else Failure.raised(error)
+            return RewardFailure.timed_out(timeout) if deadline.expired() else RewardFailure.raised(error)
 
-    def _logging_to(self, reply: Reply) -> dict[str, Any]:
+    def _arguments_logging_to(self, reply: Reply) -> dict[str, Any]:
         loggers = {"log_metric": reply.log_metric, "log_extra": reply.log_extra}
         return {keyword: loggers.get(keyword, value) for keyword, value in self.arguments.items()}
 
     def _read(self, returned: Any, reply: Reply) -> Outcome:
+        """Complete the reply with what the function returned, if that has one result for each completion."""
         returned = _plain(returned)
         if not _is_in_order(returned) or hasattr(returned, "score"):
-            return Failure(f"returned {reprlib.repr(returned)} in place of a list with one result a completion")
+            return RewardFailure(f"returned {reprlib.repr(returned)} in place of a list with one result a completion")
         reply.results = [_read_result(result) for result in returned]
         if len(reply.results) != self.size:
-            return Failure(f"returned a list of {len(reply.results)} for a batch of {self.size}")
+            return RewardFailure(f"returned a list of {len(reply.results)} for a batch of {self.size}")
         for column, values in reply.extras.items():
             if len(values) != self.size:
-                return Failure(f"gave log_extra({column!r}) a list of {len(values)} for a batch of {self.size}")
+                return RewardFailure(f"gave log_extra({column!r}) a list of {len(values)} for a batch of {self.size}")
         return reply
 
 
 def _is_in_order(values: Any) -> bool:
-    """Whether its items can be paired with completions."""
+    """Return whether the values come in an order, so that they can be paired with completions."""
     return isinstance(values, Iterable) and not isinstance(values, str | bytes | bytearray | Mapping | Set)
 
 
-def _read_result(result: Any) -> EvaluateResult | Failure | None:
+def _read_result(result: Any) -> EvaluateResult | RewardFailure | None:
+    """Read one completion's result, which may be a number, a record with a score, or `None`."""
     result = _plain(result)
     if isinstance(result, list) and len(result) == 1:  # a row of an [n, 1] array
         result = result[0]
@@ -118,18 +120,18 @@ def _read_result(result: Any) -> EvaluateResult | Failure | None:
     if verdict is None:
         return None
     if not is_reward(verdict.score):
-        return Failure(f"returned {reprlib.repr(verdict.score)} in place of {A_REWARD}, or None")
+        return RewardFailure(f"returned {reprlib.repr(verdict.score)} in place of {A_REWARD}, or None")
 
     outputs = [replace(output, step_index=_plain(output.step_index)) for output in verdict.step_outputs or ()]
     for output in outputs:
         if not is_reward(output.base_reward):
-            return Failure(f"gave step {output.step_index!r} {output.base_reward!r} in place of {A_REWARD}")
+            return RewardFailure(f"gave step {output.step_index!r} {output.base_reward!r} in place of {A_REWARD}")
     if len({output.step_index for output in outputs}) < len(outputs):
-        return Failure("gave two step outputs the same step_index, though a turn takes at most one")
+        return RewardFailure("gave two step outputs the same step_index, though a turn takes at most one")
     outputs = [replace(output, base_reward=float(output.base_reward)) for output in outputs]
     return EvaluateResult(float(verdict.score), outputs or None)
 
 
 def _plain(value: Any) -> Any:
-    """Python's own numbers and lists in place of numpy's and torch's."""
+    """Turn numpy's and torch's values into Python's own numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value

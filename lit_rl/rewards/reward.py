@@ -53,8 +53,6 @@ class Reward:
             then apply to that group, and `concurrency` counts groups.
     """
 
-    per_group = False  # for a Reward that was pickled without it
-
     def __init__(
         self,
         function: RewardFunction,
@@ -97,6 +95,11 @@ class Reward:
         self.whole_batch = whole_batch
         self.per_group = per_group
         self.name = name or _name_of(function)
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it has a time-out or a concurrency, either of which decides where and how it is called."""
+        return self.timeout is not None or self.concurrency is not None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the bare function. The settings apply when a module calls it."""

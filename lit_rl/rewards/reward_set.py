@@ -2,33 +2,18 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.rewards.arguments import Batch, TrainerState, choose_keywords
-from lit_rl.rewards.call import Call, Failure, Outcome, Reply
-from lit_rl.rewards.reward import Reward, RewardError, Rewards, is_finite_number
+from lit_rl.rewards.grading import Grading, Verdicts
+from lit_rl.rewards.reward import Reward, Rewards, is_finite_number
 from lit_rl.rewards.runners import Runner, start_runner
-from lit_rl.types import Episode, EvaluateResult
+from lit_rl.types import Episode
 
-
-@dataclass
-class Verdicts:
-    """What the rewards made of some episodes.
-
-    Attributes:
-        results: For each reward, an unweighted result for each episode. `None` is a dropped term.
-        failures: For each reward, how many episodes it failed on.
-        metrics: The values given to `log_metric`, by name.
-        extras: For each episode, the values given to `log_extra`.
-    """
-
-    results: dict[str, list[EvaluateResult | None]]
-    failures: dict[str, int]
-    extras: list[dict[str, Any]]
-    metrics: dict[str, list[float]] = field(default_factory=dict)
+if TYPE_CHECKING:
+    import torch
 
 
 class RewardSet:
@@ -38,7 +23,8 @@ class RewardSet:
         self.terms = _name_terms(rewards)
         _apply_weights(self.terms, weights)
         self._columns: set[str] = set()
-        self._device, self._offload = "cpu", False
+        self._device = "cpu"
+        self._offload = False
         self._runners: dict[str, Runner] = {}
         self._warned: set[str] = set()
 
@@ -49,7 +35,7 @@ class RewardSet:
         self._columns.update(columns)  # a batch may hold no row that has a given column
 
     def where_possible(self, columns: Collection[str], has_environment: bool) -> "RewardSet":
-        """The rewards that these columns can feed, none of which stops at a failure. New prompts may have no labels."""
+        """Return the rewards that these columns can feed, none of which stops at a failure, for unlabelled prompts."""
         possible = RewardSet(None)
         for name, reward in self.terms.items():
             try:
@@ -62,18 +48,15 @@ class RewardSet:
         return possible
 
     def split(self, keyword: str) -> tuple["RewardSet", "RewardSet"]:
-        """The rewards whose functions name this argument, and the others. Both use this set's workers and models."""
-        naming, others = parts = copy.copy(self), copy.copy(self)
-        for part in parts:
-            part.terms, part._runners = {}, self._runners
-        for name, reward in self.terms.items():
-            (naming if keyword in inspect.signature(reward.function).parameters else others).terms[name] = reward
-        return parts
+        """Return the rewards whose functions name this argument, and the others. Both use this set's runners."""
+        naming = {name for name, term in self.terms.items() if keyword in inspect.signature(term.function).parameters}
+        return self._subset(naming), self._subset(self.terms.keys() - naming)
 
-    def setup(self, device: Any, offload: bool = False) -> None:
+    def setup(self, device: "str | torch.device", offload: bool = False) -> None:
         """Load reward models and start workers. With `offload`, the models wait on the CPU between calls."""
         self.close()
-        self._device, self._offload = str(device), offload
+        self._device = str(device)
+        self._offload = offload
         for name in self.terms:
             self._runner(name)
 
@@ -95,18 +78,21 @@ class RewardSet:
             failures=dict.fromkeys(self.terms, 0),
             extras=[{} for _ in episodes],
         )
-        batch = Batch(episodes, environments, state)
         rows = [row for row, episode in enumerate(episodes) if episode.steps]
-        if not rows:
+        if not rows or not self.terms:
             return verdicts
+        batch = Batch(episodes, environments, state)
+        columns = self._columns.union(*(episode.sample.metadata for episode in episodes))
         try:
-            # Everything is submitted before anything is awaited, so that the rewards overlap.
-            pending = {
-                name: self._submit(name, batch, _split(term, episodes, rows)) for name, term in self.terms.items()
-            }
-            for name, calls in pending.items():
-                for part, reply in self._replies(name, batch, calls):
-                    self._record(verdicts, name, batch, part, reply)
+            gradings = [
+                Grading(term, self._runner(name), batch, columns, verdicts, self._warned)
+                for name, term in self.terms.items()
+            ]
+            # All start before any is awaited, so that the rewards overlap.
+            for grading in gradings:
+                grading.start(rows)
+            for grading in gradings:
+                grading.finish()
         except BaseException:
             self.close()
             raise
@@ -117,73 +103,15 @@ class RewardSet:
             self._runners[name] = start_runner(self.terms[name], self._device, self._offload)
         return self._runners[name]
 
-    def _submit(self, name: str, batch: Batch, parts: list[list[int]]) -> list[tuple[list[int], Callable[[], Outcome]]]:
-        columns = self._columns.union(*(episode.sample.metadata for episode in batch.episodes))
-        keywords = choose_keywords(self.terms[name], columns, batch.environments is not None)
-        return [(rows, self._runner(name).submit(Call(batch.arguments(keywords, rows), len(rows)))) for rows in parts]
-
-    def _replies(
-        self, name: str, batch: Batch, calls: list[tuple[list[int], Callable[[], Outcome]]]
-    ) -> Iterator[tuple[list[int], Reply]]:
-        for rows, wait in calls:
-            outcome = wait()
-            if isinstance(outcome, Reply):
-                yield rows, outcome
-            elif len(rows) == 1:
-                yield rows, Reply([outcome])
-            elif self.terms[name].whole_batch or self.terms[name].per_group:
-                whole = "group" if self.terms[name].per_group else "batch"
-                self._report(name, outcome, f"the {whole} that starts with {_describe(batch.episodes[rows[0]])}")
-                yield rows, Reply([outcome] * len(rows))
-            else:
-                # Trying each completion alone finds the ones at fault, and saves the others' scores.
-                yield from self._replies(name, batch, self._submit(name, batch, [[row] for row in rows]))
-                first = _describe(batch.episodes[rows[0]])
-                self._report(name, outcome, f"no single completion, but on the batch that starts with {first}")
-
-    def _record(self, verdicts: Verdicts, name: str, batch: Batch, rows: list[int], reply: Reply) -> None:
-        on_failure = self.terms[name].on_failure
-        for row, result in zip(rows, reply.results, strict=True):
-            if isinstance(result, Failure):
-                self._report(name, result, _describe(batch.episodes[row]))
-                verdicts.failures[name] += 1
-                result = None if isinstance(on_failure, str) else EvaluateResult(float(on_failure))
-            verdicts.results[name][row] = result
-        for metric, value in reply.metrics:
-            verdicts.metrics.setdefault(metric, []).append(value)
-        for column, values in reply.extras.items():
-            for row, extra in zip(rows, values, strict=True):
-                verdicts.extras[row][column] = extra
-
-    def _report(self, name: str, failure: Failure, where: str) -> None:
-        """Stop the run, or warn of a reward's first failure."""
-        on_failure = self.terms[name].on_failure
-        message = f"The reward {name!r} failed on {where}: it {failure.problem.rstrip('.')}."
-        if on_failure == "stop":
-            cure = 'Mend it, or carry on past failures with Reward(function, on_failure="unscored" or a score).'
-            raise RewardError(f"{message} {cure}") from failure.cause
-        if name not in self._warned:
-            self._warned.add(name)
-            warn(f"{message} The run goes on (on_failure={on_failure!r}), counting in train/reward_failures/{name}.")
-
-
-def _split(reward: Reward, episodes: Sequence[Episode], rows: list[int]) -> list[list[int]]:
-    """The rows of each call."""
-    if reward.per_group:
-        groups: dict[int, list[int]] = {}
-        for row in rows:
-            groups.setdefault(episodes[row].group, []).append(row)
-        return list(groups.values())
-    singly = (reward.timeout is not None or reward.concurrency is not None) and not reward.whole_batch
-    return [[row] for row in rows] if singly else [rows]
-
-
-def _describe(episode: Episode) -> str:
-    action = episode.steps[-1].action
-    return f"sample {episode.sample.id!r} (completion {action if len(action) <= 80 else '…' + action[-80:]!r})"
+    def _subset(self, names: Collection[str]) -> "RewardSet":
+        subset = copy.copy(self)
+        subset.terms = {name: term for name, term in self.terms.items() if name in names}
+        subset._runners = self._runners  # which a copy would otherwise lack, as a pickle does
+        return subset
 
 
 def _name_terms(rewards: Rewards | None) -> dict[str, Reward]:
+    """Return a copy of each reward by its name. Where names repeat, the later ones are numbered."""
     given: list[tuple[str | None, Any]]
     if isinstance(rewards, Mapping):
         given = list(rewards.items())

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-from lit_rl.rewards.call import Call, Failure, Outcome
+from lit_rl.rewards.call import Outcome, RewardCall, RewardFailure
 from lit_rl.rewards.classifier import Classifier
 from lit_rl.rewards.reward import Reward, RewardFunction
 from lit_rl.rewards.worker import Worker
@@ -20,7 +20,9 @@ ASYNC_CONCURRENCY = 16
 
 
 class Runner(Protocol):
-    def submit(self, call: Call) -> Callable[[], Outcome]:
+    """Makes the calls of one reward function."""
+
+    def submit(self, call: RewardCall) -> Callable[[], Outcome]:
         """Queue the call, and return a function that waits for its outcome."""
 
     def close(self) -> None:
@@ -31,7 +33,7 @@ def start_runner(reward: Reward, device: str, offload: bool) -> Runner:
     load = partial(_load, reward.function, device, offload)
     if _is_async(reward.function):
         return AsyncRunner(reward)
-    if reward.timeout is not None or reward.concurrency is not None:
+    if reward.is_bounded:
         return ProcessRunner(reward, load)
     return InlineRunner(load())
 
@@ -54,7 +56,7 @@ class InlineRunner:
     def __init__(self, function: RewardFunction) -> None:
         self._function = function
 
-    def submit(self, call: Call) -> Callable[[], Outcome]:
+    def submit(self, call: RewardCall) -> Callable[[], Outcome]:
         return partial(call.run, self._function)
 
     def close(self) -> None:
@@ -62,6 +64,8 @@ class InlineRunner:
 
 
 class AsyncRunner:
+    """Runs calls on the event loop, no more at once than the reward's concurrency."""
+
     def __init__(self, reward: Reward) -> None:
         self._reward = reward
         # A semaphore is bound to its loop, and a spare loop stands in for one that an environment has blocked.
@@ -71,7 +75,7 @@ class AsyncRunner:
         self._jobs: set[Job] = set()
         self._closed = False
 
-    def submit(self, call: Call) -> Callable[[], Outcome]:
+    def submit(self, call: RewardCall) -> Callable[[], Outcome]:
         self._jobs.add(job := Job(self._run(call)))
         job.future.add_done_callback(lambda _: self._jobs.discard(job))
         return job.future.result
@@ -81,31 +85,32 @@ class AsyncRunner:
         for job in self._jobs.copy():
             job.cancel()
 
-    async def _run(self, call: Call) -> Outcome:
+    async def _run(self, call: RewardCall) -> Outcome:
         with suppress(asyncio.CancelledError):
             async with self._slots[asyncio.get_running_loop()]:
                 if not self._closed:  # else a cancelled call's place would start one that has yet to be cancelled
                     return await call.run_async(self._reward.function, self._reward.timeout)
-        return Failure("was cancelled before its turn")
+        return RewardFailure("was cancelled before its turn")
 
 
 class ProcessRunner:
-    """Each thread of a pool drives one worker, and replaces it when it has been killed."""
+    """Runs calls in workers. Each thread of a pool drives one worker, and replaces it when it has been killed."""
 
     def __init__(self, reward: Reward, load: Callable[[], RewardFunction]) -> None:
         self._timeout = reward.timeout
         self._start_worker = partial(Worker, reward.name, load)
-        self._threads = ThreadPoolExecutor(reward.concurrency or 1, thread_name_prefix="lit-rl-reward-worker")
+        self._threads = ThreadPoolExecutor(reward.concurrency or 1, thread_name_prefix="lit_rl-reward-worker")
         self._workers: dict[int, Worker] = {}
         self._lock = threading.Lock()
         self._closed = False
-        try:  # now, so that a function that can't run in a worker fails before any sampling
-            self._threads.submit(lambda: self._own_worker().wait_until_loaded()).result()
+        try:
+            # One worker loads now, so that a function that can't run there fails before any sampling.
+            self._threads.submit(lambda: self._own_worker().load_function()).result()
         except BaseException:
             self.close()
             raise
 
-    def submit(self, call: Call) -> Callable[[], Outcome]:
+    def submit(self, call: RewardCall) -> Callable[[], Outcome]:
         return self._threads.submit(lambda: self._own_worker().run(call, self._timeout)).result
 
     def close(self) -> None:

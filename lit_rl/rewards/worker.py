@@ -1,86 +1,62 @@
 """A process that runs one reward function, and can be killed in mid-call."""
 
 import os
-import pickle
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from multiprocessing.connection import Connection
-from typing import Any
-
-import cloudpickle
+from functools import partial
 
 from lit_rl.errors import LitRLError, require
-from lit_rl.rewards.call import Call, Failure, Outcome
+from lit_rl.rewards.call import Outcome, RewardCall, RewardFailure
 from lit_rl.rewards.reward import RewardFunction
+from lit_rl.runtime.process_calls import ProcessEnded, RemoteError, Unsendable
 from lit_rl.runtime.processes import Subprocess
 
 
-class WorkerTraceback(Exception):
-    """The text of a traceback from a worker. The exception itself might not survive pickling."""
-
-
 class Worker(Subprocess):
-    """The trainer's end of one worker process, whose function is what `load` returns there."""
+    """The trainer's end of one worker process, whose reward function is what `load` returns there."""
 
     def __init__(self, name: str, load: Callable[[], RewardFunction]) -> None:
         require(os.name == "posix", f"The reward {name!r} needs a worker process, so Linux or macOS. Make it async.")
+        super().__init__()
         self._name = name
-        self._load = self._pickle(load, "Open connections, files and locks inside the function.")
-        self._loaded = False
-        super().__init__(_serve)
+        self._load: Callable[[], RewardFunction] | None = load
 
-    def wait_until_loaded(self) -> None:
-        """Imports can be slow, so they don't count against any call's time."""
-        if self._loaded:
+    def load_function(self) -> None:
+        """Load the function, if that is yet to be done. Imports can be slow, so no time-out applies."""
+        if self._load is None:
             return
-        failure = self._ask(self._load, timeout=None)
+        failure = self._call(self._load, None, "Open connections, files and locks inside the function.")
         if failure is not None:
             self.kill()
             raise LitRLError(
                 f"The reward {self._name!r} can't be loaded in a worker process: it {failure.problem}. Define it in "
                 "a module that can be imported, or remove its timeout and concurrency."
             ) from failure.cause
-        self._loaded = True
+        self._load = None
 
-    def run(self, call: Call, timeout: float | None) -> Outcome:
-        self.wait_until_loaded()
-        return self._ask(self._pickle(call, "Have it name only the arguments it needs, without **kwargs."), timeout)
+    def run(self, call: RewardCall, timeout: float | None) -> Outcome:
+        self.load_function()
+        return self._call(partial(_run, call), timeout, "Have it name only the arguments it needs, without **kwargs.")
 
-    def _ask(self, request: bytes, timeout: float | None) -> Any:
+    def _call(self, function: Callable, timeout: float | None, cure_if_unsendable: str) -> Outcome:
         try:
-            self.connection.send_bytes(request)
-            if self.connection.poll(timeout):
-                return self.connection.recv()
-            failure = Failure.timed_out(timeout)
-        except (EOFError, OSError):
-            failure = Failure("crashed its worker process")
-        self.kill()
-        return failure
-
-    def _pickle(self, value: Any, cure: str) -> bytes:
-        try:
-            return cloudpickle.dumps(value)
-        except Exception as error:
+            return self.call(function, timeout)
+        except TimeoutError:
+            return RewardFailure.timed_out(timeout)
+        except ProcessEnded:
+            return RewardFailure("crashed its worker process")
+        except RemoteError as remote:
+            return replace(RewardFailure.raised(remote.original()), cause=remote)
+        except Unsendable as error:
             raise LitRLError(
                 f"The reward {self._name!r} runs in a worker process, but something it needs can't be sent there "
-                f"({error}). {cure} Or make it async, or remove its timeout and concurrency."
-            ) from error
+                f"({error}). {cure_if_unsendable} Or make it async, or remove its timeout and concurrency."
+            ) from error.__cause__
 
 
-def _serve(connection: Connection) -> None:
-    request = connection.recv_bytes()
-    try:
-        function = pickle.loads(request)()
-    except Exception as error:
-        connection.send(_portable(Failure.raised(error)))
-        return
-    connection.send(None)
-    while True:
-        connection.send_bytes(cloudpickle.dumps(_portable(connection.recv().run(function))))
-
-
-def _portable(outcome: Outcome) -> Outcome:
-    if isinstance(outcome, Failure) and outcome.cause is not None:
-        return replace(outcome, cause=WorkerTraceback("\n" + "".join(traceback.format_exception(outcome.cause))))
+def _run(call: RewardCall, function: RewardFunction) -> Outcome:
+    """Make the call in the worker. A failure's cause travels as text, since an exception might not pickle."""
+    outcome = call.run(function)
+    if isinstance(outcome, RewardFailure) and outcome.cause is not None:
+        return replace(outcome, cause=RemoteError.of(outcome.cause))
     return outcome

@@ -5,7 +5,6 @@ clients and semaphores that users keep between calls are bound to the first loop
 daemon, since Python would wait at exit for any other that hangs.
 """
 
-import asyncio
 import inspect
 import os
 import sys
@@ -18,6 +17,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from lit_rl.runtime.event_loop import EventLoopThread
 
 THREADS_A_JOB = min(32, (os.cpu_count() or 1) + 4)  # for `asyncio.to_thread`; as many as asyncio gives a whole loop
 
@@ -34,7 +35,7 @@ class Job:
 
     def cancel(self) -> None:
         """Cancel what it awaits. `future` is done only once it has cleaned up."""
-        # A turn of the loop later, because a task that is cancelled before it starts would never settle `future`.
+        # This waits a turn of the loop, because a task that is cancelled before it starts never settles `future`.
         self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self._task.cancel())
 
     def _begin(self, awaitable: Awaitable) -> None:
@@ -55,7 +56,7 @@ awaited: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()  # what 
 
 
 def resolve(value: Any) -> Any:
-    """The value, after waiting for it if it is awaitable."""
+    """Return the value, after waiting for it on the loop if it is awaitable."""
     if not inspect.isawaitable(value):
         return value
     job = awaited[threading.current_thread()] = Job(value)
@@ -80,8 +81,9 @@ def settle(future: Future, function: Callable[[], Any]) -> None:
 
 @contextmanager
 def ending_forks() -> Iterator[None]:
-    """A process that is forked inside ends where it would leave. Else it would go on as a second worker or trainer."""
-    process, status = os.getpid(), 0
+    """End any process that was forked inside the block as it leaves, or it would go on as a second trainer."""
+    process = os.getpid()
+    status = 0
     try:
         yield
     except SystemExit as error:
@@ -100,7 +102,7 @@ def ending_forks() -> Iterator[None]:
 
 
 def bypass_loop_if_blocked(patience: float) -> None:
-    """If synchronous code holds the loop for this long, a spare one takes new jobs until that code returns."""
+    """Send new jobs to a spare loop if synchronous code holds the usual one this long, until that code returns."""
     for each in _loops[os.getpid()]:
         if each.answered.is_set():
             answered = threading.Event()
@@ -109,19 +111,14 @@ def bypass_loop_if_blocked(patience: float) -> None:
             each.answered = answered
 
 
-class _Loop(threading.Thread):
+class _SharedLoop(EventLoopThread):
+    """A loop for users' code. It counts as blocked while `answered` is not set."""
+
     def __init__(self) -> None:
-        super().__init__(name="lit_rl-event-loop", daemon=True)
-        self.loop = asyncio.new_event_loop()
+        super().__init__("lit_rl-event-loop")
         self.loop.set_default_executor(_DaemonThreads())
         self.answered = threading.Event()
         self.answered.set()
-        self.start()
-
-    def run(self) -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # from a user's own task, whose awaiter gets it too
-                self.loop.run_forever()
 
 
 class _DaemonThreads(ThreadPoolExecutor):
@@ -138,16 +135,16 @@ class _DaemonThreads(ThreadPoolExecutor):
         return future
 
 
-# By process, because a forked one has lost its parent's threads, and perhaps one that held the lock.
-_loops: defaultdict[int, list[_Loop]] = defaultdict(list)
+# These are kept by process, because a forked one has lost its parent's threads, even one that held the lock.
+_loops: defaultdict[int, list[_SharedLoop]] = defaultdict(list)
 _locks: dict[int, threading.Lock] = {}
 
 
-def _free_loop() -> _Loop:
+def _free_loop() -> _SharedLoop:
     with _locks.setdefault(os.getpid(), threading.Lock()):
         loops = _loops[os.getpid()]
         for each in loops:
             if each.answered.is_set() and each is not threading.current_thread():  # a loop can't wait for itself
                 return each
-        loops.append(_Loop())
+        loops.append(_SharedLoop())
         return loops[-1]

@@ -14,18 +14,29 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pkgutil import resolve_name
+from typing import Any
 
 import psutil
+
+from lit_rl.runtime.process_calls import ProcessCaller, answer_call, serve_calls
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MAIN = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(int(sys.argv[1]), sys.argv[2])"
 
 
-class Subprocess:
-    """The trainer's end of a process in which `serve`, a module's function, gets the other end of `connection`."""
+class Subprocess(ProcessCaller):
+    """The trainer's end of such a process. The first call takes no argument, and makes the object that it holds.
 
-    def __init__(self, serve: Callable[[Connection], None], variables: Mapping[str, str] | None = None) -> None:
-        self.connection, theirs = Pipe()
+    Args:
+        serve: A module's function, which then takes over the process's connection and that object.
+        variables: The process's environment variables. By default, the trainer's.
+    """
+
+    def __init__(
+        self, serve: Callable[[Connection, Any], None] = serve_calls, variables: Mapping[str, str] | None = None
+    ) -> None:
+        ours, theirs = Pipe()
+        super().__init__(ours)
         with theirs:
             arguments = [str(theirs.fileno()), f"{serve.__module__}:{serve.__name__}", *map(str, sys.path)]
             self._process = subprocess.Popen(
@@ -41,7 +52,6 @@ class Subprocess:
         return self._process.poll() is None
 
     def kill(self) -> None:
-        """End the process and wait for it. Any thread may call this, and a call in progress then fails."""
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # it has ended already
             os.write(self._process.stdin.fileno(), b"\n")
@@ -49,11 +59,11 @@ class Subprocess:
 
     def close(self) -> None:
         self._process.communicate(b"\n")
-        self.connection.close()
+        self._connection.close()
 
 
 def private_connection(descriptor: int) -> Connection:
-    """One that no child of this process inherits. Held open there, it would hide a crash."""
+    """Return a connection that no child of this process inherits. Held open there, it would hide a crash."""
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     os.register_at_fork(after_in_child=connection.close)
@@ -63,9 +73,9 @@ def private_connection(descriptor: int) -> Connection:
 def main(descriptor: int, serve: str) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1):  # sent to a whole job, they must not turn a call into a failure
         signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":  # an orphan, such as a daemon, then stays a descendant
+    if sys.platform == "linux":  # make an orphan, such as a daemon, stay a descendant
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # and leaves no zombie
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that an orphan leaves no zombie
     if os.fork():
         os.close(descriptor)
         os.read(0, 1)
@@ -74,11 +84,18 @@ def main(descriptor: int, serve: str) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         with suppress(EOFError, ConnectionError):  # the trainer has gone
-            resolve_name(serve)(private_connection(descriptor))
+            _load_and_serve(private_connection(descriptor), resolve_name(serve))
+
+
+def _load_and_serve(connection: Connection, serve: Callable[[Connection, Any], None]) -> None:
+    loaded: list[Any] = []
+    answer_call(connection, lambda load: loaded.append(load()))
+    if loaded:
+        serve(connection, loaded[0])
 
 
 def _kill_descendants() -> None:
-    """And then this process. They may have left its process group, and may be starting more."""
+    """Kill all descendants, and then this process. They may have left its group, and may be starting more."""
     killed: set[psutil.Process] = set()
     try:
         while found := set(psutil.Process().children(recursive=True)) - killed:

@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 
 from lit_rl.envs.agent.privacy import HOST
 from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
+from lit_rl.runtime.event_loop import EventLoopThread
 
 LARGEST_BODY = 2**24  # bytes, which is room for some millions of tokens
 
@@ -22,8 +23,8 @@ _starting = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
-class _Waiting:
-    """A request whose caller waits for a reply, or for an `ApiError`. To hang up cancels `answer`."""
+class _WaitingCall:
+    """A request whose caller waits for a reply, or for an `ApiError`. Hanging up cancels `answer`."""
 
     request: ChatRequest
     answer: Future[ChatReply | ApiError] = field(default_factory=Future)
@@ -35,13 +36,15 @@ class Inbox:
     def __init__(self) -> None:
         with _starting:
             self._server = _server_of(os.getpid())
-        self.base_url, self.api_key = self._server.base_url, f"sk-{secrets.token_hex(24)}"
-        self._calls: deque[_Waiting] = deque()
+        self.base_url = self._server.base_url
+        self.api_key = f"sk-{secrets.token_hex(24)}"
+        self.closed = False
+        self._calls: deque[_WaitingCall] = deque()
         self._unheard: dict[str, ChatReply | ApiError] = {}  # by request, the answers whose callers had hung up
-        self._changed, self.closed = threading.Condition(), False
+        self._changed = threading.Condition()
         self._server.inboxes[self.api_key] = self
 
-    def put(self, call: _Waiting) -> None:
+    def put(self, call: _WaitingCall) -> None:
         with self._changed:
             if self.closed:  # while the call's body was read
                 raise _bad_key()
@@ -49,7 +52,7 @@ class Inbox:
             self._changed.notify()
 
     def oldest(self) -> ChatRequest | None:
-        """Wait for a call that needs a turn. `None` once the inbox is closed."""
+        """Wait for a call that needs a turn, and return its request, or `None` once the inbox is closed."""
         with self._changed:
             while self._changed.wait_for(lambda: self._calls or self.closed) and self._calls:
                 call = self._calls[0]
@@ -86,16 +89,14 @@ def _bad_key() -> ApiError:
     return ApiError(f"Incorrect API key. {cure}", 401, "invalid_api_key")
 
 
-class _Server:
-    """It has an event loop of its own, because an agent may block the one that users' code runs on."""
+class _ChatServer:
+    """The HTTP server. It has its own event loop, because an agent may block the one that users' code runs on."""
 
     def __init__(self) -> None:
         self.inboxes: dict[str, Inbox] = {}
         listener = socket.create_server((HOST, 0))
         self.base_url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="lit_rl-endpoint", daemon=True).start()
-        asyncio.run_coroutine_threadsafe(self._start(listener), loop).result()
+        EventLoopThread("lit_rl-endpoint").submit(self._start(listener)).result()
 
     async def _start(self, listener: socket.socket) -> None:
         app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_errors])
@@ -112,7 +113,7 @@ class _Server:
 
     async def _chat(self, http: web.Request) -> web.Response:
         inbox = self._inbox(http)
-        call = _Waiting(ChatRequest.parse(await http.read()))
+        call = _WaitingCall(ChatRequest.parse(await http.read()))
         inbox.put(call)
         answer = await asyncio.wrap_future(call.answer)
         if isinstance(answer, ApiError):
@@ -131,9 +132,9 @@ class _Server:
 
 
 @cache
-def _server_of(process: int) -> _Server:
-    """By process, because a forked one has lost its parent's threads."""
-    return _Server()
+def _server_of(process: int) -> _ChatServer:
+    """Return the server of a process. A forked one needs its own, since it has lost its parent's threads."""
+    return _ChatServer()
 
 
 @web.middleware

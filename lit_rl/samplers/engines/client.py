@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -12,6 +11,7 @@ from typing import Any
 import aiohttp
 
 from lit_rl.errors import LitRLError, inform
+from lit_rl.runtime.event_loop import EventLoopThread
 
 GENERATE = "/inference/v1/generate"
 FIRST_WAIT = 2.0  # seconds before the first retry. Each later one waits twice as long
@@ -34,21 +34,22 @@ class Unusable(Exception):
 
 
 class Client:
-    """Has an event loop of its own, since a user's reward or environment may block theirs."""
+    """An HTTP client with an event loop of its own, since a user's reward or environment may block the shared one."""
 
     def __init__(self, timeout: float, retries: int, concurrency: int) -> None:
-        self._timeout, self._retries, self._slots = timeout, retries, asyncio.Semaphore(concurrency)
-        self._loop, self._retrying = asyncio.new_event_loop(), set[str]()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="lit_rl-vllm", daemon=True)
-        self._thread.start()
+        self._timeout = timeout
+        self._retries = retries
+        self._slots = asyncio.Semaphore(concurrency)
+        self._retrying: set[str] = set()  # the servers whose trouble the user has been told of
+        self._loop = EventLoopThread("lit_rl-vllm")
         self._session = self.start(self._connect()).result()
 
     def start(self, coroutine: Coroutine) -> Future:
-        """Cancelling the future closes the connection, at which vLLM aborts the request."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        """Start a call. Cancelling the future closes the connection, at which vLLM aborts the request."""
+        return self._loop.submit(coroutine)
 
     async def call(self, url: str, path: str, body: Any = None, retries: int | None = None) -> Any:
-        """GET, or POST if there is a body. The answer, if it is JSON."""
+        """Send a GET, or a POST if there is a body, and return the answer if it is JSON."""
         attempts = 1 + (self._retries if retries is None else retries)
         for attempt in range(attempts):
             try:
@@ -72,12 +73,11 @@ class Client:
 
     def close(self) -> None:
         self.start(self._disconnect()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
         self._loop.close()
 
     async def _once(self, url: str, path: str, body: Any) -> Any:
-        method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(self._timeout)
+        method = "GET" if body is None else "POST"
+        timeout = aiohttp.ClientTimeout(self._timeout)
         # Only requests for tokens wait for a slot: a paused server holds those, and must still be told to resume.
         async with self._slots if path == GENERATE else nullcontext():
             response = await self._session.request(method, url + path, json=body, timeout=timeout)
