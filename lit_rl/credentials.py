@@ -38,7 +38,7 @@ _remembered: set[str] = set()
 
 
 def is_credential(name: str, value: object) -> bool:
-    """By its name, which may be a dotted path, by its looks, or by a known key in it. Only text is."""
+    """Whether a value is text that its name or dotted path, its looks, or a known key in it marks as a credential."""
     if not isinstance(value, str):
         return False
     return value in _remembered or _suspect(name, value) or any(key in value for key in _known_keys())
@@ -50,7 +50,7 @@ def remember(key: str) -> None:
 
 
 def notice(name: str, value: object) -> bool:
-    """As `is_credential`. It also remembers the key in the value, unless that might be an ordinary word."""
+    """Return `is_credential`, and remember the key in the value unless that might be an ordinary word."""
     if isinstance(value, str) and _suspect(name, value):
         shaped = [found[found.lastindex or 0] for found in _LOOKS.finditer(value)]
         for key in shaped or [re.sub(r"^(Bearer|Basic|Token) ", "", value)]:
@@ -64,13 +64,13 @@ def names_credential(name: str) -> bool:
 
 
 def hide(settings: Any) -> Any:
-    """A copy of nested dicts and lists, with a stand-in for each credential."""
+    """Return a copy of nested dicts and lists, with a stand-in for each credential."""
     map_settings(settings, notice)  # first, since a key may also lie under a name that doesn't give it away
     return map_settings(settings, lambda name, text: HIDDEN if is_credential(name, text) else text)
 
 
 def redact(value: Any, by_looks: bool = False) -> Any:
-    """Text, or a copy of nested dicts and lists, with a stand-in for each known key in it.
+    """Return text, or a copy of nested dicts and lists, with a stand-in for each known key in it.
 
     Args:
         value: What is about to be saved or shown.
@@ -87,7 +87,7 @@ def redact(value: Any, by_looks: bool = False) -> Any:
 
 
 def map_settings(value: Any, change: Callable[[str, str], Any], name: str = "") -> Any:
-    """A copy of nested dicts and lists, in which each text is what `change` makes of its dotted name and it."""
+    """Return a copy of nested dicts and lists, with `change(dotted name, text)` in place of each text."""
     if isinstance(value, dict):
         return {key: map_settings(item, change, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, Namespace):
@@ -99,18 +99,18 @@ def map_settings(value: Any, change: Callable[[str, str], Any], name: str = "") 
 
 
 def variables_with_keys() -> dict[str, str]:
-    """The environment variables that hold a credential which is too long to turn up elsewhere by chance."""
+    """Return the environment variables that hold a credential which is too long to turn up elsewhere by chance."""
     return {name: value for name, value in os.environ.items() if len(value) >= 16 and _suspect(name, value)}
 
 
 def _name_in(items: list[Any], index: int) -> str:
-    """In a command's arguments, a flag names the value that follows it."""
+    """Name a list's item by its index or, as in a command's arguments, by the flag before it."""
     before = items[index - 1] if index else None
     return before if isinstance(before, str) and re.fullmatch(r"--[\w-]+", before) else str(index)
 
 
 def _spellings(key: str) -> set[str]:
-    """As it is, and as a URL, JSON or `repr` would quote it."""
+    """Return the key as it is, and as a URL, JSON or `repr` would quote it."""
     return {key, quote(key, safe=""), json.dumps(key)[1:-1], repr(key)[1:-1]}
 
 

@@ -14,7 +14,7 @@ def is_remote(path: str | Path) -> bool:
 
 
 def local_path(path: str | Path) -> Path:
-    """The path with `~` expanded. A URL is refused, since it would become a local folder with a name such as `s3:`."""
+    """Return the path with `~` expanded. Refuse a URL, which would become a local folder with a name such as `s3:`."""
     require(
         not is_remote(path),
         f"{path} is a URL, and lit_rl writes only to local or mounted folders. Write to one, and upload from there.",
@@ -23,7 +23,7 @@ def local_path(path: str | Path) -> Path:
 
 
 def output_file(path: str | Path, kind: str, begins_one: Callable[[bytes], bool]) -> Path:
-    """A local path to write a file to. It may replace only an earlier one of its kind, known by its first line."""
+    """Return a local path for a file, which may replace only an earlier one of its kind, known by its first line."""
     path = local_path(path)
     require(not path.is_dir(), f"Can't write {kind} to {path}, which is a folder. Give the name of a file.")
     if path.is_file() and path.stat().st_size:

@@ -18,12 +18,13 @@ def outliving_readers(on_broken_pipe: Callable[[], None]) -> Iterator[None]:
             yield
         finally:
             for output in filter(None, (out, err)):
-                output.flush()  # or Python fails at it as it exits, and changes the status
+                output.flush()  # else Python's own flush fails as it exits, and changes the status
 
 
 class _Output:
     def __init__(self, stream: TextIO, on_broken_pipe: Callable[[], None]) -> None:
-        self._stream, self._on_broken_pipe = stream, on_broken_pipe
+        self._stream = stream
+        self._on_broken_pipe = on_broken_pipe
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

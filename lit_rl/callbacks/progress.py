@@ -83,6 +83,8 @@ class Progress(ProgressBar):
     def on_train_end(self, *_: Any) -> None:
         self._close_bar()
 
+    on_test_end = on_predict_end = on_exception = on_train_end
+
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
@@ -105,15 +107,6 @@ class Progress(ProgressBar):
         metrics = cast(Reports, pl_module).last_evaluation
         if trainer.state.fn == "fit" and (results := _describe(metrics, VALIDATED)):
             self.print(f"validation at step {trainer.global_step}: {results}")
-
-    def on_test_end(self, *_: Any) -> None:
-        self._close_bar()
-
-    def on_predict_end(self, *_: Any) -> None:
-        self._close_bar()
-
-    def on_exception(self, *_: Any) -> None:
-        self._close_bar()
 
     @property
     def _in_training(self) -> bool:
@@ -167,6 +160,6 @@ def _describe(metrics: Mapping[str, float], layouts: Mapping[str, str]) -> str:
 
 
 def _last_step(trainer: Trainer) -> int | None:
-    """The step at which training will end, if anything ends it."""
+    """Return the step at which training will end, if anything ends it."""
     limits = [trainer.max_steps, (trainer.max_epochs or -1) * trainer.num_training_batches]
     return min((int(limit) for limit in limits if 0 < limit < inf), default=None)

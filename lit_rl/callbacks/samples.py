@@ -27,21 +27,13 @@ class SampleLog(Callback):
         self.every_n_steps = every_n_steps
         self.episodes = episodes
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if trainer.global_step == 1 or trainer.global_step % self.every_n_steps == 0:
             episodes = outputs["rollout"].episodes
             self._send(trainer, "samples/train", [episodes[index] for index in informative(episodes, self.episodes)])
 
     def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
         if batch_idx == 0:
             self._send(trainer, "samples/val", outputs["rollout"].episodes)
@@ -82,6 +74,6 @@ def _messages(prompt: Prompt, role: str) -> list[str]:
 
 
 def _code_block(text: str) -> str:
-    """TensorBoard renders Markdown. A fence longer than any in the text keeps all of it literal."""
+    """Keep text literal in TensorBoard's Markdown, with a fence that is longer than any in the text."""
     fence = "```" + max(re.findall("`+", text), key=len, default="")
     return f"{fence}\n{text}\n{fence}"

@@ -40,11 +40,10 @@ class Summary(Callback):
         return {"before": self.before, "after": self.after}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.before, self.after = state_dict["before"], state_dict["after"]
+        self.before = state_dict["before"]
+        self.after = state_dict["after"]
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if not trainer.enable_validation:
             self._completions = []
             self._collect(outputs)
@@ -56,15 +55,7 @@ class Summary(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._completions = []
 
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self._collect(outputs)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -86,10 +77,10 @@ class Summary(Callback):
             return
         if stage == "fit":
             results = {f"step {result['step']}": result for result in (self.before, self.after) if result}
-            sections = [_table(results), _completions(results), _files(RunFolder(trainer.default_root_dir))]
         else:
             results = {"result": self.after} if self.after else {}
-            sections = [_table(results), _completions(results)]
+        files = _files(RunFolder(trainer.default_root_dir)) if stage == "fit" else []
+        sections = [_table(results), _completions(results), files]
         print("".join("\n" + "\n".join(lines) + "\n" for lines in sections if lines), end="", flush=True)
 
     def _collect(self, outputs: Any) -> None:

@@ -1,16 +1,17 @@
 """Showing a model's text as text."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 _INCOMPLETE = "\ufffd"
 
 
-def token_pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:
-    """The text that each token adds. A character spread over several tokens goes to the last of them."""
+def token_pieces(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> list[str]:
+    """Return the text that each token adds. A character spread over several tokens goes to the last of them."""
 
     def decode(start: int, end: int) -> str:
-        return tokenizer.decode(list(ids[start:end]), clean_up_tokenization_spaces=False)
+        return str(tokenizer.decode(list(ids[start:end]), clean_up_tokenization_spaces=False))
 
     # Decoding starts one whole piece back, since a token's leading space can depend on what precedes it.
     pieces: list[str] = []

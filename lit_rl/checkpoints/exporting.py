@@ -63,9 +63,10 @@ def export(
 def rebuild(
     checkpoint: dict[str, Any], base: str | Path | None, trust_remote_code: bool, with_base: bool = True
 ) -> Any:
-    """The trained policy with any towers, from the checkpoint alone but for any frozen weights."""
-    own, saved = checkpoint["lit_rl"], tensors.of_role(checkpoint["state_dict"], "policy")
-    policy, adapter = own["models"]["policy"], _without_code(own["files"].get(ADAPTER_CONFIG, b"{}"))
+    """Build the trained policy with any towers, from the checkpoint alone but for any frozen weights."""
+    own = checkpoint["lit_rl"]
+    policy = own["models"]["policy"]
+    adapter = _without_code(own["files"].get(ADAPTER_CONFIG, b"{}"))
     if base:
         adapter["revision"] = None
     base = str(base or policy["name"])
@@ -80,7 +81,7 @@ def rebuild(
         keep_embeddings(model)
     if policy["lora"]:
         model = from_settings(model, adapter)
-    _fill(model, saved, policy, base, check_frozen=with_base)
+    _fill(model, tensors.of_role(checkpoint["state_dict"], "policy"), policy, base, check_frozen=with_base)
     return model
 
 
@@ -90,7 +91,7 @@ def stored_tokenizer(hub_files: dict[str, bytes], trust_remote_code: bool) -> An
 
 
 def _load_base(origin: ModelOrigin, trained: PreTrainedConfig, dtype: torch.dtype) -> Any:
-    """In the class, quantisation and vocabulary that the run had."""
+    """Load the base model in the class, quantisation and vocabulary that the run had."""
     require(
         origin.name,
         "The checkpoint holds no frozen weights, and its policy was a model object that names no source for them. "
@@ -117,17 +118,17 @@ def _as_origin(hub_files: dict[str, bytes], trust_remote_code: bool) -> Iterator
 
 
 def _empty_model(stored: ModelOrigin, name: str, device: str) -> Any:
-    """On the CPU its buffers are right, and its weights untouched memory."""
+    """Build a model whose weights are not initialised. On the CPU, its buffers are."""
     options = {"dtype": torch.float32, "trust_remote_code": stored.trust_remote_code}
     with torch.device(device), no_init_weights():
         model = auto_class(stored.config).from_config(stored.config, **options)
     model.tie_weights()
-    model.name_or_path = model.config.name_or_path = name  # which an adapter records as its base
+    model.name_or_path = model.config.name_or_path = name  # an adapter records it as its base
     return model
 
 
 def _without_code(config: bytes) -> dict[str, Any]:
-    """A config without the keys by which transformers or peft would fetch kernels or import a module."""
+    """Return a config without the keys by which transformers or peft would fetch kernels or import a module."""
     return json.loads(
         config, object_hook=lambda keys: {key: x for key, x in keys.items() if not NAMES_CODE.search(key)}
     )

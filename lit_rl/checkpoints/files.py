@@ -39,12 +39,12 @@ class Pieces:
 
 
 def join(saved: Tensor | Pieces) -> Tensor:
-    """A saved tensor, whole and in memory of its own."""
+    """Return a saved tensor, whole and in memory of its own."""
     return torch.cat(saved.pieces) if isinstance(saved, Pieces) else saved.clone()
 
 
 def read_rows(saved: Tensor | Pieces, rows: slice) -> Tensor:
-    """A slice of a saved tensor along its first dimension. The rest stays on disk."""
+    """Return a slice of a saved tensor along its first dimension. The rest stays on disk."""
     pieces = saved.pieces if isinstance(saved, Pieces) else [saved]
     starts = accumulate(map(len, pieces), initial=0)
     pairs = zip(pieces, starts, strict=False)

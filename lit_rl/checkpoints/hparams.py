@@ -21,7 +21,7 @@ from lit_rl.credentials import names_credential, notice
 from lit_rl.errors import LitRLError, require, summarise
 
 PUBLIC = "", ".advantages", ".aggregations", ".envs", ".losses", ".metrics", ".objectives", ".rewards", ".samplers"
-DEEPEST, LONGEST = 12, 1000  # beyond which a value is data, and no setting
+DEEPEST, LONGEST = 12, 1000  # a deeper or longer value is data, and no setting
 CREDENTIAL = "a credential"
 NEVER_STORED = "trust_remote_code"
 REACH_OUTSIDE = {f"lit_rl.envs.{name}" for name in ("OpenEnv", "ReasoningGym", "TextArena")}
@@ -32,7 +32,7 @@ def record(module: LightningModule, arguments: dict[str, Any]) -> None:
 
 
 def describe(value: Any, name: str = "", depth: int = 0) -> Any:
-    """`name` is the path to the value, by which a credential is known."""
+    """Return a value as plain data. `name` is the path to it, by which a credential is known."""
 
     def inner(items: Mapping[Any, Any], prefix: str) -> dict[Any, Any]:
         return {key: describe(item, f"{prefix}.{key}", depth + 1) for key, item in items.items() if key != NEVER_STORED}
@@ -52,7 +52,7 @@ def describe(value: Any, name: str = "", depth: int = 0) -> Any:
             return inner(value, name)
     elif path := _path_of(value):
         return {"import": path}
-    elif depth < DEEPEST and type(value) is partial and not value.args:  # which have no names to be known by
+    elif depth < DEEPEST and type(value) is partial and not value.args:  # a positional key has no name to know it by
         return {"partial": describe(value.func, "", depth + 1), "keywords": inner(value.keywords, "")}
     elif depth < DEEPEST and (path := _path_of(type(value))) and (arguments := _arguments_of(value)) is not None:
         return {"class_path": path, "init_args": inner(arguments, "")}
@@ -60,7 +60,7 @@ def describe(value: Any, name: str = "", depth: int = 0) -> Any:
 
 
 def revive(description: Any, trusted: bool) -> Any:
-    """What was described, or a `LitRLError` that says why not. Untrusted, it runs only lit_rl's public parts."""
+    """Make what was described, or raise a `LitRLError`. Unless it is `trusted`, only lit_rl's public parts run."""
     try:
         value = _revive(description, trusted)
     except LitRLError:
@@ -115,7 +115,7 @@ def _public() -> dict[str, Any]:
 
 
 def _path_of(value: Any) -> str | None:
-    """Where it can be imported from. lit_rl's own go by their public names, which later releases keep."""
+    """Return a function's or a class's import path. lit_rl's own go by the public names that releases keep."""
     if public := next((path for path, part in _public().items() if part is value), None):
         return public
     if not (inspect.isclass(value) or inspect.isroutine(value)):
@@ -128,20 +128,21 @@ def _path_of(value: Any) -> str | None:
 
 
 def _arguments_of(value: Any) -> dict[str, Any] | None:
-    """From the attributes of the same names, or from `_arguments` where those hold something else."""
+    """Read an object's arguments from its attributes of the same names, or from `_arguments` where those differ."""
     if not hasattr(value, "__dict__") or inspect.isroutine(value) or hasattr(value, "save_pretrained"):
         return None
     try:
         parameters = inspect.signature(type(value)).parameters.values()
     except ValueError:
         return None
-    known, arguments = vars(value) | vars(value).get("_arguments", {}), {}
+    known = vars(value) | vars(value).get("_arguments", {})
+    arguments = {}
     for parameter in parameters:
         name = next((name for name in (parameter.name, f"_{parameter.name}") if name in known), None)
         if name and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             arguments[parameter.name] = known[name]
         elif parameter.default is SUPPRESS:  # a field of Sampling that was left unset
             continue
-        elif not (parameter.kind == parameter.VAR_KEYWORD and isinstance(value, Metric)):  # which are for syncing
+        elif not (parameter.kind == parameter.VAR_KEYWORD and isinstance(value, Metric)):  # those only set its syncing
             return None
     return arguments

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.errors import LitRLError, summarise
 from lit_rl.models.lora import is_adapted, unwrap
@@ -19,12 +20,13 @@ from lit_rl.ranks import Ranks
 from lit_rl.runs.checkpoints import UNFINISHED
 
 VALUES_HASHED = 256
-RANDOM_AT_FIRST = (".lora_A.", ".lora_embedding_B.")  # and without effect, as the adapter's other half is zero
+RANDOM_AT_FIRST = (".lora_A.", ".lora_embedding_B.")  # they have no effect while the other half is zero
 
 
 def identify(model: Any) -> dict[str, Any]:
-    """Describe a model that has not trained yet. A collective if it is sharded, and then only rank 0 has towers."""
-    base, kept = unwrap(with_towers(model)), kept_embeddings(model)
+    """Describe a model that has not trained yet. If it is sharded, every rank must call, and only rank 0 has towers."""
+    base = unwrap(with_towers(model))
+    kept = kept_embeddings(model)
     name = base.config.name_or_path
     weights = {key: weight for key, weight in base.named_parameters() if not any(x in key for x in RANDOM_AT_FIRST)}
     frozen = [weight for weight in weights.values() if not weight.requires_grad]
@@ -42,7 +44,7 @@ def identify(model: Any) -> dict[str, Any]:
 
 
 def difference(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
-    """Why weights that were trained in one model would mean something else in another."""
+    """Say why weights that were trained in one model would mean something else in another."""
     if saved["model_type"] != found["model_type"]:
         return f"it is a {saved['model_type']} model, not {found['model_type']}"
     if saved["lora"] != found["lora"]:
@@ -52,13 +54,14 @@ def difference(saved: dict[str, Any], found: dict[str, Any]) -> str | None:
     return None
 
 
-def hub_files(model: Any, tokenizer: Any, spare_folders: Sequence[str]) -> dict[str, bytes]:
-    """A Hugging Face folder's files, but for the weights: configs, tokenizer and chat template. A collective.
+def hub_files(model: Any, tokenizer: PreTrainedTokenizerBase, spare_folders: Sequence[str]) -> dict[str, bytes]:
+    """Return a Hugging Face folder's configs, tokenizer and chat template. Every rank must call it.
 
     transformers writes them only to a disk: that of TMPDIR, or else of the first spare folder that has room. Only the
     first rank gets them, as only its copy is saved.
     """
-    ranks, files, failures = Ranks.of_process(), {}, []
+    ranks = Ranks.of_process()
+    files, failures = {}, []
     for place in [None, *dict.fromkeys(map(os.path.abspath, spare_folders))] if ranks.rank == 0 else []:
         try:
             place = place or gettempdir()
@@ -74,7 +77,7 @@ def hub_files(model: Any, tokenizer: Any, spare_folders: Sequence[str]) -> dict[
     return files
 
 
-def _write_and_read(model: Any, tokenizer: Any, place: Path) -> dict[str, bytes]:
+def _write_and_read(model: Any, tokenizer: PreTrainedTokenizerBase, place: Path) -> dict[str, bytes]:
     place.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(".partial", UNFINISHED, place) as name:  # the next save clears what a kill leaves
         folder = Path(name)
@@ -89,7 +92,7 @@ def _write_and_read(model: Any, tokenizer: Any, place: Path) -> dict[str, bytes]
 
 
 def _fingerprint(weights: Iterable[Tensor]) -> str | None:
-    """A hash of some values of each weight. It ignores their names, their order, and whether they are fp32 or bf16."""
+    """Hash some values of each weight, whatever their names and order, and whether they are fp32 or bf16."""
     samples = []
     for weight in (weight for weight in weights if not weight.is_meta):
         values = whole(weight.detach()).flatten()[:: max(1, weight.numel() // VALUES_HASHED)]

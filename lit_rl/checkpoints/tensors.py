@@ -19,11 +19,12 @@ NOT_SAVED = "networks.", "episode_metrics."
 
 
 def model_tensors(model: Any, role: str) -> dict[str, Tensor]:
-    """What trains or is not the base's, tied weights once.
+    """Return the weights that train or that the base model lacks, with tied weights once.
 
-    If everything trains, the buffers and the towers too, so that export needs no other source.
+    If everything trains, the buffers and the towers are included, so that export needs nothing else.
     """
-    model, kept = unwrap(with_towers(model)), kept_embeddings(model)
+    kept = kept_embeddings(model)
+    model = unwrap(with_towers(model))
     tensors = {name: weight for name, weight in model.named_parameters() if weight.requires_grad or weight in kept}
     if all(weight.requires_grad for weight in model.parameters()):
         persistent = model.state_dict().keys()
@@ -32,7 +33,7 @@ def model_tensors(model: Any, role: str) -> dict[str, Tensor]:
 
 
 def module_tensors(module: Any) -> dict[str, Tensor]:
-    """`policy.*`, `critic.*`, `value_head.*`, and whatever weights and buffers a subclass has added."""
+    """Return `policy.*`, `critic.*`, `value_head.*`, and whatever weights and buffers a subclass has added."""
     networks: Networks = module.networks
     tensors = model_tensors(networks.policy.model, "policy")
     if networks.critic is not None:
@@ -44,7 +45,7 @@ def module_tensors(module: Any) -> dict[str, Tensor]:
 
 
 def compact(module: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """A callback may have put a module's whole `state_dict` in a checkpoint. Give it `module_tensors`' form."""
+    """Give `module_tensors`' form to a module's whole `state_dict`, which a callback may have put in a checkpoint."""
     if not any(name.startswith("networks.") for name in state):
         return state
     names = {tensor: name for name, tensor in module.state_dict(keep_vars=True).items()}
@@ -68,7 +69,7 @@ def of_role(tensors: dict[str, Any], role: str) -> dict[str, Any]:
 
 
 def mismatch(saved: Saved, tensors: dict[str, Tensor]) -> str | None:
-    """The first way in which saved tensors don't fit."""
+    """Return the first way in which saved tensors don't fit."""
     for name in tensors | saved:
         if name not in saved:
             return f"it lacks {name}"
@@ -80,7 +81,7 @@ def mismatch(saved: Saved, tensors: dict[str, Tensor]) -> str | None:
 
 
 def laid_out_like(weight: Tensor, saved: Tensor | Pieces) -> Tensor:
-    """A saved tensor, sharded as the weight is. A rank reads only its own slice."""
+    """Return a saved tensor, sharded as the weight is. A rank reads only its own slice."""
     if not isinstance(weight, DTensor) or saved.shape != weight.shape:
         return join(saved)
     own = read_rows(saved, own_rows(weight)).to(weight.device)
@@ -88,7 +89,7 @@ def laid_out_like(weight: Tensor, saved: Tensor | Pieces) -> Tensor:
 
 
 def optimizer_state(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
-    """Without the optimizer's settings, which are the resumed run's to choose."""
+    """Return an optimizer's state by the weights' names. Its settings are left for the resumed run to choose."""
     state = optimizer.state_dict()
     names = _names_in(optimizer, module)
     settings = optimizer.defaults

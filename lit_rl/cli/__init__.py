@@ -125,8 +125,8 @@ def _export(options: argparse.Namespace) -> None:
     from lit_rl.models.publishing import ADAPTER
 
     with quiet_libraries():
-        source = {"base": options.base, "trust_remote_code": options.trust_remote_code}
-        export(options.checkpoint, options.folder, adapter=options.adapter, **source)
+        trust = options.trust_remote_code
+        export(options.checkpoint, options.folder, options.adapter, base=options.base, trust_remote_code=trust)
     print(f"Wrote {options.folder}")
     if (adapter := local_path(options.folder) / ADAPTER).is_dir():
         print(f"To serve it in 16 bits, put {adapter} on its base. Rounding the merged weights loses small changes.")

@@ -17,13 +17,13 @@ _NAMES_A_THING = re.compile(
 
 
 def remember_variables(typed: dict[str, Any]) -> None:
-    """Know what may be a key among the settings that come from the environment, whatever their names."""
+    """Remember what may be a key among the settings that come from the environment, whatever their names."""
     for value in _private_variables(typed).values():
         credentials.remember(value)
 
 
 def without_keys(typed: dict[str, Any]) -> dict[str, Any]:
-    """Settings whose interpolations are as typed, with a reference to a variable in place of each literal key."""
+    """Return the settings as they were typed, with a reference to a variable in place of each literal key."""
     variables = credentials.variables_with_keys() | _private_variables(typed)
 
     def replace(name: str, text: str) -> str:
@@ -45,7 +45,7 @@ def without_keys(typed: dict[str, Any]) -> dict[str, Any]:
 
 
 def _private_variables(typed: dict[str, Any]) -> dict[str, str]:
-    """Those that give an argument to a part, or any long word, unless that names a model, data, a file or code."""
+    """Return the variables that hold a part's argument or a long word, but not a model, data, a file or code."""
     found = {}
 
     def note(name: str, text: str) -> None:
@@ -61,15 +61,15 @@ def _private_variables(typed: dict[str, Any]) -> dict[str, str]:
 
 
 def _refer(text: str, part: str, variable: str) -> str:
-    """Backslashes before an interpolation are doubled, or they would escape it."""
+    """Put a variable in place of a part of the text. Backslashes before it are doubled, or they would escape it."""
     return re.sub(rf"(\\*){re.escape(part)}", rf"\1\1${{oc.env:{variable}}}", text)
 
 
 def _variable_for(name: str) -> str:
-    """The variable from which a saved config takes the key that this setting had."""
+    """Name the variable from which a saved config takes the key that this setting had."""
     return re.sub(r"(\W|init_args|dict_kwargs)+", "_", name, flags=re.ASCII).upper()
 
 
 def _is_key(name: str, default: str) -> bool:
-    """A short one is a placeholder, such as vLLM's EMPTY."""
+    """Whether a variable's default is a key. A short one is a placeholder, such as vLLM's EMPTY."""
     return len(default) >= credentials.SHORTEST and is_credential(name, default)

@@ -42,7 +42,7 @@ def protect(text: str, quoted: bool) -> str:
 
 
 def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
-    """A copy of nested settings, with each string changed."""
+    """Return a copy of nested settings, with each string changed."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Namespace):
@@ -59,10 +59,10 @@ def unmarked(value: Any) -> Any:
     return map_strings(value, lambda text: str(text) if isinstance(text, Text) else text)
 
 
-def load(source: str) -> Any:
-    if isinstance(source, Text) or isinstance(value := _load_yaml(str(source)), str):
-        return source
-    events = yaml.parse(str(source), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+def load(document: str) -> Any:
+    if isinstance(document, Text) or isinstance(value := _load_yaml(str(document)), str):
+        return document
+    events = yaml.parse(str(document), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     quoted = {event.value for event in events if isinstance(event, yaml.ScalarEvent) and not event.implicit[0]}
     return map_strings(value, lambda text: protect(text, text in quoted))
 
@@ -87,7 +87,8 @@ def resolve(settings: dict[str, Any]) -> dict[str, Any]:
     try:
         return _merge(settings, OmegaConf.to_container(OmegaConf.create(unmarked(settings)), resolve=True))
     except OmegaConfBaseException as error:
-        key, reason = str(error.full_key).replace(".init_args", ""), str(error).partition("\n")[0]
+        key = str(error.full_key).replace(".init_args", "")
+        reason = str(error).partition("\n")[0]
         if unset := re.search(r"Environment variable '(\w+)' not found", reason):
             raise LitRLError(
                 f"{key} comes from the environment variable {unset[1]}, which is not set. Set it, or give the setting "
@@ -103,17 +104,17 @@ def _merge(given: Any, resolved: Any) -> Any:
         return [_merge(*pair) for pair in zip(given, resolved, strict=True)]
     if not isinstance(given, str) or "${" not in given:
         return given
-    from_variable = re.fullmatch(r"\$\{oc\.env:.*\}", given)  # which, like a flag, has no quotes
+    from_variable = re.fullmatch(r"\$\{oc\.env:.*\}", given)  # like a flag, a variable has no quotes
     return map_strings(resolved, lambda text: protect(str(text), quoted=not from_variable))
 
 
 def escape(text: str) -> str:
-    """What resolves to this text."""
+    """Return what resolves to this text."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if "${" in text else text
 
 
 def as_typed(settings: Any, typed: Any) -> Any:
-    """What resolves to these settings. It has each interpolation of `typed`, which they were resolved from."""
+    """Return what resolves to these settings, with each interpolation of `typed`, which they were resolved from."""
     if isinstance(typed, str) and INTERPOLATION.search(typed):
         return typed
     if isinstance(settings, dict) and isinstance(typed, dict):

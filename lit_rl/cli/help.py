@@ -28,7 +28,8 @@ class Formatter(DefaultHelpFormatter):
         heading = ", ".join(flag for flag in action.option_strings if not re.search(r"[+:]", flag))
         if hint and action.default != SUPPRESS:
             heading += " (required)" if action.required else f" (default: {_as_typed(action.default)})"
-        description, choices = " ".join((action.help or "").split()), list(dict.fromkeys(_choices(hint)))
+        description = " ".join((action.help or "").split())
+        choices = list(dict.fromkeys(_choices(hint)))
         if re.fullmatch(r"trainer\.\w+", action.dest):  # Lightning says much, and names defaults that aren't ours
             description = description.partition(". ")[0].rstrip(".") + "."
             choices = [choice for choice in choices if "lit_rl" in choice]
@@ -65,6 +66,6 @@ def _choices(hint: Any) -> Iterator[str]:
 def _serves_as(item: Any, kind: type) -> bool:
     if item is kind or inspect.isabstract(item) or not (inspect.isclass(item) or inspect.isfunction(item)):
         return False
-    if Protocol in kind.__bases__:  # few allow issubclass
+    if Protocol in kind.__bases__:  # few protocols allow issubclass
         return all(hasattr(item, name) for name in vars(kind) if name == "__call__" or not name.startswith("_"))
     return issubclass(item if inspect.isclass(item) else type(item), kind)

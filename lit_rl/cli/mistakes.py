@@ -13,13 +13,13 @@ NOT_USER_CODE = [Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no name is close."""
+    """Return a sentence to append to a message, or nothing if no name is close."""
     close = get_close_matches(name, list(names), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
 
 
 def describe(error: BaseException) -> str:
-    """The error's message, after the part of its cause's traceback that lies in the user's own code, if any."""
+    """Return the error's message, after the part of its cause's traceback that lies in the user's own code, if any."""
     for cause in causes(error.__cause__):
         if cause.__traceback__ is None:  # raised in a worker process, which sent its traceback as the message
             return f"{str(cause).strip()}\n\nerror: {error}"

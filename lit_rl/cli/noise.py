@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import huggingface_hub.utils
@@ -16,11 +16,11 @@ from lit_rl.errors import NOTES, printable
 
 NEEDLESS_WARNINGS = (
     r".*does not have many workers",  # loading prompts costs nothing beside sampling
-    r".*LeafSpec",  # torch, to Lightning
-    r"\s*``instantiate_classes`` was deprecated",  # jsonargparse, to Lightning
+    r".*LeafSpec",  # torch's warning to Lightning
+    r"\s*``instantiate_classes`` was deprecated",  # jsonargparse's warning to Lightning
     r"\s*Changing class_path from .* kept init_args",  # about jsonargparse 5, which Lightning doesn't allow
     r"\s*By default only one JsonargparseDeprecationWarning",
-    r"Checkpoint directory .* exists and is not empty",  # a resumed run's
+    r"Checkpoint directory .* exists and is not empty",  # it never is for a resumed run
     r"You defined a `validation_step` but have no `val_dataloader`",
     r"The `srun` command is available on your system",
 )
@@ -33,32 +33,19 @@ def quiet_libraries() -> Iterator[None]:
     if sys.stderr.isatty() and not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
         huggingface_hub.utils.enable_progress_bars()  # a download can take minutes
 
-    levels = {log: log.level for log in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
-    with warnings.catch_warnings(), _showing_notes():
+    levels = dict.fromkeys(map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")), logging.WARNING)
+    with warnings.catch_warnings(), ExitStack() as undo:
         warnings.showwarning = _show_warning
         for message in NEEDLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
-        for log in levels:
-            log.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for log, level in levels.items():
-                log.setLevel(level)
-
-
-@contextmanager
-def _showing_notes() -> Iterator[None]:
-    handler, level = _Notes(), NOTES.level
-    NOTES.addHandler(handler)
-    NOTES.setLevel(logging.INFO)
-    NOTES.propagate = False
-    try:
+        for log, level in (levels | {NOTES: logging.INFO}).items():
+            undo.callback(log.setLevel, log.level)
+            log.setLevel(level)
+        NOTES.addHandler(handler := _Notes())
+        undo.callback(NOTES.removeHandler, handler)
+        NOTES.propagate = False
+        undo.callback(setattr, NOTES, "propagate", True)
         yield
-    finally:
-        NOTES.removeHandler(handler)
-        NOTES.setLevel(level)
-        NOTES.propagate = True
 
 
 class _Notes(logging.Handler):
@@ -68,5 +55,5 @@ class _Notes(logging.Handler):
             sys.stdout.flush()
 
 
-def _show_warning(message: Warning | str, *source: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     tqdm.write(printable(f"warning: {message}"), file=sys.stderr)  # above the live bar

@@ -47,7 +47,7 @@ REWORDED = {
 
 
 class Parser(LightningArgumentParser):
-    """jsonargparse makes one of these for each class in a config, so the one that fails knows the right names."""
+    """Parses one class's settings. jsonargparse makes one for each class, so the one that fails knows the names."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["allow_abbrev"] = False  # a typo must not pass for another setting
@@ -80,14 +80,14 @@ class Parser(LightningArgumentParser):
             return self._apply_actions(config_text.resolve(self._typed))
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
-        """Text that parses to the same settings: interpolations are as they were typed, and any other `${` escaped."""
+        """Return text that parses to the same settings, with interpolations as typed and any other `${` escaped."""
         text = super().dump(*args, **kwargs)
         if self._is_outermost and (self._typed or "${" in text):
             return config_text.dump(config_text.as_typed(config_text.load(text), self._typed))
         return text
 
     def resolved(self, cfg: Namespace) -> dict[str, Any]:
-        """Every setting as plain data, with the value that it has."""
+        """Return every setting as plain data, with the value that it has."""
         return config_text.unmarked(config_text.load(super().dump(cfg, skip_unset=False)))
 
     @property
@@ -123,7 +123,7 @@ class Parser(LightningArgumentParser):
 
 
 def _amends(earlier: dict[str, Any], sources: dict[str, Any]) -> bool:
-    """Whether it gives settings but no data for a source, and so can't be meant to replace the others."""
+    """Whether `sources` gives settings but no data for an earlier source, and so isn't meant to replace the others."""
     return any(name in earlier and isinstance(each, dict) and "data" not in each for name, each in sources.items())
 
 

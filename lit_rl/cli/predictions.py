@@ -27,15 +27,7 @@ class PredictionWriter(Callback):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text("")
 
-    def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
+    def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if trainer.is_global_zero:
             with self.path.open("a", encoding="utf-8") as file:
                 records = (without_keys(episode_record(episode)) for episode in outputs)

@@ -4,7 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from lit_rl.errors import LitRLError
+from lit_rl.errors import require
 
 STARTER = Path(__file__).parent / "starter"
 OWN_FILES = {
@@ -20,13 +20,12 @@ SHARED_FOLDERS = {
 
 def create_project(folder: Path) -> None:
     files = _project_files()
-    existing = [str(name) for name in files if (folder / name).exists()]
-    if existing:
-        raise LitRLError(f"{folder} already holds {existing[0]}, and init overwrites nothing. Name another folder.")
+    existing = next((name for name in files if (folder / name).exists()), None)
+    require(not existing, f"{folder} already holds {existing}, and init overwrites nothing. Name another folder.")
 
-    for name, source in files.items():
+    for name, original in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, folder / name)
+        shutil.copyfile(original, folder / name)
 
     print(f"Wrote {folder}:")
     for entry, purpose in (OWN_FILES | SHARED_FOLDERS).items():
@@ -35,7 +34,7 @@ def create_project(folder: Path) -> None:
 
 
 def _project_files() -> dict[Path, Path]:
-    """Each file's source, by its path in the project."""
+    """Return the files to copy, by their paths in the project."""
     # A wheel carries the shared folders in the starter. A checkout has them at its root.
     home = STARTER if (STARTER / "configs").is_dir() else STARTER.parents[2]
     shared = [path for name in SHARED_FOLDERS for path in sorted((home / name).rglob("*")) if path.is_file()]

@@ -13,7 +13,7 @@ from jsonargparse._util import NestedArg
 
 from lit_rl.cli.config_text import Text, is_fragile, map_strings, protect, unmarked
 
-# They take a string, but never one that looks like a list or a dict.
+# These settings take a string, but never one that looks like a list or a dict.
 NOT_TEXT = ("trainer.devices", "trainer.max_time", "trainer.val_check_interval")
 
 
@@ -62,7 +62,7 @@ class Setting(ActionTypeHint):
 
 
 def _unmark_dict_kwargs(value: Any) -> Any:
-    """They go to their class as they are, with no setting of their own between."""
+    """Make plain strings of what lies under `dict_kwargs`, which goes to its class with no setting between."""
     if isinstance(value, Namespace):
         value = value.clone()
         vars(value).update(_unmark_dict_kwargs(vars(value)))
@@ -74,7 +74,7 @@ def _unmark_dict_kwargs(value: Any) -> Any:
 
 
 def _either(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    """If both fail, the error is the first one's."""
+    """Return the first function's result, or else the second's. If both fail, raise the first one's error."""
     try:
         return first()
     except TypeError:

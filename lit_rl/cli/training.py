@@ -60,14 +60,8 @@ def parse(command: str, description: str, arguments: list[str], kind: "type[CLI]
     try:
         return (kind or CLI)(command, description, arguments)
     except Exception as error:  # nothing has run yet, so the config is at fault
-        raise LitRLError(_explain(error)) from error
-
-
-def _explain(error: Exception) -> str:
-    ours = [cause for cause in causes(error) if isinstance(cause, LitRLError)]
-    if ours:
-        return str(ours[0])
-    return shorten(str(error))
+        ours = next((cause for cause in causes(error) if isinstance(cause, LitRLError)), None)
+        raise LitRLError(str(ours) if ours else shorten(str(error))) from error
 
 
 class CLI(LightningCLI):
@@ -164,23 +158,19 @@ class CLI(LightningCLI):
             "A run's checkpoints lie in its folder, where --ckpt_path last looks. Set trainer.default_root_dir instead "
             "of Checkpoints' dirpath.",
         )
-        shown = self._settings()
+        # Every command does this, since hiding the keys also makes them known in any later text.
+        shown = hide(self.parser.resolved(self._run_config()))  # type: ignore[attr-defined]
         if self.command == "fit":
             newest = self.config.ckpt_path in (None, "last")
-            recorder = Recorder(root, self.saved_config(), shown, self.checkpoint, newest)
-            return [recorder, *callbacks]
+            return [Recorder(root, self.saved_config(), shown, self.checkpoint, newest), *callbacks]
         if self.command == "predict":
             return [*callbacks, PredictionWriter(self._output())]
         return callbacks
 
     def saved_config(self) -> str:
-        """The text of a config that repeats this run from its beginning, and holds no key."""
+        """Return the text of a config that repeats this run from its beginning, and holds no key."""
         text = self.parser.dump(self._run_config(), skip_unset=False)  # a null may stand in place of another default
         return config_text.dump(api_keys.without_keys(config_text.load(text)))
-
-    def _settings(self) -> dict[str, Any]:
-        """The value of every setting, with keys hidden. From then on, those are known in any text."""
-        return hide(self.parser.resolved(self._run_config()))  # type: ignore[attr-defined]
 
     def _run_config(self) -> Namespace:
         config = self.config.clone()

@@ -18,7 +18,7 @@ Record = dict[str, Any]
 
 
 def read_episodes(path: Path) -> Record:
-    """Some of the `steps`, and how many were saved."""
+    """Return some of the saved steps, and how many there are."""
     saved = sorted({_checked(record, path)["step"] for record in journal.read(path)})
     chosen = _spread(saved, MAX_STEPS)
     by_step = groupby(journal.read(path), itemgetter("step"))
@@ -35,7 +35,7 @@ def _checked(record: Record, path: Path) -> Record:
 
 
 def _step(step: int, records: Iterable[Record]) -> Record:
-    """The first group, and the next ones as long as they fit whole."""
+    """Return a step's first group, and the next ones as long as they fit whole."""
     groups = defaultdict(list)
     for record in records:
         record.pop("metadata", None)  # the page shows no data columns, and they can be large or private
@@ -51,7 +51,7 @@ def _step(step: int, records: Iterable[Record]) -> Record:
 
 
 def _group(members: list[Record]) -> Record:
-    """Every member's reward, and `episodes` from the best to the worst, which are always among them."""
+    """Return every member's reward, and some episodes in order of reward, always with the best and the worst."""
     scored = sorted((each for each in members if each["reward"] is not None), key=itemgetter("reward"), reverse=True)
     unscored = _spread([each for each in members if each["reward"] is None], max(2, MAX_EPISODES - len(scored)))
     episodes = _spread(scored, MAX_EPISODES - len(unscored)) + unscored
@@ -60,7 +60,7 @@ def _group(members: list[Record]) -> Record:
 
 
 def _spread(items: list[T], count: int) -> list[T]:
-    """At most `count` of them, at even gaps from the first to the last."""
+    """Return at most `count` items, at even gaps from the first to the last."""
     if len(items) <= count:
         return items
     return [items[round(place * (len(items) - 1) / (count - 1))] for place in range(count)]

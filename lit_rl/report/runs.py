@@ -14,7 +14,7 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.report.episodes import read_episodes
 from lit_rl.runs import journal
 from lit_rl.runs.folder import RunFolder
-from lit_rl.runs.metrics import read_history
+from lit_rl.runs.metrics import read_events, read_history
 
 
 @dataclass(frozen=True)
@@ -84,20 +84,9 @@ def _settings(path: Path) -> dict[str, str]:
 
 
 def _metrics(run: RunFolder) -> dict[str, list[tuple[int, float]]]:
-    series: dict[str, dict[int, float]] = defaultdict(dict)
-    for name, step, value in _table(run.path) if run.metrics.exists() else _events(run.path):
-        if name not in ("step", "epoch", "hp_metric") and isfinite(value):
-            series[name][step] = value
-    return {name: sorted(values.items()) for name, values in series.items()}
-
-
-def _table(folder: Path) -> Iterator[tuple[str, int, float]]:
-    return ((name, step, value) for step, row in read_history(folder).items() for name, value in row.items())
-
-
-def _events(folder: Path) -> Iterator[tuple[str, int, float]]:
-    """Yield TensorBoard's scalars, which are all that a plain `Trainer` logs."""
-    from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
-
-    events = EventAccumulator(str(folder), size_guidance={SCALARS: 0}).Reload()
-    return ((name, event.step, event.value) for name in events.Tags()[SCALARS] for event in events.Scalars(name))
+    series = defaultdict(list)
+    for step, metrics in sorted((read_history(run.path) if run.metrics.exists() else read_events(run.path)).items()):
+        for name, value in metrics.items():
+            if name not in ("step", "epoch", "hp_metric") and isfinite(value):
+                series[name].append((step, value))
+    return dict(series)

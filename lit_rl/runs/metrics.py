@@ -32,6 +32,18 @@ def read_history(folder: Path) -> MetricsByStep:
     return history
 
 
+def read_events(folder: Path) -> MetricsByStep:
+    """Return each step's scalars in TensorBoard's events, which are all that a plain `Trainer` logs."""
+    from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
+
+    events = EventAccumulator(str(folder), size_guidance={SCALARS: 0}).Reload()
+    history: MetricsByStep = {}
+    for name in events.Tags()[SCALARS]:
+        for event in events.Scalars(name):
+            history.setdefault(event.step, {})[name] = event.value
+    return history
+
+
 class MetricsFile:
     """Writes the table, and changes only its last row unless there is a new column or an earlier step."""
 

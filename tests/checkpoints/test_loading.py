@@ -206,7 +206,7 @@ def test_a_stored_trust_remote_code_is_never_obeyed(planted):
         files["adapter_config.json"] = json.dumps(adapter).encode()
         checkpoint["lit_rl"]["arguments"]["trust_remote_code"] = True
 
-    assert not GRPO.load_from_checkpoint(edit(change), trusted=True).source.trust_remote_code
+    assert not GRPO.load_from_checkpoint(edit(change), trusted=True).origin.trust_remote_code
     export("edited.ckpt", "model")
     assert not Path("ran").exists()
 
