@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import LitRLError, require
-from lit_rl.functional import gae, group_advantages, masked_whiten
-from lit_rl.functional.groups import group_statistics
-from lit_rl.functional.masks import masked_mean, zero_padding
-from lit_rl.functional.returns import token_returns, turn_returns
-from lit_rl.types import Rollout
+from lit_rl.functional.groups import group_advantages, group_statistics
+from lit_rl.functional.masks import masked_mean, masked_whiten, zero_padding
+from lit_rl.functional.returns import flat_gae, token_returns, turn_returns
+from lit_rl.types.rollout import Rollout, padding_result
 
 __all__ = ["GAE", "GDPO", "RLOO", "Advantage", "GroupNormalized", "ReinforcePlusPlus"]
 
@@ -39,11 +38,12 @@ class Advantage(ABC):
 
     @abstractmethod
     def __call__(self, rollout: Rollout) -> Tensor:
-        """`[episodes, action tokens]` advantages, 0 outside `rollout.mask`."""
+        """Return `[episodes, action tokens]` advantages, which are 0 outside `rollout.mask`."""
 
+    @padding_result
     def value_targets(self, rollout: Rollout) -> Tensor:
-        """What a critic should predict before each token: by default, the undiscounted return from there on."""
-        return zero_padding(token_returns(rollout.rewards, rollout.mask), rollout.mask)
+        """Return what a critic should predict before each token: by default, the undiscounted return from there on."""
+        return zero_padding(_token_returns(rollout), rollout.flat.mask)
 
 
 @dataclass
@@ -68,6 +68,7 @@ class GroupNormalized(Advantage):
         _require_choice("credit", self.credit, "turn", "episode")
         require(self.epsilon > 0, f"epsilon must be above 0, not {self.epsilon}.")
 
+    @padding_result
     def __call__(self, rollout: Rollout) -> Tensor:
         returns = _returns(rollout, self.credit)
         advantages = group_statistics(returns, rollout.group_ids).centered
@@ -93,6 +94,7 @@ class RLOO(Advantage):
     def __post_init__(self) -> None:
         _require_choice("credit", self.credit, "turn", "episode")
 
+    @padding_result
     def __call__(self, rollout: Rollout) -> Tensor:
         groups = group_statistics(_returns(rollout, self.credit), rollout.group_ids)
         return _spread(groups.centered * groups.size / (groups.size - 1).clamp(min=1), rollout, self.credit)
@@ -112,12 +114,12 @@ class ReinforcePlusPlus(Advantage):
         self.credit = "episode" if self.baseline else "token"
         self.needs_groups = self.baseline
 
+    @padding_result
     def __call__(self, rollout: Rollout) -> Tensor:
         if self.baseline:
-            returns, peers = GroupNormalized(scale="none", credit="episode")(rollout), rollout.group_ids
-        else:
-            returns, peers = token_returns(rollout.rewards, rollout.mask), torch.zeros_like(rollout.group_ids)
-        return _whiten(returns, rollout, peers, self.credit)
+            centered = group_statistics(_returns(rollout, self.credit), rollout.group_ids).centered
+            return _whiten(_spread(centered, rollout, self.credit), rollout, rollout.group_ids, self.credit)
+        return _whiten(_token_returns(rollout), rollout, torch.zeros_like(rollout.group_ids), self.credit)
 
 
 @dataclass
@@ -138,14 +140,15 @@ class GDPO(Advantage):
     def __post_init__(self) -> None:
         require(self.epsilon > 0, f"epsilon must be above 0, not {self.epsilon}.")
 
+    @padding_result
     def __call__(self, rollout: Rollout) -> Tensor:
         names = sorted({name for episode in rollout.episodes for name in episode.rewards})
         require(
-            names or not rollout.mask.any(),
+            names or not rollout.scored.any(),
             "GDPO normalises each named reward, but these episodes have none. Use GroupNormalized instead.",
         )
         rows = [[episode.rewards.get(name) for name in names] for episode in rollout.episodes]
-        terms = rollout.rewards.new_tensor([[nan if term is None else term for term in row] for row in rows])
+        terms = rollout.flat.rewards.new_tensor([[nan if term is None else term for term in row] for row in rows])
         terms = terms.view(len(rows), len(names)).where(rollout.scored.unsqueeze(1), nan)
         weights = terms.new_tensor([rollout.reward_weights.get(name, 1.0) for name in names])
         sums = (group_advantages(terms, rollout.group_ids, self.epsilon) * weights).sum(dim=1)
@@ -175,55 +178,66 @@ class GAE(Advantage):
         require(0 <= self.gamma <= 1, f"gamma must be from 0 to 1, not {self.gamma}.")
         require(0 <= self.lam <= 1, f"lam must be from 0 to 1, not {self.lam}.")
 
+    @padding_result
     def __call__(self, rollout: Rollout) -> Tensor:
         advantages, _ = self._estimate(rollout)
         everyone = torch.zeros_like(rollout.group_ids)
         return _whiten(advantages, rollout, everyone, self.credit) if self.whiten else advantages
 
+    @padding_result
     def value_targets(self, rollout: Rollout) -> Tensor:
         _, returns = self._estimate(rollout)
         return returns
 
     def _estimate(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        if rollout.values is None:
+        flat = rollout.flat
+        if flat.values is None:
             raise LitRLError("GAE needs a critic's values. Use PPO, or another advantage estimator.")
-        return gae(rollout.rewards, rollout.values, rollout.mask, gamma=self.gamma, lam=self.lam)
+        return flat_gae(flat.rewards, flat.values, flat.mask, rollout.spans.count(flat.mask), self.gamma, self.lam)
 
 
 def equal_groups(rollout: Rollout, credit: Credit) -> Tensor:
-    """`[episodes]`, whether the episode's group has nothing to teach, as no return differs from the group's mean."""
+    """Say of each episode whether its group has nothing to teach, as no return differs from the group's mean."""
     return (group_statistics(_returns(rollout, credit), rollout.group_ids).std == 0).all(dim=1)
 
 
 def _only_penalties_differ(rollout: Rollout, peers: Tensor, credit: Credit) -> Tensor:
-    """`[episodes]`, whether the episode's peers have equal rewards but for a KL penalty.
+    """Say of each episode whether its peers have equal rewards but for a KL penalty.
 
     Dividing by their std would scale that penalty up to ±1, however small it is, and even its rounding error.
     """
-    if rollout.unpenalised_rewards is None:
+    if rollout.flat.unpenalised_rewards is None:
         return torch.zeros_like(rollout.scored)
-    return equal_groups(replace(rollout, rewards=rollout.unpenalised_rewards, group_ids=peers), credit)
+    return equal_groups(replace(rollout, group_ids=peers).with_flat(rewards=rollout.flat.unpenalised_rewards), credit)
 
 
 def _whiten(advantages: Tensor, rollout: Rollout, peers: Tensor, credit: Credit) -> Tensor:
-    """Over all tokens. Where every episode's peers have equal rewards but for a KL penalty, it only centres them."""
+    """Whiten over all tokens, or only centre if every episode's peers have equal rewards but for a KL penalty."""
+    mask = rollout.flat.mask
     if _only_penalties_differ(rollout, peers, credit).all():
-        return zero_padding(advantages - masked_mean(advantages, rollout.mask), rollout.mask)
-    return masked_whiten(advantages, rollout.mask)
+        return zero_padding(advantages - masked_mean(advantages, mask), mask)
+    return masked_whiten(advantages, mask)
 
 
 def _turns(rollout: Rollout, credit: Credit) -> Tensor:
-    """Each token's turn. Credit by episode is credit by turn with the whole episode as one turn."""
-    return torch.zeros_like(rollout.turns) if credit == "episode" else rollout.turns.where(rollout.mask, 0)
+    """Return each token's turn. Credit by episode is credit by turn with the whole episode as one turn."""
+    return torch.zeros_like(rollout.flat.turns) if credit == "episode" else rollout.flat.turns
+
+
+def _token_returns(rollout: Rollout) -> Tensor:
+    return token_returns(rollout.flat.rewards, rollout.flat.mask, rollout.spans)
 
 
 def _returns(rollout: Rollout, credit: Credit) -> Tensor:
-    return turn_returns(rollout.rewards, _turns(rollout, credit), rollout.mask)
+    """Return the `[episodes, turns]` returns, which are NaN for an episode that doesn't count."""
+    returns = turn_returns(rollout.flat.rewards, _turns(rollout, credit), rollout.flat.mask, rollout.spans)
+    return returns.where(rollout.scored[:, None], nan)
 
 
 def _spread(advantages: Tensor, rollout: Rollout, credit: Credit) -> Tensor:
     """Give each of the `[episodes, turns]` advantages to its turn's tokens."""
-    return zero_padding(advantages.gather(1, _turns(rollout, credit)), rollout.mask)
+    rows = rollout.spans.spread(torch.arange(len(advantages), device=advantages.device))
+    return zero_padding(advantages[rows, _turns(rollout, credit)], rollout.flat.mask)
 
 
 def _require_choice(name: str, value: str, *choices: str) -> None:

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from lit_rl.backends.transfer import to_device
 from lit_rl.errors import LitRLError
-from lit_rl.functional import KLKind, kl_penalty, value_loss
 from lit_rl.functional.importance import importance
-from lit_rl.functional.losses import token_ratio
+from lit_rl.functional.kl import KLKind, kl_penalty
+from lit_rl.functional.losses import token_ratio, value_loss
+from lit_rl.functional.spans import Spans
 from lit_rl.objectives import Objective
-from lit_rl.types import REFERENCE, Rollout
+from lit_rl.types import REFERENCE
+from lit_rl.types.rollout import Rollout, padding_result
 
 __all__ = ["Distillation", "LossTerm", "MicroBatch", "RouterBalance", "Supervised"]
 
@@ -29,20 +31,27 @@ class MicroBatch:
     Attributes:
         rollout: All the step's episodes.
         rows: The places of these among them.
-        mask: The tokens that count.
+        spans: Where their tokens lie in `rollout.flat`.
         scores: The policy's present `logprobs`, and its other scores that a term needs, with gradients.
     """
 
     rollout: Rollout
     rows: list[int]
-    mask: Tensor
+    spans: Spans
     scores: Mapping[str, Tensor]
 
+    @cached_property
+    def mask(self) -> Tensor:
+        """The tokens that count."""
+        return self.spans.pad(self.rollout.flat.mask[self._places])
+
     def take(self, table: Tensor | None) -> Tensor:
-        """These episodes' rows of one of the rollout's tensors. Unlike indexing by `rows`, it never waits for a GPU."""
-        if table is None:
-            raise LitRLError("A loss term took a tensor that this run's rollouts lack. Name it in the term's `needs`.")
-        return table[self._index].where(self.mask, 0)
+        """Return these episodes' rows of a rollout's table. Unlike indexing by `rows`, it never waits for a GPU."""
+        return _present(table)[to_device(self.rows, self.mask.device), : self.spans.width].where(self.mask, 0)
+
+    def take_flat(self, flat: Tensor | None) -> Tensor:
+        """Return what `take` does, but from a tensor of `rollout.flat`, so that the rollout makes no table."""
+        return self.spans.pad(_present(flat)[self._places]).where(self.mask, 0)
 
     @property
     def logprobs(self) -> Tensor:
@@ -50,40 +59,46 @@ class MicroBatch:
 
     @property
     def entropy(self) -> Tensor:
-        return self._needed(self.scores, "entropy")
+        return _needed(self.scores, "entropy")
 
     @property
     def values(self) -> Tensor:
-        return self._needed(self.scores, "values")
+        return _needed(self.scores, "values")
 
     @property
     def router_balance(self) -> Tensor:
         """At each token, the balance loss of its episode."""
-        return self._needed(self.scores, "router_balance")
+        return _needed(self.scores, "router_balance")
 
     @property
     def old_logprobs(self) -> Tensor:
-        """The policy's at the step's start."""
-        old = self.rollout.old_logprobs
-        return self.logprobs.detach() if old is None else self.take(old)
+        """The policy's log-probabilities at the step's start."""
+        old = self.rollout.flat.old_logprobs
+        return self.logprobs.detach() if old is None else self.take_flat(old)
 
     @property
     def advantages(self) -> Tensor:
-        return self.take(self.rollout.advantages)
+        return self.take_flat(self.rollout.flat.advantages)
 
     def frozen(self, name: str) -> Tensor:
-        """The log-probabilities under the "reference", or under one of a term's `models`."""
-        return self.take(self._needed(self.rollout.frozen_logprobs, name))
+        """Return the log-probabilities under the "reference", or under one of a term's `models`."""
+        return self.take_flat(_needed(self.rollout.flat.frozen_logprobs, name))
 
     @cached_property
-    def _index(self) -> Tensor:
-        return to_device(self.rows, self.mask.device)
+    def _places(self) -> Tensor:
+        return self.spans.places()
 
-    @staticmethod
-    def _needed(tensors: Mapping[str, Tensor], name: str) -> Tensor:
-        if name not in tensors:
-            raise LitRLError(f"A loss term reads {name!r}, which was not computed. Name it in the term's `needs`.")
-        return tensors[name]
+
+def _present(tensor: Tensor | None) -> Tensor:
+    if tensor is None:
+        raise LitRLError("A loss term took a tensor that this run's rollouts lack. Name it in the term's `needs`.")
+    return tensor
+
+
+def _needed(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    if name not in tensors:
+        raise LitRLError(f"A loss term reads {name!r}, which was not computed. Name it in the term's `needs`.")
+    return tensors[name]
 
 
 class LossTerm(ABC):
@@ -108,11 +123,12 @@ class LossTerm(ABC):
 
     @abstractmethod
     def __call__(self, batch: MicroBatch) -> Tensor | tuple[Tensor, Mapping[str, Tensor]]:
-        """Each token's loss, and perhaps more numbers for each token, whose means are logged under the term's name."""
+        """Return each token's loss, and perhaps more numbers for each token, whose means are logged."""
 
+    @padding_result
     def reaches(self, rollout: Rollout) -> Tensor:
-        """The tokens at which it can have a gradient. Episodes that no term reaches are never run."""
-        return rollout.mask
+        """Return the tokens at which the term can have a gradient. Episodes that no term reaches are never run."""
+        return rollout.flat.mask
 
 
 @dataclass
@@ -127,20 +143,20 @@ class Policy(LossTerm):
     max_sequence_ratio: float | None = None
 
     def __call__(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        rollout, old, present = batch.rollout, batch.old_logprobs, batch.logprobs.detach()
-        losses = self.objective(batch.logprobs, old, batch.advantages, batch.mask)
+        rollout, old, advantages, mask = batch.rollout, batch.old_logprobs, batch.advantages, batch.mask
         rules = self.cap, self.max_token_ratio, self.max_sequence_ratio
-        weights, *acted = importance(old, batch.take(rollout.sampler_logprobs), batch.mask, *rules)
+        weights, *acted = importance(old, batch.take_flat(rollout.flat.sampler_logprobs), mask, *rules)
         shares = {name: tokens for name, tokens, rule in zip(self.SHARES, acted, rules, strict=True) if rule}
-        losses = losses * weights
+        losses = self.objective(batch.logprobs, old, advantages, mask) * weights
         if rollout.entropy_threshold is not None:
-            losses = losses.where(batch.take(rollout.entropy) >= rollout.entropy_threshold, 0)
-        clipped = self.objective.clipped(present, old, batch.advantages, batch.mask)
+            losses = losses.where(batch.take_flat(rollout.flat.entropy) >= rollout.entropy_threshold, 0)
+        present = batch.logprobs.detach()
+        clipped = self.objective.clipped(present, old, advantages, mask)
         return losses, {"clip_fraction": clipped, "policy_kl": kl_penalty(old, present, "low_var_kl"), **shares}
 
+    @padding_result
     def reaches(self, rollout: Rollout) -> Tensor:
-        assert rollout.advantages is not None
-        return rollout.advantages != 0
+        return _present(rollout.flat.advantages) != 0
 
 
 @dataclass
@@ -221,4 +237,5 @@ class Value(LossTerm):
     needs = ("values",)
 
     def __call__(self, batch: MicroBatch) -> Tensor:
-        return value_loss(batch.values, batch.take(batch.rollout.values), batch.take(batch.rollout.returns), self.clip)
+        flat = batch.rollout.flat
+        return value_loss(batch.values, batch.take_flat(flat.values), batch.take_flat(flat.returns), self.clip)

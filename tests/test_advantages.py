@@ -160,10 +160,9 @@ def test_padding_changes_nothing(estimator, rollout):
     mask = widen(rollout.mask)
     spoiled = replace(
         rollout,
-        mask=mask,
+        spans=replace(rollout.spans, width=mask.shape[1]),
         rewards=widen(rollout.rewards).where(mask, nan),
         values=widen(rollout.values).where(mask, torch.inf),
-        turns=widen(rollout.turns).where(mask, 99),
     )
     for estimate in estimator, estimator.value_targets:
         torch.testing.assert_close(estimate(spoiled), widen(estimate(rollout)))

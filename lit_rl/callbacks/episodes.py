@@ -118,23 +118,20 @@ def episode_record(episode: Episode) -> dict[str, Any]:
 
 def _token_record(rollout: Rollout, index: int, tokenizer: Any) -> dict[str, Any]:
     """`episode_record`, with the rollout's numbers for each turn and token."""
-    episode = rollout.episodes[index]
-    columns = {"entropy": rollout.entropy[index].tolist(), "reward": episode.action_rewards}
-    counted = bool(rollout.scored[index])  # else its row lies outside the mask
+    episode, own = rollout.episodes[index], rollout.select([index])
+    flat, counted = own.flat, bool(own.scored)
+    columns = {"entropy": flat.entropy.tolist(), "reward": episode.action_rewards}
     if counted:
-        if rollout.ref_logprobs is not None:
-            logprobs = rollout.sampler_logprobs[index]
-            if rollout.old_logprobs is not None:  # NaN on episodes that the trainer had no need to score
-                logprobs = logprobs.where(rollout.old_logprobs[index].isnan(), rollout.old_logprobs[index])
-            columns["kl"] = (logprobs - rollout.ref_logprobs[index]).tolist()
-        if rollout.advantages is not None and episode.score is not None:
-            columns["advantage"] = rollout.advantages[index].tolist()
-        if rollout.values is not None:
-            columns["value"] = rollout.values[index].tolist()
+        if flat.ref_logprobs is not None:
+            columns["kl"] = (flat.logprobs - flat.ref_logprobs).tolist()
+        if flat.advantages is not None and episode.score is not None:
+            columns["advantage"] = flat.advantages.tolist()
+        if flat.values is not None:
+            columns["value"] = flat.values.tolist()
     columns = {name: [float(f"{x:.5g}") for x in column] for name, column in columns.items()}
     threshold = _threshold(rollout)
     if counted and threshold is not None:
-        columns["above_threshold"] = (rollout.entropy[index] >= threshold).tolist()
+        columns["above_threshold"] = (flat.entropy >= threshold).tolist()
 
     record = episode_record(episode)
     record["entropy_threshold"] = threshold
@@ -150,8 +147,8 @@ def _token_record(rollout: Rollout, index: int, tokenizer: Any) -> dict[str, Any
 
 def _threshold(rollout: Rollout) -> float | None:
     """The entropy threshold, unless every token reaches it, as when `top_entropy_fraction` is off."""
-    threshold = rollout.entropy_threshold
-    return threshold if threshold is not None and (rollout.entropy[rollout.mask] < threshold).any() else None
+    flat, threshold = rollout.flat, rollout.entropy_threshold
+    return threshold if threshold is not None and (flat.mask & (flat.entropy < threshold)).any() else None
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.functional.masks import zero_padding
+from lit_rl.functional.masks import select, zero_padding
+from lit_rl.functional.spans import Spans
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
@@ -25,34 +26,48 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: flo
         tensor([0.5000, 0.0000, 1.0000])
     """
     require(0 <= gamma <= 1 and 0 <= lam <= 1, f"gamma and lam must be from 0 to 1, not {gamma} and {lam}.")
-    rewards, values, mask = zero_padding(rewards.detach(), mask), zero_padding(values.detach(), mask), mask.bool()
-    advantages = torch.zeros_like(values)
-    next_value = next_advantage = values.new_zeros(values.shape[:-1])
-    for t in reversed(range(mask.shape[-1])):
-        surprise = rewards[..., t] + gamma * next_value - values[..., t]
-        next_advantage = torch.where(mask[..., t], surprise + gamma * lam * next_advantage, next_advantage)
-        next_value = torch.where(mask[..., t], values[..., t], next_value)
-        advantages[..., t] = next_advantage
-    advantages = zero_padding(advantages, mask)
-    return advantages, advantages + values
+    return flat_gae(rewards, values, mask, mask.count_nonzero(dim=-1).flatten(), gamma, lam)
 
 
-def token_returns(rewards: Tensor, mask: Tensor) -> Tensor:
-    """At each position, the undiscounted sum of the masked rewards from there on."""
-    return zero_padding(rewards, mask).flip(-1).cumsum(dim=-1).flip(-1)
+def flat_gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, lengths: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    """Compute `gae` on tensors of any shape, whose entries inside the mask are episodes of these `lengths` in turn."""
+    spans = Spans.of(lengths.tolist(), mask.device)
+    rewards, values = select(rewards.detach(), mask), select(values.detach(), mask)
+    next_values = values.roll(-1).where(spans.remaining() > 0, 0)
+    advantages = _discounted_sums(rewards + gamma * next_values - values, spans, gamma * lam)
+    zeros = advantages.new_zeros(mask.shape)
+    return zeros.masked_scatter(mask.bool(), advantages), zeros.masked_scatter(mask.bool(), advantages + values)
 
 
-def turn_returns(rewards: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
-    """`[episodes, turns]`: each turn's rewards plus all later ones. 0 after an episode's end, NaN if it has no token.
+def token_returns(rewards: Tensor, mask: Tensor, spans: Spans) -> Tensor:
+    """Sum the flat rewards inside the mask from each token to its episode's end."""
+    return _discounted_sums(zero_padding(rewards, mask), spans, 1.0)
+
+
+def turn_returns(rewards: Tensor, turns: Tensor, mask: Tensor, spans: Spans) -> Tensor:
+    """Return each turn's rewards plus all later ones as `[episodes, turns]`, which is 0 after an episode's end.
 
     Args:
-        rewards: `[episodes, tokens]`.
-        turns: Each token's turn, counted from 0, in the same shape.
-        mask: The same shape.
+        rewards: A flat tensor.
+        turns: Each token's turn, counted from 0.
+        mask: The tokens whose rewards count.
+        spans: Where each episode's tokens lie.
     """
-    mask = mask.bool()
-    turns = turns.where(mask, 0).cummax(dim=1).values  # padding joins the turn before it, which keeps each row sorted
-    turn_count = int(turns.max()) + 1 if turns.numel() else 1
-    first_tokens = torch.searchsorted(turns, torch.arange(turn_count, device=turns.device).repeat(len(turns), 1))
-    returns = torch.nn.functional.pad(token_returns(rewards, mask), (0, 1))  # a turn never reached starts past the end
-    return returns.gather(1, first_tokens).where(mask.any(dim=1, keepdim=True), torch.nan)
+    count = int(turns.max()) + 1 if spans.total else 1
+    cells = torch.arange(len(spans.sizes) * count, device=turns.device).view(-1, count)
+    first_tokens = torch.searchsorted(spans.spread(cells[:, 0]) + turns, cells)
+    returns = torch.nn.functional.pad(token_returns(rewards, mask, spans), (0, 1))
+    return returns[first_tokens].where(first_tokens < (spans.starts + spans.lengths)[:, None], 0)
+
+
+def _discounted_sums(flat: Tensor, spans: Spans, discount: float) -> Tensor:
+    """Add to each number the later ones of its episode, discounted. Each pass doubles how far the sums reach."""
+    # The order of the additions depends on an episode's length. In fp64, equal rewards still give equal returns.
+    sums = flat.to(flat.dtype if flat.is_mps else torch.float64, copy=True)
+    remaining, reach = spans.remaining(), 1
+    while reach < spans.width:
+        sums[:-reach].add_(sums[reach:].where(remaining[:-reach] >= reach, 0), alpha=discount**reach)
+        reach *= 2
+    return sums.to(flat.dtype)

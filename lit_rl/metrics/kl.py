@@ -5,7 +5,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.functional import KLKind, canonical_kl, kl_penalty
+from lit_rl.functional.kl import KLKind, canonical_kl, kl_penalty
 from lit_rl.functional.masks import select
 from lit_rl.metrics.base import RunningMean
 
@@ -32,7 +32,8 @@ class MaskedKL(RunningMean):
         self.kind = kind
         self.per = per
 
-    def update(self, logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor) -> None:
-        """Take three tensors of `[sequences, tokens]`."""
+    def update(self, logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, sequences: Tensor | None = None) -> None:
+        """Take three tensors of `[sequences, tokens]`, or flat ones and how many `sequences` have a token inside."""
         estimates = kl_penalty(select(logprobs, mask), select(ref_logprobs, mask), self.kind)
-        self._add(estimates, len(estimates) if self.per == "token" else mask.bool().any(dim=-1).sum())
+        sequences = mask.bool().any(dim=-1).sum() if sequences is None else sequences
+        self._add(estimates, len(estimates) if self.per == "token" else sequences)

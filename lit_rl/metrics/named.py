@@ -17,12 +17,14 @@ class NamedMeans(Float32Metric):
         super().__init__(sync_on_compute=False, **kwargs)
         self._states: dict[str, str] = {}
 
-    def update(self, name: str, values: Collection[float]) -> None:
+    def update(self, name: str, values: Collection[float] | Tensor, count: int | None = None) -> None:
+        """Take some values, or partial sums of `count` values."""
         if name not in self._states:
             self._states[name] = f"total_and_count_{len(self._states)}"
             self.add_state(self._states[name], torch.zeros(2, dtype=self.dtype, device=self.device))
+        total = values.sum().item() if isinstance(values, Tensor) else fsum(values)
         state = getattr(self, self._states[name])
-        setattr(self, self._states[name], state + state.new_tensor([fsum(values), len(values)]))
+        setattr(self, self._states[name], state + state.new_tensor([total, len(values) if count is None else count]))
 
     def compute(self) -> dict[str, Tensor]:
         states = {name: getattr(self, state) for name, state in self._states.items()}
@@ -33,5 +35,7 @@ class NamedMeans(Float32Metric):
 
 
 class NamedSums(NamedMeans):
+    """A sum for each name that has had a value."""
+
     def _result(self, total: Tensor, count: Tensor) -> Tensor:
         return total

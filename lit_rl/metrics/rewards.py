@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
 from lit_rl.errors import require
-from lit_rl.functional import pass_at_k
+from lit_rl.functional.evaluation import pass_at_k
 from lit_rl.functional.masks import unit_for_squares
 from lit_rl.metrics.base import Float32Metric
 

@@ -1,8 +1,8 @@
 """Filling micro-batches with episodes, and packing each into a prefix tree."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -40,26 +40,35 @@ class Pack:
     @cached_property
     def actions(self) -> np.ndarray:
         """All their action tokens, in order."""
-        return np.array([token for each in self.sequences for token in each.action_ids], np.int64)
+        turns = (step.action_ids for each in self.sequences for step in each.steps)
+        return np.fromiter(chain.from_iterable(turns), np.int64)
 
     @cached_property
     def largest_token(self) -> int:
-        return max(max(each.prompt_ids + each.context_ids) for each in self.sequences)
+        steps = (step for each in self.sequences for step in each.steps)
+        read = {*(each.prompt_ids for each in self.sequences), *(step.observation_ids for step in steps)}
+        return max(int(self.actions.max(initial=0)), *map(max, filter(None, read)))
 
     @cached_property
     def padded_tokens(self) -> int:
         """How many tokens they take with a row each."""
-        return len(self.sequences) * max(len(each.prompt_ids) + len(each.context_ids) for each in self.sequences)
+        return len(self.sequences) * max(len(each.prompt_ids) + each.context_length for each in self.sequences)
 
     @cached_property
     def packed(self) -> Packed:
         tree = PrefixTree([each.prompt_ids + each.context_ids[:-1] for each in self.sequences])
         paths = zip(self.sequences, tree.paths, strict=True)
-        places = np.concatenate([path[len(e.prompt_ids) - 1 :][np.flatnonzero(e.action_mask)] for e, path in paths])
+        places = np.concatenate([path[before_actions(each, len(each.prompt_ids))] for each, path in paths])
         pairs = places * (self.largest_token + 1) + self.actions
         _, first, fan_out = np.unique(pairs, return_index=True, return_inverse=True)
-        tree.read = np.unique(places)
+        tree.read = np.flatnonzero(np.bincount(places))
         return Packed(tree, places[first], self.actions[first], fan_out)
+
+
+def before_actions(sequence: Episode, opening: int) -> np.ndarray:
+    """Return the place of the token that predicts each action, in a row that opens with so many tokens."""
+    lengths = [len(ids) for step in sequence.steps for ids in (step.observation_ids, step.action_ids)]
+    return opening - 1 + np.flatnonzero(np.array([False, True] * len(sequence.steps), bool).repeat(lengths))
 
 
 def fill_micro_batches(
@@ -69,14 +78,17 @@ def fill_micro_batches(
 
     A packed one will be padded to a multiple of `unit`. Any other has a padded row for each of its sequences.
     """
-    return _packed(episodes, rows, budget, unit) if packed else _padded(episodes, rows, budget)
+    if packed:
+        return _fill_trees(episodes, rows, budget, unit)
+    widths = {row: [len(each.prompt_ids) + each.context_length for each in episodes[row].sequences] for row in rows}
+    return fill_tables(widths, budget)
 
 
-def _packed(episodes: Sequence[Episode], rows: Sequence[int], budget: int, unit: int) -> list[list[int]]:
+def _fill_trees(episodes: Sequence[Episode], rows: Sequence[int], budget: int, unit: int) -> list[list[int]]:
     batches: list[list[int]] = []
     used = 0
     for prompt, members in groupby(rows, key=lambda row: episodes[row].prompt_ids):
-        lengths = {row: len(episodes[row].context_ids) for row in members}
+        lengths = {row: episodes[row].context_length for row in members}
         whole = len(prompt) + sum(lengths.values())
         if budget - used < whole <= budget and -used % unit < len(prompt):
             used = budget  # start afresh rather than run this prompt twice, unless the padding would cost more
@@ -89,14 +101,14 @@ def _packed(episodes: Sequence[Episode], rows: Sequence[int], budget: int, unit:
     return batches
 
 
-def _padded(episodes: Sequence[Episode], rows: Sequence[int], budget: int) -> list[list[int]]:
-    batches: list[list[int]] = []
-    widths: list[int] = []
-    for row in rows:
-        own = [len(each.prompt_ids) + len(each.context_ids) for each in episodes[row].sequences]
-        widths += own
-        if not batches or len(widths) * max(widths) > budget:
-            batches.append([])
-            widths = own
-        batches[-1].append(row)
-    return batches
+def fill_tables(widths: Mapping[int, Sequence[int]], budget: int) -> list[list[int]]:
+    """Split the keys, in order, so that their rows of these widths fill padded tables of at most `budget` cells."""
+    tables: list[list[int]] = []
+    height = width = 0
+    for key, own in widths.items():
+        height, width = height + len(own), max(width, *own)
+        if not tables or height * width > budget:
+            tables.append([])
+            height, width = len(own), max(own)
+        tables[-1].append(key)
+    return tables

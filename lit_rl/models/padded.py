@@ -1,14 +1,15 @@
 """Padded batches through the model's own forward. That suits any model, and checks the tuned path."""
 
 from collections.abc import Sequence
-from itertools import chain, compress
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rl.backends.transfer import to_device
+from lit_rl.models.packing import before_actions
 from lit_rl.models.routers import recording
 from lit_rl.types import Episode
 
@@ -36,45 +37,45 @@ class Pass(NamedTuple):
 def pad(
     rows: Sequence[Sequence[int]], device: torch.device, side: Literal["left", "right"] = "right"
 ) -> tuple[Tensor, Tensor]:
-    """Ids and a mask that comes from their lengths. Any id will do for padding, so it is 0."""
+    """Return ids, and a mask that comes from their lengths. Any id will do for padding, so it is 0."""
     width = max(map(len, rows))
-    filled = [
-        [*row, *[0] * (width - len(row))] if side == "right" else [*[0] * (width - len(row)), *row] for row in rows
-    ]
-    lengths = to_device([len(row) for row in rows], device)
-    mask = torch.arange(width, device=device) < lengths[:, None]
-    return to_device(filled, device), mask if side == "right" else mask.flip(1)
+    ids = np.zeros((len(rows), width), np.int64)
+    for filled, row in zip(ids, rows, strict=True):
+        start = 0 if side == "right" else width - len(row)
+        filled[start : start + len(row)] = row
+    mask = torch.arange(width, device=device) < to_device([len(row) for row in rows], device)[:, None]
+    return to_device(ids, device), mask if side == "right" else mask.flip(1)
 
 
 def distinct(rows: Sequence[tuple[int, ...]], device: torch.device) -> tuple[list[tuple[int, ...]], Tensor]:
-    """The distinct rows, and the index that fans them out again."""
+    """Return the distinct rows, and the index that fans them out again."""
     places = {row: place for place, row in enumerate(dict.fromkeys(rows))}
     return list(places), torch.tensor([places[row] for row in rows], device=device)
 
 
 def encode(model: Any, prompts: Sequence[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """An encoder's output and mask for each prompt, from one pass over each distinct one."""
+    """Return an encoder's output and mask for each prompt, from one pass over each distinct one."""
     unique, index = distinct(prompts, device)
     ids, mask = pad(unique, device)
     return model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[index], mask[index]
 
 
 def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device, head: bool, routers: bool) -> Pass:
-    """The whole model, or without `head` all but that, on a row for each episode."""
+    """Run the whole model, or all but its `head`, on a row for each episode."""
     seq2seq = model.config.is_encoder_decoder
     openings = [(model.config.decoder_start_token_id,) if seq2seq else e.prompt_ids for e in episodes]
     pairs = list(zip(openings, episodes, strict=True))
-    rows = [(*opening, *e.context_ids[:-1]) for opening, e in pairs]
+    rows = [opening + e.context_ids[:-1] for opening, e in pairs]
     ids, mask = pad(rows, device)
-    acting = [(*[0] * (len(opening) - 1), *e.action_mask) for opening, e in pairs]
-    tokens = to_device([token for episode in episodes for token in episode.action_ids], device)
-    paths = [range(row * ids.shape[1], row * ids.shape[1] + len(fed)) for row, fed in enumerate(rows)]
+    paths = [row * ids.shape[1] + np.arange(len(fed)) for row, fed in enumerate(rows)]
+    predicting = [path[before_actions(e, len(opening))] for path, (opening, e) in zip(paths, pairs, strict=True)]
+    places = to_device(np.concatenate(predicting), device)
+    tokens = to_device(np.concatenate([step.action_ids for episode in episodes for step in episode.steps]), device)
     inputs: dict[str, Any] = {"use_cache": False, **recording(model, routers)}
     if not head:  # no token sees the padding after it, and a mask would take tokens × tokens
         outputs = model.base_model(input_ids=ids, **inputs)
-        places = to_device([*chain.from_iterable(map(compress, paths, acting))], device)
         return Pass(outputs, paths, outputs.last_hidden_state.flatten(0, 1).index_select(0, places), tokens)
-    keep = pad(acting, device)[0].bool()
+    keep = mask.new_zeros(ids.numel()).index_fill(0, places, True).view_as(ids)
     if seq2seq:
         encoded, encoder_mask = encode(model, [e.prompt_ids for e in episodes], device)
         inputs |= {
@@ -93,5 +94,5 @@ def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device
 
 
 def keeping(model: Any, places: Tensor) -> dict[str, Tensor]:
-    """The argument that spares the head all but these places, if the model takes it."""
+    """Return the argument that spares the head all but these places, if the model takes it."""
     return {"logits_to_keep": places} if model._supports_logits_to_keep() else {}

@@ -18,7 +18,7 @@ PROBABILITIES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def experts_per_token(config: Any) -> int | None:
-    """`None` for a dense model."""
+    """Return how many experts each token goes to, or `None` for a dense model."""
     config = config.get_text_config()
     return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
 
@@ -28,12 +28,12 @@ def asks_for_balance(config: Any) -> bool:
 
 
 def recording(model: Any, wanted: bool) -> dict[str, bool]:
-    """The argument that has a forward pass record the routers' logits, or not, whatever the config asks."""
+    """Return the argument that has a forward pass record the routers' logits, or not, whatever the config asks."""
     return {"output_router_logits": wanted} if wanted or asks_for_balance(model.config) else {}
 
 
 def balance_losses(config: Any, logits: Sequence[Tensor], paths: Sequence[Sequence[int]]) -> Tensor:
-    """For each path through the tokens of a pass, `experts · Σ share of tokens · mean probability`.
+    """Return `experts · Σ share of tokens · mean probability` for each path through the tokens of a pass.
 
     The sum is over experts, and both factors are means over the path and all layers. `logits` has each layer's.
     """

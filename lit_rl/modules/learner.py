@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from math import isfinite, nan
 from statistics import fmean
 from typing import Any
@@ -51,8 +50,13 @@ class Learner:
         policy_from: int = 0,
         stop_kl: float | None = None,
     ) -> None:
-        self._module, self._networks, self._settings, self.rates, self._ranks = module, networks, settings, rates, ranks
-        self._policy_from, self._stop_kl = policy_from, stop_kl
+        self._module = module
+        self._networks = networks
+        self._settings = settings
+        self.rates = rates
+        self._ranks = ranks
+        self._policy_from = policy_from
+        self._stop_kl = stop_kl
         self._skips_in_a_row = 0
 
     def warm_up(self, terms: Sequence[LossTerm]) -> None:
@@ -74,15 +78,15 @@ class Learner:
     ) -> tuple[Rollout, dict[str, float]]:
         """Make the rollout's updates. Give it back with its old log-probabilities, and the updates' mean metrics."""
         settings, trainer = self._settings, self._module.trainer
-        step, lr = trainer.global_step, self.rates.set()
+        step = trainer.global_step
+        lr = self.rates.set()
         keys = [(settings.seed, Stream.MINIBATCHES, step, epoch) for epoch in range(settings.epochs)]
         updates: list[dict[str, float]] = []
         for minibatch in (part for key in keys for part in minibatches(rollout, settings.minibatches, key)):
             loss = UpdateLoss(rollout, minibatch, terms, settings)
             metrics, logprobs = self._backward(loss, reusable)
-            if rollout.old_logprobs is None:  # the only update, so its pass saw the rollout's starting policy
-                seen = loss.mask & loss.useful[:, None]
-                rollout = replace(rollout, old_logprobs=self._ranks.sum_(logprobs).where(seen, nan))
+            if rollout.flat.old_logprobs is None:  # the only update, so its pass saw the rollout's starting policy
+                rollout = rollout.with_flat(old_logprobs=self._ranks.sum_(logprobs).where(loss.seen, nan))
             if updates and self._stop_kl is not None and metrics["policy_kl"] > self._stop_kl:
                 self._module.zero_grad()
                 break
@@ -94,10 +98,10 @@ class Learner:
         return rollout, _mean_metrics(updates) | {"lr": lr}
 
     def _backward(self, loss: UpdateLoss, reusable: Reusable) -> tuple[dict[str, float], Tensor]:
-        rollout, temperature, entropy = loss.rollout, self._settings.sampling.temperature, needs_entropy(loss.terms)
+        temperature, entropy = self._settings.sampling.temperature, needs_entropy(loss.terms)
         sums: Any = Counter()
-        logprobs = torch.zeros_like(rollout.rewards)
-        parts = self.split(rollout, loss.useful)
+        logprobs = torch.zeros_like(loss.rollout.flat.rewards)
+        parts = self.split(loss.rollout, loss.useful)
         # Nothing in this loop waits for the device, so the host packs the next micro-batch while this one runs.
         for count, part in enumerate(parts, start=1):
             scores: Any = reusable.get(part)
@@ -107,7 +111,7 @@ class Learner:
                 share, numbers = loss(part, scores)
                 self._module.manual_backward(share * self._ranks.size)  # the strategy averages over ranks
             sums.update(numbers)
-            logprobs[part.index] = part.spread(scores.logprobs.detach())
+            part.put(scores.logprobs, logprobs)
         totals: Any = Counter(dict.fromkeys(loss.names, 0.0))
         for own in self._ranks.gather({name: total.item() for name, total in sums.items()}):
             totals.update(own)
@@ -118,7 +122,8 @@ class Learner:
 
     def _step(self, loss: float, useful: bool, counted: bool) -> dict[str, float]:
         optimizer: Any = self._module.optimizers()
-        self._sound, self._grad_norm = useful and isfinite(loss), nan  # a loss scaler may skip the step
+        self._sound = useful and isfinite(loss)
+        self._grad_norm = nan  # a loss scaler may skip the step
         with optimizer.optimizer.register_step_pre_hook(self._before_step):
             if counted:
                 optimizer.step()  # advances global_step, which counts rollouts

@@ -1,8 +1,10 @@
 """The loss of one update, a micro-batch at a time."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +13,8 @@ from lit_rl.errors import require
 from lit_rl.losses import LossTerm, MicroBatch, Policy
 from lit_rl.models.scorer import Scores
 from lit_rl.modules.settings import Settings
-from lit_rl.modules.split import Part
-from lit_rl.types import Rollout
+from lit_rl.modules.split import PackedRows
+from lit_rl.types.rollout import Rollout, flat_result
 
 SHORT_NAMES = {
     **{f"losses/policy/{name}": name for name in ("clip_fraction", "policy_kl", *Policy.SHARES)},
@@ -31,16 +33,22 @@ class UpdateLoss:
 
     @cached_property
     def mask(self) -> Tensor:
-        """The tokens that count, in the loss and in its denominator."""
+        """The flat tokens that count, in the loss and in its denominator."""
         counts = self.minibatch
         if self.settings.mask_truncated:
             counts = counts & counts.new_tensor([not episode.truncated for episode in self.rollout.episodes])
-        return self.rollout.mask & counts[:, None]
+        return self.rollout.flat.mask & self.rollout.spans.spread(counts)
 
     @cached_property
     def useful(self) -> Tensor:
         """`[episodes]`, which can have a gradient. The others are never run, but stay in the denominator."""
-        return torch.stack([(self.mask & term.reaches(self.rollout)).any(dim=1) for term in self.terms]).any(dim=0)
+        reached = torch.stack([flat_result(term, "reaches", self.rollout) for term in self.terms]).any(dim=0)
+        return self.rollout.spans.count(self.mask & reached) > 0
+
+    @cached_property
+    def seen(self) -> Tensor:
+        """The flat tokens that count and are run."""
+        return self.mask & self.rollout.spans.spread(self.useful)
 
     @property
     def names(self) -> list[str]:
@@ -48,34 +56,44 @@ class UpdateLoss:
         names = ["loss", "clip_fraction", "policy_kl", *(f"losses/{term.name}" for term in self.terms)]
         return [SHORT_NAMES.get(name, name) for name in names]
 
-    def __call__(self, part: Part, scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
-        """The micro-batch's share of the loss, and of each number to log. The shares add up, over ranks too."""
-        given = {name: flat for name, flat in scores._asdict().items() if flat is not None}
-        loss = torch.cat([flat[:0] for flat in given.values()]).sum()  # 0, and reaches every weight, as DDP needs
-        numbers: dict[str, Tensor] = {}
-        if not part.rows:
-            return loss, numbers
-        mask, weights = self.mask[part.index], self._weights[part.index]
-        laid_out = {name: part.spread(flat).where(mask, 0) for name, flat in given.items()}
-        batch = MicroBatch(self.rollout, part.rows, mask, laid_out)
-        for term in self.terms:
-            (losses, others), name = token_losses(term, batch), f"losses/{term.name}"
-            share = (weights * losses.where(mask, 0)).sum()
-            loss, numbers[name] = loss + term.weight * share, share
-            numbers |= {f"{name}/{key}": x.float().where(mask, 0).sum() / self._tokens for key, x in others.items()}
+    def __call__(self, part: PackedRows, scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """Return the micro-batch's share of the loss, and of each number to log. The shares add up, over ranks too."""
+        loss = torch.cat([flat[:0] for flat in scores if flat is not None]).sum()  # 0, but DDP needs every weight in it
+        numbers: defaultdict[str, Any] = defaultdict(float)
+        for batch in laid_out(self.rollout, part, scores, self.terms):
+            weights = batch.take_flat(self._weights)
+            for term in self.terms:
+                losses, others = token_losses(term, batch)
+                share = (weights * losses.where(batch.mask, 0)).sum()
+                loss = loss + term.weight * share
+                numbers[f"losses/{term.name}"] += share
+                for key, values in others.items():
+                    numbers[f"losses/{term.name}/{key}"] += values.float().where(batch.mask, 0).sum() / self._tokens
         return loss, {SHORT_NAMES.get(name, name): x.detach() for name, x in (numbers | {"loss": loss}).items()}
 
     @cached_property
     def _weights(self) -> Tensor:
-        return self.settings.aggregation.weights(self.mask)
+        return self.settings.aggregation.flat_weights(self.mask, self.rollout.spans)
 
     @cached_property
     def _tokens(self) -> Tensor:
-        return (self.mask & self.useful[:, None]).sum()
+        return self.seen.sum()
+
+
+def laid_out(rollout: Rollout, part: PackedRows, scores: Scores, terms: Sequence[LossTerm]) -> Iterator[MicroBatch]:
+    """Pad a micro-batch's scores into the tables that the terms read."""
+    tables, start = part.tables, 0
+    # A user's term may combine them with the rollout's own tables, so it gets their width.
+    if tables and any(type(term).__module__ != LossTerm.__module__ for term in terms):
+        tables = [(part.rows, replace(part.spans, width=rollout.spans.width))]
+    for rows, spans in tables:
+        own = {name: flat[start : start + spans.total] for name, flat in scores._asdict().items() if flat is not None}
+        yield MicroBatch(rollout, rows, spans, {name: spans.pad(flat) for name, flat in own.items()})
+        start += spans.total
 
 
 def token_losses(term: LossTerm, batch: MicroBatch) -> tuple[Tensor, Mapping[str, Tensor]]:
-    """The term's losses, and its other numbers."""
+    """Return the term's losses, and its other numbers."""
     result = term(batch)
     losses, others = result if isinstance(result, tuple) else (result, {})
     require(

@@ -2,56 +2,50 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import groupby
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lit_rl.backends.transfer import to_device
+from lit_rl.functional.spans import Spans
 from lit_rl.keys import Key, generator
-from lit_rl.models.packing import Pack, fill_micro_batches
+from lit_rl.models.packing import Pack, fill_micro_batches, fill_tables
 from lit_rl.ranks import Ranks
 from lit_rl.types import Episode, Rollout, Sample, Step
 
 # What a rank runs when it has nothing left: DDP and FSDP wait for every rank in every pass.
 IDLE = Episode(Sample(0, ""), 0, "", (0,), (Step(0, action_ids=(0,)),))
+TABLE_CELLS = 2**19  # the most in a table of the loss, so that a long episode pads few others
 
 
 def minibatches(rollout: Rollout, count: int, key: Key) -> list[Tensor]:
-    """`[episodes]` masks that partition the groups at random."""
+    """Return `[episodes]` masks that partition the groups at random."""
     groups = rollout.group_ids.unique()
     parts = np.array_split(generator(key).permutation(len(groups)), count)
-    return [(rollout.group_ids[:, None] == groups[part.tolist()]).any(dim=1) for part in parts]
+    return [torch.isin(rollout.group_ids, groups[part.tolist()]) for part in parts]
 
 
-class Part:
-    """Some rows of a rollout, which run as one micro-batch. Nothing here waits for the device.
+class PackedRows:
+    """Some rows of a rollout, which run as one micro-batch. Once it is made, nothing here waits for the device.
 
     Attributes:
         rows: Their places among the rollout's episodes.
+        spans: Where their tokens lie in the rollout.
         pack: The episodes to run, or `IDLE` if there are none.
+        tables: The same rows and spans, cut into runs that can be padded within `TABLE_CELLS`.
     """
 
     def __init__(self, rollout: Rollout, rows: Sequence[int]) -> None:
-        self.rows, self._episodes = list(rows), [rollout.episodes[row] for row in rows]
-        self.pack = Pack(self._episodes or [IDLE])
-        self._width, self._device = rollout.mask.shape[1], rollout.mask.device
+        self.rows = list(rows)
+        self.spans = rollout.spans.select(rows)
+        self.pack = Pack([rollout.episodes[row] for row in rows] or [IDLE])
+        runs = fill_tables({row: [rollout.spans.sizes[row]] for row in rows}, TABLE_CELLS)
+        self.tables: list[tuple[list[int], Spans]] = [(run, rollout.spans.select(run)) for run in runs]
 
-    @cached_property
-    def index(self) -> Tensor:
-        """`rows`, on the device."""
-        return to_device(self.rows, self._device)
-
-    def spread(self, values: Tensor) -> Tensor:
-        """Lay its flat scores out as rows of the rollout."""
-        table = values.new_zeros(len(self.rows) * self._width)
-        return table.index_copy(0, self._cells, values[: len(self._cells)]).view(len(self.rows), self._width)
-
-    @cached_property
-    def _cells(self) -> Tensor:
-        lengths = np.array([sum(len(step.action_ids) for step in episode.steps) for episode in self._episodes])
-        return to_device(np.flatnonzero(np.arange(self._width) < lengths[:, None]), self._device)
+    def put(self, scores: Tensor, flat: Tensor) -> None:
+        """Copy the pack's scores to their places in a flat tensor of the whole rollout."""
+        flat[self.spans.places()] = scores.detach()[: self.spans.total]
 
 
 @dataclass
@@ -66,29 +60,31 @@ class Splitter:
     packed: bool
     unit: int = 1  # a packed micro-batch is padded to a multiple of this
     _episodes: Sequence[Episode] = field(default=(), init=False)
-    _parts: dict[tuple[int, ...], Part] = field(default_factory=dict, init=False)
+    _parts: dict[tuple[int, ...], PackedRows] = field(default_factory=dict, init=False)
 
-    def __call__(self, rollout: Rollout, chosen: Tensor) -> list[Part]:
-        """This rank's micro-batches of the chosen episodes. Every rank gets equally many, and at least one."""
+    def __call__(self, rollout: Rollout, chosen: Tensor) -> list[PackedRows]:
+        """Return this rank's micro-batches of the chosen episodes. Every rank gets equally many, and at least one."""
         episodes = rollout.episodes
         shares = _deal(episodes, chosen.nonzero()[:, 0].tolist(), self.ranks.size)
         plans = [fill_micro_batches(episodes, share, self.budget, self.packed, self.unit) for share in shares]
         own = [*map(tuple, plans[self.ranks.rank])]
         own += [()] * (max(1, *map(len, plans)) - len(own))
         known = self._parts if episodes is self._episodes else {}
-        self._episodes, self._parts = episodes, {rows: known.get(rows) or Part(rollout, rows) for rows in own}
+        self._episodes = episodes
+        self._parts = {rows: known.get(rows) or PackedRows(rollout, rows) for rows in own}
         return [self._parts[rows] for rows in own]
 
     def forget(self) -> None:
         """Free the rollout's parts."""
-        self._episodes, self._parts = (), {}
+        self._episodes = ()
+        self._parts = {}
 
 
 def _deal(episodes: Sequence[Episode], rows: list[int], ranks: int) -> list[list[int]]:
-    """The largest group first, each to the rank with the least work so far."""
+    """Give each group, from the largest down, to the rank with the least work so far."""
 
     def tokens(group: list[int]) -> int:
-        return len(episodes[group[0]].prompt_ids) + sum(len(episodes[row].context_ids) for row in group)
+        return len(episodes[group[0]].prompt_ids) + sum(episodes[row].context_length for row in group)
 
     groups = [list(group) for _, group in groupby(rows, key=lambda row: episodes[row].group)]
     shares: list[list[int]] = [[] for _ in range(ranks)]

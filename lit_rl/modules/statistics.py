@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import compress
 from math import inf, isnan, nan
 from typing import Any
@@ -13,7 +12,7 @@ from torchmetrics import Metric
 
 from lit_rl.advantages import equal_groups
 from lit_rl.errors import require
-from lit_rl.functional import explained_variance
+from lit_rl.functional.evaluation import explained_variance
 from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
 from lit_rl.metrics.named import NamedMeans, NamedSums
 from lit_rl.modules.settings import Settings
@@ -22,7 +21,8 @@ from lit_rl.rollout.episode import FAILURE, finished
 from lit_rl.types import Episode, Rollout
 
 # What a user's metric can name. `logits_or_entropy` is MaskedEntropy's word for the entropy.
-INPUTS = "rollout", "mask", "entropy", "logits_or_entropy", "rewards", "scores", "group_ids"
+BY_EPISODE = "rollout", "scores", "group_ids"
+INPUTS = *BY_EPISODE, "mask", "entropy", "logits_or_entropy", "rewards"
 TRAINING_INPUTS = "logprobs", "ref_logprobs", "advantages"
 
 USUAL_PASS_REWARD = 1.0
@@ -40,10 +40,13 @@ class Statistics(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
-        self.reward, self.entropy = MeanReward(), MaskedEntropy()
-        self.means, self.counts = NamedMeans(), NamedSums()
+        self.reward = MeanReward()
+        self.entropy = MaskedEntropy()
+        self.means = NamedMeans()
+        self.counts = NamedSums()
         given = {name: metric for name, metric in settings.metrics.items() if self._can_feed(name, metric)}
-        self._names, self.custom = list(given), nn.ModuleList(metric.clone() for metric in given.values())
+        self._names = list(given)
+        self.custom = nn.ModuleList(metric.clone() for metric in given.values())
 
     def reset(self) -> None:
         for metric in self.modules():
@@ -52,16 +55,16 @@ class Statistics(nn.Module):
                 metric.reset()
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
-        inputs, counts = _inputs(rollout), rollout.scored.tolist()
+        flat, counts = rollout.flat, rollout.scored.tolist()
         scored = list(compress(rollout.episodes, counts))
-        self.reward.update(inputs["scores"], rollout.group_ids)
-        self.entropy.update(rollout.entropy, rollout.mask & ~rollout.entropy.isnan())
+        self.reward.update(_scores(rollout), rollout.group_ids)
+        self.entropy.update(flat.entropy, flat.mask & ~flat.entropy.isnan())
         self.means.update("unscored", [not each for each in counts])
         if self._settings.environment is not None:
             self.means.update("forfeited", [episode.forfeited for episode in rollout.episodes])
         for name in dict.fromkeys(name for episode in scored for name in episode.rewards):
             self.means.update(f"rewards/{name}", [x for each in scored if (x := each.rewards.get(name)) is not None])
-        self.means.update("completion_length", [len(episode.action_ids) for episode in scored])
+        self.means.update("completion_length", [episode.action_length for episode in scored])
         self.means.update("truncated", [episode.truncated for episode in scored])
         self.means.update("turns", [len(episode.steps) for episode in scored])
         for name, values in collection.metrics.items():
@@ -72,7 +75,7 @@ class Statistics(nn.Module):
             self.counts.update(f"reward_failures/{name}", [count])
         self.counts.update("episodes", [len(scored)])
         for metric in self.custom:
-            metric.update(**{name: inputs[name] for name in arguments_of(metric) if name in self.inputs})
+            self._feed(metric, rollout)
 
     def compute(self) -> dict[str, float]:
         return {name: float(x) for name, x in self._results() if name.startswith("metrics/") or not isnan(x)}
@@ -92,6 +95,16 @@ class Statistics(nn.Module):
                 )
                 yield f"metrics/{key}", value
 
+    def _feed(self, metric: Metric, rollout: Rollout) -> None:
+        """Update one of the user's metrics. Only one of the user's own making needs padded tables."""
+        inputs = {name: _input(rollout, name) for name in arguments_of(metric) if name in self.inputs}
+        if type(metric) is MaskedKL:
+            inputs["sequences"] = rollout.scored.sum()
+        elif type(metric) is not MaskedEntropy:
+            by_token = {name: x for name, x in inputs.items() if name not in BY_EPISODE and x is not None}
+            inputs |= {name: rollout.spans.pad(flat) for name, flat in by_token.items()}
+        metric.update(**inputs)
+
     def _can_feed(self, name: str, metric: Metric) -> bool:
         required = [argument for argument, needed in arguments_of(metric).items() if needed]
         for argument in required:
@@ -104,14 +117,15 @@ class Statistics(nn.Module):
 
 
 class TrainingStatistics(Statistics):
-    """Of one rollout. The entropy threshold also steers its update, so `assign_credit` feeds that."""
+    """The statistics of one rollout. `assign_credit` feeds the entropy threshold, which also steers the update."""
 
     inputs = INPUTS + TRAINING_INPUTS
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.entropy_threshold = QuantileThreshold(1 - settings.top_entropy_fraction)
-        self.kl, self.logprob_gap = MaskedKL("kl", per="sequence"), MaskedKL("abs")
+        self.kl = MaskedKL("kl", per="sequence")
+        self.logprob_gap = MaskedKL("abs")
         self.sources: Any = nn.ModuleList()  # those of each named source, as it first comes
         self._source_names: list[str] = []
 
@@ -122,27 +136,28 @@ class TrainingStatistics(Statistics):
                 self._source_names.append(name)
                 self.sources.append(TrainingStatistics(self._settings).to(self.reward.device))
                 self.sources[-1].reset()
-            part = _rows_of(rollout, [row for row, each in enumerate(rollout.episodes) if each.sample.source == name])
+            part = rollout.select([row for row, each in enumerate(rollout.episodes) if each.sample.source == name])
             errors = [episode.error for episode in part.episodes if episode.error is not None]
             self.sources[self._source_names.index(name)]._update(part, Collection(errors=errors))
 
     def update_staleness(self, rollout: Rollout, step: int) -> None:
-        steps = (turn for episode in rollout.episodes for turn in episode.steps)
-        self.means.update("staleness", [step - version for turn in steps for version in turn.versions or ()])
+        versions = [turn.versions for episode in rollout.episodes for turn in episode.steps if turn.versions]
+        self.means.update("staleness", [step * len(each) - sum(each) for each in versions], sum(map(len, versions)))
 
     def _update(self, rollout: Rollout, collection: Collection) -> None:
         super().update(rollout, collection)
-        mask, old, sampled = rollout.mask, rollout.old_logprobs, rollout.sampler_logprobs
+        flat = rollout.flat
+        mask, old, sampled = flat.mask, flat.old_logprobs, flat.sampler_logprobs
         self.counts.update("unmatched_steps", [episode.unmatched for episode in rollout.episodes])
         if old is not None:
             self.logprob_gap.update(old, sampled, mask & ~old.isnan() & ~sampled.isnan())
-        if rollout.ref_logprobs is not None:
-            self.kl.update(_logprobs(rollout), rollout.ref_logprobs, mask)
+        if flat.ref_logprobs is not None:
+            self.kl.update(flat.logprobs, flat.ref_logprobs, mask, rollout.scored.sum())
         rewarded = any(episode.score is not None for episode in rollout.episodes)
         if rewarded and len(rollout.group_ids.unique()) < len(rollout.episodes):
             self.means.update("equal_groups", equal_groups(rollout, self._settings.advantage.credit).tolist())
-        if mask.any() and rollout.values is not None and rollout.returns is not None:
-            self.means.update("explained_variance", [explained_variance(rollout.values, rollout.returns, mask).item()])
+        if mask.any() and flat.values is not None and flat.returns is not None:
+            self.means.update("explained_variance", [explained_variance(flat.values, flat.returns, mask).item()])
 
     def compute(self) -> dict[str, float]:
         gaps = {"kl": self.kl, "logprob_gap": self.logprob_gap}  # in which a NaN is news
@@ -158,7 +173,7 @@ class TrainingStatistics(Statistics):
 
 
 class EvaluationStatistics(Statistics):
-    """Of a whole set."""
+    """The statistics of a whole validation or test set."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -182,7 +197,7 @@ class EvaluationStatistics(Statistics):
                 self._add_pass_at_k(name)
         for name, metric in zip(self._passing, self.pass_at_k, strict=True):
             scores = [_passing_score(episode, name) for episode in rollout.episodes]
-            metric.update(rollout.rewards.new_tensor(scores), rollout.group_ids)
+            metric.update(rollout.flat.rewards.new_tensor(scores), rollout.group_ids)
 
     def compute(self) -> dict[str, float]:
         return dict(sorted(super().compute().items(), key=lambda item: not item[0].startswith(("reward", "pass"))))
@@ -212,34 +227,24 @@ class EvaluationStatistics(Statistics):
 
 
 def arguments_of(metric: Any) -> dict[str, bool]:
-    """What its `update` names, each with whether it is required."""
+    """Return the arguments that a metric's `update` names, each with whether it is required."""
     parameters = inspect.signature(metric.update).parameters.values()
     return {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
-def _rows_of(rollout: Rollout, rows: list[int]) -> Rollout:
-    tensors: dict[str, Any] = {name: x[rows] for name, x in vars(rollout).items() if isinstance(x, Tensor)}
-    frozen = {name: x[rows] for name, x in rollout.frozen_logprobs.items()}
-    return replace(rollout, episodes=tuple(rollout.episodes[row] for row in rows), frozen_logprobs=frozen, **tensors)
-
-
-def _inputs(rollout: Rollout) -> dict[str, Any]:
-    own = {"rollout": rollout, "scores": _scores(rollout), "logprobs": _logprobs(rollout)}
-    return vars(rollout) | own | {"logits_or_entropy": rollout.entropy}
+def _input(rollout: Rollout, name: str) -> Any:
+    """Return what a metric gets under this name, before any padding."""
+    if name in BY_EPISODE:
+        return {"rollout": rollout, "scores": _scores(rollout), "group_ids": rollout.group_ids}[name]
+    return getattr(rollout.flat, name.removeprefix("logits_or_"))
 
 
 def _scores(rollout: Rollout) -> Tensor:
     totals = [nan if episode.total_reward is None else episode.total_reward for episode in rollout.episodes]
-    return torch.tensor(totals, dtype=torch.float32, device=rollout.mask.device)
+    return torch.tensor(totals, dtype=torch.float32, device=rollout.group_ids.device)
 
 
 def _passing_score(episode: Episode, name: str | None) -> float:
-    """One of its rewards, or its total. A forfeited episode passes nothing, however low the bar."""
+    """Return one of its rewards, or its total. A forfeited episode passes nothing, however low the bar."""
     reward = episode.total_reward if name is None else episode.rewards.get(name)
     return nan if reward is None else -inf if episode.forfeited else reward
-
-
-def _logprobs(rollout: Rollout) -> Tensor:
-    """The sampler stands in for the trainer on episodes that no pass needed."""
-    old = rollout.old_logprobs
-    return rollout.sampler_logprobs if old is None else old.where(~old.isnan(), rollout.sampler_logprobs)

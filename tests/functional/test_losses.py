@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lit_rl import functional as F
+from lit_rl.functional.losses import value_loss
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,6 @@ from lit_rl import functional as F
 )
 def test_value_loss_from_an_old_value_of_0_to_a_return_of_1(value, clip, loss, gradient):
     values = torch.tensor(value, requires_grad=True)
-    result = F.value_loss(values, torch.tensor(0.0), torch.tensor(1.0), clip)
+    result = value_loss(values, torch.tensor(0.0), torch.tensor(1.0), clip)
     result.backward()
     assert (result.item(), values.grad.item()) == pytest.approx((loss, gradient))

@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given
 
 from lit_rl import functional as F
+from lit_rl.functional.evaluation import explained_variance
+from lit_rl.functional.losses import value_loss
 from tests.support.padding import assert_ignores_padding, batches
 
 FUNCTIONS = {
@@ -15,8 +17,8 @@ FUNCTIONS = {
     "low_var_kl": lambda x, y, z, mask: F.kl_penalty(x, y, "low_var_kl", mask),
     "gae advantages": lambda x, y, z, mask: F.gae(x, y, mask, gamma=0.9, lam=0.8)[0],
     "gae returns": lambda x, y, z, mask: F.gae(x, y, mask, gamma=0.9, lam=0.8)[1],
-    "value loss": lambda x, y, z, mask: F.value_loss(x, y, z, 0.2, mask),
-    "explained variance": lambda x, y, z, mask: F.explained_variance(x, y, mask),
+    "value loss": lambda x, y, z, mask: value_loss(x, y, z, 0.2, mask),
+    "explained variance": lambda x, y, z, mask: explained_variance(x, y, mask),
 }
 
 

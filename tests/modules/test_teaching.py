@@ -120,8 +120,8 @@ def test_in_expectation_it_is_the_kl_and_has_its_gradient_even_after_an_update()
     old, logits, teacher = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)).log_softmax(dim=1)[..., None]
     logprobs = logits.requires_grad_().log_softmax(dim=0)
     rollout = Rollout.from_episodes([make_episode("a")] * 5)  # one for each token that could be drawn
-    rollout = Rollout(**vars(rollout) | {"old_logprobs": old, "frozen_logprobs": {"teacher": teacher}})
-    losses = Distillation("")(MicroBatch(rollout, list(range(5)), rollout.mask, {"logprobs": logprobs}))
+    rollout = rollout.with_flat(old_logprobs=old[:, 0], frozen_logprobs={"teacher": teacher[:, 0]})
+    losses = Distillation("")(MicroBatch(rollout, list(range(5)), rollout.spans, {"logprobs": logprobs}))
     found, exact = (old.exp() * losses).sum(), (logprobs.exp() * (logprobs - teacher)).sum()
     torch.testing.assert_close(found, exact)
     torch.testing.assert_close(*(torch.autograd.grad(each, logits, retain_graph=True) for each in (found, exact)))

@@ -1,11 +1,12 @@
 """Promises 1 to 3 as checks on `train(**settings)`, which runs a fresh module for one step."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 import torch
 
-from lit_rl import Rollout
+from lit_rl.functional.spans import Spans
+from lit_rl.modules import split
 from tests.support.naive import assert_same_gradient, naive_scores
 
 
@@ -17,19 +18,15 @@ def assert_same_run(actual, expected):
 
 
 def assert_padding_changes_nothing(train, usual):
-    def widened(*args, **kwargs):
-        rollout = from_episodes(*args, **kwargs)
-        tables = {field.name: getattr(rollout, field.name) for field in fields(rollout)}
-        tables = {name: table for name, table in tables.items() if getattr(table, "ndim", 0) == 2}
-        wide = {name: torch.nn.functional.pad(table, (0, 7)) for name, table in tables.items()}
-        junk = {torch.float32: torch.nan, torch.long: 99, torch.bool: False}
-        return replace(rollout, **{name: t.where(wide["mask"], junk[t.dtype]) for name, t in wide.items()})
+    def widened(*args, usual=Spans.of):
+        spans = usual(*args)
+        return replace(spans, width=spans.width + 7)
 
-    from_episodes = Rollout.from_episodes
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Rollout, "from_episodes", widened)
+        patch.setattr(Spans, "of", staticmethod(widened))
+        patch.setattr(split, "TABLE_CELLS", 12)  # so that a micro-batch's loss takes several tables
         padded = train()
-    assert padded.rollouts[0].rewards[:, -7:].isnan().all()
+    assert not padded.rollouts[0].mask[:, -7:].any()
     assert_same_run(padded, usual)
 
 
