@@ -1,26 +1,39 @@
-"""Text as tokens, with nothing added, whether it stands alone or follows other text."""
+"""Turns text into tokens and back, and adds nothing, whether the text stands alone or follows other text."""
+
+from __future__ import annotations
 
 import copy
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 BREAK = "\ufdd0"  # Unicode keeps this for a program's own use. No token spans it, and it becomes no token itself.
+PIECE = 2**16  # A longer text is tokenised in pieces of this many characters, to see if it is over a limit.
+SEAM = 256  # This is far more tokens than splitting a text in two can add.
 
 
 class Encoder:
     """Calls a tokenizer, and leaves it as it was."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         # Calling a tokenizer clears any truncation and padding in its backend, so one that has them is copied.
         backend = getattr(tokenizer, "backend_tokenizer", None)
         has_state = getattr(backend, "truncation", None) or getattr(backend, "padding", None)
         self.tokenizer = copy.deepcopy(tokenizer) if has_state else tokenizer
         self._is_fast = getattr(tokenizer, "is_fast", False)
+        self._last: tuple[str, list[int]] = "", []  # A group's episodes open with the same text, one after another.
 
     def __call__(self, text: str) -> list[int]:
-        first, *rest = text.split(BREAK)
-        ids = self.tokenizer(first, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids + [token for piece in rest for token in self.continuation(piece)]
+        last_text, ids = self._last
+        if text != last_text:
+            first, *rest = text.split(BREAK)
+            ids = self.tokenizer(first, add_special_tokens=False, verbose=False)["input_ids"]
+            ids += [token for piece in rest for token in self.continuation(piece)]
+            self._last = text, ids
+        return list(ids)
 
     def continuation(self, text: str) -> list[int]:
         """Tokenise text that follows other text. Alone, sentencepiece would put a space before it."""
@@ -30,6 +43,31 @@ class Encoder:
             if start and ids[: len(start)] == start and not self._hides_text(anchor, text):
                 return ids[len(start) :]
         return self(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of the tokens, special ones included."""
+        return cast(str, self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def decode_plain(self, ids: Sequence[int], end_ids: Collection[int]) -> str:
+        """Return the text without special tokens, and without the ends of turns, which need not be special."""
+        kept = [token for token in ids if token not in end_ids]
+        return cast(str, self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def clip(self, text: str, limit: int | None, keep_end: bool = False) -> str:
+        """Return the text, or else a start (or an end) of it that still has more than `limit` tokens.
+
+        Tokenising all of a huge text takes 200 bytes a character. Its size alone can't tell whether it fits, since a
+        tokenizer may drop white space or make one token of any unknown word.
+        """
+        if limit is None:
+            return text
+        starts = range(0, len(text), PIECE)
+        tokens = 0
+        for start in starts[:0:-1] if keep_end else starts[:-1]:
+            tokens += max(len(self(text[start : start + PIECE])) - SEAM, 0)
+            if tokens > limit:
+                return text[start:] if keep_end else text[: start + PIECE]
+        return text
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where each token is in the text. A slow tokenizer can't say, so then each character is a span."""

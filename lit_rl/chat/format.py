@@ -6,19 +6,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import takewhile
-from typing import Any, Literal
+from itertools import dropwhile, zip_longest
+from typing import TYPE_CHECKING, Any, Literal
 
-from lit_rl.chat.clipping import clip
 from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.limit import PromptLimit
-from lit_rl.chat.messages import as_messages, content_of, has_parts, named
+from lit_rl.chat.messages import as_messages, needs_template, normalise, with_named_results
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
 from lit_rl.chat.parts import TAG, TAGS, without_opener
-from lit_rl.chat.probes import QUESTION
+from lit_rl.chat.probes import FUNCTION, QUESTION
 from lit_rl.chat.template import Template
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Message, Prompt
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class ChatFormat:
         limit_cause: What sets `max_prompt_tokens` and how to raise it, if the user did not set it.
     """
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_prompt_tokens: int | None = None
     overlong: Literal["error", "cut_left", "cut_right"] = "error"
@@ -81,7 +83,7 @@ class ChatFormat:
 
     def encode_chat(self, messages: list[Message], tools: list[dict] | None, limit: int | None) -> list[int]:
         """Like `encode_prompt`, but never cut to fit. Of a chat far over `limit` tokens, a start that is over it."""
-        return self._encode(clip(self._template.render(messages, tools), limit, self._encode))
+        return self._encode(self._encode.clip(self._template.render(messages, tools), limit))
 
     def encode_observation(
         self,
@@ -104,31 +106,32 @@ class ChatFormat:
                     "The episode opened with text, but the environment replied with messages. "
                     "Reply with text, or open with messages."
                 )
-            return self._encode.continuation(clip(self._template.markers.escape(observation), limit, self._encode))
-        reply = named(as_messages(observation), message or {})
+            return self._encode.continuation(self._encode.clip(self._template.markers.escape(observation), limit))
+        reply = with_named_results(as_messages(observation), message or {})
         text = self._template.after_turn(as_messages(history), reply, tools)
-        ids = self._encode.continuation(clip(text, limit, self._encode))
+        ids = self._encode.continuation(self._encode.clip(text, limit))
         return ids[self._already_written(list(action_ids), ids) :]
 
     def encode_action(self, history: Prompt, message: Message, tools: list[dict] | None = None) -> list[int]:
         """A recorded assistant turn as the model would have sampled it, through its end token."""
         template = self._template
+        message = normalise(message)
         if isinstance(history, str) and not tools:
-            text = without_opener(content_of(message), history)
+            text = without_opener(message["content"], history)
             return self._encode.continuation(text + (self.tokenizer.eos_token or ""))
-        if not has_parts(message):
+        if not needs_template(message):
             # Not rendered, because templates drop or add reasoning blocks.
-            text = without_opener(content_of(message), template.generation_prompt)
+            text = without_opener(message["content"], template.generation_prompt)
             closes = any(closer in text for closer in TAGS.values())
             start = "" if closes else template.turn_start  # which may close a block that the text closes
             return self._encode.continuation(start + text + (template.turn_end or self.tokenizer.eos_token or ""))
         # After a bare question, the template has no earlier turn to rewrite.
-        before, after = template.render([QUESTION], tools), template.render([QUESTION, message], tools, prompt=False)
+        before = template.render([QUESTION], tools)
+        after = template.render([QUESTION, message], tools, prompt=False)
         while not after.startswith(before) and (tag := re.search(rf"(?:{TAG}|\s)\Z", before)):
             before = before[: tag.start()]  # the prompt opens or closes a thought that this turn doesn't have
-        prompt, whole = self._encode(before), self._encode(after)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False)))
-        ids = whole[shared:]
+        pairs = zip_longest(self._encode(before), self._encode(after))
+        ids = [token for _, token in dropwhile(lambda pair: pair[0] == pair[1], pairs) if token is not None]
         for place, token in enumerate(ids):
             if token in self.turn_end_ids:
                 return ids[: place + 1]
@@ -154,8 +157,7 @@ class ChatFormat:
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         """The text of some tokens. Unless `keep_special`, it has no special tokens and no end-of-turn marker."""
-        kept = [token for token in ids if keep_special or token not in self.turn_end_ids]
-        return self.tokenizer.decode(kept, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+        return self._encode.decode(ids) if keep_special else self._encode.decode_plain(ids, self.turn_end_ids)
 
     @cached_property
     def _template(self) -> Template:
@@ -171,7 +173,7 @@ class ChatFormat:
 
     @cached_property
     def _parser(self) -> TurnParser:
-        return TurnParser(self, self._template)
+        return TurnParser(self._encode, self._template, self.turn_end_ids)
 
     @cached_property
     def _start_id(self) -> int:
@@ -182,11 +184,8 @@ class ChatFormat:
     @cached_property
     def _unreadable_calls(self) -> str:
         """Why the model's calls can't be read. Empty if they can."""
-        call = {"name": "look_up", "arguments": {"word": "tide"}}
-        parameters = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
-        tools = [
-            {"type": "function", "function": {"name": "look_up", "description": "Look.", "parameters": parameters}}
-        ]
+        call = {"name": "look_up", "arguments": {"x": "tide"}}
+        tools = [{"type": "function", "function": FUNCTION | {"name": "look_up"}}]
         calls = [{"id": "call00000", "type": "function", "function": call}]
         try:
             ids = self.encode_action([], {"role": "assistant", "tool_calls": calls}, tools)
@@ -199,12 +198,16 @@ class ChatFormat:
             ". Pass a tokenizer whose response_template describes it."
         )
 
+    @cached_property
+    def _closing_ids(self) -> list[int]:
+        return self._encode.continuation(self._template.turn_end)
+
     def _already_written(self, action: list[int], ids: list[int]) -> int:
         """How many of the tokens that follow a turn the policy wrote itself."""
-        if action and action[-1] in self.turn_end_ids:
-            closing = self._encode.continuation(self._template.turn_end)
-            if closing and closing[-1] == action[-1] and ids[: len(closing)] == closing:
-                return len(closing)
+        closing = self._closing_ids
+        has_ended = action and action[-1] in self.turn_end_ids
+        if has_ended and closing[-1:] == action[-1:] and ids[: len(closing)] == closing:
+            return len(closing)
         lengths = range(min(len(action), len(ids)), 0, -1)
         return next((n for n in lengths if action[-n] == ids[0] and action[-n:] == ids[:n]), 0)
 

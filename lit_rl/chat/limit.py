@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 
-from lit_rl.chat.clipping import clip
 from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.messages import content_of
 from lit_rl.errors import LitRLError
@@ -79,7 +78,7 @@ class PromptLimit:
 
     def _clip(self, text: str) -> str:
         """The text, or as much of it as a cut has to look at."""
-        return clip(text, self.tokens, self.encode, keep_end=self.overlong == "cut_left")
+        return self.encode.clip(text, self.tokens, keep_end=self.overlong == "cut_left")
 
     def _clip_prompt(self, text: str) -> str:
         """Like `_clip`, but raises if the text is far too long and cutting is not allowed."""

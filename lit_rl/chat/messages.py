@@ -1,15 +1,22 @@
-"""Messages as templates expect them, and as text for templates that know no tools."""
+"""Reads a chat message into the one form that the rest of the package uses.
+
+In that form `content` is text, any reasoning is in `reasoning_content`, a call's `arguments` are a dict, and no field
+is null. A file's layout or an API translates only its own spellings, and then calls `normalise`.
+"""
 
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import groupby
+from typing import Any
 
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
 
-MEDIA = ("image", "video", "audio")
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates variously call it
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+MEDIA = {
+    name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}s", f"{kind}_url", f"input_{kind}")
+}
 TEXT_ONLY = "lit_rl trains on text only, also with a model that has a vision tower."
 
 
@@ -18,44 +25,89 @@ def as_messages(prompt: Prompt, role: str = "user") -> list[Message]:
     return [{"role": role, "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
+def normalise(given: Any) -> Message:
+    """Return the message in the package's form. A role or a field that only some template knows is kept."""
+    if not (isinstance(given, Mapping) and isinstance(given.get("role"), str)):
+        raise LitRLError(f'A message must be like {{"role": "user", "content": "Hello"}}, not {given!r:.80}.')
+    if len(given) == 2 and isinstance(given.get("content"), str):
+        return dict(given)
+    # Parquet and pydantic write null for each key that a message lacks, and templates take that for a value.
+    message = {key: value for key, value in given.items() if value is not None}
+    _refuse_media(message)
+    message["content"] = content_of(message)
+    if reasoning := next((text for text in map(message.get, REASONING_KEYS) if text and isinstance(text, str)), None):
+        message["reasoning_content"] = reasoning
+    if calls := message.pop("tool_calls", None):
+        if not (isinstance(calls, list | tuple) and all(isinstance(call, Mapping) for call in calls)):
+            raise LitRLError(f"A message's tool_calls must be a list of objects, not {calls!r:.80}.")
+        message["tool_calls"] = list(map(_read_call, calls))
+    return message
+
+
 def content_of(message: Message) -> str:
-    """A message's content, which OpenAI's format also allows to be null or a list of parts. Refuses images."""
+    """Return a message's content as text. OpenAI's format also allows null, or a list of parts."""
     content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    for part in filter(lambda part: isinstance(part, Mapping), [message, *parts]):
-        names = [str(part.get("type")), *(key for key, value in part.items() if _is_given(value))]
-        kind = next((kind for kind in MEDIA for name in names if name in _spellings(kind)), None)
-        require(not kind, f"A message's content must be text, not {kind} input: {TEXT_ONLY} Remove it.")
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        return "".join(part["text"] for part in content)
-    if not isinstance(content, str | None):
-        raise LitRLError(f"A message's content must be text, not {content!r:.80}.")
-    return content or ""
+    if isinstance(content, str | None):
+        return content or ""
+    return "".join(map(_read_part, content if isinstance(content, list) else [content]))
 
 
-def _is_given(value: object) -> bool:
-    return value is not None and not (isinstance(value, str | list) and not value)
+def _read_part(part: Any) -> str:
+    """Return the text of one part of a message's content. Every kind of part is told apart here."""
+    if isinstance(part, Mapping):
+        _refuse_media(part)
+        if isinstance(text := part.get("refusal") or part.get("text"), str):
+            return text
+    raise LitRLError(f"A message's content must be text, not {part!r:.80}.")
 
 
-def _spellings(kind: str) -> tuple[str, ...]:
-    return kind, f"{kind}s", f"{kind}_url", f"input_{kind}"
+def _refuse_media(fields: Mapping[str, Any]) -> None:
+    given = (key for key, value in fields.items() if key in MEDIA and not _is_blank(value))
+    kind = MEDIA.get(str(fields.get("type"))) or MEDIA.get(next(given, ""))
+    require(not kind, f"A message's content must be text, not {kind} input: {TEXT_ONLY} Remove it.")
 
 
-def plain(message: Message) -> Message:
-    """The message with text content, no null fields, and call arguments as a dict."""
-    require(isinstance(message, Mapping) and "role" in message, f"A message needs a role: {message!r:.80}")
-    result: Message = {key: value for key, value in message.items() if value is not None}
-    result["content"] = content_of(message)
-    for call in result.pop("tool_calls", ()):
-        function = dict(call.get("function", call))
-        with suppress(KeyError, TypeError, ValueError):
-            function["arguments"] = json.loads(function["arguments"])
-        result.setdefault("tool_calls", []).append({"type": "function", **call, "function": function})
-    return result
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str | list) and not value)
 
 
-def named(reply: list[Message], turn: Message) -> list[Message]:
-    """The reply with each tool result given the id or name of its call that it lacks. Without either, order tells."""
+def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """Parse the arguments, which OpenAI's format has as JSON text that a template would quote a second time."""
+    function = call.get("function")
+    if isinstance(function, Mapping) and "arguments" in function:
+        return {**call, "function": {**function, "arguments": from_json(function["arguments"])}}
+    return dict(call)
+
+
+def from_json(value: Any) -> Any:
+    """Return what the value spells if it is JSON text, and otherwise the value itself."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def with_wrapped_calls(message: Message) -> Message:
+    """Give each call the `type` and the `function` that templates look for, and that some data sets leave out."""
+    calls = [
+        {"type": "function", **(call if "function" in call else _read_call(call | {"function": call}))}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def with_arguments_as_json(message: Message) -> Message:
+    """Write each call's arguments as JSON text again, as OpenAI's API and DeepSeek's templates have them."""
+
+    def written(function: dict) -> dict:
+        return {**function, "arguments": json.dumps(function.get("arguments", {}), ensure_ascii=False)}
+
+    calls = [{**call, "function": written(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def with_named_results(reply: list[Message], turn: Message) -> list[Message]:
+    """Give each tool result the id or the name of its call in the turn. A result with neither goes by its order."""
     calls = [
         {"tool_call_id": call.get("id"), "name": call.get("function", call).get("name")}
         for call in turn.get("tool_calls") or ()
@@ -67,7 +119,7 @@ def named(reply: list[Message], turn: Message) -> list[Message]:
         if (call := next(by_id, None) or next(in_order, None)) is None:
             return result
         calls.remove(call)
-        return call | plain(result)
+        return call | normalise(result)
 
     return [with_call(message) if is_result(message) else message for message in reply]
 
@@ -76,36 +128,6 @@ def is_result(message: Message) -> bool:
     return message.get("role") == "tool"
 
 
-def with_arguments_as_json(message: Message) -> Message:
-    def written(function: dict) -> dict:
-        return {**function, "arguments": json.dumps(function.get("arguments", {}), ensure_ascii=False)}
-
-    calls = [{**call, "function": written(call["function"])} for call in message.get("tool_calls", ())]
-    return {**message, "tool_calls": calls} if calls else message
-
-
-def with_calls_as_text(message: Message) -> Message:
-    rest = dict(message)
-    calls = [
-        json.dumps({key: call["function"].get(key) for key in ("name", "arguments")}, ensure_ascii=False)
-        for call in rest.pop("tool_calls", ())
-    ]
-    parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return rest | {"content": "\n".join(filter(None, parts))}
-
-
-def with_results_as_text(messages: list[Message], unless_called: bool) -> list[Message]:
-    """Each run of tool results as one user message, so that roles still alternate."""
-    adapted: list[Message] = []
-    for results, run in groupby(messages, is_result):
-        if results and not (unless_called and adapted and "tool_calls" in adapted[-1]):
-            text = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
-            adapted.append({"role": "user", "content": text})
-        else:
-            adapted += run
-    return adapted
-
-
-def has_parts(message: Message) -> bool:
-    """Whether it has tool calls or reasoning, which only a chat template can write."""
-    return any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking"))
+def needs_template(message: Message) -> bool:
+    """Tell whether a normalised message has tool calls or reasoning, which only a chat template can write."""
+    return bool(message.get("tool_calls") or message.get("reasoning_content"))

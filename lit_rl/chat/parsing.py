@@ -1,23 +1,19 @@
 """A sampled turn as an assistant message."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import dropwhile, groupby, takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lit_rl.chat.arguments import typed
 from lit_rl.chat.calls import Calls, ToolCall
+from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.parts import CLOSERS, OPENER, TAG, Segment, is_closer, split
 from lit_rl.chat.response_template import ResponseTemplate
+from lit_rl.chat.template import Template
 from lit_rl.types import Message
-
-if TYPE_CHECKING:
-    from lit_rl.chat.format import ChatFormat
-    from lit_rl.chat.template import Template
 
 
 class ParsedTurn(NamedTuple):
@@ -32,27 +28,32 @@ class ParsedTurn(NamedTuple):
 class TurnParser:
     """Reads the turns of one model, whose chat template is `template`."""
 
-    chat: ChatFormat
+    encoder: Encoder
     template: Template
+    end_ids: frozenset[int]
 
     def parse(self, ids: list[int], before: Sequence[int], tools: list[dict], calls_made: int) -> ParsedTurn:
         begun = self._begun(before)
-        text = self.chat.decode(ids[:-1] if ids and self._only_ends(ids[-1]) else ids, keep_special=True)
+        body = ids[:-1] if ids and self._only_ends(ids[-1]) else ids
+        text = self.encoder.decode(body)
         tokens = {*ids, *before} if begun else set(ids)
         unshown = [self._unshown[token] for token in tokens & self._unshown.keys()]
         parts = self._split(begun + text, bool(tools))
         if all(part.kind == "words" and not part.keeps_markers for part in parts):
-            action = self.chat.decode(ids)
+            is_plain = self._unshown.keys().isdisjoint(body) and self.end_ids.issuperset(ids[len(body) :])
+            action = text if is_plain else self.encoder.decode_plain(ids, self.end_ids)
             message: Message = {"role": "assistant", "content": _without(begun, unshown) + action}
         else:
-            action, message = _action(parts, len(begun), unshown), _message(parts, unshown)
+            action = _action(parts, len(begun), unshown)
+            message = _message(parts, unshown)
         calls = [call for part in parts for call in part.calls]
         content = None
         if response := self._response_template:
             described, described_calls = response.read(ids, before, tools)
             content = described["content"]
             if self._prefers(described_calls, parts):
-                message, calls = {"role": "assistant", **described}, described_calls
+                message = {"role": "assistant", **described}
+                calls = described_calls
             elif not (calls or described_calls) and all(part.closed for part in parts):
                 # It may know of markers around the words, but takes a thought that was cut off for words.
                 if any(part.kind == "thought" for part in parts):
@@ -73,9 +74,8 @@ class TurnParser:
 
     def _begun(self, before: Sequence[int]) -> str:
         """What the prompt wrote of the turn: an opening tag, or its first words."""
-        ends = self.chat.turn_end_ids
-        last = list(takewhile(lambda token: token not in ends, reversed(before)))[::-1]
-        text = self.chat.decode(last, keep_special=True)
+        last = list(takewhile(lambda token: token not in self.end_ids, reversed(before)))[::-1]
+        text = self.encoder.decode(last)
         starts = [text.rindex(header) + len(header) for header in self._headers if header in text]
         if not starts:
             opening = re.search(rf"(?:{OPENER})\s*\Z", text)
@@ -97,9 +97,10 @@ class TurnParser:
         return [thought, *split(text[end:], bare_calls)]
 
     def _only_ends(self, token: int) -> bool:
-        if token not in self._unshown or token in self.chat.turn_end_ids:
+        if token not in self._unshown or token in self.end_ids:
             return token in self._unshown
-        text, closer = self._unshown[token], self._own_tags and self._own_tags[1]
+        text = self._unshown[token]
+        closer = self._own_tags and self._own_tags[1]
         return not (is_closer(text) or (closer and closer.search(text)))
 
     @cached_property
@@ -110,7 +111,7 @@ class TurnParser:
             header = re.split(TAG, prompt)[0]
             if self._own_tags and (tag := self._own_tags[0].search(header)) and tag[0].strip():
                 header = header[: tag.start()]
-            for end in self.chat.turn_end_ids:
+            for end in self.end_ids:
                 header = header.rpartition(self._unshown[end])[2]
             headers.append(header.strip())
         return list(filter(None, headers))
@@ -126,16 +127,16 @@ class TurnParser:
     @cached_property
     def _unshown(self) -> dict[int, str]:
         """The tokens that plain text leaves out."""
-        tokenizer = self.chat.tokenizer
+        tokenizer = self.template.tokenizer
         added = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
-        tokens = {*added, *tokenizer.all_special_ids, *self.chat.turn_end_ids}
+        tokens = {*added, *tokenizer.all_special_ids, *self.end_ids}
         return {token: tokenizer.convert_ids_to_tokens(token) for token in tokens}
 
     @cached_property
     def _response_template(self) -> ResponseTemplate | None:
-        tokenizer = self.chat.tokenizer
+        tokenizer = self.template.tokenizer
         described = getattr(tokenizer, "response_template", None)
-        return ResponseTemplate(tokenizer, self.chat.turn_end_ids) if described else None
+        return ResponseTemplate(tokenizer, self.end_ids) if described else None
 
 
 def read_text(text: str, tools: list[dict], calls_made: int = 0) -> Message:
@@ -176,7 +177,8 @@ def _message(parts: list[Segment], unshown: list[str]) -> Message:
 
 def _action(parts: list[Segment], begun: int, unshown: list[str]) -> str:
     """The sampled text. Of the `begun` characters that the prompt wrote, only a thought's opening tag is in it."""
-    pieces, in_words = [], False
+    pieces = []
+    in_words = False
     for part in parts:
         written, sampled = part.text[:begun], replace(part, text=part.text[begun:])
         begun -= len(written)

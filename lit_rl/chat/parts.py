@@ -27,7 +27,9 @@ _OTHER_HEADERS = (
     r"(?:<\|end\|>)?<\|start\|>assistant| ?to=user<\|message\|>"
     r"|<\|channel\|>[^<\n]*(?:<\|constrain\|>[^<\n]*)?(?:<\|message\|>)?"
 )
-_NEXT_MARKER = re.compile("|".join([TAG, *(each.opener for each in FORMATS), _OTHER_HEADERS]))
+_MARKER = "|".join([TAG, *(each.opener for each in FORMATS), _OTHER_HEADERS])
+# Every marker starts in one of these ways. Looking for that first makes a search several times quicker.
+_NEXT_MARKER = re.compile(rf"(?=[<\[◁]| ?to=)(?:{_MARKER})")
 _NEXT_TAG = re.compile(TAG)
 MAX_MALFORMED = 32  # Later attempts are just words. Each may be read to the turn's end, and a policy can loop on one.
 _ENDING = re.compile("|".join([*map(re.escape, CLOSERS.values()), *(each.closer for each in FORMATS if each.closer)]))

@@ -1,14 +1,20 @@
 """What a chat template can show. Templates are arbitrary programs, so each is tried on marked conversations."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, cast
 
 from lit_rl.chat.calls import ToolCall
 from lit_rl.chat.messages import REASONING_KEYS, with_arguments_as_json
 from lit_rl.chat.parts import split
 from lit_rl.types import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 MARK = "Zq7mark7qZ"  # letters and digits survive a template's trimming and escaping
 QUESTION: Message = {"role": "user", "content": "Zq7question7qZ"}
@@ -16,13 +22,16 @@ ANSWER: Message = {"role": "assistant", "content": MARK}
 RESULT: Message = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "Zq7result7qZ"}
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 FUNCTION = {"name": "Zq7tool7qZ", "description": "x", "parameters": PARAMETERS}
+REPLIES = (QUESTION, RESULT, RESULT, QUESTION, QUESTION, RESULT)  # Each kind of reply follows each kind.
+HISTORIES = list(accumulate(([ANSWER, reply] for reply in REPLIES), initial=[QUESTION]))
+TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 @dataclass(frozen=True)
 class Probes:
     """Calls the chat template of `tokenizer` with `arguments`, and with no stand-ins for what it lacks."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     arguments: Mapping[str, Any]
 
     def markers_in(self, text: str) -> list[str]:
@@ -38,7 +47,7 @@ class Probes:
         arguments = {**self.arguments, "add_generation_prompt": False, "continue_final_message": False, **ending}
         if tools:
             arguments["tools"] = tools
-        return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
+        return cast(str, self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False}))
 
     def attempt(self, messages: list[Message], tools: list[dict] | None = None, prompt: bool = False) -> str:
         try:
@@ -61,7 +70,7 @@ class Probes:
 
     @cached_property
     def shows_tools(self) -> bool:
-        return "Zq7tool7qZ" in self.attempt([QUESTION], [{"type": "function", "function": FUNCTION}])
+        return "Zq7tool7qZ" in self.attempt([QUESTION], TOOLS)
 
     @cached_property
     def shows_flat_tools(self) -> bool:

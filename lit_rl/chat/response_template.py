@@ -1,20 +1,26 @@
 """A turn as its tokenizer's `response_template` has it, read by transformers."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lit_rl.chat.calls import Calls, Malformed, from_record
 from lit_rl.chat.messages import REASONING_KEYS
 from lit_rl.types import Message
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class ResponseTemplate:
     """`end_ids` are the tokens that end a turn. `reasoning` is the template's field for that, if it has one."""
 
-    def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: Collection[int]) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
-        self._tokenizer, self._end_ids = tokenizer, end_ids
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
         self._template = load_response_template(tokenizer.response_template)
         fields = self._template.fields
         self._calls = fields.get("tool_calls")
@@ -44,8 +50,9 @@ class ResponseTemplate:
 
     def _closes_last_call(self, ids: list[int]) -> bool:
         """transformers takes the end of the text for any closing marker."""
-        field, text = self._calls, self._tokenizer.decode(ids)
+        field = self._calls
         if not (field and field.open_re and field.close_re):
             return bool(ids) and ids[-1] in {*self._end_ids, *self._tokenizer.all_special_ids}
+        text = self._tokenizer.decode(ids)
         start = max((opening.end() for opening in field.open_re.finditer(text)), default=0)
         return any(token in self._end_ids for token in ids[-1:]) or bool(field.close_re.search(text, start))

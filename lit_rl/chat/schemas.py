@@ -1,8 +1,8 @@
 """Tools' JSON schemas, from the forms in which data sets store them."""
 
-import json
-from contextlib import suppress
 from typing import Any
+
+from lit_rl.chat.messages import from_json
 
 NESTED = ("function", "parameters", "properties")  # which files often hold as JSON text, as their keys vary
 ALIASES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's
@@ -10,10 +10,10 @@ ALIASES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthrop
 
 def read_schemas(cell: Any) -> list[dict[str, Any]] | None:
     """The schemas in a `tools` cell. `None` if it holds something else, such as names."""
-    tools = _loaded(cell)
+    tools = from_json(cell)
     if isinstance(tools, dict) and tools.keys() & {"function", "parameters"}:
         tools = [tools]
-    tools = list(map(_loaded, tools)) if isinstance(tools, list | tuple) else []
+    tools = list(map(from_json, tools)) if isinstance(tools, list | tuple) else []
     if not tools or not all(isinstance(tool, dict) for tool in tools):
         return None
     return [without_nulls(_unpacked(tool)) for tool in tools]
@@ -37,16 +37,9 @@ def _takes_null(schema: dict) -> bool:
 def _unpacked(schema: dict) -> dict:
     schema = {ALIASES.get(key, key): value for key, value in schema.items() if value is not None}
     for key in NESTED:
-        part = _loaded(schema.get(key))
+        part = from_json(schema.get(key))
         if isinstance(part, list) and all(isinstance(pair, tuple) for pair in part):  # Arrow's map
             part = dict(part)
         if isinstance(part, dict):
             schema = {**schema, key: part if key == "properties" else _unpacked(part)}
     return schema
-
-
-def _loaded(value: Any) -> Any:
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value

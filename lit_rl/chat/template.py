@@ -5,17 +5,21 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, takewhile
-from typing import Any
+from itertools import groupby, pairwise, takewhile
+from typing import TYPE_CHECKING, Any
 
 from lit_rl.chat.markers import Markers
-from lit_rl.chat.messages import is_result, plain, with_calls_as_text, with_results_as_text
+from lit_rl.chat.messages import is_result, normalise, with_wrapped_calls
 from lit_rl.chat.parts import OPENER, without_opener
-from lit_rl.chat.probes import ANSWER, MARK, QUESTION, RESULT, Probes, calling
+from lit_rl.chat.probes import ANSWER, FUNCTION, HISTORIES, MARK, QUESTION, RESULT, TOOLS, Probes, calling
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 TOOLS_INSTRUCTION = "You can call these tools:\n<tools>\n{}\n</tools>\nTo call one, write:\n{}"
 HERMES_CALL = """\
@@ -28,7 +32,7 @@ HERMES_CALL = """\
 class Template:
     """The chat template of `tokenizer`, called with `arguments`."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     arguments: Mapping[str, Any]
 
     @cached_property
@@ -54,9 +58,10 @@ class Template:
         """All that follows an assistant turn's own words: its closing marker, the reply and the generation prompt.
 
         Marks stand in for the assistant's turns, so it doesn't matter how the template rewrites them. Most of the
-        history is left out, unless the template has been seen to need it.
+        history is left out, and so are the tools' schemas, unless the template has been seen to need them.
         """
-        return self._after_turn(history if self._needs_history else _abridged(history), reply, tools)
+        history = history if self._needs_history else _abridged(history)
+        return self._after_turn(history, reply, tools if tools and self._needs_tools else None)
 
     @cached_property
     def generation_prompt(self) -> str:
@@ -72,7 +77,8 @@ class Template:
     @cached_property
     def turn_start(self) -> str:
         """What the model itself must write between the generation prompt and its words. Mostly nothing."""
-        prompt, turn = self.render([QUESTION]), self.render([QUESTION, ANSWER, QUESTION]).partition(MARK)[0]
+        prompt = self.render([QUESTION])
+        turn = self.render([QUESTION, ANSWER, QUESTION]).partition(MARK)[0]
         return turn.removeprefix(prompt) if turn.startswith(prompt) else ""
 
     @cached_property
@@ -114,14 +120,15 @@ class Template:
             "The prompt is a list of messages, but the tokenizer has no chat template. "
             "Use text prompts, an instruction-tuned model, or set tokenizer.chat_template.",
         )
-        messages, tools = [self.markers.escape_message(plain(each)) for each in messages], self.markers.escape(tools)
+        messages = [self.markers.escape_message(with_wrapped_calls(normalise(each))) for each in messages]
+        tools = self.markers.escape(tools)
         instructed = tools and not self.probes.shows_tools
         if any("tool_calls" in m for m in messages) and not (
             self.probes.own_call if instructed else self.probes.shows_calls
         ):
-            messages = [with_calls_as_text(message) for message in messages]
+            messages = [_with_calls_as_text(message) for message in messages]
         if any(map(is_result, messages)) and not self.probes.shows_results:
-            messages = with_results_as_text(messages, unless_called=self.probes.shows_called_results)
+            messages = _with_results_as_text(messages, unless_called=self.probes.shows_called_results)
         if tools and instructed:
             messages, tools = self._with_instruction(messages, tools), None
         elif tools and any("function" not in tool for tool in tools) and not self.probes.shows_flat_tools:
@@ -146,7 +153,8 @@ class Template:
 
     def _after_turn(self, history: list[Message], reply: list[Message], tools: list[dict] | None) -> str:
         opening, replies = _exchanges(_with_ids(history))
-        messages, reply = list(opening), _with_ids(reply)
+        messages = list(opening)
+        reply = _with_ids(reply)
         for earlier in replies:
             if earlier or not self._continues:  # else those were the next turn's first words
                 messages += [self._turn_before(earlier), *earlier]
@@ -173,21 +181,21 @@ class Template:
 
     @cached_property
     def _needs_history(self) -> bool:
-        """Whether what follows a turn depends on the turns long before it, as when they are numbered."""
+        """Tell whether what follows a turn depends on the turns long before it, as when they are numbered."""
+        return any(self._tried(each, None) != self._tried(_abridged(each), None) for each in HISTORIES[2:])
 
-        def after(history: list[Message], reply: Message) -> str | None:
-            try:
-                return self._after_turn(history, [reply], None)
-            except LitRLError:
-                return None
+    @cached_property
+    def _needs_tools(self) -> bool:
+        """Tell whether what follows a turn depends on the tools, as when they are listed at the last question."""
+        return any(self._tried(each, TOOLS) != self._tried(each, None) for each in HISTORIES)
 
-        history = [QUESTION]
-        for earlier in (QUESTION, RESULT, RESULT, QUESTION, QUESTION, RESULT):
-            history = [*history, ANSWER, earlier]
-            short = _abridged(history)
-            if short != history and any(after(history, each) != after(short, each) for each in (QUESTION, RESULT)):
-                return True
-        return False
+    def _tried(self, history: list[Message], tools: list[dict] | None) -> list[str]:
+        """Return what would follow a turn for each kind of reply that the template accepts."""
+        texts = []
+        for reply in ([QUESTION], [RESULT], [RESULT | {"name": FUNCTION["name"]}] * 2):
+            with suppress(LitRLError):
+                texts.append(self._after_turn(history, reply, tools))
+        return texts
 
     def _with_instruction(self, messages: list[Message], tools: list[dict]) -> list[Message]:
         schemas = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
@@ -198,6 +206,28 @@ class Template:
         if self.probes.shows_system:
             return [{"role": "system", "content": text}, *messages]
         return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    rest = dict(message)
+    calls = [
+        json.dumps({key: call["function"].get(key) for key in ("name", "arguments")}, ensure_ascii=False)
+        for call in rest.pop("tool_calls", ())
+    ]
+    texts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return rest | {"content": "\n".join(filter(None, texts))}
+
+
+def _with_results_as_text(messages: list[Message], unless_called: bool) -> list[Message]:
+    """Make each run of tool results one user message, so that roles still alternate."""
+    adapted: list[Message] = []
+    for results, run in groupby(messages, is_result):
+        if results and not (unless_called and adapted and "tool_calls" in adapted[-1]):
+            text = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            adapted.append({"role": "user", "content": text})
+        else:
+            adapted += run
+    return adapted
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:

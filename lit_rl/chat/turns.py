@@ -18,17 +18,19 @@ class TurnEncoder:
     """It keeps a turn's reasoning in its thought and its answer out of it, and ends the turn once."""
 
     def __init__(self, chat: ChatFormat) -> None:
-        self._chat, self._encode = chat, Encoder(chat.tokenizer)
+        self._chat = chat
+        self._encode = Encoder(chat.tokenizer)
         self._ends = {chat.decode([token], keep_special=True): token for token in chat.turn_end_ids}
         self._written: dict[bool, bool] = {}  # whether the template writes reasoning, in turns with calls and without
 
     def __call__(self, history: Prompt, message: Message, tools: list[dict] | None, before: Sequence[int]) -> list[int]:
         """The turn's tokens, which follow those `before`."""
         content, end = self._without_end(message["content"])
-        thought = next(filter(None, map(message.get, REASONING_KEYS)), "")
+        thought = message.get("reasoning_content", "")
         message = {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": content}
         if thought and self._writes_reasoning(message, tools):
-            message, thought = message | dict.fromkeys(REASONING_KEYS, thought), ""
+            message |= dict.fromkeys(REASONING_KEYS, thought)
+            thought = ""
         ids = self._chat.encode_action(history, message, tools)
         if end is not None and isinstance(history, str):  # the text may be a chat that was rendered beforehand
             ids[-1] = end

@@ -1,13 +1,20 @@
 """Rows that are demonstrations: where each one's prompt ends, and what is imitated after it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from lit_rl.chat.messages import has_parts
-from lit_rl.data.dialects import in_standard_form
+from lit_rl.chat.messages import as_messages, needs_template
 from lit_rl.data.formats.cells import parse_cell
+from lit_rl.data.formats.conversations import (
+    is_action,
+    is_conversation,
+    is_sharegpt,
+    opening_length,
+    read_demonstration,
+    read_messages,
+)
 from lit_rl.data.layouts import find_question
-from lit_rl.data.messages import clean_messages, is_action, is_conversation, is_sharegpt, opening_length
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Transcripts
 from lit_rl.data.samples import NO_OPENING, ColumnPath, PromptOptions, Samples, cell_at, texts_of
@@ -62,16 +69,15 @@ class ImitatedSamples(Samples):
     def _demonstration(self, index: int, row: Row) -> tuple[Prompt, list[Message]]:
         self._layout.check(row)
         reply = self._reply(index, row)
-        rest = reply or [{"role": "assistant", "content": text} for text in self._references(row)[:1]]
+        rest = reply or _as_reply(self._references(row))
         given: Any = cell_at(row, self._prompt_path) if self._prompt_path else None
         if not is_conversation(given):
             return self._layout.complete(row, self._text_prompt(index, row), rest)
-        chat = in_standard_form(given)
+        chat = read_demonstration(given)
         answered = self._is_answered(chat, is_sharegpt(given[-1]))
         if answered and reply:
-            own, other = (clean_messages(each[-1:])[0]["content"].strip() for each in (chat, reply))
             require(
-                other in own,
+                reply[-1]["content"].strip() in chat[-1]["content"],
                 "the chat ends with an assistant's message, and the row's 'completion', 'response' or 'output' differs "
                 "from it. Remove the one that is not to be imitated.",
             )
@@ -81,7 +87,7 @@ class ImitatedSamples(Samples):
         else:
             opening = chat[:-1] if answered else chat
         require(opening, NO_OPENING)
-        return self._layout.complete(row, clean_messages(opening), rest)
+        return self._layout.complete(row, read_messages(opening), rest)
 
     def _is_whole(self, chat: list[Message], answered: bool, reply: list[Message], rest: list[Message]) -> bool:
         """Whether a chat with turns of its own is the demonstration, and no few-shot prompt for another column."""
@@ -98,8 +104,8 @@ class ImitatedSamples(Samples):
         reply = row[COMPLETION] if texts_of(row.get(COMPLETION)) else self._layout.reply(row)
         parsed: Any = parse_cell(reply) if isinstance(reply, str) and self.table.has_text_cells(index) else reply
         if is_conversation(messages := [parsed] if isinstance(parsed, dict) else parsed):
-            return in_standard_form(messages)
-        return [{"role": "assistant", "content": text} for text in texts_of(reply)[:1]]
+            return read_demonstration(messages)
+        return _as_reply(texts_of(reply))
 
     def _text_prompt(self, index: int, row: Row) -> Prompt:
         if not (more := self._layout.input(row)):
@@ -132,17 +138,16 @@ class Demonstrations(Transcripts):
         row = samples.row(index)
         prompt = samples.prompt(index, row)
         require(prompt, "a demonstration needs a prompt of its own, since no environment opens it. Add one.")
-        opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         rest = samples.demonstrated(index, row)
         require(
-            isinstance(prompt, list) or not (rest[1:] or any(map(has_parts, clean_messages(rest)))),
+            isinstance(prompt, list) or not (rest[1:] or any(map(needs_template, rest))),
             "the prompt is text, but its completion has several messages, tool calls or reasoning. Set as_chat.",
         )
         # A weight of 0 marks the assistant's turns in a few-shot prompt as context.
-        return {"messages": [*({**message, "weight": 0} for message in opening), *rest]}
+        return {"messages": [*({**message, "weight": 0} for message in as_messages(prompt)), *rest]}
 
     def _check(self, row: Row, steps: list[Step]) -> None:
-        messages = clean_messages(row["messages"])
+        messages = read_messages(row["messages"])
         if not self._reasons and any(is_action(each) and each.get("reasoning_content") for each in row["messages"]):
             self._encode_turn.require_room_for_reasoning()
             self._reasons = True
@@ -170,3 +175,7 @@ class Demonstrations(Transcripts):
             "would not see it. Remove it, or move its text into the content of a user's or an assistant's message.",
         )
         self._shown.add(kind)
+
+
+def _as_reply(texts: Sequence[str]) -> list[Message]:
+    return as_messages(texts[0], "assistant") if texts else []

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_rl.chat.messages import as_messages
 from lit_rl.data.table import Row
-from lit_rl.types import Message, Prompt
+from lit_rl.types import Prompt
 
 Numbers = NDArray[np.int64]
 MOST_INSTRUCTIONS, FEWEST_PROBLEMS_EACH = 16, 4
@@ -67,7 +68,7 @@ class Fingerprints:
 
 def words_of(prompt: Prompt) -> list[Any]:
     """What a prompt says, which is the same for text and for a user's message with that text."""
-    messages: list[Message] = [{"content": prompt}] if isinstance(prompt, str) else prompt
+    messages = as_messages(prompt)
     return [words for message in messages if (words := message.get("tool_calls") or message["content"].strip())]
 
 

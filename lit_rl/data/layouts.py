@@ -3,13 +3,14 @@
 Each is honoured or refused by name, unless the user's own settings name it, and so say what it is for.
 """
 
+import re
 from collections.abc import Collection
 from typing import Any
 
-from lit_rl.chat.messages import TEXT_ONLY, content_of
+from lit_rl.chat.messages import TEXT_ONLY, as_messages, content_of
 from lit_rl.chat.schemas import read_schemas
 from lit_rl.data.formats.cells import parse_cell
-from lit_rl.data.messages import clean_messages
+from lit_rl.data.formats.conversations import read_messages
 from lit_rl.data.table import Row, Table
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
@@ -36,7 +37,18 @@ REFUSED = {
 }
 TEXTS = (*REPLIES, *SYSTEMS, "input")
 KNOWN = (*TEXTS, *TOOLS, *PREFERENCES, *VERDICTS, *REFUSED, "history")
+IMAGE_PLACE = re.compile(r"^data:image/|\.(png|jpe?g|gif|webp|bmp|tiff?)(\?|$)", re.IGNORECASE)
 OR_RENAME = "Remove the column, or rename it if it means something else."
+
+
+def refuse_images(row: Row) -> None:
+    """Raise if the row has an image, since the policy would be trained on questions about what it never saw."""
+    for column in ("image", "images"):
+        if _is_image(row.get(column)):
+            raise LitRLError(
+                f"the column {column!r} holds an image, and {TEXT_ONLY} "
+                "Remove the column, or rename it if only rewards or the environment use it."
+            )
 
 
 def find_question(table: Table) -> str | None:
@@ -106,13 +118,13 @@ class RowLayout:
             "as_chat, or rename the column if it means something else.",
         )
         opening, rest = self.complete(row, prompt, [])
-        return clean_messages([*opening, *rest])
+        return read_messages([*opening, *rest])
 
     def complete(self, row: Row, prompt: Prompt, rest: list[Message]) -> tuple[Prompt, list[Message]]:
         """A demonstration's prompt and what follows it, with the row's system message and its earlier turns."""
         if not (prompt and self.needs_chat):
             return prompt, rest
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         opening, messages = (messages[:1], messages[1:]) if messages[0]["role"] == "system" else ([], messages)
         if (system := self._only(row, SYSTEMS)) is not None:
             require(isinstance(system, str), f"the column 'system' must hold text, not {system!r:.80}. {OR_RENAME}")
@@ -123,7 +135,7 @@ class RowLayout:
             opening = [{"role": "system", "content": system}]
         if history := self._history(row):  # whose replies are imitated too
             context = [{**message, "weight": 0} for message in messages]
-            return [*opening, *clean_messages(history[:1])], [*history[1:], *context, *rest]
+            return [*opening, *read_messages(history[:1])], [*history[1:], *context, *rest]
         return [*opening, *messages], rest
 
     def _history(self, row: Row) -> list[Message]:
@@ -146,6 +158,15 @@ class RowLayout:
     def _filled(self, row: Row, names: Collection[str]) -> dict[str, Any]:
         cells = {name: row.get(self._columns[name]) for name in names if name in self._columns}
         return {name: cell for name, cell in cells.items() if not _is_empty(cell, name in TEXTS)}
+
+
+def _is_image(value: Any) -> bool:
+    """Recognise pixels, a file's bytes and a file's name. Other text may name a container's image."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_is_image, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return bool(IMAGE_PLACE.search(value))
+    return isinstance(value, bytes) or hasattr(value, "getpixel") or getattr(value, "ndim", 0) > 1
 
 
 def _is_empty(cell: Any, is_text: bool) -> bool:

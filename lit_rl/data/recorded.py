@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lit_rl.chat.turns import TurnEncoder
 from lit_rl.data.alignment import add_reward, align_step_rewards
+from lit_rl.data.formats.conversations import is_action, read_messages, role_of
 from lit_rl.data.formats.recorded_tokens import action_tokens
-from lit_rl.data.messages import clean_messages, is_action, role_of
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.table import Row
 from lit_rl.errors import LitRLError, require, warn
@@ -110,7 +110,7 @@ class Transcripts(ABC):
 
     def _episode(self, index: int, group: int, prompt_ids: tuple[int, ...]) -> Episode:
         row, sample, chat = self._row(index), self.prompts.samples[index], self.prompts.chat
-        messages, tools = clean_messages(row["messages"]), tools_of(sample)
+        messages, tools = read_messages(row["messages"]), tools_of(sample)
         steps: list[Step] = []
         previous = -1
         for place, turn_index, ordinal in _turns(row["messages"]):

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from lit_rl.chat.messages import as_messages
 from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.fingerprints import words_of
 from lit_rl.data.formats.cells import parse_cell
-from lit_rl.data.images import refuse_images
-from lit_rl.data.layouts import CHATS, QUESTIONS, RowLayout
-from lit_rl.data.messages import clean_messages, is_conversation, is_sharegpt, opening_length
+from lit_rl.data.formats.conversations import is_conversation, is_sharegpt, opening_length, read_messages
+from lit_rl.data.layouts import CHATS, QUESTIONS, RowLayout, refuse_images
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Message, Prompt, Sample
@@ -121,8 +121,8 @@ class Samples:
                 prompt = self._layout.prompt_to_play(row, prompt, as_chat)
         except LitRLError as error:
             raise self.table.error(index, error) from None
-        if prompt and isinstance(prompt, str) and as_chat:
-            prompt = [{"role": "user", "content": prompt}]
+        if prompt and as_chat:
+            prompt = as_messages(prompt)
         if system and isinstance(prompt, list) and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
         return prompt
@@ -158,7 +158,7 @@ class Samples:
             name = ".".join(self._prompt_path)
             require(self.has_environment, f"{name!r} is empty or absent. Fill it, or remove the row.")
             return ""
-        messages = clean_messages(value)
+        messages = read_messages(value)
         if self.recorded:
             messages = messages[: opening_length(value)]
         elif self._is_answered(messages, is_sharegpt(value[-1])):

@@ -124,10 +124,11 @@ def test_a_request_is_read_as_clients_write_it():
     ]
     request = parse(messages=messages, tools=[], stop="Observation:", n=None, temperature=0)
     assert (request.tools, request.stop) == (None, ("Observation:",))
+    call = {"name": "add", "arguments": json.loads(CALLS[0]["function"]["arguments"])}
     assert request.messages == [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "half ?"},
-        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": CALLS[:1]},
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALLS[0] | {"function": call}]},
         {"role": "tool", "content": "0", "tool_call_id": "call00000", "name": "add"},
     ]
 

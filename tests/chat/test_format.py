@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from lit_rl.chat import ChatFormat, PromptTooLong, clipping, extend
+from lit_rl.chat import ChatFormat, PromptTooLong, encoder, extend
 from lit_rl.errors import LitRLError
 from tests.support.templates import COUNTS_ROLES, OPENS_A_THOUGHT, assistant, user
 from tests.support.tiny import CHATML, make_tokenizer
@@ -261,6 +261,27 @@ def test_turns_of_calls_in_a_row_keep_the_roles_alternating():
         history = extend(history, "a call, or words", reply)
 
 
+@pytest.mark.parametrize("reply", [user("More"), result("5")])
+def test_tools_follow_a_turn_only_where_the_template_lists_them_there(reply):
+    listed = "{{ tools | tojson if tools and messages[-1].role == " + repr(reply["role"]) + " }}"
+    first = "{{ tools | tojson if tools }}"
+    assert '"add"' in after(chat_with(first + CHATML + listed), "x", [reply], tools=TOOLS)
+
+    chat, shown = chat_with(first + CHATML), []
+    after(chat, "x", [reply], tools=TOOLS)  # it tries the template out once
+    apply = chat.tokenizer.apply_chat_template
+    chat.tokenizer.apply_chat_template = lambda *args, **more: shown.append(more.get("tools")) or apply(*args, **more)
+    assert after(chat, "x", [reply], tools=TOOLS) == after(CHAT, "x", [reply])
+    assert shown == [None]
+
+
+def test_a_prompt_that_is_repeated_gets_a_list_of_its_own():
+    ids = CHAT.encode_prompt([user("Hi")])
+    expected = ids.copy()
+    ids.clear()
+    assert CHAT.encode_prompt([user("Hi")]) == expected
+
+
 def test_a_template_that_lists_no_tools_is_asked_for_its_own_calls():
     text = chat_with(COUNTS_ROLES).decode(chat_with(COUNTS_ROLES).encode_prompt("Hi", TOOLS))
     assert 'write:\n[TOOL_CALLS]tool_name[ARGS]{"argument_name": "its value"}' in text
@@ -379,8 +400,8 @@ def test_tokenising_in_pieces_changes_no_token(monkeypatch, side, tokenizer, tex
     chat = ChatFormat(tokenizer, max_prompt_tokens=70, overlong=side)
     prompts = [text, [user(text)], [user(text), assistant("a"), user(text)]]
     whole = [chat.encode_prompt(prompt) for prompt in prompts]
-    monkeypatch.setattr(clipping, "PIECE", 50)
-    monkeypatch.setattr(clipping, "SEAM", 4)
+    monkeypatch.setattr(encoder, "PIECE", 50)
+    monkeypatch.setattr(encoder, "SEAM", 4)
     assert [chat.encode_prompt(prompt) for prompt in prompts] == whole
 
 

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from lit_rl import LitRLError, LitRLWarning, Sample
 from lit_rl.data import table
-from lit_rl.data.formats import json_files
 from lit_rl.data.reading import read_table
 
 ROWS = [
@@ -64,7 +63,7 @@ def test_windows_1252_is_read_and_announced(save, name):
 @pytest.mark.parametrize(
     ("content", "sample"),
     [
-        (b"Plain\n" * 50_000 + b"caf\xe9", "Line 50001 reads 'café'"),
+        (b"Plain\n" * 50_000 + b"caf\xe9\n", "Line 50001 reads 'café'"),
         ("Привет".encode("cp1251"), "Line 1 reads 'Ïðèâåò'"),
         ("café\n".encode() + b"caf\xe9\n", "Line 1 reads 'cafÃ©'"),
     ],
@@ -139,13 +138,15 @@ def test_plain_text_has_a_prompt_a_line(save):
         ("a.jsonl", JSONL + '{"prompt": "cut', "line 4: not valid JSON"),
         ("a.jsonl", '\n{"prompt": "a", "prompt": "b"}', "line 2: .*same key twice"),
         ("a.jsonl", JSONL + "7", "line 4: a row must be an object"),
-        ("a.jsonl", JSONL.encode() * 2000 + '"é"'.encode("cp1252"), "line 6001: this is not utf-8.*mixed"),
+        ("a.jsonl", (JSONL * 2000 + '"é').encode()[:-1], "line 6001: this is not utf-8.*cut short"),
         ("a.jsonl", JSONL.encode("utf-16")[:-1], "line 3: .*cut short"),
         ("a.jsonl", JSONL + '{"a":' * 33 + "1" + "}" * 33, "line 4: .*32 levels"),
         ("a.jsonl", "[" * 100_000, "line 1: .*32 levels"),
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "line .*cut short"),
         ("a.json", ARRAY.replace('"NA"', "NA"), "line 12: not valid JSON"),
+        ("a.json", ARRAY.replace("},", "}", 1), "line 6: .*commas between them"),
+        ("a.json", JSONL.replace("}", "},"), r"line 2: .*one \[array\]"),
         ("a.json", ARRAY[:-1], "line 14: not valid JSON"),
         ("a.json", ARRAY + "\n[]", "line 15: not valid JSON"),
         ("a.csv", as_csv() + "Well, what?,1\n", "line 6: the row has 3 cell"),
@@ -172,10 +173,11 @@ def test_an_oversized_row_is_refused(save, name):
         rows_of(save(name + ".gz", gzip.compress(content, 1)))
 
 
-def test_a_json_array_may_be_larger_than_the_window_on_it(save, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_ROW_SIZE", 100)
-    read = read_table(save("a.json", json.dumps(ROWS * 20, indent=2)), "train")
-    assert [read[index] for index in range(len(read))] == ROWS * 20
+@pytest.mark.parametrize("size", [1, 2**12 - 20, 2**12, 2**16])
+def test_rows_of_any_size_in_a_json_array_keep_their_lines(save, size):
+    rows = [{"prompt": "a" * size, "long": True}, *ROWS] * 15
+    read = read_table(save("a.json", json.dumps(rows, indent=2)), "train")
+    assert [read[index] for index in range(len(read))] == rows
     assert read.where(59).endswith(f"line {2 + 4 * 59}")
 
 

@@ -1,4 +1,4 @@
-"""Reads JSON Lines and JSON a row at a time, so that a large file is never in memory twice."""
+"""Reads the rows of JSON Lines and JSON files, each with the line that it starts on."""
 
 import json
 import re
@@ -12,8 +12,9 @@ from lit_rl.data.formats.text_files import line_error, read_lines, read_pieces
 from lit_rl.data.table import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, NumberedRows
 from lit_rl.errors import LitRLError
 
-SPACE = re.compile(r"\s*")
 AS_RECORDS = "Save the table with orient='records'."
+NOT_AN_ARRAY = "not valid JSON. Put the rows in one [array], with commas between them."
+GAP = re.compile(r"\s*+(,?)\s*+(\]?)\s*+")  # This is all that may come between two rows, or after the last.
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -27,31 +28,30 @@ DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 def read_json_lines(path: Path, wanted: Sequence[str]) -> tuple[NumberedRows, str]:
-    """The rows, and what their numbers count."""
+    """Return the rows, and what their numbers count. A JSON array or pandas' table under this name is read as one."""
     rows = _lines(path)
     first = list(islice(rows, 2))
-    if len(first) == 1 and holds_numbered_columns(first[0][1]):  # pandas' to_json without lines=True
+    if len(first) == 1 and holds_numbered_columns(first[0][1]):
         return read_json(path, wanted)
     return chain(first, rows), "line"
 
 
 def read_json(path: Path, wanted: Sequence[str]) -> tuple[NumberedRows, str]:
-    """The rows of an array or of one object that is a table, or rows that follow each other, as `datasets` writes."""
-    scanner = _Scanner(path)
-    if scanner.peek() == "[":
-        return _array(scanner), "line"
-    if not scanner.peek():
-        return [], "line"
-    line, first = scanner.line, scanner.value(f"{TOO_LARGE} An object of columns counts as one row. {AS_RECORDS}")
-    if isinstance(first, dict) and not scanner.peek() and (rows := table_rows(first, wanted, path)) is not None:
-        return enumerate(rows, 1), "row"
-    return _sequence(scanner, line, first), "line"
+    """Return the rows, and what their numbers count. They are an array, one object of columns, or one after another."""
+    text = "".join(read_pieces(path))
+    rows = _values(path, text)
+    if re.match(r"\s*\[", text):
+        return rows, "line"
+    match first := list(islice(rows, 2)):
+        case [(_, dict(only))] if (table := table_rows(only, wanted, path)) is not None:
+            return enumerate(table, 1), "row"
+    return _without_columns(path, chain(first, rows)), "line"
 
 
 def _lines(path: Path) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(read_lines(path), 1):
-        if number == 1 and line.strip() == "[":  # an array under the wrong name
-            yield from _array(_Scanner(path))
+        if number == 1 and line.strip() == "[":
+            yield from read_json(path, ())[0]
             return
         if text := line.strip():
             try:
@@ -60,25 +60,50 @@ def _lines(path: Path) -> Iterator[tuple[int, Any]]:
                 raise _invalid(path, number, error, "Each line must hold one whole row.") from None
 
 
-def _sequence(scanner: "_Scanner", line: int, row: Any) -> Iterator[tuple[int, Any]]:
-    while True:
+def _without_columns(path: Path, rows: NumberedRows) -> Iterator[tuple[int, Any]]:
+    for line, row in rows:
         if holds_numbered_columns(row):
-            raise line_error(scanner.path, line, f"this object, one of several, holds columns. {AS_RECORDS}")
+            raise line_error(path, line, f"this object, one of several, holds columns. {AS_RECORDS}")
         yield line, row
-        if not scanner.peek():
+
+
+def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Yield the items of an array, or else the values that follow each other, each after its line."""
+    array = re.match(r"\s*\[", text)
+    columns_hint = "" if array else f" An object of columns counts as one row. {AS_RECORDS}"
+    line = 1
+    start, end = 0, array.end() if array else 0
+    while gap := GAP.match(text, end):
+        comma, bracket = map(bool, gap.groups())
+        needs_comma = bool(array and start)
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        if start == len(text) and bracket == bool(array):
             return
-        line, row = scanner.line, scanner.value()
+        if start == len(text) or bracket or comma != needs_comma:
+            raise line_error(path, line, NOT_AN_ARRAY)
+        value, end = _value_at(path, text, start, line, TOO_LARGE + columns_hint)
+        yield line, value
 
 
-def _array(scanner: "_Scanner") -> Iterator[tuple[int, Any]]:
-    scanner.take("[")
-    while scanner.peek() != "]":
-        yield scanner.line, scanner.value()
-        if not scanner.take(","):
-            break
-    if not scanner.take("]") or scanner.peek():
-        cause = "not valid JSON. Put the rows in one [array], with commas between them."
-        raise line_error(scanner.path, scanner.line, cause)
+def _value_at(path: Path, text: str, start: int, line: int, too_large: str) -> tuple[Any, int]:
+    """Return a value and its end. The decoder gets ever longer slices, so that it never builds a huge row."""
+    size = 2**12
+    while True:
+        try:
+            value, length = DECODER.raw_decode(text[start : start + size])
+            return value, start + length
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError):
+                is_cut = start + size < len(text)
+                if is_cut and size <= MAX_ROW_SIZE:
+                    size = min(8 * size, 2 * MAX_ROW_SIZE)
+                    continue
+                if is_cut and (error.pos > MAX_ROW_SIZE or error.msg.startswith("Unterminated")):
+                    raise line_error(path, line, too_large) from None
+                error = json.JSONDecodeError(error.msg, text, start + error.pos)
+                line = error.lineno
+            raise _invalid(path, line, error, "Mend it, or write the file again.") from None
 
 
 def _invalid(path: Path, line: int, error: Exception, cure: str) -> LitRLError:
@@ -86,59 +111,3 @@ def _invalid(path: Path, line: int, error: Exception, cure: str) -> LitRLError:
         return line_error(path, line, TOO_DEEP)
     cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
     return line_error(path, line, f"not valid JSON ({cause}). {cure}")
-
-
-class _Scanner:
-    """A window on a file that always reaches further ahead than the largest row allowed."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.line = 1
-        self._pieces = read_pieces(path)
-        self._text = ""
-        self._at = 0
-        self._more = True
-
-    def peek(self) -> str:
-        """Skip white space, and give the next character, or "" at the end."""
-        while True:
-            self._refill()
-            space = SPACE.match(self._text, self._at)
-            if not space or not space.group():
-                return self._text[self._at : self._at + 1]
-            self._advance(space.end())
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
-
-    def value(self, too_large: str = TOO_LARGE) -> Any:
-        try:
-            value, end = DECODER.raw_decode(self._text, self._at)
-        except (ValueError, RecursionError) as error:
-            if isinstance(error, json.JSONDecodeError):
-                if self._more and (error.pos - self._at > MAX_ROW_SIZE or error.msg.startswith("Unterminated")):
-                    raise line_error(self.path, self.line, too_large) from None
-                self._advance(error.pos)
-            raise _invalid(self.path, self.line, error, "Mend it, or write the file again.") from None
-        self._advance(end)
-        return value
-
-    def _advance(self, end: int) -> None:
-        self.line += self._text.count("\n", self._at, end)
-        self._at = end
-
-    def _refill(self) -> None:
-        if not self._more or len(self._text) - self._at > MAX_ROW_SIZE:
-            return
-        pieces = [self._text[self._at :]]
-        size = len(pieces[0])
-        for piece in self._pieces:
-            pieces.append(piece)
-            size += len(piece)
-            if size > 2 * MAX_ROW_SIZE:
-                break
-        else:
-            self._more = False
-        self._text, self._at = "".join(pieces), 0

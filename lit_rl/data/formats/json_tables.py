@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lit_rl.data.messages import is_conversation
+from lit_rl.data.formats.conversations import is_conversation
 from lit_rl.data.table import Row, fold
 from lit_rl.errors import require, warn
 

@@ -5,7 +5,7 @@ from math import inf, nan
 from typing import Any
 
 from lit_rl.chat import ChatFormat
-from lit_rl.data.messages import clean_messages, role_of
+from lit_rl.data.formats.conversations import read_messages, role_of
 from lit_rl.data.table import Row
 from lit_rl.errors import warn
 
@@ -24,7 +24,7 @@ def action_tokens(
         source: What warnings call the data.
     """
     ids, texts, logprobs = _read(row, place, ordinal)
-    if ids and not _spell(ids, clean_messages([row["messages"][place]])[0]["content"], chat):
+    if ids and not _spell(ids, read_messages([row["messages"][place]])[0]["content"], chat):
         warn(
             f"{source}: some recorded token ids don't spell their message in this tokenizer. "
             "Those turns were tokenised again, and their log-probabilities are not used."

@@ -3,6 +3,7 @@
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -54,9 +55,12 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def read_pieces(path: Path) -> Iterator[str]:
     """The file's text line by line, with a line beyond the size limit in several pieces."""
-    # chardet names no encoding for text with many control characters.
-    encoding = chardet.detect(_sample(path), include_encodings=ENCODINGS, compat_names=False)["encoding"] or "utf-8"
-    number, announced = 1, encoding.startswith("utf")
+    encoding = "utf-8"  # chardet names none for text with many control characters.
+    with open_bytes(path) as file, suppress(*DAMAGED):  # Damage is reported below, with its line.
+        found = chardet.detect(file.read(), max_bytes=sys.maxsize, include_encodings=ENCODINGS, compat_names=False)
+        encoding = found["encoding"] or encoding
+    number = 1
+    announced = encoding.startswith("utf")
     try:
         with open_bytes(path) as file:
             text = io.TextIOWrapper(file, encoding)
@@ -78,14 +82,3 @@ def read_pieces(path: Path) -> Iterator[str]:
     except (*DAMAGED, UnicodeError) as error:
         cause = f"the file is damaged or cut short here or soon after ({error}). Save or fetch it again."
         raise line_error(path, number, cause) from None
-
-
-def _sample(path: Path) -> bytes:
-    """The file's start and the first bytes that are not ASCII, so that a large file need not be held to be judged."""
-    start = block = after = b""
-    with open_bytes(path) as file, suppress(*DAMAGED):
-        start = file.read(BLOCK)
-        while (block := file.read(BLOCK)) and start.isascii() and block.isascii():
-            pass
-        after = file.read(BLOCK)
-    return start + block + after

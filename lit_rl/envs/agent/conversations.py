@@ -5,7 +5,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from lit_rl.chat import ChatFormat
-from lit_rl.chat.messages import plain, with_arguments_as_json
+from lit_rl.chat.messages import with_arguments_as_json
 from lit_rl.chat.parsing import calls_in
 from lit_rl.chat.parts import after_reasoning
 from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
@@ -59,7 +59,6 @@ class _Gist(NamedTuple):
 
     @classmethod
     def of(cls, message: Message) -> "_Gist":
-        message = plain(message)
         calls = [call["function"] for call in message.get("tool_calls", ())]
         content, reasoning = message["content"], message.get("reasoning_content", "")
         if message["role"] == "assistant":
@@ -82,7 +81,9 @@ class Conversations:
     """The turns of one episode, which form a forest. `positions` bound each context, and `limits` all together."""
 
     def __init__(self, chat: ChatFormat, limits: EpisodeLimits, positions: int | None) -> None:
-        self._chat, self._limits, self._positions = chat, limits, positions or inf
+        self._chat = chat
+        self._limits = limits
+        self._positions = positions or inf
         self._turns: list[_Turn] = []
         self._tokens_left = limits.max_tokens or inf
 
@@ -129,7 +130,8 @@ class Conversations:
 
     def reply(self, context: Context, step: Step) -> ChatReply:
         """Take the turn that was sampled in this context."""
-        request, written = context.request, len(step.action_ids)
+        request = context.request
+        written = len(step.action_ids)
         message = _as_served(step, request)
         conversation = [] if context.parent == NO_PARENT else self._turns[context.parent].conversation
         conversation = [*conversation, *map(_Gist.of, [*context.prompt, message])]
@@ -137,6 +139,8 @@ class Conversations:
         self._tokens_left -= len(context.ids) + written
         ending = "tool_calls" if "tool_calls" in message else "stop"
         reason = "length" if step.stop_reason == StopReason.LENGTH else ending
+        if "tool_calls" in message:
+            message = with_arguments_as_json(message) | {"content": message["content"] or None}
         return ChatReply(f"chatcmpl-{step.system_index}", message, reason, context.length, written)
 
     def _parent_of(self, request: ChatRequest) -> int:
@@ -153,7 +157,8 @@ class Conversations:
 def _as_served(step: Step, request: ChatRequest) -> Message:
     """The turn's message. Calls stay in its text if the request had no tools, or if none of them is well formed."""
     turn = step.message
-    calls, content = turn.get("tool_calls", []) if request.tools else [], turn["content"]
+    calls = turn.get("tool_calls", []) if request.tools else []
+    content = turn["content"]
     if calls_in(turn) and not calls:
         content = after_reasoning(step.action) or step.action
     if step.stop_reason == StopReason.STOP_STRING:
@@ -162,4 +167,4 @@ def _as_served(step: Step, request: ChatRequest) -> Message:
     message: Message = {"role": "assistant", "content": content}
     if turn.get("reasoning_content"):
         message["reasoning_content"] = turn["reasoning_content"]
-    return with_arguments_as_json(message | {"content": content or None, "tool_calls": calls}) if calls else message
+    return message | {"tool_calls": calls} if calls else message

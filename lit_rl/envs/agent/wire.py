@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lit_rl.chat.messages import content_of, named
+from lit_rl.chat.messages import ROLES, normalise, with_named_results
 from lit_rl.errors import LitRLError
 from lit_rl.types import Message
 
 Json = dict[str, Any]
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
 class ApiError(Exception):
@@ -103,34 +102,31 @@ def _messages(given: Any) -> list[Message]:
     messages: list[Message] = []
     turn: Message = {}
     for place, each in enumerate(given):
-        messages += named([_message(each, f"messages[{place}]")], turn)
+        messages += with_named_results([_message(each, f"messages[{place}]")], turn)
         turn = messages[-1] if "tool_calls" in messages[-1] else turn
     return messages
 
 
 def _message(given: Any, where: str) -> Message:
+    """Normalise the fields that count. Clients send many more, which a template might show."""
     _expect(
         isinstance(given, dict) and str(given.get("role")) in ROLES,
         where,
         f"{where} must be an object whose role is one of {', '.join(ROLES)}.",
     )
+    calls = given.get("tool_calls") or []
+    _expect(_are_functions(calls), where, f"The tool_calls of {where} must each have a function with a name.")
     try:
-        message: Message = {"role": ROLES[given["role"]], "content": content_of(given)}
-    except (LitRLError, TypeError):
+        message = normalise(given | {"tool_calls": list(map(_call, calls))})
+    except LitRLError:
         raise ApiError(f"The content of {where} must be text, or parts that are all text.", param=where) from None
-    given.setdefault("reasoning_content", given.get("reasoning"))
-    message |= _texts(given, "name", "tool_call_id", "reasoning_content")
-    if calls := given.get("tool_calls"):
-        _expect(_are_functions(calls), where, f"The tool_calls of {where} must each have a function with a name.")
-        message["tool_calls"] = [
-            {
-                **_texts(call, "id"),
-                "type": "function",
-                "function": {"name": call["function"]["name"], "arguments": call["function"].get("arguments") or "{}"},
-            }
-            for call in calls
-        ]
-    return message
+    fields = {key: message[key] for key in ("content", "tool_calls") if key in message}
+    return {"role": ROLES[given["role"]], **fields, **_texts(message, "name", "tool_call_id", "reasoning_content")}
+
+
+def _call(given: Json) -> Json:
+    function = {"name": given["function"]["name"], "arguments": given["function"].get("arguments") or {}}
+    return {**_texts(given, "id"), "type": "function", "function": function}
 
 
 def _texts(fields: Json, *names: str) -> dict[str, str]:
