@@ -36,7 +36,7 @@ class InfrastructureError(Exception):
 
 @dataclass(frozen=True)
 class Failure:
-    """An environment raised, timed out, or returned something unusable. Its `infrastructure` may be at fault."""
+    """An environment raised, timed out, or returned something unusable. `infrastructure` acquits the policy."""
 
     reason: StopReason
     traceback: str
@@ -48,8 +48,9 @@ class Failure:
 
 
 def is_infrastructure(error: BaseException) -> bool:
-    """Whether the error, or any that led to it, is an `InfrastructureError` or a lost connection."""
-    pending, seen = [error], set()
+    """Return whether the error, or any that led to it, is an `InfrastructureError` or a lost connection."""
+    pending = [error]
+    seen = set()
     while pending:
         error = pending.pop()
         if isinstance(error, InfrastructureError | gaierror) or class_names(error) & LOST_CONNECTIONS:
@@ -64,5 +65,5 @@ def is_infrastructure(error: BaseException) -> bool:
 
 
 def class_names(error: BaseException) -> set[str]:
-    """The names of the error's class and of its bases."""
+    """Return the names of the error's class and of its bases."""
     return {kind.__name__ for kind in type(error).__mro__}

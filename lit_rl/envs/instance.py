@@ -2,12 +2,13 @@
 
 import copy
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from lit_rl.envs.protocol import Environment, EnvironmentFactory, StepResult
+from lit_rl.envs.protocol import EnvironmentFactory, StepResult
 from lit_rl.envs.tools import ToolEnvironment
-from lit_rl.errors import require
+from lit_rl.errors import LitRLError, require
 from lit_rl.runtime.background import resolve
 from lit_rl.runtime.threads import SerialThread
 from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
@@ -34,20 +35,22 @@ class Instance:
     def __init__(self, factory: EnvironmentFactory) -> None:
         self.factory = factory
         self.environment: Any = None
-        self.closed = self.in_own_process = False
+        self.in_own_process = False
+        self._closed = False
 
     @property
     def exposed(self) -> Any:
-        """What reward functions see: the environment, or for tools the user's object. `None` if it was never made."""
+        """What reward functions see: the environment, the user's object for tools, or `None` if none was made."""
         return self.environment.owner if isinstance(self.environment, ToolEnvironment) else self.environment
 
     def open(self, row: dict, seed: int) -> Opening:
+        """Make the environment, and reset it."""
         environment = self.environment = resolve(self.factory())
-        require(
-            isinstance(environment, Environment),
-            f"An environment needs reset(row, seed) and step(text), but the factory made {environment!r:.80}. "
-            "If its methods are tools, pass Tools(the_class).",
-        )
+        if not (hasattr(environment, "reset") and hasattr(environment, "step")):
+            raise LitRLError(
+                f"An environment needs reset(row, seed) and step(text), but the factory made {environment!r:.80}. "
+                "If its methods are tools, pass Tools(the_class)."
+            )
         require(
             self.in_own_process or not getattr(self.exposed, "own_process", False),
             f"{type(self.exposed).__name__} asks for a process of its own, which its factory does not tell in advance. "
@@ -62,8 +65,7 @@ class Instance:
         if isinstance(self.environment, ToolEnvironment):
             return _checked_result(self.environment.answer(step.message))
         text = step.action if getattr(self.environment, "reads_reasoning", True) else step.message["content"]
-        wants_message = "message" in list(inspect.signature(self.environment.step).parameters)[1:]
-        more = {"message": copy.deepcopy(step.message)} if wants_message else {}
+        more = {"message": copy.deepcopy(step.message)} if self._step_takes_message else {}
         return _checked_result(resolve(self.environment.step(text, **more)))
 
     def reward_at_limit(self, reason: StopReason) -> float | None:
@@ -72,16 +74,20 @@ class Instance:
         return _checked_reward(resolve(self.exposed.reward_at_limit(reason)), "What reward_at_limit returns")
 
     def stack(self, caller: SerialThread) -> str:
-        """Where the user's code is, during a call on this thread."""
+        """Return where the user's code is, during a call on this thread."""
         return caller.stack()
 
     def close(self) -> None:
-        if hasattr(self.environment, "close") and not self.closed:
-            self.closed = True
+        if hasattr(self.environment, "close") and not self._closed:
+            self._closed = True
             resolve(self.environment.close())
 
     def kill(self) -> None:
-        """Stop one that no longer answers, where that is possible."""
+        """Stop an environment that no longer answers. One that runs on a thread can't be stopped."""
+
+    @cached_property
+    def _step_takes_message(self) -> bool:
+        return "message" in list(inspect.signature(self.environment.step).parameters)[1:]
 
 
 def _checked_prompt(prompt: Any, what: str) -> Prompt:
@@ -92,18 +98,18 @@ def _checked_prompt(prompt: Any, what: str) -> Prompt:
             and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
         )
 
-    require(
-        isinstance(prompt, str) or (isinstance(prompt, list) and prompt and all(map(is_message, prompt))),
-        f"{what} must be text, or a list of messages with a role and text content, not {prompt!r:.80}.",
-    )
     if isinstance(prompt, str):
         return _encodable(prompt)
+    if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
+        raise LitRLError(
+            f"{what} must be text, or a list of messages with a role and text content, not {prompt!r:.80}."
+        )
     messages = copy.deepcopy(prompt)  # the environment may go on to change its own list
     return [{key: _encodable(part) if isinstance(part, str) else part for key, part in m.items()} for m in messages]
 
 
 def _encodable(text: str) -> str:
-    """Tokenizers refuse half of a surrogate pair, which a tool can echo from the policy's JSON."""
+    """Replace any half of a surrogate pair, which a tool can echo from the policy's JSON and tokenizers refuse."""
     return text.encode("utf-8", "replace").decode("utf-8")
 
 
@@ -113,10 +119,8 @@ def _checked_reward(reward: Any, what: str) -> float | None:
 
 
 def _checked_result(result: Any) -> StepResult:
-    require(
-        isinstance(result, StepResult),
-        f"step must return lit_rl.envs.StepResult(observation, reward, done), not {result!r:.80}.",
-    )
+    if not isinstance(result, StepResult):
+        raise LitRLError(f"step must return lit_rl.envs.StepResult(observation, reward, done), not {result!r:.80}.")
     reward = _checked_reward(result.reward, "A step's reward")
     require(
         isinstance(result.turn_id, int | str | None), f"turn_id must be an int or a str, not {result.turn_id!r:.80}."
@@ -125,4 +129,4 @@ def _checked_result(result: Any) -> StepResult:
         observation = None
     else:
         observation = _checked_prompt(result.observation, "A step's observation")
-    return replace(result, observation=observation, reward=reward, done=bool(result.done))
+    return StepResult(observation, reward, bool(result.done), result.turn_id)

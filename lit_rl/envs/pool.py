@@ -12,7 +12,7 @@ from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent import Agent
 from lit_rl.envs.agent.instance import AgentInstance
 from lit_rl.envs.agent.privacy import bypass_proxy, disable_tracing
-from lit_rl.envs.dispatch import Dispatcher, Slot
+from lit_rl.envs.call_queue import CallQueue, Slot
 from lit_rl.envs.failures import Failure
 from lit_rl.envs.instance import Instance
 from lit_rl.envs.process import ForkServer, ProcessInstance
@@ -82,15 +82,15 @@ class EnvironmentPool:
             self._server = ForkServer(self._new_instance, self._poll)
         # Agents may wait for each other, as at a semaphore, so none may have to wait for its reply.
         concurrency = inf if self.holds_agents else self._limits.concurrency
-        self._dispatcher = Dispatcher(concurrency, self._limits.timeout, GRACE_SECONDS)
+        self._calls = CallQueue(concurrency, self._limits.timeout, GRACE_SECONDS)
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self.close_all()
+            self._close_all()
             self._wait_until_closed()
         finally:
-            self._dispatcher.close()
+            self._calls.close()
             if self._server is not None:
                 self._server.close()
             for slot in self._slots:
@@ -111,7 +111,7 @@ class EnvironmentPool:
     @property
     def busy(self) -> bool:
         """Whether any call is under way. Environments that wait for room to be made don't count."""
-        return self._dispatcher.busy or bool(self._to_close)
+        return self._calls.busy or bool(self._to_close)
 
     def open(self, requests: Sequence[tuple[dict, int]]) -> None:
         """Make and reset an environment for each (row, seed), in order, as there is room. Each answers an `Opening`."""
@@ -120,18 +120,18 @@ class EnvironmentPool:
             instance = ProcessInstance(self._server, self._limits.timeout) if self._server else self._new_instance()
             slot = Slot(len(self._slots), instance)
             self._slots.append(slot)
-            starts[slot] = partial(self._dispatcher.submit, slot, partial(instance.open, row, seed))
+            starts[slot] = partial(self._calls.submit, slot, partial(instance.open, row, seed))
         self._room.join(starts, self._most_open)
 
     def step(self, place: int, step: Step) -> None:
         """Give an environment the policy's turn. It answers a `StepResult`."""
         slot = self._slots[place]
-        self._dispatcher.submit(slot, partial(slot.instance.step, step))
+        self._calls.submit(slot, partial(slot.instance.step, step))
 
     def reward_at_limit(self, place: int, reason: StopReason) -> None:
         """Ask for the last reward of an episode that a limit ended. The answer is a number or `None`."""
         slot = self._slots[place]
-        self._dispatcher.submit(slot, partial(slot.instance.reward_at_limit, reason))
+        self._calls.submit(slot, partial(slot.instance.reward_at_limit, reason))
 
     def close(self, place: int) -> None:
         """Begin to close an environment that has answered its last call. That makes room, and gives no answer."""
@@ -139,16 +139,6 @@ class EnvironmentPool:
         slot.closing = True
         if not self._try_closing(slot):
             self._to_close.append(slot)
-
-    def close_all(self) -> None:
-        """Give up every call, and begin to close all environments. Once the pool isn't `busy`, exit won't wait."""
-        left = [slot for slot in self._slots if not slot.closing]
-        for slot in left:
-            slot.closing = self._room.withdraw(slot)  # one that was never made needs no more than this
-        made = [slot for slot in left if not slot.closing]
-        self._dispatcher.drop(made)
-        for slot in made:
-            self.close(slot.place)
 
     def answers(self, wait: bool) -> dict[int, Any]:
         """Return the results and `Failure`s that have come since last time, by place. `wait` waits a moment for one."""
@@ -158,7 +148,7 @@ class EnvironmentPool:
     def _take_answers(self, wait: bool) -> dict[int, Any]:
         self._to_close = [slot for slot in self._to_close if not self._try_closing(slot)]
         answers = {}
-        for slot, answer in self._dispatcher.answers(POLL_SECONDS if wait else 0).items():
+        for slot, answer in self._calls.answers(POLL_SECONDS if wait else 0).items():
             if slot.closing:
                 self._closed(slot, answer)
             else:
@@ -178,15 +168,24 @@ class EnvironmentPool:
                 slot.thread.submit(Future(), slot.instance.close)
             slot.thread.retire()
             slot.thread = SerialThread()
-        self._dispatcher.submit(slot, slot.instance.close)
+        self._calls.submit(slot, slot.close)
         return True
 
     def _closed(self, slot: Slot, failure: Failure | None) -> None:
-        slot.thread.retire()
         self._room.release(slot)
         if failure is not None and not self._failed_to_close:
             self._failed_to_close = True
             warn(f"An environment could not be closed, so it may still hold resources:\n{failure.traceback}")
+
+    def _close_all(self) -> None:
+        """Give up every call, and begin to close all environments."""
+        left = [slot for slot in self._slots if not slot.closing]
+        for slot in left:
+            slot.closing = self._room.withdraw(slot)  # one that was never made needs no more than this
+        made = [slot for slot in left if not slot.closing]
+        self._calls.drop(made)
+        for slot in made:
+            self.close(slot.place)
 
     def _wait_until_closed(self) -> None:
         """Wait for the environments to close. If `poll` raises meanwhile, wait only briefly, so the run can save."""

@@ -39,7 +39,7 @@ class Environment(Protocol):
     """
 
     def reset(self, row: dict[str, Any], seed: int) -> Prompt | Awaitable[Prompt | None] | None:
-        """The opening, or `None` to use the row's prompt. A group's members get the same row and seed."""
+        """Return the opening, or `None` to use the row's prompt. A group's members get the same row and seed."""
 
     def step(self, text: str) -> StepResult | Awaitable[StepResult]:
         """Answer the policy's turn. A second argument named `message` gets it parsed, as in `Step.message`."""
@@ -51,7 +51,7 @@ EnvironmentFactory = Callable[[], Environment] | Callable[[], Any]
 
 
 def asks_for_own_process(factory: Any) -> bool:
-    """Whether the factory does, or the class behind it. In a config's `partial`, that class is an argument."""
+    """Tell if the factory or its class sets `own_process`. In a config's `partial`, the class is an argument."""
     if getattr(factory, "own_process", False):
         return True
     if not isinstance(factory, partial):
@@ -99,5 +99,5 @@ class EpisodeLimits:
         )
 
     def turns_for(self, factory: EnvironmentFactory | None) -> int:
-        """The most turns in an episode of this environment. Without one, an episode is a single turn."""
+        """Return the most turns in an episode of this environment. Without one, an episode is a single turn."""
         return 1 if factory is None else self.max_turns or getattr(factory, "usual_turns", USUAL_TURNS)

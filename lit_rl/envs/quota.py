@@ -14,20 +14,20 @@ class Quota:
         self._holders: set[Hashable] = set()
 
     def join(self, starts: Mapping[Hashable, Callable[[], None]], limit: float) -> None:
-        """Queue these, with no other between them. Each is started, on any thread, once fewer than `limit` hold."""
+        """Queue these waiters together. Each is started, on any thread, once there are fewer than `limit` holders."""
         with self._lock:
             self._waiting.update((waiter, (limit, start)) for waiter, start in starts.items())
             self._grant()
 
     def withdraw(self, waiter: Hashable) -> bool:
-        """Leave the queue, unless it is too late for that."""
+        """Take a waiter out of the queue, and return whether it was still there."""
         with self._lock:
             waited = self._waiting.pop(waiter, None) is not None
             self._grant()
             return waited
 
     def release(self, holder: Hashable) -> None:
-        """Make room. A second time does nothing."""
+        """Free a holder's place. Doing so again has no effect."""
         with self._lock:
             self._holders.discard(holder)
             self._grant()

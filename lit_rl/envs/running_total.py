@@ -22,7 +22,8 @@ class RunningTotal:
 
     def __init__(self, turns: int = 3, largest: int = 5) -> None:
         require(turns >= 1 and largest >= 1, f"turns and largest must be at least 1, not {turns} and {largest}.")
-        self.turns, self.largest = turns, largest
+        self.turns = turns
+        self.largest = largest
         self.numbers: list[int] = []
         self.answered = 0
 

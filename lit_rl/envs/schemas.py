@@ -8,7 +8,7 @@ from lit_rl.errors import LitRLError, require
 
 
 def describe(name: str, function: Callable) -> dict:
-    """The schema that chat templates take, from the function's type hints and whatever docstring it has."""
+    """Return the schema that chat templates take, from the function's type hints and whatever docstring it has."""
     from transformers.utils.chat_template_utils import (
         TypeHintParsingException,
         get_json_schema,

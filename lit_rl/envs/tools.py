@@ -33,7 +33,8 @@ class Tools:
     """
 
     def __init__(self, tools: list[Callable] | type, init_args: dict[str, Any] | None = None) -> None:
-        self._tools, self._init_args = tools, init_args
+        self._tools = tools
+        self._init_args = init_args
         self.own_process = asks_for_own_process(tools)
         self._make_owner: Callable[[], Any] | None = None
         if isinstance(tools, type):
@@ -58,7 +59,7 @@ class Tools:
 
 
 def _public_methods(cls: type) -> dict[str, Callable]:
-    """The class's tools, with the signatures that they have on an instance."""
+    """Return the class's tools, with the signatures that they have on an instance."""
     return {
         name: MethodType(method, cls) if inspect.isfunction(inspect.getattr_static(cls, name)) else method
         for name, method in inspect.getmembers(cls, lambda m: inspect.isfunction(m) or inspect.ismethod(m))
@@ -70,7 +71,9 @@ class ToolEnvironment:
     """One episode with some tools. `owner` is the object whose methods they are, if there is one."""
 
     def __init__(self, functions: dict[str, Callable], schemas: list[dict], owner: Any) -> None:
-        self.functions, self.schemas, self.owner = functions, schemas, owner
+        self.functions = functions
+        self.schemas = schemas
+        self.owner = owner
         self._calls_made = 0
 
     def reset(self, row: dict[str, Any], seed: int) -> Prompt | None:
@@ -87,7 +90,8 @@ class ToolEnvironment:
         """Run a turn's calls in order, until one ends the episode. Their rewards add up."""
         if not (calls := calls_in(turn)):
             return StepResult(None, done=True)
-        messages, reward, turn_id = [], None, None
+        messages = []
+        reward = turn_id = None
         for call in calls:
             result = self._run(call)
             messages.append(

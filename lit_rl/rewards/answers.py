@@ -69,7 +69,8 @@ class MathEquivalence:
     def __init__(self) -> None:
         # Held here, so that a worker imports the library as it loads, and not against its first call's time.
         library = import_extra("math_verify", "math")
-        self._parse, self._verify, usual = library.parse, library.verify, library.LatexExtractionConfig()
+        self._parse, self._verify = library.parse, library.verify
+        usual = library.LatexExtractionConfig()
         # Its list of units would take "2ab" for 2.
         self._latex = replace(usual, normalization_config=replace(usual.normalization_config, units=False))
 
@@ -102,7 +103,7 @@ _ONE_CALL_AT_A_TIME = threading.Lock()
 
 
 def _score_in_worker(call: RewardCall) -> list[float | None]:
-    """math-verify gives up on an endless expression by a signal, which only a process's main thread can get."""
+    """Score in a worker, since math-verify ends an endless expression by a signal, which only a main thread gets."""
     with _ONE_CALL_AT_A_TIME:
         if not _worker(os.getpid()).alive:
             _worker.cache_clear()
@@ -114,7 +115,7 @@ def _score_in_worker(call: RewardCall) -> list[float | None]:
 
 @cache
 def _worker(process: int) -> Worker:
-    """A forked process must not share its parent's."""
+    """Return the worker of a process. A forked one must not share its parent's."""
     worker = Worker("math_equivalence", MathEquivalence)
     atexit.register(worker.kill)
     return worker

@@ -25,7 +25,7 @@ class TrainerState:
 
 
 def completion_of(episode: Episode) -> Prompt:
-    """All that follows the opening, up to the last turn: text after a text prompt, messages after a chat."""
+    """Return all that follows the opening, up to the last turn: text after a text prompt, messages after a chat."""
     replies = [*map(_reply_before, episode.steps[1:]), None]
     completion: Prompt = [] if any(isinstance(part, list) for part in [episode.prompt, *replies]) else ""
     for step, reply in zip(episode.steps, replies, strict=True):
@@ -34,20 +34,20 @@ def completion_of(episode: Episode) -> Prompt:
 
 
 def _text_of(step: Step) -> str:
-    """An observation that opened the turn's thought is in the completion already, unlike the prompt."""
+    """Return a turn's text, less any opening of its thought that the observation before it already holds."""
     follows_text = step.system_index and isinstance(step.observation, str)
     return without_opener(step.action, str(step.observation)) if follows_text else step.action
 
 
 def _reply_before(step: Step) -> Prompt:
-    """Without any history that an agent has rewritten, so that each assistant message is a turn."""
+    """Return a turn's observation without history that an agent rewrote, so each assistant message is a turn."""
     if step.parent is None or isinstance(step.observation, str):
         return step.observation
     return list(takewhile(lambda message: message["role"] != "assistant", reversed(step.observation)))[::-1]
 
 
 def _message_of(step: Step) -> Message:
-    """The turn's parsed parts, beside a `content` that is all its text unless a response template cuts it down."""
+    """Return a turn's parsed parts, with all its text as `content` unless a response template cuts that down."""
     content = step.action if step.reward_content is None else step.reward_content
     message = {"role": "assistant", **step.message, "content": content}
     if content != step.action:
@@ -73,7 +73,7 @@ _ON_REQUEST = {"group_ids", "references", "sources", "stop_reasons"}
 
 
 def choose_keywords(reward: Reward, columns: Collection[str], has_environment: bool) -> dict[str, bool]:
-    """The keywords that the function gets, each with whether it is a data column. Refuses what can't be called."""
+    """Return the function's keywords, each with whether it is a data column. Refuse one that can't be called."""
     parameters = inspect.signature(reward.function).parameters.values()
     named = {p.name for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)}
     ours = _ALWAYS | (_ON_REQUEST & named) | ({"environments"} if has_environment else set())
@@ -117,7 +117,7 @@ class Batch:
     state: TrainerState
 
     def arguments(self, keywords: dict[str, bool], rows: Sequence[int]) -> dict[str, Any]:
-        """Fresh arguments for some of the episodes. The two logging functions are bound where the call runs."""
+        """Return fresh arguments for some of the episodes. The two logging functions are bound where the call runs."""
         arguments: dict[str, Any] = {}
         for keyword, is_column in keywords.items():
             if is_column and keyword in _DATA_FIRST:  # which only some sources may have

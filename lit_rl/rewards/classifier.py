@@ -67,8 +67,8 @@ class Classifier:
         self.trust_remote_code = trust_remote_code
 
         self._model: Any = model if hasattr(model, "config") else None
-        self._source = str(getattr(model, "name_or_path", model))
-        config = self._read(AutoConfig, self._source) if self._model is None else self._model.config
+        self._name = str(getattr(model, "name_or_path", model))
+        config = self._read(AutoConfig, self._name) if self._model is None else self._model.config
         self._label = _label_index(label, config.id2label)
         self.output = output or ("logit" if config.num_labels == 1 else "probability")
         self._exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
@@ -76,8 +76,8 @@ class Classifier:
         if callable(tokenizer):
             self._tokenizer = copy.deepcopy(tokenizer)
         else:
-            require(tokenizer or self._source, "The classifier has no name to find a tokenizer by. Pass `tokenizer`.")
-            self._tokenizer = self._read(AutoTokenizer, str(tokenizer or self._source), mistral_format=False)
+            require(tokenizer or self._name, "The classifier has no name to find a tokenizer by. Pass `tokenizer`.")
+            self._tokenizer = self._read(AutoTokenizer, str(tokenizer or self._name), mistral_format=False)
         self._tokenizer.truncation_side = "left"
         self._encoder = Encoder(self._tokenizer)
         self._markers = Markers(Probes(self._tokenizer, {"chat_template": chat_template}))
@@ -98,7 +98,8 @@ class Classifier:
             self._model = self._load_weights(on_cpu=torch.device(device).type == "cpu")
         if self.dtype and self._model.dtype != getattr(torch, self.dtype):
             self._model.to(getattr(torch, self.dtype))
-        self._device, self._offload = str(device), offload
+        self._device = str(device)
+        self._offload = offload
         self._model.eval().to(device)
         self._pads_safely = self._ignores_padding()
         if offload:
@@ -121,25 +122,23 @@ class Classifier:
                 self._model.to("cpu")
         return [scores[index] for index in range(len(rows))]
 
-    def _read(self, auto: Any, source: str, **options: Any) -> Any:
+    def _read(self, auto: Any, name: str, **options: Any) -> Any:
         try:
-            return auto.from_pretrained(source, trust_remote_code=self.trust_remote_code, **options)
+            return auto.from_pretrained(name, trust_remote_code=self.trust_remote_code, **options)
         except (OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
-            raise LitRLError(
-                f"The classifier {source!r} can't be loaded. Check its hub id or folder. {cause}"
-            ) from error
+            raise LitRLError(f"The classifier {name!r} can't be loaded. Check its hub id or folder. {cause}") from error
 
     def _load_weights(self, on_cpu: bool) -> Any:
         from transformers import AutoModelForSequenceClassification
 
         dtype = self.dtype or ("float32" if on_cpu else "auto")
         model, report = self._read(
-            AutoModelForSequenceClassification, self._source, dtype=dtype, output_loading_info=True
+            AutoModelForSequenceClassification, self._name, dtype=dtype, output_loading_info=True
         )
         require(
             not report["missing_keys"],
-            f"{self._source!r} has no weights for {sorted(report['missing_keys'])[:3]}, so its scores would be random. "
+            f"{self._name!r} has no weights for {sorted(report['missing_keys'])[:3]}, so its scores would be random. "
             "Use a model that was trained for sequence classification.",
         )
         return model
@@ -154,7 +153,7 @@ class Classifier:
         return ids or [self._tokenizer.eos_token_id or 0]  # a model can't read nothing
 
     def _render(self, prompt: Prompt, completion: Prompt) -> tuple[str, bool]:
-        """The text to score, and whether a chat template wrote it, with its own special tokens."""
+        """Return the text to score, and whether a chat template wrote it, with its own special tokens."""
         if isinstance(prompt, str) and isinstance(completion, str) and not self.chat_template:
             text = prompt + without_opener(completion, prompt) if self.include_prompt else completion
             return text, bool(self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
@@ -171,14 +170,14 @@ class Classifier:
         return self._tokenizer.apply_chat_template(messages, chat_template=self.chat_template, tokenize=False), True
 
     def _batches(self, rows: list[list[int]]) -> Iterator[list[int]]:
-        """Indices of rows of like length, or of equal length if the model can't be padded."""
+        """Yield the indices of rows of like length, or of equal length if the model can't be padded."""
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         for _, group in groupby(order, key=lambda index: self._pads_safely or len(rows[index])):
             run = list(group)
             yield from (run[start : start + self.batch_size] for start in range(0, len(run), self.batch_size))
 
     def _ignores_padding(self) -> bool:
-        """Most models do. Those that pool or convolve without the mask don't."""
+        """Return whether padding leaves a score alone. It doesn't in models that pool or convolve without the mask."""
         import torch
 
         short = self._tokenizer("a b")["input_ids"][: self.max_tokens]
@@ -191,7 +190,8 @@ class Classifier:
 
         # A decoder reads its verdict at the last token that isn't its config's pad token. If it has none, it is lent
         # one that ends no row. Either way each row is read where it would be alone.
-        config, device = self._model.config.get_text_config(), self._model.device
+        config = self._model.config.get_text_config()
+        device = self._model.device
         own_pad = getattr(config, "pad_token_id", None)
         last_tokens = {row[-1] for row in rows}
         pad = own_pad if own_pad is not None and own_pad >= 0 else next(i for i in count() if i not in last_tokens)
@@ -208,7 +208,7 @@ class Classifier:
 
 
 def _as_written(message: dict[str, Any]) -> dict[str, Any]:
-    """A sampled turn's text holds its reasoning and calls already, and a template would write them a second time."""
+    """Reduce a sampled turn to its text, which holds its reasoning and calls, so no template writes them twice."""
     return {"role": "assistant", "content": whole_text(message)} if message.get("role") == "assistant" else message
 
 

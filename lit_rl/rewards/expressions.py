@@ -30,12 +30,12 @@ _FINAL_UNIT = re.compile(rf"(?<=[\d}}i])(?:(?:[ /~]|\\[ ,;]){{0,3}}{_UNIT}){{1,3
 
 
 def has_maths(text: str) -> bool:
-    """Whether it holds a number or LaTeX, or is the letter of a choice."""
+    """Return whether the text holds a number or LaTeX, or is the letter of a choice."""
     return bool(re.search(r"[\d\\$√π∞]|^\(?[A-Za-z]\)?$", plain_numerals(text)))
 
 
 def last_expression(text: str) -> str:
-    """The last stretch of mathematics. "And" and "or" join a list. Empty if the text is only words."""
+    """Return the last stretch of mathematics, in which "and" and "or" join a list, or "" if there are only words."""
     stretches = [""]
     for piece in _PIECE.finditer(plain_numerals(text[-2 * LONGEST :])):
         if piece.lastgroup == "words":

@@ -27,7 +27,7 @@ _VALUE_AND_UNIT = re.compile(r"(?:[a-z]\s*=\s*)?(?![^\W\d]{2})(?:[^\s=]+|\$[^$]+
 
 
 def final_answer(text: str, is_answer: Callable[[str], object] = bool) -> str:
-    r"""The part of the text that it marks as its answer, or else all of it.
+    r"""Return the part of the text that it marks as its answer, or else all of it.
 
     The last `<answer>` tags come first, then the last `\boxed{}`, and then the last announcement, such as "Answer:" or
     GSM8K's "####", after which comes something that `is_answer`. So "The answer is correct." hides no number.
@@ -44,7 +44,7 @@ def final_answer(text: str, is_answer: Callable[[str], object] = bool) -> str:
 
 
 def _boxed(text: str) -> str:
-    """What the last box holds. Boxes with only "and" or a comma between them are one answer, which lists them."""
+    """Return what the last box holds. Boxes with only "and" or a comma between them are one answer, a list."""
     boxes: list[tuple[int, int, str]] = []
     opened: list[re.Match] = []
     for token in _BOX_OR_BRACE.finditer(text):
@@ -65,12 +65,14 @@ def _only_joins(between: str) -> bool:
 
 
 def _announced(text: str, is_answer: Callable[[str], object]) -> str:
-    """An announcement may also head a whole solution, so its first sentence is the answer only if that is a value."""
+    """Return the announced answer. That is the next sentence if it is a value, for a whole solution may follow."""
     end = len(text)
     for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
-        rest, end = text[announcement.end() : end], announcement.start()
+        rest = text[announcement.end() : end]
+        end = announcement.start()
         sentence = _first_sentence(rest)
-        later, sentence = rest[len(sentence) :], sentence.replace("**", "").strip()
+        later = rest[len(sentence) :]
+        sentence = sentence.replace("**", "").strip()
         is_value = _VALUE_AND_UNIT.fullmatch(sentence) and not _STEP_NUMBER.match(rest)
         if is_answer(sentence) and (is_value or not any(map(str.isdigit, later))):
             return sentence

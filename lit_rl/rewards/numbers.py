@@ -53,7 +53,7 @@ _HAN_ALONE = re.compile(
 
 
 def plain_numerals(text: str) -> str:
-    """The text with the digits 0 to 9, and with ASCII or LaTeX for signs, superscripts and the likes of ½."""
+    """Return the text with the digits 0 to 9, and with ASCII or LaTeX for signs, superscripts and the likes of ½."""
     text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text)
     text = _SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", text)
     text = _VULGAR_FRACTION.sub(_as_latex_fraction, text)
@@ -65,7 +65,7 @@ def plain_numerals(text: str) -> str:
 
 
 def last_values(text: str) -> set[Value]:
-    """What the text's last number may mean. That is one value, but "2 million" may answer "how many millions?" too.
+    """Return what the text's last number may mean: one value, but "2 million" may also answer "how many millions?".
 
     >>> last_values("from 3 to 1.234,5") == {1234.5}
     True
@@ -88,7 +88,7 @@ def last_values(text: str) -> set[Value]:
 
 
 def are_equal(first: Value, second: Value) -> bool:
-    """Exactly, but that a data set may hold a third as the nearest float."""
+    """Compare exactly, except that a data set may hold a fraction, such as a third, as the nearest float."""
     if isinstance(first, str) or isinstance(second, str) or 1 in (first.denominator, second.denominator):
         return first == second
     return abs(first - second) * 10**15 <= abs(first)
@@ -115,7 +115,7 @@ def _value(number: re.Match) -> Value:
 
 
 def _read_han(numeral: str) -> str:
-    """Chinese and Japanese numerals, which may hold digits too."""
+    """Return a Chinese or Japanese numeral, which may hold digits too, in digits."""
     for unit, size in reversed(_HAN_UNITS.items()):
         if unit in numeral:
             times, _, rest = numeral.rpartition(unit)

@@ -10,17 +10,17 @@ from lit_rl.types import Message, Prompt
 
 
 def whole_text(message: Message) -> str:
-    """All that a message says, with its reasoning and calls, even where a response template took them out."""
+    """Return all that a message says, with its reasoning and calls, even if a response template took them out."""
     return message["text"] if "text" in message else content_of(message)
 
 
 def text_of(completion: Prompt) -> str:
-    """A text completion itself, or all of a chat's last assistant turn."""
+    """Return a text completion itself, or all of a chat's last assistant turn."""
     return whole_text(_last_turn(completion))
 
 
 def answer_of(completion: Prompt) -> str:
-    """What follows the reasoning in `text_of`. A thought that was cut off leaves nothing."""
+    """Return what follows the reasoning in `text_of`. A thought that was cut off leaves nothing."""
     turn = _last_turn(completion)
     answer = after_reasoning(whole_text(turn))
     if answer is not None:
@@ -39,7 +39,7 @@ def _last_turn(completion: Prompt) -> Message:
 def with_references(
     completions: Sequence[Prompt], references: Sequence[Any] | None, answer: Sequence[Any] | None
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each completion's answer, with its sample's references, or else its `answer` column."""
+    """Yield each completion's answer, with its sample's references, or else its `answer` column."""
     absent = [None] * len(completions)
     for completion, given, fallback in zip(completions, references or absent, answer or absent, strict=True):
         expected = _as_texts(given) or _as_texts(fallback)

@@ -10,11 +10,11 @@ _inside: set[threading.Thread] = set()
 
 
 class _Interrupt(KeyboardInterrupt):
-    """Passes `except Exception`, and libraries such as subprocess and asyncio know how to clean up after it."""
+    """Breaks off a call. It passes `except Exception`, and subprocess and asyncio know how to clean up after it."""
 
 
 def call_interruptibly(function: Callable[[], T], poll: Callable[[], None]) -> T:
-    """A call that `interrupt` may break off. `poll` then raises the reason."""
+    """Call the function so that `interrupt` may break it off, in which case `poll` raises the reason."""
     thread = threading.current_thread()
     try:
         try:
@@ -33,6 +33,6 @@ def can_interrupt() -> bool:
 
 
 def interrupt() -> None:
-    """For a signal handler. Outside `call_interruptibly` it does nothing."""
+    """From a signal handler, break off the main thread's `call_interruptibly`, if it is in one."""
     if can_interrupt():
         raise _Interrupt

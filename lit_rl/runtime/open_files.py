@@ -23,6 +23,6 @@ def allow_open_files() -> float:
 
 
 def most_agents() -> float:
-    """How many agents can run at once on the files that are left."""
+    """Return how many agents can run at once on the files that are left."""
     limit = allow_open_files()
     return inf if limit == inf else max((limit - psutil.Process().num_fds()) // FILES_AN_AGENT, 1)

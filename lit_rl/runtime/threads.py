@@ -16,28 +16,29 @@ from lit_rl.runtime.background import awaited, settle
 
 
 class SerialThread(threading.Thread):
-    """Runs one environment's calls, in order. The thread starts with the first."""
+    """Runs one environment's calls, in order. It starts with the first."""
 
     def __init__(self) -> None:
         super().__init__(name="lit_rl-environment", daemon=True)
-        self.last_call: Future | None = None
+        self._last_call: Future | None = None
         self._calls: SimpleQueue[tuple[Future, Callable[[], Any]] | None] = SimpleQueue()
 
     def submit(self, future: Future, function: Callable[[], Any]) -> None:
-        self.last_call = future
+        self._last_call = future
         self._calls.put((future, function))
         if self.ident is None:
             self.start()
 
     @property
     def busy(self) -> bool:
-        return self.last_call is not None and not self.last_call.done()
+        return self._last_call is not None and not self._last_call.done()
 
     @property
     def awaiting(self) -> bool:
         return self in awaited
 
     def stack(self) -> str:
+        """Return where the thread is, as in a traceback."""
         frame = sys._current_frames().get(self.ident or 0)
         return "".join(traceback.format_stack(frame)) if frame else ""
 

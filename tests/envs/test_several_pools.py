@@ -57,7 +57,8 @@ def test_pools_share_max_open_and_the_oldest_goes_first():
         first.close(0)
         assert list(wait_for(first)) == [2]
         assert not second.busy
-        first.close_all()
+        first.close(1)
+        first.close(2)
         assert wait_for(first) == {}
         assert list(wait_for(second)) == [0, 1]
         assert second.exposed(2) is None

@@ -16,12 +16,12 @@ def options_by_name(choices: Choices, what: str) -> dict[str, dict[str, Any]]:
 
 
 def seed_of(row: dict[str, Any], seed: int) -> int:
-    """The row's own seed comes first, so that held-out rows are held-out problems."""
+    """Return the row's own seed if it has one, so that held-out rows are held-out problems."""
     return seed if row.get("seed") is None else int(row["seed"])
 
 
 def opening(row: dict[str, Any], text: str) -> list[Message]:
-    """The row's prompt, if it has one, and then the environment's text in the user's name."""
+    """Return the row's prompt, if it has one, and then the environment's text in the user's name."""
     prompt: Prompt = row.get("prompt") or []
     messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):

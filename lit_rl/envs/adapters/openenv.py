@@ -148,10 +148,10 @@ class Session:
     async def _connect(self) -> None:
         from websockets.asyncio.client import connect
 
-        url, headers = f"ws{self._server.url.removeprefix('http').rstrip('/')}/ws", self._server.headers
+        url = f"ws{self._server.url.removeprefix('http').rstrip('/')}/ws"
         # Only limits.timeout bounds a call, and only the limits on tokens an observation.
         self._socket = await connect(
-            url, additional_headers=headers, open_timeout=None, ping_interval=None, max_size=None
+            url, additional_headers=self._server.headers, open_timeout=None, ping_interval=None, max_size=None
         )
 
     def _text(self, reply: dict[str, Any]) -> str:

@@ -63,14 +63,14 @@ class ReasoningGym:
 
 
 def _tasks_in(name: str, dataset: Any) -> set[str]:
-    """The task, or those that a composite mixes."""
+    """Return the task, or those that a composite mixes."""
     if name != "composite":
         return {name}
     return {task for each in dataset.datasets.items() for task in _tasks_in(*each)}
 
 
 class Problem:
-    """One episode. `entry` is reasoning-gym's, with its `question`, `answer` and `metadata`."""
+    """One episode's problem. `entry` is reasoning-gym's record of it, with its `question`, `answer` and `metadata`."""
 
     own_process = True
     reads_reasoning = False

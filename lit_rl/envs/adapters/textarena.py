@@ -17,7 +17,7 @@ from lit_rl.types import Message, StopReason
 
 # TextArena has no common way to ask how far a game has got. Its games use these methods at their own turn limits.
 PROGRESS = "_get_percentage_completion", "_calculate_progress", "_progress"
-SILENT_WRAPPERS = "GameMessages", "GameBoard"  # how the names begin of those that hide what the players write
+SILENT_WRAPPERS = "GameMessages", "GameBoard"  # wrappers whose names begin so hide what the players write
 
 
 class TextArena:
@@ -79,9 +79,12 @@ class Match:
         # A game seeds `random` with `seed`, so the same draws here would tie its deal to the choice of game and side.
         draw = random.Random(f"game {seed}")
         seed_globals(draw.getrandbits(32))
-        players, spec = 2 if self._opponent else 1, draw.choice(self._specs)
-        self.name, self.player, self.game = spec.id, draw.randrange(players), spec.make()
-        self._wrapped, wrappers = self.game, spec.default_wrappers or ()
+        players = 2 if self._opponent else 1
+        spec = draw.choice(self._specs)
+        self.name = spec.id
+        self.player = draw.randrange(players)
+        self.game = self._wrapped = spec.make()
+        wrappers = spec.default_wrappers or ()
         silent = any(wrapper.__name__.startswith(SILENT_WRAPPERS) for wrapper in wrappers)
         self._unheard = range(players) if silent else [self.player]
         for wrapper in wrappers:
@@ -108,14 +111,14 @@ class Match:
         return getattr(self.game, name)() if name and not self._opponent else None
 
     def _let_opponent_move(self) -> bool:
-        """Whether that ends the game."""
+        """Play the opponent's moves until it is the policy's turn, and return whether they ended the game."""
         done = False
         while self._opponent and not done and self.game.state.current_player_id != self.player:
             done, _ = self._wrapped.step(self._opponent(self._wrapped.get_observation()[1]))
         return done
 
     def _news(self) -> str:
-        """Only what is new, without the policy's own moves. TextArena's wrappers repeat the whole game each turn."""
+        """Return what is new, without the policy's own moves. TextArena's wrappers repeat the whole game each turn."""
         state = self.game.state
         news, state.observations[self.player] = state.observations[self.player], []
         return "\n".join(

@@ -10,7 +10,7 @@ from lit_rl.errors import LitRLError
 if TYPE_CHECKING:
     from lit_rl.envs.agent.episode import AgentEpisode
 
-bypass_proxy()  # now, so that processes which start before the first rollout inherit it
+bypass_proxy()  # at import, so that processes which start before the first rollout inherit it
 
 
 class Agent:
@@ -31,11 +31,12 @@ class Agent:
         except TypeError as error:
             cause = f"Agent calls function(row, base_url, api_key), which {function!r:.80} can't take: {error}."
             raise LitRLError(f"{cause} Bind any other arguments with functools.partial.") from None
+        self.function = function
         disable_tracing()
         from lit_rl.envs.agent.episode import AgentEpisode  # here, since the web server is slow to import
 
         # A fork server that is sent the class imports it once, and not in each episode's process.
-        self.function, self._episode = function, AgentEpisode
+        self._episode = AgentEpisode
 
     def __call__(self) -> "AgentEpisode":
         return self._episode(self.function)

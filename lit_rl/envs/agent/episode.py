@@ -20,16 +20,19 @@ MISTAKES = {"MaxTurnsExceeded": StopReason.MAX_TURNS, "ModelBehaviorError": Stop
 
 
 class AgentEpisode:
-    """`begin` and `answer` wait until the function makes its next call or ends. Calls that overlap take turns."""
+    """Runs the function. `begin` and `answer` wait until it calls again or ends. Calls that overlap take turns."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._inbox, self._thread = function, Inbox(), SerialThread()
+        self._function = function
+        self._inbox = Inbox()
+        self._thread = SerialThread()
         self._run: Future = Future()
-        self._places: dict[TurnIndex, int] = {}  # of the turns, by their replies' ids
-        self._refusal: ApiError | None = None  # of the latest call
+        self._places: dict[TurnIndex, int] = {}  # each turn's place, by its reply's id
+        self._refusal: ApiError | None = None  # why the latest call was refused
 
     def begin(self, row: dict[str, Any], conversations: Conversations) -> Context:
-        inbox, self._conversations = self._inbox, conversations
+        self._conversations = conversations
+        inbox = self._inbox
         self._run.add_done_callback(lambda _: inbox.close())
         self._thread.submit(self._run, lambda: resolve(self._function(row, inbox.base_url, inbox.api_key)))
         self._thread.retire()
@@ -69,10 +72,11 @@ class AgentEpisode:
             wait([self._run], CLEAN_UP_SECONDS)
 
     def _next_call(self) -> Context | None:
-        """A call that is refused costs no turn, so the agent may try again with less."""
+        """Wait for a call that can be a turn. A refused one costs none, so the agent may try again with less."""
         while request := self._inbox.oldest():
             try:
-                self._context, self._refusal = self._conversations.context_of(request), None
+                self._context = self._conversations.context_of(request)
+                self._refusal = None
                 return self._context
             except ApiError as error:
                 self._refusal = error

@@ -12,6 +12,8 @@ from lit_rl.types import Step
 
 
 class AgentInstance(Instance):
+    """An instance whose opening and observations are the contexts of the agent's calls."""
+
     def __init__(
         self, factory: EnvironmentFactory, chat: ChatFormat, limits: EpisodeLimits, positions: int | None
     ) -> None:

@@ -26,9 +26,10 @@ def bypass_proxy() -> None:
 
 
 def _exempt_in_earlier_clients() -> None:
-    """httpx, on which OpenAI's client is built, reads the variables only as a client is made."""
+    """Exempt the endpoint in httpx's existing clients, such as OpenAI's, which read the variables only once."""
     for library in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
-        kinds, direct = (library.Client, library.AsyncClient), {library._utils.URLPattern(f"all://{HOST}"): None}
+        kinds = library.Client, library.AsyncClient
+        direct = {library._utils.URLPattern(f"all://{HOST}"): None}
         for each in gc.get_objects():
             # `isinstance` would make every lazy proxy in the process load what it stands for.
             if issubclass(type(each), kinds) and hasattr(each, "_mounts"):

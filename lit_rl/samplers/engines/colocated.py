@@ -17,7 +17,7 @@ from lit_rl.models.lora import is_adapted
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT, engine_arguments
-from lit_rl.samplers.engines.engine import Engine, Job, Label, Reply
+from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineTurn, Label
 from lit_rl.samplers.protocol import RunInfo
 
 KEEP_WEIGHTS, DISCARD_WEIGHTS = 1, 2  # vLLM's levels of sleep
@@ -45,7 +45,7 @@ class VLLM(Engine):
         super().setup(run)
         self._llm: Any = None
         self._adapter: Any = None
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, EngineTurn] = {}
         self._numbers, self._awake, self._undo = count(), False, ExitStack()
         self._folder = Path(run.folder, f"{self._link.label.run}-{run.ranks.rank}").resolve()
 
@@ -119,7 +119,7 @@ class VLLM(Engine):
         llm.init_weight_transfer_engine({"init_info": {}})
         return llm
 
-    def _send(self, job: Job, tokens: list[int], parameters: dict[str, Any]) -> None:
+    def _send(self, job: EngineTurn, tokens: list[int], parameters: dict[str, Any]) -> None:
         vllm, name = import_extra("vllm", "vllm"), str(next(self._numbers))
         most = self._llm.llm_engine.model_config.max_model_len
         require(
@@ -131,7 +131,7 @@ class VLLM(Engine):
         self._llm.llm_engine.add_request(name, prompt, sampling, lora_request=self._adapter)
         self._jobs[name] = job
 
-    def _receive(self) -> list[tuple[Job, Reply]]:
+    def _receive(self) -> list[tuple[EngineTurn, EngineReply]]:
         with torch.autocast(self._link.run.model.device.type, enabled=False):
             outputs = self._llm.llm_engine.step() if self._jobs else []
         replies = []
@@ -140,5 +140,7 @@ class VLLM(Engine):
             require(choice.finish_reason in ("stop", "length"), f"vLLM ended a completion by {choice.finish_reason!r}.")
             labels = [span.version for span in choice.weight_versions for _ in range(span.start, span.end)]
             logprobs = [each[token].logprob for token, each in zip(choice.token_ids, choice.logprobs, strict=True)]
-            replies.append((self._jobs.pop(output.request_id), Reply("vLLM", list(choice.token_ids), logprobs, labels)))
+            replies.append(
+                (self._jobs.pop(output.request_id), EngineReply("vLLM", list(choice.token_ids), logprobs, labels))
+            )
         return replies

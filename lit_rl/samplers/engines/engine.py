@@ -38,7 +38,7 @@ class Label(NamedTuple):
 
 
 @dataclass
-class Job:
+class EngineTurn:
     """A turn under way. It may take several replies, since the engine's rules for ending one are not ours.
 
     Attributes:
@@ -51,7 +51,7 @@ class Job:
     empty_replies: int = 0
 
 
-class Reply(NamedTuple):
+class EngineReply(NamedTuple):
     """Tokens, with the label of the weights that drew each."""
 
     engine: str
@@ -98,7 +98,7 @@ class Engine(Sampler):
         temperature = request.sampling.temperature
         require(not temperature or 0.01 <= temperature <= 2, f"vLLM can't apply {temperature=}. Use 0, or 0.01 to 2.")
         self._open += 1
-        self._ask(Job(Turn(request, request.chat.turn_end_ids | self._link.end_tokens), self._link.label))
+        self._ask(EngineTurn(Turn(request, request.chat.turn_end_ids | self._link.end_tokens), self._link.label))
 
     def poll(self) -> Progress:
         finished, tokens = [], 0
@@ -126,14 +126,14 @@ class Engine(Sampler):
         """Give the engine the policy's weights, and only then the label."""
 
     @abstractmethod
-    def _send(self, job: Job, tokens: list[int], parameters: dict[str, Any]) -> None:
+    def _send(self, job: EngineTurn, tokens: list[int], parameters: dict[str, Any]) -> None:
         """Ask for a continuation of these tokens, under vLLM's `SamplingParams`."""
 
     @abstractmethod
-    def _receive(self) -> list[tuple[Job, Reply]]:
+    def _receive(self) -> list[tuple[EngineTurn, EngineReply]]:
         """Work, or wait, for a moment."""
 
-    def _ask(self, job: Job) -> None:
+    def _ask(self, job: EngineTurn) -> None:
         turn, request, sampling = job.turn, job.turn.request, job.turn.request.sampling
         job.label = self._link.label
         tokens = [*request.prompt, *request.context, *turn.tokens]
@@ -153,7 +153,7 @@ class Engine(Sampler):
         }
         self._send(job, tokens, parameters)
 
-    def _take(self, job: Job, reply: Reply) -> int:
+    def _take(self, job: EngineTurn, reply: EngineReply) -> int:
         """Extend the turn, and say by how many tokens."""
         versions = {text: _version(text, job.label, reply.engine) for text in set(reply.labels)}
         # To draw again where an id names no token is to leave such ids out of the draw.
@@ -183,7 +183,7 @@ def _version(text: str, expected: Label, engine: str) -> int:
     raise LitRLError(f"{engine} sampled with the weights {text!r}, not with {str(expected)!r}. {cause}.")
 
 
-def _completion(job: Job) -> Completion:
+def _completion(job: EngineTurn) -> Completion:
     completion = replace(job.turn.completion(0), versions=tuple(job.versions))
     # vLLM's log-probabilities are those among the tokens that top-p and top-k leave.
     return replace(completion, logprobs=None) if job.turn.request.sampling.truncates else completion

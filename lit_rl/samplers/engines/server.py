@@ -20,7 +20,7 @@ from lit_rl.models.sharding import is_sharded
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT
 from lit_rl.samplers.engines.client import GENERATE, Client
-from lit_rl.samplers.engines.engine import Engine, Job, Label, Reply
+from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineTurn, Label
 from lit_rl.samplers.protocol import RemoteSampler, RunInfo
 
 POLL_SECONDS = 0.005
@@ -99,10 +99,10 @@ class VLLMServer(Engine, RemoteSampler):
 
     def _begin_session(self) -> None:
         self._open = 0
-        self._jobs: dict[Future, tuple[Job, str]] = {}
+        self._jobs: dict[Future, tuple[EngineTurn, str]] = {}
         self._answered: SimpleQueue[Future] = SimpleQueue()
 
-    def _send(self, job: Job, tokens: list[int], parameters: dict[str, Any]) -> None:
+    def _send(self, job: EngineTurn, tokens: list[int], parameters: dict[str, Any]) -> None:
         url = self.urls[job.turn.request.group % len(self.urls)]
         body = {
             "model": self._adapter,
@@ -114,8 +114,8 @@ class VLLMServer(Engine, RemoteSampler):
         self._jobs[future] = job, url
         future.add_done_callback(self._answered.put)
 
-    def _receive(self) -> list[tuple[Job, Reply]]:
-        replies: list[tuple[Job, Reply]] = []
+    def _receive(self) -> list[tuple[EngineTurn, EngineReply]]:
+        replies: list[tuple[EngineTurn, EngineReply]] = []
         with suppress(Empty):
             while future := self._answered.get(timeout=0 if replies else POLL_SECONDS):
                 (job, url), choice = self._jobs.pop(future), future.result()["choices"][0]
@@ -123,7 +123,7 @@ class VLLMServer(Engine, RemoteSampler):
                 require(spans, f"The server at {url} doesn't say which weights drew a token. Use vLLM 0.36.")
                 labels = [span["version"] for span in spans for _ in range(span["start"], span["end"])]
                 logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-                replies.append((job, Reply(f"The vLLM server at {url}", choice["token_ids"], logprobs, labels)))
+                replies.append((job, EngineReply(f"The vLLM server at {url}", choice["token_ids"], logprobs, labels)))
         return replies
 
     def _transfer(self, policy: PolicyCopy, label: Label) -> None:

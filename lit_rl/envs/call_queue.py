@@ -42,8 +42,13 @@ class Slot:
         self.cancellations += 1
         self.cancelled_at = time.monotonic()
 
+    def close(self) -> Failure | None:
+        """Close the environment, as the last call on its thread, which need not then be woken again to end."""
+        self.thread.retire()
+        return self.instance.close()
 
-class Dispatcher:
+
+class CallQueue:
     """Runs one pool's calls. Each gets one answer, unless it is dropped: its result, or a `Failure`.
 
     A watchdog thread keeps the time, so a late call is given up on even while nobody asks for answers.
