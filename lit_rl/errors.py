@@ -3,6 +3,8 @@
 import logging
 import re
 import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
@@ -40,6 +42,11 @@ def require(condition: object, message: str) -> None:
     """Raise a `LitRLError` unless the condition holds."""
     if not condition:
         raise LitRLError(message)
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """Return a sentence, with a space before it, that suggests the closest choice, or "" if none is close."""
+    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, list(choices), n=1))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -105,8 +105,6 @@ _ONE_CALL_AT_A_TIME = threading.Lock()
 def _score_in_worker(call: RewardCall) -> list[float | None]:
     """Score in a worker, since math-verify ends an endless expression by a signal, which only a main thread gets."""
     with _ONE_CALL_AT_A_TIME:
-        if not _worker(os.getpid()).alive:
-            _worker.cache_clear()
         outcome = _worker(os.getpid()).run(call, timeout=None)
     if isinstance(outcome, RewardFailure):
         raise LitRLError(f"MathEquivalence {outcome.problem}") from outcome.cause

@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from inspect import Parameter
 from itertools import takewhile
 from typing import Any
 
 from lit_rl.chat import extend
 from lit_rl.chat.parts import without_opener
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError, did_you_mean, require
 from lit_rl.rewards.reward import Reward
 from lit_rl.types import Episode, Message, Prompt, Step, StopReason
 
@@ -101,7 +100,7 @@ def _explain_missing(name: str, keyword: str, ours: set[str], columns: Collectio
     if keyword in ("solution_str", "data_source"):
         hint = " If it was written for verl, wrap it in lit_rl.rewards.VerlScore."
     else:
-        hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(keyword, [*ours, *columns], n=1))
+        hint = did_you_mean(keyword, [*ours, *columns])
     return (
         f"{problem}, which nothing supplies.{hint} The data's columns are {sorted(columns)}, and the trainer adds "
         f"{sorted(ours)}. Rename the argument, give it a default, or add the column."

@@ -17,7 +17,7 @@ from lit_rl.rewards.texts import whole_text
 from lit_rl.types import Prompt
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    import torch
 
 
 class Classifier:
@@ -90,7 +90,7 @@ class Classifier:
         self._offload = False
         self._pads_safely = False
 
-    def setup(self, device: Any = "cpu", offload: bool = False) -> None:
+    def setup(self, device: str | torch.device = "cpu", offload: bool = False) -> None:
         """Load the weights. With `offload`, they are on the device only during a call."""
         import torch
 
@@ -185,7 +185,7 @@ class Classifier:
         tolerance = max(1e-4, 4 * torch.finfo(self._model.dtype).eps)
         return torch.allclose(self._logits([short])[0], self._logits([short, long])[0], tolerance, tolerance)
 
-    def _logits(self, rows: list[list[int]]) -> Tensor:
+    def _logits(self, rows: list[list[int]]) -> torch.Tensor:
         import torch
 
         # A decoder reads its verdict at the last token that isn't its config's pad token. If it has none, it is lent

@@ -2,12 +2,12 @@
 
 import asyncio
 import inspect
-import threading
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from queue import LifoQueue
 from typing import Protocol
 
 from lit_rl.rewards.call import Outcome, RewardCall, RewardFailure
@@ -94,41 +94,34 @@ class AsyncRunner:
 
 
 class ProcessRunner:
-    """Runs calls in workers. Each thread of a pool drives one worker, and replaces it when it has been killed."""
+    """Runs calls in workers, each of which starts when it is first needed. A thread waits for each call."""
 
     def __init__(self, reward: Reward, load: Callable[[], RewardFunction]) -> None:
         self._timeout = reward.timeout
-        self._start_worker = partial(Worker, reward.name, load)
-        self._threads = ThreadPoolExecutor(reward.concurrency or 1, thread_name_prefix="lit_rl-reward-worker")
-        self._workers: dict[int, Worker] = {}
-        self._lock = threading.Lock()
-        self._closed = False
+        self._workers = [Worker(reward.name, load) for _ in range(reward.concurrency or 1)]
+        self._threads = ThreadPoolExecutor(len(self._workers), thread_name_prefix="lit_rl-reward-worker")
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
         try:
-            # One worker loads now, so that a function that can't run there fails before any sampling.
-            self._threads.submit(lambda: self._own_worker().load_function()).result()
+            self._workers[-1].start()  # now, so that a function that can't run there fails before any sampling
         except BaseException:
             self.close()
             raise
 
     def submit(self, call: RewardCall) -> Callable[[], Outcome]:
-        return self._threads.submit(lambda: self._own_worker().run(call, self._timeout)).result
+        return self._threads.submit(self._run, call).result
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        for worker in self._workers.values():
+        for worker in self._workers:
             worker.kill()
         self._threads.shutdown(cancel_futures=True)
-        while self._workers:
-            self._workers.popitem()[1].close()
+        for worker in self._workers:
+            worker.close()
 
-    def _own_worker(self) -> Worker:
-        thread = threading.get_ident()
-        with self._lock:
-            if self._closed:
-                raise CancelledError
-            if thread in self._workers and not self._workers[thread].alive:
-                self._workers.pop(thread).close()
-            if thread not in self._workers:
-                self._workers[thread] = self._start_worker()
-            return self._workers[thread]
+    def _run(self, call: RewardCall) -> Outcome:
+        worker = self._idle.get()
+        try:
+            return worker.run(call, self._timeout)
+        finally:
+            self._idle.put(worker)

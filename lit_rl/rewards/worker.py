@@ -1,7 +1,9 @@
 """A process that runs one reward function, and can be killed in mid-call."""
 
 import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from functools import partial
 
@@ -12,35 +14,61 @@ from lit_rl.runtime.process_calls import ProcessEnded, RemoteError, Unsendable
 from lit_rl.runtime.processes import Subprocess
 
 
-class Worker(Subprocess):
-    """The trainer's end of one worker process, whose reward function is what `load` returns there."""
+class Worker:
+    """Runs calls, one at a time, in a process that is replaced if it ends. `load` returns the function there."""
 
     def __init__(self, name: str, load: Callable[[], RewardFunction]) -> None:
         require(os.name == "posix", f"The reward {name!r} needs a worker process, so Linux or macOS. Make it async.")
-        super().__init__()
         self._name = name
-        self._load: Callable[[], RewardFunction] | None = load
+        self._load = load
+        self._process: Subprocess | None = None
+        self._lock = threading.Lock()
+        self._killed = False
 
-    def load_function(self) -> None:
-        """Load the function, if that is yet to be done. Imports can be slow, so no time-out applies."""
-        if self._load is None:
-            return
+    def start(self) -> None:
+        """Start a process, unless one runs, and load the function. Imports can be slow, so no time-out applies."""
+        with self._lock:
+            if self._killed:
+                raise CancelledError
+            if self._process is not None and self._process.alive:
+                return
+            self.close()
+            self._process = Subprocess()
+        try:
+            self._load_function()
+        except BaseException:
+            self._process.kill()
+            raise
+
+    def run(self, call: RewardCall, timeout: float | None) -> Outcome:
+        self.start()
+        return self._call(partial(_run, call), timeout, "Have it name only the arguments it needs, without **kwargs.")
+
+    def kill(self) -> None:
+        """End the process for good. Any thread may do this, and a call in progress then fails."""
+        with self._lock:
+            self._killed = True
+            if self._process is not None:
+                self._process.kill()
+
+    def close(self) -> None:
+        """End the process and free its connection, while no call is in progress."""
+        if self._process is not None:
+            self._process.close()
+            self._process = None
+
+    def _load_function(self) -> None:
         failure = self._call(self._load, None, "Open connections, files and locks inside the function.")
         if failure is not None:
-            self.kill()
             raise LitRLError(
                 f"The reward {self._name!r} can't be loaded in a worker process: it {failure.problem}. Define it in "
                 "a module that can be imported, or remove its timeout and concurrency."
             ) from failure.cause
-        self._load = None
-
-    def run(self, call: RewardCall, timeout: float | None) -> Outcome:
-        self.load_function()
-        return self._call(partial(_run, call), timeout, "Have it name only the arguments it needs, without **kwargs.")
 
     def _call(self, function: Callable, timeout: float | None, cure_if_unsendable: str) -> Outcome:
+        assert self._process is not None
         try:
-            return self.call(function, timeout)
+            return self._process.call(function, timeout)
         except TimeoutError:
             return RewardFailure.timed_out(timeout)
         except ProcessEnded:

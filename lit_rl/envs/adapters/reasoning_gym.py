@@ -3,13 +3,12 @@
 import random
 from collections.abc import Callable
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import Any
 
 from lit_rl.envs.adapters import Choices, opening, options_by_name, seed_of
 from lit_rl.envs.process import seed_globals
 from lit_rl.envs.protocol import StepResult
-from lit_rl.errors import LitRLError, import_extra, require, summarise
+from lit_rl.errors import LitRLError, did_you_mean, import_extra, require, summarise
 from lit_rl.types import Message
 
 # These pass the policy's answer to `eval`, or to SymPy's `parse_expr`, which calls it.
@@ -37,9 +36,9 @@ class ReasoningGym:
         self.tasks, self.system_prompt, self.allow_eval = tasks, system_prompt, allow_eval
         self._create = gym.create_dataset  # a fork server that is sent this imports the package once for all episodes
         self._options = options_by_name(tasks, "tasks")
+        known = gym.factory.DATASETS
         for name, options in self._options.items():
-            hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, gym.factory.DATASETS, n=1))
-            require(name in gym.factory.DATASETS, f"reasoning-gym has no task {name!r}.{hint}")
+            require(name in known, f"reasoning-gym has no task {name!r}.{did_you_mean(name, known)}")
             require(
                 not {"seed", "size"} & set(options), f"The data's rows give {name!r} its seed and size. Remove them."
             )

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import Any
 
@@ -12,7 +11,7 @@ import cloudpickle
 from lit_rl.envs.adapters import Choices, opening, options_by_name, seed_of
 from lit_rl.envs.process import seed_globals
 from lit_rl.envs.protocol import StepResult
-from lit_rl.errors import LitRLError, import_extra, require, summarise
+from lit_rl.errors import LitRLError, did_you_mean, import_extra, require, summarise
 from lit_rl.types import Message, StopReason
 
 # TextArena has no common way to ask how far a game has got. Its games use these methods at their own turn limits.
@@ -44,8 +43,7 @@ class TextArena:
             ) from error
         self._specs = []
         for name, options in options_by_name(games, "games").items():
-            hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, registry, n=1))
-            require(name in registry, f"TextArena has no game {name!r}.{hint}")
+            require(name in registry, f"TextArena has no game {name!r}.{did_you_mean(name, registry)}")
             spec = replace(registry[name], kwargs=registry[name].kwargs | options)
             state = random.getstate()
             try:

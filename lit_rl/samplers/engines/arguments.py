@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedConfig
 
 from lit_rl.errors import require
 from lit_rl.models.layers import caching_layers, has_states
@@ -20,13 +22,13 @@ ADAPTER_LAYOUT = {"is_3d_lora_weight": True}  # peft stacks a mixture's experts.
 
 def engine_arguments(
     origin: ModelOrigin,
-    model: Any,
+    model: nn.Module,
     dtype: torch.dtype,
     device: torch.device,
     max_tokens: int | None,
     cache_bytes: float,
 ) -> dict[str, Any]:
-    """vLLM's, by their names in Python. `model` is the policy, which may be on the meta device."""
+    """Return vLLM's arguments, by their names in Python. `model` is the policy, which may be on the meta device."""
     name, revision = origin.base
     require(
         name,
@@ -59,8 +61,8 @@ def engine_arguments(
     return arguments | (_adapter_arguments(model, dtype, device) if is_adapted(model) else {})
 
 
-def _hybrid_sequences(config: Any, cache_bytes: float) -> int:
-    """vLLM refuses a hybrid whose cache has fewer blocks than `max_num_seqs`, which is 1,024 by default on an H100.
+def _hybrid_sequences(config: PreTrainedConfig, cache_bytes: float) -> int:
+    """Return a `max_num_seqs` for a hybrid. vLLM refuses one above the cache's blocks, and has 1,024 on an H100.
 
     A block holds a state for about as many layers as have attention, and a sequence takes several blocks.
     """
@@ -70,7 +72,8 @@ def _hybrid_sequences(config: Any, cache_bytes: float) -> int:
 
 
 def _adapter_arguments(model: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    config, inner = model.active_peft_config, unwrap(model)
+    config = model.active_peft_config
+    inner = unwrap(model)
     embeddings = inner.get_input_embeddings(), inner.get_output_embeddings()
     rank = max([config.r, *config.rank_pattern.values()])
     require(rank <= LORA_RANKS[-1], f"vLLM takes adapters up to rank {LORA_RANKS[-1]}. Lower lora.rank.")

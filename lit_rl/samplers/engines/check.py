@@ -16,12 +16,12 @@ from lit_rl.types import Episode, Sample, Sampling, Step
 PROMPTS = "The capital of France is", "1, 2, 3,", "def add(a, b):", "Once upon a time"
 SAMPLING = Sampling(max_new_tokens=8, temperature=1.5)  # far enough from 1 to show an engine that ignores it
 MOST_GAP = 0.1  # nats a token, on average
-LEAST_EFFECT = 0.5  # likewise, of the noise in an adapter: well above rounding
+LEAST_EFFECT = 0.5  # nats a token that the noise in an adapter must make, which is well above rounding
 NOISE = [2.0**power for power in range(-9, 1)]  # the deviations to try, since models' weights differ in size
 
 
 def check_engine(sampler: Sampler, run: RunInfo, engines: int, transfer: Callable[[], None]) -> None:
-    """All ranks call this together, and raise together. `transfer` sends the policy's weights again."""
+    """Refuse an engine that draws from another policy, on all ranks together. `transfer` sends the weights again."""
     # The check of the tuned path bounds the largest gap, and this one the mean.
     most = min(MOST_GAP, 5 * rounding(None if run.dtype == torch.float32 else run.dtype))
     names = ["vLLM"] if engines == 1 else [f"The vLLM server at url[{engine}]" for engine in range(engines)]
@@ -59,10 +59,12 @@ def check_engine(sampler: Sampler, run: RunInfo, engines: int, transfer: Callabl
 
 
 class _Draws:
-    """A few tokens from each engine."""
+    """A few tokens that each engine drew, with the log-probabilities that it gave them."""
 
     def __init__(self, sampler: Sampler, run: RunInfo, engines: int) -> None:
-        self._run, self._engines, chat = run, engines, ChatFormat(run.tokenizer)
+        self._run = run
+        self._engines = engines
+        chat = ChatFormat(run.tokenizer)
         prompts = [tuple(chat.encode_prompt(text)) for text in PROMPTS for _ in range(engines)]
         requests = [Request((place, 0), prompt, (), SAMPLING, chat, place) for place, prompt in enumerate(prompts)]
         with run.ranks.failing_together():
@@ -75,16 +77,17 @@ class _Draws:
         self._owners = torch.tensor([place % engines for place, each in enumerate(completions) for _ in each.tokens])
 
     def gaps(self, temperature: float = SAMPLING.temperature) -> list[float]:
-        """How far each engine's log-probabilities are from the trainer's, with its weights as they are now."""
+        """Return how far each engine's log-probabilities are from those of the trainer's present weights."""
         gaps = (self._run.score(self._episodes, temperature).cpu() - self._logprobs).abs()
         return [gaps[self._owners == engine].mean().item() for engine in range(self._engines)]
 
 
 @contextmanager
 def _noisy_adapter(run: RunInfo, draws: _Draws) -> Iterator[None]:
-    """With just enough noise to show in these draws, and the same on every rank."""
+    """Give the adapter, for the block, just enough noise to show in these draws. Every rank adds the same."""
     weights = [local(weight) for weight in run.model.parameters() if weight.requires_grad]
-    saved, random = [weight.to("cpu", copy=True) for weight in weights], torch.Generator().manual_seed(0)
+    saved = [weight.to("cpu", copy=True) for weight in weights]
+    random = torch.Generator().manual_seed(0)
     noises = [torch.randn(weight.shape, generator=random, device="cpu") for weight in weights]
     try:
         for deviation in NOISE:

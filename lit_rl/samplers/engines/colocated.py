@@ -17,7 +17,7 @@ from lit_rl.models.lora import is_adapted
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT, engine_arguments
-from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineTurn, Label
+from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineJob, Label
 from lit_rl.samplers.protocol import RunInfo
 
 KEEP_WEIGHTS, DISCARD_WEIGHTS = 1, 2  # vLLM's levels of sleep
@@ -45,8 +45,10 @@ class VLLM(Engine):
         super().setup(run)
         self._llm: Any = None
         self._adapter: Any = None
-        self._jobs: dict[str, EngineTurn] = {}
-        self._numbers, self._awake, self._undo = count(), False, ExitStack()
+        self._jobs: dict[str, EngineJob] = {}
+        self._numbers = count()
+        self._awake = False
+        self._undo = ExitStack()
         self._folder = Path(run.folder, f"{self._link.label.run}-{run.ranks.rank}").resolve()
 
     def release(self) -> None:
@@ -54,7 +56,8 @@ class VLLM(Engine):
         if self._awake:
             self._llm.llm_engine.abort_request(list(self._jobs))
             self._llm.sleep(KEEP_WEIGHTS if is_adapted(self._link.run.model) else DISCARD_WEIGHTS)
-            self._jobs, self._awake = {}, False
+            self._jobs = {}
+            self._awake = False
 
     def teardown(self) -> None:
         if not hasattr(self, "_link"):
@@ -76,7 +79,8 @@ class VLLM(Engine):
             self._llm = self._start(policy)
         else:
             self._llm.wake_up(["weights"])
-        self._awake, weights = True, published_weights(run.model, run.dtype)
+        self._awake = True
+        weights = published_weights(run.model, run.dtype)
         if is_adapted(run.model):  # vLLM reads adapters only from files, and merging would round their changes away
             shutil.rmtree(self._folder, ignore_errors=True)
             write_weights(run.model, weights, self._folder)
@@ -96,7 +100,8 @@ class VLLM(Engine):
         self._llm.update_weight_version(str(label))
 
     def _start(self, policy: PolicyCopy) -> Any:
-        run, device = self._link.run, policy.backend.device
+        run = self._link.run
+        device = policy.backend.device
         arguments = engine_arguments(run.origin, run.model, run.dtype, device, run.max_tokens, policy.cache_bytes) | {
             "distributed_executor_backend": "external_launcher",
             "weight_transfer_config": {"backend": "inproc"},
@@ -119,8 +124,9 @@ class VLLM(Engine):
         llm.init_weight_transfer_engine({"init_info": {}})
         return llm
 
-    def _send(self, job: EngineTurn, tokens: list[int], parameters: dict[str, Any]) -> None:
-        vllm, name = import_extra("vllm", "vllm"), str(next(self._numbers))
+    def _send(self, job: EngineJob, tokens: list[int], parameters: dict[str, Any]) -> None:
+        vllm = import_extra("vllm", "vllm")
+        name = str(next(self._numbers))
         most = self._llm.llm_engine.model_config.max_model_len
         require(
             len(tokens) < most,
@@ -131,7 +137,7 @@ class VLLM(Engine):
         self._llm.llm_engine.add_request(name, prompt, sampling, lora_request=self._adapter)
         self._jobs[name] = job
 
-    def _receive(self) -> list[tuple[EngineTurn, EngineReply]]:
+    def _receive(self) -> list[tuple[EngineJob, EngineReply]]:
         with torch.autocast(self._link.run.model.device.type, enabled=False):
             outputs = self._llm.llm_engine.step() if self._jobs else []
         replies = []

@@ -38,7 +38,7 @@ class Label(NamedTuple):
 
 
 @dataclass
-class EngineTurn:
+class EngineJob:
     """A turn under way. It may take several replies, since the engine's rules for ending one are not ours.
 
     Attributes:
@@ -62,7 +62,7 @@ class EngineReply(NamedTuple):
 
 @dataclass
 class Link:
-    """What lasts one run. `label` is that of the last transfer."""
+    """An engine's tie to one run. `label` names the last transfer of weights."""
 
     run: RunInfo
     label: Label
@@ -70,6 +70,8 @@ class Link:
 
 
 class Engine(Sampler):
+    """A sampler over vLLM. A subclass says how weights and requests get there, and how replies come back."""
+
     _link: Link
 
     def setup(self, run: RunInfo) -> None:
@@ -78,7 +80,8 @@ class Engine(Sampler):
             "vLLM runs no encoder-decoder language models. Leave `sampler` at its default.",
         )
         name = run.ranks.gather(f"lit_rl-{'adapter' if is_adapted(run.model) else 'model'}-{uuid4().hex[:12]}")[0]
-        self._link, self._open = Link(run, Label(name, 0, 0), set(end_tokens(unwrap(run.model)))), 0
+        self._link = Link(run, Label(name, 0, 0), set(end_tokens(unwrap(run.model))))
+        self._open = 0
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -98,10 +101,11 @@ class Engine(Sampler):
         temperature = request.sampling.temperature
         require(not temperature or 0.01 <= temperature <= 2, f"vLLM can't apply {temperature=}. Use 0, or 0.01 to 2.")
         self._open += 1
-        self._ask(EngineTurn(Turn(request, request.chat.turn_end_ids | self._link.end_tokens), self._link.label))
+        self._ask(EngineJob(Turn(request, request.chat.turn_end_ids | self._link.end_tokens), self._link.label))
 
     def poll(self) -> Progress:
-        finished, tokens = [], 0
+        finished = []
+        tokens = 0
         for job, reply in self._receive():
             tokens += self._take(job, reply)
             if job.turn.stop_reason is None:
@@ -126,14 +130,14 @@ class Engine(Sampler):
         """Give the engine the policy's weights, and only then the label."""
 
     @abstractmethod
-    def _send(self, job: EngineTurn, tokens: list[int], parameters: dict[str, Any]) -> None:
+    def _send(self, job: EngineJob, tokens: list[int], parameters: dict[str, Any]) -> None:
         """Ask for a continuation of these tokens, under vLLM's `SamplingParams`."""
 
     @abstractmethod
-    def _receive(self) -> list[tuple[EngineTurn, EngineReply]]:
-        """Work, or wait, for a moment."""
+    def _receive(self) -> list[tuple[EngineJob, EngineReply]]:
+        """Work or wait for a moment, and return the replies that have come."""
 
-    def _ask(self, job: EngineTurn) -> None:
+    def _ask(self, job: EngineJob) -> None:
         turn, request, sampling = job.turn, job.turn.request, job.turn.request.sampling
         job.label = self._link.label
         tokens = [*request.prompt, *request.context, *turn.tokens]
@@ -153,10 +157,10 @@ class Engine(Sampler):
         }
         self._send(job, tokens, parameters)
 
-    def _take(self, job: EngineTurn, reply: EngineReply) -> int:
-        """Extend the turn, and say by how many tokens."""
+    def _take(self, job: EngineJob, reply: EngineReply) -> int:
+        """Extend the turn with the reply, and return by how many tokens."""
         versions = {text: _version(text, job.label, reply.engine) for text in set(reply.labels)}
-        # To draw again where an id names no token is to leave such ids out of the draw.
+        # The reply is cut at an id that names no token. Drawing again from there leaves such ids out of the draw.
         words = job.turn.request.chat.vocabulary_size
         named = next((place for place, token in enumerate(reply.tokens) if token >= words), len(reply.tokens))
         logprobs = [nan if logprob <= NOT_FINITE else logprob for logprob in reply.logprobs]
@@ -183,7 +187,7 @@ def _version(text: str, expected: Label, engine: str) -> int:
     raise LitRLError(f"{engine} sampled with the weights {text!r}, not with {str(expected)!r}. {cause}.")
 
 
-def _completion(job: EngineTurn) -> Completion:
+def _completion(job: EngineJob) -> Completion:
     completion = replace(job.turn.completion(0), versions=tuple(job.versions))
     # vLLM's log-probabilities are those among the tokens that top-p and top-k leave.
     return replace(completion, logprobs=None) if job.turn.request.sampling.truncates else completion

@@ -20,7 +20,7 @@ from lit_rl.models.sharding import is_sharded
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT
 from lit_rl.samplers.engines.client import GENERATE, Client
-from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineTurn, Label
+from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineJob, Label
 from lit_rl.samplers.protocol import RemoteSampler, RunInfo
 
 POLL_SECONDS = 0.005
@@ -47,7 +47,11 @@ class VLLMServer(Engine, RemoteSampler):
         retries: int = 4,
         concurrency: int = 512,
     ) -> None:
-        self.url, self.folder, self.timeout, self.retries, self.concurrency = url, folder, timeout, retries, concurrency
+        self.url = url
+        self.folder = folder
+        self.timeout = timeout
+        self.retries = retries
+        self.concurrency = concurrency
         require(
             self.urls
             and all(each.startswith(("http://", "https://")) and urlsplit(each).hostname for each in self.urls),
@@ -60,7 +64,7 @@ class VLLMServer(Engine, RemoteSampler):
 
     @property
     def urls(self) -> list[str]:
-        """Without the /v1 that OpenAI's clients want."""
+        """The servers' addresses, without the /v1 that OpenAI's clients want."""
         given = [self.url] if isinstance(self.url, str) else self.url
         return list(dict.fromkeys(each.rstrip("/").removesuffix("/v1") for each in given))
 
@@ -99,10 +103,10 @@ class VLLMServer(Engine, RemoteSampler):
 
     def _begin_session(self) -> None:
         self._open = 0
-        self._jobs: dict[Future, tuple[EngineTurn, str]] = {}
+        self._jobs: dict[Future, tuple[EngineJob, str]] = {}
         self._answered: SimpleQueue[Future] = SimpleQueue()
 
-    def _send(self, job: EngineTurn, tokens: list[int], parameters: dict[str, Any]) -> None:
+    def _send(self, job: EngineJob, tokens: list[int], parameters: dict[str, Any]) -> None:
         url = self.urls[job.turn.request.group % len(self.urls)]
         body = {
             "model": self._adapter,
@@ -114,11 +118,12 @@ class VLLMServer(Engine, RemoteSampler):
         self._jobs[future] = job, url
         future.add_done_callback(self._answered.put)
 
-    def _receive(self) -> list[tuple[EngineTurn, EngineReply]]:
-        replies: list[tuple[EngineTurn, EngineReply]] = []
+    def _receive(self) -> list[tuple[EngineJob, EngineReply]]:
+        replies: list[tuple[EngineJob, EngineReply]] = []
         with suppress(Empty):
             while future := self._answered.get(timeout=0 if replies else POLL_SECONDS):
-                (job, url), choice = self._jobs.pop(future), future.result()["choices"][0]
+                job, url = self._jobs.pop(future)
+                choice = future.result()["choices"][0]
                 spans = choice.get("weight_versions")
                 require(spans, f"The server at {url} doesn't say which weights drew a token. Use vLLM 0.36.")
                 labels = [span["version"] for span in spans for _ in range(span["start"], span["end"])]
@@ -127,8 +132,10 @@ class VLLMServer(Engine, RemoteSampler):
         return replies
 
     def _transfer(self, policy: PolicyCopy, label: Label) -> None:
-        run, folder = self._link.run, self._folder / str(label.transfer)
-        first, weights = run.ranks.rank == 0, published_weights(run.model, run.dtype)
+        run = self._link.run
+        first = run.ranks.rank == 0
+        folder = self._folder / str(label.transfer)
+        weights = published_weights(run.model, run.dtype)
         if label.transfer == 1:
             with run.ranks.failing_together():
                 self._wait([self._check_server(url) for url in self.urls if first])
@@ -151,7 +158,7 @@ class VLLMServer(Engine, RemoteSampler):
         except BaseException:
             self._tell_all("/resume", {})
             raise
-        # vLLM may read an adapter again.
+        # vLLM may read an adapter again, so the latest one stays.
         shutil.rmtree(self._folder / str(label.transfer - 1) if self._adapter else folder, ignore_errors=True)
 
     async def _check_server(self, url: str) -> None:
@@ -193,5 +200,5 @@ class VLLMServer(Engine, RemoteSampler):
                 future.cancel()
 
     def _tell_all(self, path: str, body: Any) -> None:
-        """On the way out, where a server that is gone must not hide why."""
+        """Call every server on the way out, ignoring failures, so that one that is gone can't hide why the run ends."""
         wait([self._client.start(self._client.call(url, path, body, retries=0)) for url in self.urls], LEAVING_SECONDS)
