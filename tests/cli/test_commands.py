@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from lit_rl.runs.metrics import read_history
 from transformers import AutoModelForCausalLM
 
 from lit_rl import GRPO
 from lit_rl.cli import main
+from lit_rl.runs.metrics import read_history
 from tests.support.files import snapshot
 
 

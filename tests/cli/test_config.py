@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from lit_rl.runs.metrics import read_history
 from torch.nn import Module
 from torchmetrics import Metric
 
@@ -13,6 +12,7 @@ from lit_rl import GRPO, PPO, callbacks
 from lit_rl.cli import build_parser, main
 from lit_rl.cli.parsing import Parser
 from lit_rl.cli.training import CLI
+from lit_rl.runs.metrics import read_history
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = sorted([*ROOT.glob("configs/**/*.yaml"), *ROOT.glob("callbacks/*.yaml")])

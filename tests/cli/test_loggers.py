@@ -4,9 +4,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from lit_rl.runs.metrics import MetricsFile, read_history
 
 from lit_rl.cli.loggers import MetricsCSV
+from lit_rl.runs.metrics import MetricsFile, read_history
 
 
 def test_a_step_has_one_row_and_columns_may_come_late(tmp_path):

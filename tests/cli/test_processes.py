@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
-from lit_rl.runs.metrics import read_history
 
 from lit_rl.runs.folder import list_runs
+from lit_rl.runs.metrics import read_history
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 

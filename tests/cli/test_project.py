@@ -7,9 +7,9 @@ import venv
 from pathlib import Path
 
 import pytest
-from lit_rl.runs.metrics import read_history
 
 from lit_rl.cli import main
+from lit_rl.runs.metrics import read_history
 from tests.support.tiny import save_model
 
 ROOT = Path(__file__).parents[2]

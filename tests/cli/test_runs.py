@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from lit_rl.runs.metrics import read_history
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from lit_rl.cli.loggers import MetricsCSV
 from lit_rl.cli.training import parse
 from lit_rl.runs.folder import claim_run, list_runs
+from lit_rl.runs.metrics import read_history
 from tests.support.files import snapshot
 from tests.support.locks import held_by_another_process
 

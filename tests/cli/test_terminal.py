@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from lit_rl.runs.metrics import read_history
 
 import lit_rl
 from lit_rl.errors import LitRLError, LitRLWarning, warn
+from lit_rl.runs.metrics import read_history
 
 
 def test_a_log_has_a_plain_line_a_step_and_ends_with_before_and_after(cli):
