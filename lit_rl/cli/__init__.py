@@ -8,9 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lit_rl.cli.mistakes import describe, did_you_mean
+from lit_rl.cli.mistakes import describe
 from lit_rl.cli.project import create_project
-from lit_rl.errors import LitRLError, printable
+from lit_rl.errors import LitRLError, did_you_mean, printable
 from lit_rl.paths import local_path
 
 __all__ = ["main"]

@@ -3,19 +3,12 @@
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterator
 from pathlib import Path
 
 from lit_rl.errors import LitRLError
 
 NOT_USER_CODE = [Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "scripts"))]
-
-
-def did_you_mean(name: str, names: Iterable[str]) -> str:
-    """Return a sentence to append to a message, or nothing if no name is close."""
-    close = get_close_matches(name, list(names), n=1)
-    return f" Did you mean '{close[0]}'?" if close else ""
 
 
 def describe(error: BaseException) -> str:

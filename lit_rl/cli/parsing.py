@@ -12,8 +12,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_rl.cli import api_keys, config_text
 from lit_rl.cli.help import Formatter
-from lit_rl.cli.mistakes import did_you_mean
 from lit_rl.cli.setting import Setting
+from lit_rl.errors import did_you_mean
 from lit_rl.modules import GRPO, PPO
 
 SOURCES = "data.train", "data.val", "data.test"

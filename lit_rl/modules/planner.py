@@ -12,7 +12,7 @@ from lit_rl.keys import Stream
 from lit_rl.modules.rates import last_step
 from lit_rl.modules.settings import Settings
 from lit_rl.observation import Observation
-from lit_rl.rewards import TrainerState
+from lit_rl.rewards.arguments import TrainerState
 from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.rewarding import Rewarder
 

@@ -4,10 +4,8 @@ from lit_rl.rewards.answers import MathEquivalence, exact_match, last_number
 from lit_rl.rewards.arguments import TrainerState as TrainerState
 from lit_rl.rewards.classifier import Classifier
 from lit_rl.rewards.form import RegexFormat, SoftLengthPenalty, missing_stop
-from lit_rl.rewards.grading import Verdicts as Verdicts
 from lit_rl.rewards.overlap import BLEU, ROUGE, ChrF
 from lit_rl.rewards.reward import Reward, RewardError
-from lit_rl.rewards.reward import RewardFunction as RewardFunction
 from lit_rl.rewards.reward import Rewards as Rewards
 from lit_rl.rewards.reward_set import RewardSet as RewardSet
 from lit_rl.rewards.verl import VerlScore

@@ -11,8 +11,8 @@ from lit_rl.data.alignment import add_reward
 from lit_rl.data.datamodule import Stage
 from lit_rl.data.mixture import Name
 from lit_rl.errors import require
-from lit_rl.rewards import RewardSet, TrainerState
-from lit_rl.rewards.reward_set import Verdicts
+from lit_rl.rewards.arguments import TrainerState
+from lit_rl.rewards.reward_set import RewardSet, Verdicts
 from lit_rl.rollout.collection import Collection
 from lit_rl.rollout.episode import AGENT, finished
 from lit_rl.runtime.interrupts import call_interruptibly

@@ -5,7 +5,7 @@ from functools import partial, wraps
 import pytest
 
 from lit_rl.errors import LitRLError
-from lit_rl.rewards import RewardSet
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.types import Step, StopReason
 from tests.support.judging import CHAT, STATE, given_to_kwargs, judge, make_episode, make_episodes, scores, scores_of
 

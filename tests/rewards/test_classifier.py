@@ -3,7 +3,8 @@ import torch
 from tokenizers import processors
 
 from lit_rl.errors import LitRLError, LitRLWarning
-from lit_rl.rewards import Classifier, Reward, RewardSet
+from lit_rl.rewards import Classifier, Reward
+from lit_rl.rewards.reward_set import RewardSet
 from tests.rewards.classifiers import make_classifier
 from tests.support.judging import CHAT, STATE, make_episodes, scores, scores_of
 from tests.support.tiny import make_tokenizer, save_model

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from lit_rl.errors import LitRLError, LitRLWarning
-from lit_rl.rewards import RegexFormat, Reward, RewardError, RewardSet, exact_match
+from lit_rl.rewards import RegexFormat, Reward, RewardError, exact_match
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.types import EvaluateResult, StepOutput
 from tests.support.judging import judge, make_episodes, scores, scores_of
 

@@ -16,7 +16,8 @@ from pathlib import Path
 import pytest
 
 from lit_rl.errors import LitRLError, LitRLWarning
-from lit_rl.rewards import Reward, RewardError, RewardSet
+from lit_rl.rewards import Reward, RewardError
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.runtime.background import THREADS_A_JOB
 from tests.support.judging import STATE, judge, make_episodes, scores, scores_of
 

@@ -1,7 +1,8 @@
 import jsonargparse
 import pytest
 
-from lit_rl.rewards import Rewards, RewardSet
+from lit_rl.rewards.reward import Rewards
+from lit_rl.rewards.reward_set import RewardSet
 from tests.rewards.classifiers import make_classifier
 from tests.support.judging import STATE, make_episodes
 from tests.support.tiny import make_tokenizer

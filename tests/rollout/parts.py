@@ -3,7 +3,7 @@
 from lit_rl import Observation, Sample, Sampling, StopReason
 from lit_rl.envs import EpisodeLimits
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import RewardSet
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.rewarding import Rewarder
 from lit_rl.rollout.scheduler import Scheduler

@@ -16,7 +16,8 @@ from lit_rl import Episode, EpisodeLimits, RLDataModule, Rollout, Sample, Step
 from lit_rl.advantages import GDPO, GroupNormalized
 from lit_rl.envs import Agent, InfrastructureError, StepResult, Tools
 from lit_rl.envs.failures import is_infrastructure
-from lit_rl.rewards import Reward, RewardSet
+from lit_rl.rewards import Reward
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.rollout.floor import floored_by_group
 from lit_rl.rollout.rewarding import Rewarder
 from tests.rollout.parts import collect

@@ -3,7 +3,7 @@
 from lit_rl import Observation, Sample, Sampling
 from lit_rl.envs import EpisodeLimits
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import TrainerState
+from lit_rl.rewards.arguments import TrainerState
 from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.scheduler import Scheduler
 from tests.support.networks import build

@@ -1,6 +1,7 @@
 """Episodes to judge, made by hand."""
 
-from lit_rl.rewards import RewardSet, TrainerState
+from lit_rl.rewards.arguments import TrainerState
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.types import Episode, Sample, Step, StopReason
 
 STATE = TrainerState(global_step=3, max_steps=10, epoch=0)

@@ -17,7 +17,7 @@ from lit_rl.models.lora import is_adapted
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT, engine_arguments
-from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineJob, Label
+from lit_rl.samplers.engines.engine import Engine, EngineJob, EngineReply, Label
 from lit_rl.samplers.protocol import RunInfo
 
 KEEP_WEIGHTS, DISCARD_WEIGHTS = 1, 2  # vLLM's levels of sleep

@@ -20,7 +20,7 @@ from lit_rl.models.sharding import is_sharded
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT
 from lit_rl.samplers.engines.client import GENERATE, Client
-from lit_rl.samplers.engines.engine import Engine, EngineReply, EngineJob, Label
+from lit_rl.samplers.engines.engine import Engine, EngineJob, EngineReply, Label
 from lit_rl.samplers.protocol import RemoteSampler, RunInfo
 
 POLL_SECONDS = 0.005
