@@ -1,4 +1,4 @@
-"""From prompts and conversations to the exact tokens that a model reads."""
+"""Turns prompts and conversations into the exact tokens that a model reads, and its turns into messages."""
 
 from lit_rl.chat.format import ChatFormat, extend
 from lit_rl.chat.limit import PromptTooLong

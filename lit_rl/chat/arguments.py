@@ -1,4 +1,4 @@
-"""A call's arguments as the types that its tool's schema gives them."""
+"""Gives a tool call's arguments the types that its tool's schema asks for."""
 
 import ast
 import json
@@ -20,7 +20,7 @@ JSON_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def typed(call: ToolCall, tools: list[dict]) -> ToolCall:
-    """The call with each `Untyped` value as its tool's schema has it. One that fits no other type is text."""
+    """Return the call with each `Untyped` value cast by its tool's schema. A value that fits no other type is text."""
     functions = (_part(tool, "function") or tool for tool in tools)
     function = next((each for each in functions if each.get("name") == call.name), {})
     properties = _part(_part(function, "parameters"), "properties")
@@ -34,7 +34,7 @@ def typed(call: ToolCall, tools: list[dict]) -> ToolCall:
 
 
 def fit_arguments(arguments: dict[str, Any], schema: dict) -> dict[str, Any]:
-    """The arguments as a Python tool takes them. Raises a `TypeError` that tells the model what to mend."""
+    """Return the arguments as a Python tool takes them, or raise a `TypeError` that tells the model what to mend."""
     parameters = schema["function"]["parameters"]
     properties = parameters["properties"]
     if unknown := [name for name in arguments if name not in properties]:
@@ -54,7 +54,7 @@ def _fit(name: str, value: Any, schema: dict) -> Any:
 
 
 def _readings(value: Any) -> Iterator[Any]:
-    """The value, and then what else it may stand for."""
+    """Yield the value, and then what else it may stand for."""
     yield value
     if isinstance(value, str):
         # Templates write values with tojson, or as Python prints them.
@@ -69,7 +69,7 @@ def _readings(value: Any) -> Iterator[Any]:
 
 
 def _fits(value: Any, schema: Any, loosely: bool = False) -> bool:
-    """`loosely`, anything also fits an object, a type that JSON has no name for, and a schema without a type."""
+    """Tell whether the value fits. With `loosely`, anything fits an object, an unknown type or an untyped schema."""
     if not isinstance(schema, Mapping):
         if loosely and (schema == "object" or schema not in JSON_TYPES):
             return True

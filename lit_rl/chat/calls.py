@@ -1,4 +1,4 @@
-"""The ways in which model families write tool calls.
+"""Reads tool calls in the ways that model families write them.
 
 A call is read from its opening marker on, by its own grammar, so that a marker inside an argument is just text.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-MAX_DEPTH = 64  # of lists and objects in an argument. Copying and saving one recurse.
+MAX_DEPTH = 64  # An argument's lists and objects may nest this deep, since copying and saving one recurse.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Untyped(str):
 
 
 Calls = list[ToolCall | Malformed]
-Body = tuple[Calls, int]  # and where they end
+Body = tuple[Calls, int]  # These are a block's calls, and where they end.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class CallFormat:
     closer: str = ""
 
     def read(self, text: str, start: int) -> Body:
-        """The calls of the block that opens at `start`. A malformed block ends where the next one could begin."""
+        """Return the calls of the block at `start`, and its end. A malformed one ends where another could begin."""
         opening = _expect(self.opener, text, start, "it has no opening")
         try:
             calls, end = self.read_body(text, opening)
@@ -75,8 +75,9 @@ def _json(text: str, start: int) -> tuple[Any, int]:
 
 
 def _json_records(text: str, opening: re.Match) -> Body:
-    """Objects with a name and arguments: one, a list of them, or several in a row."""
-    records, start = [], opening.end()
+    """Read JSON objects with a name and arguments: one, a list of them, or several in a row."""
+    records = []
+    start = opening.end()
     while True:
         value, end = _json(text, start)
         records += value if isinstance(value, list) and value else [value]
@@ -86,15 +87,15 @@ def _json_records(text: str, opening: re.Match) -> Body:
 
 
 def _named_json(text: str, opening: re.Match) -> Body:
-    """The opening's last group is the name, and the arguments follow."""
+    """Read a call whose name is the opening's last group, and whose arguments follow as JSON."""
     arguments, end = _json(text, opening.end())
     return [from_record({"name": opening[opening.lastindex or 0], "arguments": arguments})], end
 
 
 def _tagged(text: str, start: int, key: str, closer: str, end: str) -> tuple[list[re.Match], int]:
-    """Arguments in tags, through `end`. A value stops only at a `closer` that another key or the end follows."""
+    """Read arguments in tags, through `end`. A value stops only at a `closer` that another key or the end follows."""
     next_key = re.sub(r"\?P<\w+>", "", key)
-    unclosed = rf"\n{next_key}|{closer}[^<]+{next_key}|</tool_call>\s*<tool_call>"  # it would run on into the next
+    unclosed = rf"\n{next_key}|{closer}[^<]+{next_key}|</tool_call>\s*<tool_call>"  # It would run into the next.
     argument = rf"\s*{key}(?P<value>(?:(?!{unclosed}).)*?){closer}(?=\s*(?:{next_key}|{end}))"
     found = []
     while match := _match(argument, text, start):
@@ -104,7 +105,7 @@ def _tagged(text: str, start: int, key: str, closer: str, end: str) -> tuple[lis
 
 
 def _tool_call(text: str, opening: re.Match) -> Body:
-    """Qwen's XML, GLM's keys and values, or Hermes' JSON."""
+    """Read Qwen's XML, GLM's keys and values, or Hermes' JSON."""
     calls: Calls = []
     end = opening.end()
     while name := _match(r"\s*<function=([^>\n]+)>", text, end):
@@ -133,7 +134,7 @@ def _dsml(text: str, opening: re.Match) -> Body:
 
 
 def _gemma(text: str, opening: re.Match) -> Body:
-    """JSON with bare keys, Python's None, and strings between a token of their own, with nothing escaped."""
+    """Read Gemma's JSON, which has bare keys, Python's None, and unescaped strings between tokens of their own."""
     string = r'<\|"\|>(.*?)<\|"\|>'
     body = rf"call:(?P<name>[^{{<\s]+)(?P<arguments>(?:{string}|(?!<tool_call\|>|<\|tool_call>).)*+)"
     call = _expect(body, text, opening.end(), "it has no name")
@@ -154,7 +155,7 @@ def _pythonic(text: str, opening: re.Match) -> Body:
 
 
 _TO = r"to=(?:functions\.)?([^\s<]{1,128}+)"
-CHANNELS = CallFormat(  # gpt-oss names the tool before or after the channel
+CHANNELS = CallFormat(  # gpt-oss names the tool before or after the channel.
     rf"(?: ?{_TO} ?<\|channel\|>\w+|<\|channel\|>\w+ {_TO})(?:[\w ]|<\|constrain\|>)*(?:<\|message\|>|\Z)", _named_json
 )
 BARE_JSON = CallFormat(r'(?=\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)")', _json_records)  # Llama 3
@@ -177,7 +178,7 @@ FORMATS = [
 
 
 def from_record(record: Any) -> ToolCall | Malformed:
-    """A call from JSON, in OpenAI's layout or a flat one."""
+    """Read a call from parsed JSON, in OpenAI's layout or a flat one."""
     if isinstance(record, dict) and isinstance(record.get("function"), dict):
         record = record["function"]
     if not isinstance(record, dict) or not isinstance(record.get("name"), str):

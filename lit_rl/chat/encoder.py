@@ -70,7 +70,7 @@ class Encoder:
         return text
 
     def spans(self, text: str) -> list[tuple[int, int]]:
-        """Where each token is in the text. A slow tokenizer can't say, so then each character is a span."""
+        """Return each token's place in the text. A slow tokenizer can't say, so then each character is a span."""
         if not self._is_fast:
             return [(place, place + 1) for place in range(len(text))]
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -81,7 +81,7 @@ class Encoder:
         return {anchor: self(anchor) for anchor in ("\n", "0", "§")}
 
     def _hides_text(self, anchor: str, text: str) -> bool:
-        """Whether an unknown anchor and the text's start became one unknown token, just like the anchor's own."""
+        """Tell whether an unknown anchor and the text's start became one unknown token, like the anchor's own."""
         start = self._anchors[anchor]
         if anchor in self.tokenizer.decode(start):
             return False

@@ -1,4 +1,4 @@
-"""Prompts, observations and recorded actions as tokens. Sampled tokens are never tokenised again."""
+"""Turns prompts, observations and recorded actions into tokens. Sampled tokens are never tokenised again."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """How one model's prompts and conversations become tokens. The tokenizer is never changed.
+    """Turns one model's prompts and conversations into tokens. The tokenizer is never changed.
 
     Text stays plain text and messages go through the chat template. With tools, a text prompt is a user's message.
 
@@ -59,30 +59,30 @@ class ChatFormat:
 
     @cached_property
     def vocabulary_size(self) -> int:
-        """Ids from this one on name no token, though many models pad their head with rows for them."""
+        """Return the first id that names no token. Many models pad their head with rows beyond it."""
         return 1 + max(self.tokenizer.get_vocab().values())
 
     @cached_property
     def turn_end_ids(self) -> frozenset[int]:
-        """EOS, and the tokens that the template ends an assistant turn with."""
+        """Return EOS, and the tokens that the template ends an assistant turn with."""
         ids = {self.tokenizer.eos_token_id} - {None}
         if self._template.exists:
             ids |= {self._encode(end)[-1] for end in (self._template.turn_end, self._template.call_end) if end}
         return frozenset(ids)
 
     def encode_prompt(self, prompt: Prompt, tools: list[dict] | None = None) -> list[int]:
-        """The tokens that open an episode, through the generation prompt."""
+        """Return the tokens that open an episode, through the generation prompt."""
         if isinstance(prompt, str) and not tools:
             return self._limit.encode_text(prompt) or [self._start_id]
         messages = as_messages(prompt)
         require(messages, "A chat prompt needs at least one message.")
         ids = self._limit.encode_messages(messages, partial(self._template.render, tools=tools))
-        if tools and self._unreadable_calls:  # no error, since the environment or the rewards may read them
+        if tools and self._unreadable_calls:  # This is no error, since the environment or the rewards may read them.
             warn(f"Turns will have no tool_calls. {self._unreadable_calls}")
         return ids
 
     def encode_chat(self, messages: list[Message], tools: list[dict] | None, limit: int | None) -> list[int]:
-        """Like `encode_prompt`, but never cut to fit. Of a chat far over `limit` tokens, a start that is over it."""
+        """Encode a chat without cutting it to fit. One far over `limit` tokens gives a start that is over it."""
         return self._encode(self._encode.clip(self._template.render(messages, tools), limit))
 
     def encode_observation(
@@ -94,7 +94,7 @@ class ChatFormat:
         limit: int | None = None,
         message: Message | None = None,
     ) -> list[int]:
-        """What follows `action_ids`: any end-of-turn marker that they lack, the observation, the generation prompt.
+        """Return what follows a turn: any end marker that it lacks, the observation and the generation prompt.
 
         `history` is the opening and all earlier turns and replies, without the action just taken. That is `message`,
         whose calls name the tool results that have no name of their own. Of an observation that is far over `limit`
@@ -113,7 +113,7 @@ class ChatFormat:
         return ids[self._already_written(list(action_ids), ids) :]
 
     def encode_action(self, history: Prompt, message: Message, tools: list[dict] | None = None) -> list[int]:
-        """A recorded assistant turn as the model would have sampled it, through its end token."""
+        """Return a recorded assistant turn as the model would have sampled it, through its end token."""
         template = self._template
         message = normalise(message)
         if isinstance(history, str) and not tools:
@@ -123,13 +123,13 @@ class ChatFormat:
             # Not rendered, because templates drop or add reasoning blocks.
             text = without_opener(message["content"], template.generation_prompt)
             closes = any(closer in text for closer in TAGS.values())
-            start = "" if closes else template.turn_start  # which may close a block that the text closes
+            start = "" if closes else template.turn_start  # It may close a block that the text closes.
             return self._encode.continuation(start + text + (template.turn_end or self.tokenizer.eos_token or ""))
         # After a bare question, the template has no earlier turn to rewrite.
         before = template.render([QUESTION], tools)
         after = template.render([QUESTION, message], tools, prompt=False)
         while not after.startswith(before) and (tag := re.search(rf"(?:{TAG}|\s)\Z", before)):
-            before = before[: tag.start()]  # the prompt opens or closes a thought that this turn doesn't have
+            before = before[: tag.start()]  # The prompt opens or closes a thought that this turn doesn't have.
         pairs = zip_longest(self._encode(before), self._encode(after))
         ids = [token for _, token in dropwhile(lambda pair: pair[0] == pair[1], pairs) if token is not None]
         for place, token in enumerate(ids):
@@ -156,7 +156,7 @@ class ChatFormat:
         require(not self._unreadable_calls, self._unreadable_calls)
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        """The text of some tokens. Unless `keep_special`, it has no special tokens and no end-of-turn marker."""
+        """Return the tokens' text. Unless `keep_special`, it has no special tokens and no end-of-turn marker."""
         return self._encode.decode(ids) if keep_special else self._encode.decode_plain(ids, self.turn_end_ids)
 
     @cached_property
@@ -183,7 +183,7 @@ class ChatFormat:
 
     @cached_property
     def _unreadable_calls(self) -> str:
-        """Why the model's calls can't be read. Empty if they can."""
+        """Return why the model's calls can't be read, or an empty string if they can."""
         call = {"name": "look_up", "arguments": {"x": "tide"}}
         tools = [{"type": "function", "function": FUNCTION | {"name": "look_up"}}]
         calls = [{"id": "call00000", "type": "function", "function": call}]
@@ -203,7 +203,7 @@ class ChatFormat:
         return self._encode.continuation(self._template.turn_end)
 
     def _already_written(self, action: list[int], ids: list[int]) -> int:
-        """How many of the tokens that follow a turn the policy wrote itself."""
+        """Count the tokens at the start of `ids` that the policy has already written at the end of its action."""
         closing = self._closing_ids
         has_ended = action and action[-1] in self.turn_end_ids
         if has_ended and closing[-1:] == action[-1:] and ids[: len(closing)] == closing:
@@ -213,7 +213,7 @@ class ChatFormat:
 
 
 def extend(history: Prompt, action: str | Message, observation: Prompt | None) -> Prompt:
-    """The history with one more turn and its reply. Text is concatenated; in a chat, a text reply is the user's."""
+    """Return the history with one more turn and its reply. Text is joined. In a chat, a text reply is the user's."""
     message = {"role": "assistant", "content": action} if isinstance(action, str) else action
     if isinstance(history, str) and not isinstance(observation, list):
         return history + message["content"] + (observation or "")

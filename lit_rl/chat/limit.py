@@ -1,4 +1,4 @@
-"""Prompts as tokens within a limit: refused, or cut in their own words alone."""
+"""Keeps prompts within a limit on tokens, by refusing them or by cutting their own words alone."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class PromptTooLong(LitRLError):
 
 @dataclass(frozen=True)
 class PromptLimit:
-    """A `ChatFormat`'s `max_prompt_tokens`, `overlong` and `limit_cause`."""
+    """Applies a `ChatFormat`'s `max_prompt_tokens`, `overlong` and `limit_cause`."""
 
     encode: Encoder
     tokens: int | None
@@ -28,7 +28,7 @@ class PromptLimit:
     cause: str | None
 
     def encode_text(self, text: str) -> list[int]:
-        """With what the tokenizer puts around a text, unless a chat template has put it there already."""
+        """Encode text with the tokens that the tokenizer puts around it, unless a template has put them there."""
         encoded = self.encode.tokenizer(self._clip_prompt(text), return_special_tokens_mask=True, verbose=False)
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
         start = sum(takewhile(bool, added))
@@ -55,12 +55,12 @@ class PromptLimit:
 
         @cache
         def words(index: int) -> tuple[str, list[tuple[int, int]]]:
-            """A message's text, and its tokens' spans in cutting order."""
+            """Return a message's text, and its tokens' spans in cutting order."""
             text = self._clip(texts[index])
             return text, self.encode.spans(text)[::side]
 
         def after(index: int, count: int) -> list[int]:
-            """The prompt without the messages that are cut before this one, and without `count` of its tokens."""
+            """Encode the prompt without the messages that are cut before this one, and `count` of its tokens."""
             text, spans = words(index)
             start, end = spans[count] if spans else (0, 0)
             contents = dict.fromkeys(order[: order.index(index)], "")
@@ -77,18 +77,18 @@ class PromptLimit:
         return after(index, bisect_left(counts, True, key=lambda count: not self._excess(after(index, count))))
 
     def _clip(self, text: str) -> str:
-        """The text, or as much of it as a cut has to look at."""
+        """Return the text, or as much of it as a cut has to look at."""
         return self.encode.clip(text, self.tokens, keep_end=self.overlong == "cut_left")
 
     def _clip_prompt(self, text: str) -> str:
-        """Like `_clip`, but raises if the text is far too long and cutting is not allowed."""
+        """Clip the text, or raise if it is far too long and cutting is not allowed."""
         clipped = self._clip(text)
         if len(clipped) < len(text) and self.overlong == "error":
             raise self._too_long(f"{len(text):,} characters and far too many")
         return clipped
 
     def _excess(self, ids: list[int]) -> int:
-        """How many tokens to cut. Raises if there are some and cutting is not allowed."""
+        """Return how many tokens to cut. Raise if there are some and cutting is not allowed."""
         excess = max(len(ids) - (self.tokens or len(ids)), 0)
         if excess and self.overlong == "error":
             raise self._too_long(len(ids))

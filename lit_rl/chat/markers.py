@@ -24,18 +24,18 @@ class Markers:
     probes: Probes
 
     def escape_message(self, message: Message) -> Message:
-        """The assistant's own messages are left alone, since their reasoning and calls are written in markers."""
+        """Escape a message, unless it is the assistant's, whose reasoning and calls are written in markers."""
         if message["role"] == "assistant":
             return message
         return _escape(message, self._in_results if is_result(message) else self._anywhere)
 
     def escape(self, value: Any) -> Any:
-        """Text, or all the text inside lists and dicts, such as tools' schemas."""
+        """Escape text, or all the text inside lists and dicts, such as tools' schemas."""
         return _escape(value, self._anywhere)
 
     @cached_property
     def _of_turns(self) -> set[str]:
-        """What opens and ends turns. A prompt may well name other tokens, such as <think>, and is served with those."""
+        """Return the tokens that open and end turns. A prompt may well name others, such as <think>."""
         chats = [QUESTION, ANSWER, QUESTION], [{"role": "system", "content": MARK}, QUESTION, ANSWER]
         texts = (self.probes.attempt(chat, prompt=prompt) for chat in chats for prompt in (True, False))
         written = self.probes.markers_in("".join(texts))
@@ -61,7 +61,7 @@ class Markers:
 
 
 def _first_characters(markers: Iterable[str]) -> re.Pattern | None:
-    """Matches just the first character of each marker, so that overlapping ones are all found."""
+    """Return a pattern for just the first character of each marker, so that overlapping ones are all found."""
     options = [f"{re.escape(marker[0])}(?={re.escape(marker[1:])})" for marker in sorted(markers) if len(marker) > 1]
     return re.compile("|".join(options)) if options else None
 

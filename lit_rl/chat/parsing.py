@@ -1,4 +1,4 @@
-"""A sampled turn as an assistant message."""
+"""Reads a sampled turn into an assistant message."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from lit_rl.types import Message
 
 
 class ParsedTurn(NamedTuple):
-    """The fields of these names in a `Step`."""
+    """A turn's text, its message and what rewards get as its content, named as in a `Step`."""
 
     action: str
     message: Message
@@ -38,55 +38,54 @@ class TurnParser:
         text = self.encoder.decode(body)
         tokens = {*ids, *before} if begun else set(ids)
         unshown = [self._unshown[token] for token in tokens & self._unshown.keys()]
-        parts = self._split(begun + text, bool(tools))
-        if all(part.kind == "words" and not part.keeps_markers for part in parts):
+        segments = self._split(begun + text, bool(tools))
+        if all(segment.kind == "words" and not segment.keeps_markers for segment in segments):
             is_plain = self._unshown.keys().isdisjoint(body) and self.end_ids.issuperset(ids[len(body) :])
             action = text if is_plain else self.encoder.decode_plain(ids, self.end_ids)
             message: Message = {"role": "assistant", "content": _without(begun, unshown) + action}
         else:
-            action = _action(parts, len(begun), unshown)
-            message = _message(parts, unshown)
-        calls = [call for part in parts for call in part.calls]
+            action = _action(segments, len(begun), unshown)
+            message = _message(segments, unshown)
+        calls = [call for segment in segments for call in segment.calls]
         content = None
         if response := self._response_template:
             described, described_calls = response.read(ids, before, tools)
             content = described["content"]
-            if self._prefers(described_calls, parts):
+            if self._prefers(described_calls, segments):
                 message = {"role": "assistant", **described}
                 calls = described_calls
-            elif not (calls or described_calls) and all(part.closed for part in parts):
+            elif not (calls or described_calls) and all(segment.closed for segment in segments):
                 # It may know of markers around the words, but takes a thought that was cut off for words.
-                if any(part.kind == "thought" for part in parts):
+                if any(segment.kind == "thought" for segment in segments):
                     described.pop("reasoning_content", None)
                 if content or "reasoning_content" in described:
                     message |= described
-            if "reasoning_content" in message and response.reasoning:  # where a reward written for TRL looks
+            if "reasoning_content" in message and response.reasoning:  # A reward written for TRL looks there.
                 message[response.reasoning.name] = message["reasoning_content"]
-        return ParsedTurn(action, with_calls(message, calls, tools, calls_made), content)
+        return ParsedTurn(action, _with_calls(message, calls, tools, calls_made), content)
 
-    def _prefers(self, described: Calls, parts: list[Segment]) -> bool:
-        """Whether the calls that the response template found are the turn's. Our grammars go first: they are exact."""
+    def _prefers(self, described: Calls, segments: list[Segment]) -> bool:
+        """Tell whether to take the calls that the response template found. Our grammars are exact, so go first."""
         own_call = self.template.probes.own_call
         if not described or (self._response_template and self._response_template.opens_call(own_call)):
             return False
-        only_thinks = all(part.kind == "thought" or not part.text.strip() for part in parts)
-        return not only_thinks and not any(isinstance(call, ToolCall) for part in parts for call in part.calls)
+        only_thinks = all(segment.kind == "thought" or not segment.text.strip() for segment in segments)
+        return not only_thinks and not any(isinstance(call, ToolCall) for segment in segments for call in segment.calls)
 
     def _begun(self, before: Sequence[int]) -> str:
-        """What the prompt wrote of the turn: an opening tag, or its first words."""
+        """Return what the prompt wrote of the turn: an opening tag, or its first words."""
         last = list(takewhile(lambda token: token not in self.end_ids, reversed(before)))[::-1]
         text = self.encoder.decode(last)
         starts = [text.rindex(header) + len(header) for header in self._headers if header in text]
         if not starts:
             opening = re.search(rf"(?:{OPENER})\s*\Z", text)
             return opening[0] if opening else ""
-        parts = self._split(text[max(starts) :], False)
+        segments = self._split(text[max(starts) :], False)
         # A template that turns thinking off writes an empty thought, which is no part of the turn.
-        begun = dropwhile(lambda part: part.kind == "header" or (part.closed and not _says_something(part)), parts)
-        return "".join(part.text for part in begun).lstrip()
+        return "".join(segment.text for segment in dropwhile(_says_nothing, segments)).lstrip()
 
     def _split(self, text: str, bare_calls: bool) -> list[Segment]:
-        """`split`, which also knows this model's own tags around a first thought."""
+        """Split the text into segments, also at this model's own tags around a first thought."""
         opener, closer = self._own_tags or (None, None)
         opening = opener and opener.match(text, len(text) - len(text.lstrip()))
         if not opening or not opening[0].strip() or re.search(OPENER, opening[0]):
@@ -105,7 +104,7 @@ class TurnParser:
 
     @cached_property
     def _headers(self) -> list[str]:
-        """What leads to a turn from a question and from a tool's result: past any end of a turn, up to any thought."""
+        """Return the texts that lead to a turn from a question and from a result, without end markers or tags."""
         headers = []
         for prompt in (self.template.generation_prompt, self.template.result_prompt):
             header = re.split(TAG, prompt)[0]
@@ -118,7 +117,7 @@ class TurnParser:
 
     @cached_property
     def _own_tags(self) -> tuple[re.Pattern, re.Pattern | None] | None:
-        """What opens and closes a thought, by the chat template if that is news, or else by the response template."""
+        """Return the tags around a thought: the chat template's if they are unknown, else the response template's."""
         if (tags := self.template.probes.reasoning_tags) and not any(tags[0] in known for known in CLOSERS):
             return re.compile(re.escape(tags[0])), re.compile(re.escape(tags[1]))
         field = self._response_template and self._response_template.reasoning
@@ -126,7 +125,7 @@ class TurnParser:
 
     @cached_property
     def _unshown(self) -> dict[int, str]:
-        """The tokens that plain text leaves out."""
+        """Return the tokens that plain text leaves out."""
         tokenizer = self.template.tokenizer
         added = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
         tokens = {*added, *tokenizer.all_special_ids, *self.end_ids}
@@ -140,14 +139,15 @@ class TurnParser:
 
 
 def read_text(text: str, tools: list[dict], calls_made: int = 0) -> Message:
-    """The message in a turn's text, without a tokenizer."""
-    parts = split(text, bare_calls=True)
-    return with_calls(_message(parts, []), [call for part in parts for call in part.calls], tools, calls_made)
+    """Read a turn's text into a message, without a tokenizer."""
+    segments = split(text, bare_calls=True)
+    calls = [call for segment in segments for call in segment.calls]
+    return _with_calls(_message(segments, []), calls, tools, calls_made)
 
 
-def with_calls(message: Message, calls: Calls, tools: list[dict], calls_made: int) -> Message:
+def _with_calls(message: Message, calls: Calls, tools: list[dict], calls_made: int) -> Message:
     for number, call in enumerate(calls, start=calls_made):
-        record: dict[str, Any] = {"id": f"call{number:05}"}  # Mistral's templates want nine characters
+        record: dict[str, Any] = {"id": f"call{number:05}"}  # Mistral's templates want nine characters.
         if isinstance(call, ToolCall):
             record |= {"type": "function", "function": vars(typed(call, tools))}
             message.setdefault("tool_calls", []).append(record)
@@ -157,45 +157,46 @@ def with_calls(message: Message, calls: Calls, tools: list[dict], calls_made: in
 
 
 def calls_in(message: Message) -> list[dict[str, Any]]:
-    """A parsed turn's calls, the invalid ones too, as they were written."""
+    """Return a parsed turn's calls, the invalid ones too, as they were written."""
     calls = [*message.get("tool_calls", ()), *message.get("invalid_tool_calls", ())]
     return sorted(calls, key=lambda call: (len(call["id"]), call["id"]))
 
 
-def _says_something(part: Segment) -> bool:
-    return bool((part.inner if part.kind == "thought" else part.text).strip())
+def _says_nothing(segment: Segment) -> bool:
+    text = segment.inner if segment.kind == "thought" else segment.text
+    return segment.kind == "header" or (segment.closed and not text.strip())
 
 
-def _message(parts: list[Segment], unshown: list[str]) -> Message:
-    runs = (run for are_words, run in groupby(parts, lambda part: part.kind == "words") if are_words)
-    words = ("".join(_shown(part, unshown) for part in run).strip() for run in runs)
+def _message(segments: list[Segment], unshown: list[str]) -> Message:
+    runs = (run for are_words, run in groupby(segments, lambda segment: segment.kind == "words") if are_words)
+    words = ("".join(_shown(segment, unshown) for segment in run).strip() for run in runs)
     message: Message = {"role": "assistant", "content": "\n".join(filter(None, words))}
-    if thoughts := [part.inner.strip() for part in parts if part.kind == "thought" and part.inner.strip()]:
+    if thoughts := [segment.inner.strip() for segment in segments if segment.inner.strip()]:
         message["reasoning_content"] = _without("\n".join(thoughts), unshown)
     return message
 
 
-def _action(parts: list[Segment], begun: int, unshown: list[str]) -> str:
-    """The sampled text. Of the `begun` characters that the prompt wrote, only a thought's opening tag is in it."""
+def _action(segments: list[Segment], begun: int, unshown: list[str]) -> str:
+    """Return the sampled text. Of the `begun` characters that the prompt wrote, it keeps only a thought's opener."""
     pieces = []
     in_words = False
-    for part in parts:
-        written, sampled = part.text[:begun], replace(part, text=part.text[begun:])
+    for segment in segments:
+        written, sampled = segment.text[:begun], replace(segment, text=segment.text[begun:])
         begun -= len(written)
-        if part.kind == "thought" and sampled.text:
-            pieces.append(written[: len(part.opener) + len(part.inner) - len(part.inner.lstrip())])
+        if segment.kind == "thought" and sampled.text:
+            pieces.append(written[: len(segment.opener) + len(segment.inner) - len(segment.inner.lstrip())])
         shown = _shown(sampled, unshown)
-        if part.kind == "header" and shown != sampled.text:  # without its markers, it would run into the words
+        if segment.kind == "header" and shown != sampled.text:  # Without markers, it would run into the words.
             shown = "\n" * in_words
         pieces.append(shown)
-        in_words = part.kind == "words" and bool(shown.strip())
+        in_words = segment.kind == "words" and bool(shown.strip())
     return "".join(pieces)
 
 
-def _shown(part: Segment, unshown: list[str]) -> str:
-    if part.kind == "thought" and part.inner:
-        return part.text.replace(part.inner, _without(part.inner, unshown), 1)
-    return part.text if part.kind == "thought" or part.keeps_markers else _without(part.text, unshown)
+def _shown(segment: Segment, unshown: list[str]) -> str:
+    if segment.kind == "thought" and segment.inner:
+        return segment.text.replace(segment.inner, _without(segment.inner, unshown), 1)
+    return segment.text if segment.kind == "thought" or segment.keeps_markers else _without(segment.text, unshown)
 
 
 def _without(text: str, tokens: Sequence[str]) -> str:

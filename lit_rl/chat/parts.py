@@ -1,4 +1,4 @@
-"""Splitting a turn's text into thoughts, tool calls and words, by the markers of the families that lit_rl knows."""
+"""Splits a turn's text into thoughts, tool calls and words, by the markers of the families that lit_rl knows."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Literal
 
 from lit_rl.chat.calls import BARE_JSON, CHANNELS, FORMATS, Calls, Malformed
 
-TAGS = {  # around reasoning
+TAGS = {  # These tags enclose reasoning.
     "<think>": "</think>",
     "[THINK]": "[/THINK]",  # Mistral
     "<|channel>thought": "<channel|>",  # Gemma 4
@@ -15,7 +15,7 @@ TAGS = {  # around reasoning
     "◁think▷": "◁/think▷",  # Kimi
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command
 }
-HEADERS = {  # of a message that holds reasoning. Their ends also end other messages, so alone they say nothing.
+HEADERS = {  # These head a message of reasoning. Their ends also end other messages, so alone they say nothing.
     "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
     "<|content_thinking|>": "<|end_message|>",  # Inkling
     "to=self<|message|>": "<|eom|>",  # Muse
@@ -49,28 +49,28 @@ class Segment:
 
 
 def split(text: str, bare_calls: bool = False) -> list[Segment]:
-    """The parts, which join to the text. With `bare_calls`, a turn that is just JSON with a name is a call."""
-    parts: list[Segment] = []
-    for part in _scan(text, bare_calls):
-        if part.text in TAGS.values() and not any(each.kind == "thought" for each in parts):
-            thought = "".join(each.text for each in parts)  # it was never opened, so it is all that came before
-            parts = [Segment("thought", thought + part.text, inner=thought)]
+    """Return the segments, which join to the text. With `bare_calls`, a turn of just JSON with a name is a call."""
+    segments: list[Segment] = []
+    for segment in _scan(text, bare_calls):
+        if segment.text in TAGS.values() and not any(each.kind == "thought" for each in segments):
+            thought = "".join(each.text for each in segments)  # It was never opened, so it is all that came before.
+            segments = [Segment("thought", thought + segment.text, inner=thought)]
         else:
-            parts.append(part)
-    return parts
+            segments.append(segment)
+    return segments
 
 
 def after_reasoning(text: str) -> str | None:
-    """What follows the last thought, less one that is left open. `None` if the text has no thought."""
-    parts = split(text)
-    if not any(part.kind == "thought" for part in parts):
+    """Return what follows the last closed thought, less any open one, or `None` if the text has no thought."""
+    segments = split(text)
+    if not (thoughts := [place for place, segment in enumerate(segments) if segment.kind == "thought"]):
         return None
-    start = max((place for place, part in enumerate(parts) if part.kind == "thought" and part.closed), default=0)
-    return "".join(part.text for part in parts[start:] if part.kind in ("words", "calls")).lstrip()
+    start = max((place for place in thoughts if segments[place].closed), default=0)
+    return "".join(segment.text for segment in segments[start:] if segment.kind in ("words", "calls")).lstrip()
 
 
 def without_opener(text: str, before: str) -> str:
-    """A turn's text, less the tag at its start if that only repeats one that starts or ends the text `before`."""
+    """Return a turn's text, less a first tag that only repeats one at the start or the end of the text `before`."""
     opened = re.search(rf"({OPENER})(\s*)\Z", before) or re.match(rf"\s*({OPENER})(\s*)", before)
     if not opened or not text.lstrip().startswith(opened[1]):
         return text
@@ -82,22 +82,24 @@ def is_closer(token: str) -> bool:
 
 
 def _scan(text: str, bare_calls: bool) -> Iterator[Segment]:
-    start, malformed, has_called = 0, 0, False
+    start = malformed = 0
+    has_called = False
     while start < len(text):
         marker = (_NEXT_MARKER if malformed < MAX_MALFORMED else _NEXT_TAG).search(text, start)
         end = marker.start() if marker else len(text)
         if bare_calls and not has_called and re.match(BARE_JSON.opener, text[start:end].lstrip(), re.DOTALL):
             calls, end = BARE_JSON.read(text, text.index("{", start))
-            part = Segment("calls", text[start:end], calls=calls)
+            segment = Segment("calls", text[start:end], calls=calls)
         else:
-            part = _part_at(text, marker) if marker and end == start else Segment("words", text[start:end])
-        yield part
-        start += len(part.text)
-        has_called = bool(part.calls) or (has_called and part.text not in TAGS.values())  # or it was only a thought
-        malformed += any(isinstance(call, Malformed) for call in part.calls)
+            segment = _segment_at(text, marker) if marker and end == start else Segment("words", text[start:end])
+        yield segment
+        start += len(segment.text)
+        # A closing tag shows that the calls before it were only a thought.
+        has_called = bool(segment.calls) or (has_called and segment.text not in TAGS.values())
+        malformed += any(isinstance(call, Malformed) for call in segment.calls)
 
 
-def _part_at(text: str, marker: re.Match) -> Segment:
+def _segment_at(text: str, marker: re.Match) -> Segment:
     start = marker.start()
     if closer := CLOSERS.get(marker[0]):
         inner, closed, _ = text[marker.end() :].partition(closer)

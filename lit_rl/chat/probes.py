@@ -1,4 +1,4 @@
-"""What a chat template can show. Templates are arbitrary programs, so each is tried on marked conversations."""
+"""Finds what a chat template can show. Templates are arbitrary programs, so each is tried on marked conversations."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lit_rl.types import Message
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-MARK = "Zq7mark7qZ"  # letters and digits survive a template's trimming and escaping
+MARK = "Zq7mark7qZ"  # Letters and digits survive a template's trimming and escaping.
 QUESTION: Message = {"role": "user", "content": "Zq7question7qZ"}
 ANSWER: Message = {"role": "assistant", "content": MARK}
 RESULT: Message = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "Zq7result7qZ"}
@@ -52,12 +52,12 @@ class Probes:
     def attempt(self, messages: list[Message], tools: list[dict] | None = None, prompt: bool = False) -> str:
         try:
             return self.apply(messages, tools, add_generation_prompt=prompt)
-        except Exception:  # refusing is one way of not showing
+        except Exception:  # Refusing is one way of not showing.
             return ""
 
     @cached_property
     def _wants_json(self) -> bool:
-        """Whether it takes a call's arguments only as JSON text, as DeepSeek's do."""
+        """Tell whether the template takes a call's arguments only as JSON text, as DeepSeek's do."""
         try:
             self._call_template([QUESTION, calling([RESULT])])
         except Exception:
@@ -94,15 +94,15 @@ class Probes:
 
     @cached_property
     def own_call(self) -> str:
-        """An example of a call as the template writes it. Empty if it writes none that can be read."""
+        """Return an example of a call as the template writes it, or an empty string if none can be read."""
         call = ToolCall("tool_name", {"argument_name": "its value"})
         turn = {**calling([]), "tool_calls": [{"type": "function", "id": "call00000", "function": vars(call)}]}
-        parts = split(self.attempt([QUESTION, turn]).rpartition(QUESTION["content"])[2])
-        return next((part.text for part in parts if part.calls == [call]), "")
+        segments = split(self.attempt([QUESTION, turn]).rpartition(QUESTION["content"])[2])
+        return next((segment.text for segment in segments if segment.calls == [call]), "")
 
     @cached_property
     def reasoning_tags(self) -> tuple[str, str] | None:
-        """The added tokens that it writes around reasoning, if it writes any."""
+        """Return the added tokens that the template writes around reasoning, if it writes any."""
         thought = "Zq7thought7qZ"
         thinking, plain = (
             self.attempt([QUESTION, turn]).rpartition(QUESTION["content"])[2].partition(MARK)[0]
@@ -111,13 +111,14 @@ class Probes:
         before, _, after = thinking.partition(thought)
         openers = [marker for marker in self.markers_in(before) if before.rstrip().endswith(marker)]
         closers = [marker for marker in self.markers_in(after) if after.lstrip().startswith(marker)]
-        if not (openers and closers) or (openers[0] in plain and closers[0] not in plain):  # which opens every turn
+        # A tag that a plain turn has without its closer is one that opens every turn.
+        if not (openers and closers) or (openers[0] in plain and closers[0] not in plain):
             return None
         return openers[0], closers[0]
 
 
 def calling(results: list[Message]) -> Message:
-    """A marked assistant turn with a call for each result."""
+    """Return a marked assistant turn with a call for each result."""
     calls = [
         {
             "type": "function",

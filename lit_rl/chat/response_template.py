@@ -1,4 +1,4 @@
-"""A turn as its tokenizer's `response_template` has it, read by transformers."""
+"""Has transformers read a turn by the tokenizer's `response_template`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class ResponseTemplate:
-    """`end_ids` are the tokens that end a turn. `reasoning` is the template's field for that, if it has one."""
+    """A tokenizer's response template. `end_ids` end a turn, and `reasoning` is its field for thoughts, if any."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: Collection[int]) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
@@ -27,7 +27,7 @@ class ResponseTemplate:
         self.reasoning = next((fields[key] for key in REASONING_KEYS if key in fields and fields[key].open_re), None)
 
     def read(self, ids: list[int], before: Sequence[int], tools: list[dict]) -> tuple[Message, Calls]:
-        """What TRL would give, with the calls apart, and the reasoning as `reasoning_content`."""
+        """Return the message that TRL would give, with its reasoning as `reasoning_content`, and its calls apart."""
         tokenizer = self._tokenizer
         # Without its anchor, all of the prefix would be taken for a part of the turn.
         prefix = list(before) if self._template.start_anchor_re.search(tokenizer.decode(before)) else []
@@ -49,7 +49,7 @@ class ResponseTemplate:
         return bool(self._calls and self._calls.open_re and self._calls.open_re.search(text))
 
     def _closes_last_call(self, ids: list[int]) -> bool:
-        """transformers takes the end of the text for any closing marker."""
+        """Tell whether the last call is closed. transformers takes the end of the text for any closing marker."""
         field = self._calls
         if not (field and field.open_re and field.close_re):
             return bool(ids) and ids[-1] in {*self._end_ids, *self._tokenizer.all_special_ids}

@@ -1,15 +1,15 @@
-"""Tools' JSON schemas, from the forms in which data sets store them."""
+"""Reads tools' JSON schemas from the forms in which data sets store them."""
 
 from typing import Any
 
 from lit_rl.chat.messages import from_json
 
-NESTED = ("function", "parameters", "properties")  # which files often hold as JSON text, as their keys vary
-ALIASES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's
+NESTED = ("function", "parameters", "properties")  # Files often hold these as JSON text, since their keys vary.
+ALIASES = {"input_schema": "parameters", "inputSchema": "parameters"}  # These are Anthropic's and MCP's.
 
 
 def read_schemas(cell: Any) -> list[dict[str, Any]] | None:
-    """The schemas in a `tools` cell. `None` if it holds something else, such as names."""
+    """Return the schemas in a `tools` cell, or `None` if it holds something else, such as names."""
     tools = from_json(cell)
     if isinstance(tools, dict) and tools.keys() & {"function", "parameters"}:
         tools = [tools]
@@ -20,8 +20,8 @@ def read_schemas(cell: Any) -> list[dict[str, Any]] | None:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet and `datasets` write null for each key that only other rows have."""
-    value = value.tolist() if hasattr(value, "tolist") else value  # pandas reads Parquet's lists as arrays
+    """Drop the nulls that Parquet and `datasets` write for each key that only other rows have."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # pandas reads Parquet's lists as arrays.
     if isinstance(value, list):
         return list(map(without_nulls, value))
     if not isinstance(value, dict):
@@ -38,7 +38,7 @@ def _unpacked(schema: dict) -> dict:
     schema = {ALIASES.get(key, key): value for key, value in schema.items() if value is not None}
     for key in NESTED:
         part = from_json(schema.get(key))
-        if isinstance(part, list) and all(isinstance(pair, tuple) for pair in part):  # Arrow's map
+        if isinstance(part, list) and all(isinstance(pair, tuple) for pair in part):  # It is Arrow's map.
             part = dict(part)
         if isinstance(part, dict):
             schema = {**schema, key: part if key == "properties" else _unpacked(part)}

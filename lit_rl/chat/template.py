@@ -1,4 +1,4 @@
-"""A tokenizer's chat template as text: what it writes around a turn, and stand-ins for what it lacks."""
+"""Renders a chat template, finds what it writes around a turn, and stands in for what it lacks."""
 
 from __future__ import annotations
 
@@ -48,14 +48,14 @@ class Template:
         return bool(self.tokenizer.chat_template or self.arguments.get("chat_template"))
 
     def render(self, messages: list[Message], tools: list[dict] | None = None, *, prompt: bool = True) -> str:
-        """The conversation's text. Nothing about tools is silently left out, and no message can forge a marker.
+        """Return the conversation's text. Nothing about tools is left out, and no message can forge a marker.
 
         With `prompt`, the assistant writes next: in a new turn, or after the words with which the messages end.
         """
         return self._render(messages, tools, prompt, prompt and self._continues)
 
     def after_turn(self, history: list[Message], reply: list[Message], tools: list[dict] | None) -> str:
-        """All that follows an assistant turn's own words: its closing marker, the reply and the generation prompt.
+        """Return all that follows a turn's own words: its closing marker, the reply and the generation prompt.
 
         Marks stand in for the assistant's turns, so it doesn't matter how the template rewrites them. Most of the
         history is left out, and so are the tools' schemas, unless the template has been seen to need them.
@@ -65,38 +65,38 @@ class Template:
 
     @cached_property
     def generation_prompt(self) -> str:
-        """All that comes between a question and the assistant's first token."""
+        """Return all that comes between a question and the assistant's first token."""
         return self.probes.attempt([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
 
     @cached_property
     def result_prompt(self) -> str:
-        """All that comes between a tool's result and the assistant's first token. It often names no role."""
+        """Return all that comes between a tool's result and the assistant's first token. It often names no role."""
         text = self.probes.attempt([QUESTION, calling([RESULT]), RESULT], prompt=True)
         return text.partition(RESULT["content"])[2]
 
     @cached_property
     def turn_start(self) -> str:
-        """What the model itself must write between the generation prompt and its words. Mostly nothing."""
+        """Return what the model itself must write between the generation prompt and its words, mostly nothing."""
         prompt = self.render([QUESTION])
         turn = self.render([QUESTION, ANSWER, QUESTION]).partition(MARK)[0]
         return turn.removeprefix(prompt) if turn.startswith(prompt) else ""
 
     @cached_property
     def turn_end(self) -> str:
-        """What follows an assistant's words, through the token that ends its turn. Empty if no token does."""
+        """Return what follows the assistant's words, through the token that ends its turn, if there is one."""
         last = self.render([QUESTION, ANSWER], prompt=False).partition(MARK)[2]
         inner = self._after_turn([QUESTION], [QUESTION], None).partition(QUESTION["content"])[0]
         eos = self.tokenizer.eos_token
         if eos and eos in last and eos in inner:
             return last[: last.index(eos)] + eos
-        for text in (last, inner):  # some templates close a turn only by opening the next
+        for text in (last, inner):  # Some templates close a turn only by opening the next.
             if markers := self.probes.markers_in(text):
                 return text[: text.index(markers[0])] + markers[0]
         return ""
 
     @cached_property
     def call_end(self) -> str:
-        """The token that ends a turn of tool calls, for templates that tell such turns apart. Else empty."""
+        """Return the token that ends a turn of tool calls, if the template tells such turns apart."""
         if self.probes.shows_results:
             text = self.render([QUESTION, ANSWER, RESULT]).rpartition(MARK)[2]
             if self.turn_end and text.startswith(self.turn_end):
@@ -130,14 +130,15 @@ class Template:
         if any(map(is_result, messages)) and not self.probes.shows_results:
             messages = _with_results_as_text(messages, unless_called=self.probes.shows_called_results)
         if tools and instructed:
-            messages, tools = self._with_instruction(messages, tools), None
+            messages = self._with_instruction(messages, tools)
+            tools = None
         elif tools and any("function" not in tool for tool in tools) and not self.probes.shows_flat_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         try:
             if continues and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
                 return self._continued(messages, tools, continues)
             return self.probes.apply(messages, tools, add_generation_prompt=prompt)
-        except Exception as error:  # a template can raise anything
+        except Exception as error:  # A template can raise anything.
             roles = ", ".join(message["role"] for message in messages)
             raise LitRLError(f"The chat template refused messages with the roles [{roles}]: {error}") from error
 
@@ -146,7 +147,7 @@ class Template:
         words = last["content"]
         if not words and last.get("reasoning_content"):
             field = "reasoning_content"
-        elif not words or re.match(rf"\s*(?:{OPENER})", words):  # templates drop, close or repeat a thought's tags
+        elif not words or re.match(rf"\s*(?:{OPENER})", words):  # Templates drop, close or repeat a thought's tags.
             prompt = self.probes.apply(earlier, tools, add_generation_prompt=True)
             return prompt + without_opener(words, self.generation_prompt)
         return self.probes.apply(messages, tools, continue_final_message=field)
@@ -156,7 +157,7 @@ class Template:
         messages = list(opening)
         reply = _with_ids(reply)
         for earlier in replies:
-            if earlier or not self._continues:  # else those were the next turn's first words
+            if earlier or not self._continues:  # Otherwise they were the next turn's first words.
                 messages += [self._turn_before(earlier), *earlier]
         turn = self._turn_before(reply) if reply and is_result(reply[0]) and self._end_of_calls else ANSWER
         messages += [turn, *reply]
@@ -166,7 +167,7 @@ class Template:
         return after if turn is ANSWER else after[after.index(self._end_of_calls) :]
 
     def _turn_before(self, reply: list[Message]) -> Message:
-        """A stand-in that the reply may follow. Mistral's roles alternate only if results follow calls."""
+        """Return a stand-in turn for the reply to follow. Mistral's roles alternate only if results follow calls."""
         results = list(takewhile(is_result, reply))
         if not results or (len(results) < len(reply) and self.probes.shows_results):
             return ANSWER
@@ -174,7 +175,7 @@ class Template:
 
     @cached_property
     def _end_of_calls(self) -> str:
-        """The marker between a turn's calls and their results. Empty if there is none to find that place by."""
+        """Return the marker between a turn's calls and their results, if the template writes one."""
         between, shown, _ = self.probes.attempt([QUESTION, calling([RESULT]), RESULT]).partition(RESULT["content"])
         end = self.call_end or self.turn_end
         return end if shown and MARK in between and end in between.rpartition(MARK)[2] else ""
@@ -231,18 +232,18 @@ def _with_results_as_text(messages: list[Message], unless_called: bool) -> list[
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:
-    """Gemma 4 finds a result's call by its id, so a result without one gets the stand-in's."""
+    """Give each result without an id the stand-in call's, since Gemma 4 finds a result's call by its id."""
     return [{"tool_call_id": RESULT["tool_call_id"], **m} if is_result(m) else m for m in messages]
 
 
 def _exchanges(history: list[Message]) -> tuple[list[Message], list[list[Message]]]:
-    """What comes before the assistant's first turn, and the reply to each of its turns."""
+    """Return what comes before the assistant's first turn, and the reply to each of its turns."""
     turns = [*(place for place, message in enumerate(history) if message["role"] == "assistant"), len(history)]
     return history[: turns[0]], [history[turn + 1 : end] for turn, end in pairwise(turns)]
 
 
 def _abridged(history: list[Message]) -> list[Message]:
-    """The opening, the last turn that tools answered and the last that anyone else did."""
+    """Return the opening, the last turn that tools answered and the last that anyone else did."""
     opening, replies = _exchanges(history)
     last = {is_result(reply[0]): place for place, reply in enumerate(replies) if reply}
     return [*opening, *(message for place in sorted(last.values()) for message in (ANSWER, *replies[place]))]

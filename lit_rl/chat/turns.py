@@ -1,4 +1,4 @@
-"""An assistant's message from a file, as the tokens that the policy should learn to write."""
+"""Turns an assistant's message from a file into the tokens that the policy should learn to write."""
 
 import re
 from collections.abc import Sequence
@@ -11,20 +11,20 @@ from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
 
 OPEN_THOUGHT = re.compile(rf"({OPENER})(\s*)\Z")
-TAIL_TOKENS = 40  # enough to hold any tag that opens a thought
+TAIL_TOKENS = 40  # These are enough to hold any tag that opens a thought.
 
 
 class TurnEncoder:
-    """It keeps a turn's reasoning in its thought and its answer out of it, and ends the turn once."""
+    """Encodes a normalised turn with its reasoning inside a thought, its answer outside it, and a single end."""
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
         self._encode = Encoder(chat.tokenizer)
         self._ends = {chat.decode([token], keep_special=True): token for token in chat.turn_end_ids}
-        self._written: dict[bool, bool] = {}  # whether the template writes reasoning, in turns with calls and without
+        self._written: dict[bool, bool] = {}  # It notes if the template writes reasoning, with calls and without.
 
     def __call__(self, history: Prompt, message: Message, tools: list[dict] | None, before: Sequence[int]) -> list[int]:
-        """The turn's tokens, which follow those `before`."""
+        """Return the turn's tokens, which follow those `before`."""
         content, end = self._without_end(message["content"])
         thought = message.get("reasoning_content", "")
         message = {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": content}
@@ -32,7 +32,7 @@ class TurnEncoder:
             message |= dict.fromkeys(REASONING_KEYS, thought)
             thought = ""
         ids = self._chat.encode_action(history, message, tools)
-        if end is not None and isinstance(history, str):  # the text may be a chat that was rendered beforehand
+        if end is not None and isinstance(history, str):  # The text may be a chat that was rendered beforehand.
             ids[-1] = end
         start = self._thought_before(ids, thought, before)
         return self._encode.continuation(start) + ids if start else ids
@@ -54,14 +54,15 @@ class TurnEncoder:
         return self._chat.decode(ids[-TAIL_TOKENS:], keep_special=True)
 
     def _without_end(self, text: str) -> tuple[str, int | None]:
-        """The text less the end tokens that it spells at its end, and the first of those."""
+        """Return the text less the end tokens that it spells at its end, and the first of those."""
         token = None
         while end := next((end for end in self._ends if end and text.rstrip().endswith(end)), None):
-            text, token = text.rstrip().removesuffix(end), self._ends[end]
+            text = text.rstrip().removesuffix(end)
+            token = self._ends[end]
         return text, token
 
     def _thought_before(self, ids: list[int], thought: str, before: Sequence[int]) -> str:
-        """The reasoning that the template left out, and the tag that closes a thought which the prompt opened."""
+        """Return the reasoning that the template left out, and the tag that closes a thought the prompt opened."""
         tail = self._tail(before)
         if opened := OPEN_THOUGHT.search(tail):
             closer, gap = CLOSERS[opened[1]], opened[2]

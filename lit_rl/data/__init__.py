@@ -1,4 +1,4 @@
-"""From files of prompts or recorded episodes to batches."""
+"""Reads files of prompts or recorded episodes, and makes batches of them."""
 
 from lit_rl.data.alignment import align_step_rewards
 from lit_rl.data.datamodule import RLDataModule

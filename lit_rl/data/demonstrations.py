@@ -1,4 +1,4 @@
-"""Rows that are demonstrations: where each one's prompt ends, and what is imitated after it."""
+"""Reads rows as demonstrations for a `Supervised` loss: where each one's prompt ends, and what is imitated after it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ COMPLETION = "completion"
 
 @dataclass(frozen=True)
 class Imitation:
-    """A module's wish for demonstrations.
+    """What the data needs to know of a module that learns from demonstrations.
 
     Attributes:
         tools: The schemas of its environment, which the policy is then shown just as when it plays.
@@ -39,7 +39,7 @@ class Imitation:
 
 
 class ImitatedSamples(Samples):
-    """A sample's prompt is all that comes before the first turn that is imitated."""
+    """Samples of demonstrations, whose prompt is all that comes before the first turn that is imitated."""
 
     imitated = True
 
@@ -52,14 +52,14 @@ class ImitatedSamples(Samples):
             self.columns += ("tools",)
 
     def demonstrated(self, index: int, row: Row) -> list[Message]:
-        """What follows the prompt: the rest of the row's chat, or else its reply or its first reference."""
+        """Return what follows the prompt: the rest of the row's chat, or else its reply or its first reference."""
         return self._demonstration(index, row)[1]
 
     def _cells(self, index: int) -> Row:
         row = self.table[index]
         if self._tools:
             return row | {"tools": self._tools, "functions": None}
-        if row.get("tools") is None and "functions" in row:  # OpenAI's older name for them
+        if row.get("tools") is None and "functions" in row:  # That is OpenAI's older name for them.
             return row | {"tools": row["functions"]}
         return row
 
@@ -90,7 +90,7 @@ class ImitatedSamples(Samples):
         return self._layout.complete(row, read_messages(opening), rest)
 
     def _is_whole(self, chat: list[Message], answered: bool, reply: list[Message], rest: list[Message]) -> bool:
-        """Whether a chat with turns of its own is the demonstration, and no few-shot prompt for another column."""
+        """Tell whether a chat with turns is itself the demonstration, and no few-shot prompt for another column."""
         if answered or not rest:
             return True
         require(
@@ -117,19 +117,19 @@ class ImitatedSamples(Samples):
         if self._options.prompt_column != "prompt":
             return super()._find_prompt()
         chat = self._find_path("messages") or self._find_path("conversations")
-        if chat and COMPLETION not in self.table.columns:  # a `prompt` beside it often repeats its first message
+        if chat and COMPLETION not in self.table.columns:  # A `prompt` beside it often repeats its first message.
             return chat
         if not (chat or self._find_path("prompt")) and (question := find_question(self.table)):
-            self._options = replace(self._options, as_chat=True)  # as it is in the trainers that use this layout
+            self._options = replace(self._options, as_chat=True)  # The trainers with this layout do so too.
             return (question,)
         return super()._find_prompt()
 
 
 class Demonstrations(Transcripts):
-    """Each row is a group of its own."""
+    """Episodes without rewards, each in a group of its own."""
 
     def __init__(self, prompts: Prompts) -> None:
-        self._shown: set[tuple[str, str, bool]] = set()  # by the template: a role, its field, and whether it is first
+        self._shown: set[tuple[str, str, bool]] = set()  # Each is a role, its field, and whether it comes first.
         self._reasons = False
         super().__init__(prompts)
 
@@ -163,7 +163,7 @@ class Demonstrations(Transcripts):
         )
 
     def _check_shown(self, messages: list[Message], field: str) -> None:
-        """Templates skip the roles and fields that they don't know. This tries a field of the last message."""
+        """Raise unless the template shows this field of the last message. Templates skip what they don't know."""
         *earlier, last = messages
         if (kind := (last["role"], field, not earlier)) in self._shown:
             return

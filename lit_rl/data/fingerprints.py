@@ -18,7 +18,7 @@ MOST_INSTRUCTIONS, FEWEST_PROBLEMS_EACH = 16, 4
 
 
 class Fingerprints:
-    """Two for each row of a table. Rows that share either one pose the same problem.
+    """Two fingerprints for each row of a table. Rows that share either one pose the same problem.
 
     Attributes:
         rows: Of all its columns.
@@ -49,25 +49,25 @@ class Fingerprints:
                 self.prompts = problems
 
     def of(self, rows: Any) -> Numbers:
-        """Both fingerprints of each of these rows."""
+        """Return both fingerprints of each of these rows."""
         return np.concatenate([self.prompts[rows], self.rows[rows]])
 
     def among(self, rows: Numbers, others: Numbers) -> NDArray[np.bool_]:
-        """Which of these rows have a fingerprint among the others."""
+        """Tell which of these rows have a fingerprint among the others."""
         return np.isin(self.prompts[rows], others) | np.isin(self.rows[rows], others)
 
     def distinct(self, rows: Numbers) -> Numbers:
-        """The first of these rows with each prompt, in the order of the prompts' fingerprints, which looks random."""
+        """Return the first of these rows with each prompt, ordered by fingerprint, which looks random."""
         return rows[np.unique(self.prompts[rows], return_index=True)[1]]
 
     @property
     def version(self) -> list[int]:
-        """The number of rows, and a fingerprint of all of them in their order."""
+        """Return the number of rows, and a fingerprint of all of them in their order."""
         return [len(self.rows), _hash(self.rows.astype("<i8").tobytes())]
 
 
 def words_of(prompt: Prompt) -> list[Any]:
-    """What a prompt says, which is the same for text and for a user's message with that text."""
+    """Return what a prompt says, which is the same for text and for a user's message with that text."""
     messages = as_messages(prompt)
     return [words for message in messages if (words := message.get("tool_calls") or message["content"].strip())]
 
@@ -77,7 +77,7 @@ def _of_row(row: Row) -> int:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, set | frozenset):  # whose order differs between processes
+    if isinstance(value, set | frozenset):  # A set's order differs between processes.
         return sorted(map(_fingerprint, value))
     return value.tolist() if hasattr(value, "tolist") else pickle.dumps(value, protocol=4).hex()
 
@@ -88,7 +88,7 @@ _as_json = json.JSONEncoder(sort_keys=True, default=_plain).encode
 def _fingerprint(value: Any) -> int:
     try:
         return _hash(_as_json(value).encode())
-    except TypeError:  # a dict has keys that JSON can't sort or write
+    except TypeError:  # A dict has keys that JSON can't sort or write.
         return _hash(pickle.dumps(value, protocol=4))
 
 

@@ -52,13 +52,13 @@ def refuse_images(row: Row) -> None:
 
 
 def find_question(table: Table) -> str | None:
-    """The column of the prompt in Alpaca's layout, or in ms-swift's of a query and a response."""
+    """Return the column of the prompt in Alpaca's layout, or in ms-swift's of a query and a response."""
     has_reply = any(map(table.find_column, REPLIES))
     return next(filter(None, map(table.find_column, QUESTIONS)), None) if has_reply else None
 
 
 class RowLayout:
-    """How a table's other columns add to its prompts and demonstrations.
+    """Adds a table's other columns to its prompts and demonstrations.
 
     Args:
         prompt_columns: Those that the prompt is made of.
@@ -74,7 +74,7 @@ class RowLayout:
         if reference_columns:
             unused |= set(REPLIES)
         named = {*prompt_columns, *reference_columns}
-        if named & {found.get(name) for name in PREFERENCES}:  # the user has picked a side
+        if named & {found.get(name) for name in PREFERENCES}:  # The user has picked a side.
             unused |= set(PREFERENCES)
         self._columns = {name: column for name, column in found.items() if name not in unused and column not in named}
         of_chats = [name for name in (*SYSTEMS, *TOOLS, "history") if name in self._columns]
@@ -103,11 +103,11 @@ class RowLayout:
         return self._only(row, REPLIES)
 
     def input(self, row: Row) -> list[str]:
-        """What Alpaca's layout puts on the line after the instruction, if there is any."""
+        """Return what Alpaca's layout puts on the line after the instruction, if there is any."""
         return [str(cell) for cell in self._filled(row, ["input"]).values()]
 
     def prompt_to_play(self, row: Row, prompt: Prompt, as_chat: bool) -> Prompt:
-        """The prompt with the row's input, system message and earlier turns."""
+        """Return the prompt with the row's input, system message and earlier turns."""
         if isinstance(prompt, str):
             prompt = "\n".join([prompt, *self.input(row)])
         if not (context := self._filled(row, [*SYSTEMS, "history"])):
@@ -121,7 +121,7 @@ class RowLayout:
         return read_messages([*opening, *rest])
 
     def complete(self, row: Row, prompt: Prompt, rest: list[Message]) -> tuple[Prompt, list[Message]]:
-        """A demonstration's prompt and what follows it, with the row's system message and its earlier turns."""
+        """Return a demonstration's prompt and what follows it, with the row's system message and earlier turns."""
         if not (prompt and self.needs_chat):
             return prompt, rest
         messages = as_messages(prompt)
@@ -133,7 +133,7 @@ class RowLayout:
                 "the column 'system' differs from the chat's own system message. Keep one of the two.",
             )
             opening = [{"role": "system", "content": system}]
-        if history := self._history(row):  # whose replies are imitated too
+        if history := self._history(row):  # Its replies are imitated too.
             context = [{**message, "weight": 0} for message in messages]
             return [*opening, *read_messages(history[:1])], [*history[1:], *context, *rest]
         return [*opening, *messages], rest
@@ -149,7 +149,7 @@ class RowLayout:
         return [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
 
     def _only(self, row: Row, names: Collection[str]) -> Any:
-        """The cell of whichever of these columns is filled. They are names for one thing."""
+        """Return the cell of whichever of these columns is filled. They are names for one thing."""
         filled = self._filled(row, names)
         first, *others = filled.values() or [None]
         require(all(other == first for other in others), f"the columns {list(filled)} differ. Keep one of them.")
@@ -171,5 +171,5 @@ def _is_image(value: Any) -> bool:
 
 def _is_empty(cell: Any, is_text: bool) -> bool:
     if isinstance(cell, str):
-        return not cell.strip() or (cell.strip() == "[]" and not is_text)  # lists are often stored as text
+        return not cell.strip() or (cell.strip() == "[]" and not is_text)  # Lists are often stored as text.
     return cell is None or (hasattr(cell, "__len__") and not len(cell))

@@ -22,8 +22,8 @@ from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Observation, encode_sample
 from lit_rl.types import Message, Prompt
 
-UP_FRONT_BYTES = 4_000_000  # a few seconds of tokenising
-MARGIN = 4  # tokens a message, for tokenizers that add a space or split differently next to a marker
+UP_FRONT_BYTES = 4_000_000  # These take a few seconds to tokenise.
+MARGIN = 4  # A message gets these spare tokens, for tokenizers that add a space or split differently at a marker.
 OVERLONG_CHOICES = "overlong can be drop, cut_left or cut_right."
 
 
@@ -38,7 +38,7 @@ class Prompts:
     """
 
     def __init__(self, samples: Samples, chat: ChatFormat, drop: bool, decoder_start_token_id: int | None) -> None:
-        if samples.recorded:  # every recorded turn was a message of its own
+        if samples.recorded:  # Every recorded turn was a message of its own.
             chat = replace(chat, template_kwargs={**chat.template_kwargs, "continue_final_message": False})
         self.samples = samples
         self.chat = chat
@@ -73,7 +73,7 @@ class Prompts:
         if limit is None or not len(rows):
             return rows
         if self.chat.overlong != "error":
-            self.tokens(int(rows[0]))  # raises if the template's markers leave no room for a cut prompt
+            self.tokens(int(rows[0]))  # This raises if the template's markers leave no room for a cut prompt.
             return rows
         suspects = rows[self._bounds[rows] > limit]
         suspects = suspects[np.argsort(-self._bounds[suspects], kind="stable")]
@@ -88,12 +88,12 @@ class Prompts:
         return rows[~np.isin(rows, overlong)]
 
     def fits(self, index: int) -> bool:
-        """Whether a row that was drawn may stay in its batch."""
+        """Tell whether a row that was drawn may stay in its batch."""
         if not self._drop:
             return True
         known = len(self.dropped)
         fits = index not in self.dropped and self._fits(index)
-        if len(self.dropped).bit_length() > known.bit_length():  # each time that the count has doubled
+        if len(self.dropped).bit_length() > known.bit_length():  # The count has doubled.
             warn(f"{self.samples.table.name}: {len(self.dropped):,} overlong prompts have been dropped so far.")
         return fits
 
@@ -136,18 +136,18 @@ class Prompts:
             raise self.samples.table.error(index, error) from error
 
     def _overhead(self, messages: list[Message]) -> int:
-        """The tokens that the template adds to messages with these roles, or the tokenizer to text."""
+        """Return the tokens that the template adds to messages with these roles, or the tokenizer to text."""
         roles = tuple([message["role"] for message in messages])
         if roles not in self._overheads:
             skeleton: Prompt = [{**message, "content": "a"} for message in messages] or "a"
             try:
                 markers = len(self._uncut.encode_prompt(skeleton))
-            except PromptTooLong:  # any bound over the limit makes the row a suspect
+            except PromptTooLong:  # Any bound over the limit makes the row a suspect.
                 markers = self.chat.max_prompt_tokens or 0
             self._overheads[roles] = markers + MARGIN * max(1, len(roles))
         return self._overheads[roles]
 
 
 def _rendered_size(structure: object) -> int:
-    """A generous guess for tools and tool calls, which templates indent and surround with instructions."""
+    """Return a generous size for tools or calls, which templates indent and surround with instructions."""
     return 1000 + len(json.dumps(structure, indent=4, default=str))

@@ -15,7 +15,7 @@ from lit_rl.data.tasks import TASKS
 from lit_rl.errors import LitRLError, import_extra, require, warn
 from lit_rl.types import Sample
 
-Data = str | Iterable[Any] | Path  # jsonargparse tries these in order, and would save anything as a Path's text
+Data = str | Iterable[Any] | Path  # jsonargparse tries these in order, and would save anything as a Path's text.
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev"), "test": ("test",)}
@@ -26,37 +26,37 @@ AS_PROMPTS = 'A list of prompts that all end like file names is written [{"promp
 MAX_GROWTH, ALWAYS_HELD = 1000, 512 * 2**20
 
 
-def read_table(source: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
+def read_table(data: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
     """Read every row.
 
     Args:
-        source: A built-in task's name, a file, a list of files, a data set (`name[:config][@split]`), or rows.
+        data: A built-in task's name, a file, a list of files, a data set (`name[:config][@split]`), or rows.
         stage: "train", "val" or "test", which picks the split of a task or a data set.
         wanted: The columns that the prompt is made of. They tell a table's header from a title above it.
     """
-    if isinstance(source, Mapping):
-        source = _pick_split(source, SPLIT_NAMES[stage], f"The {stage} data")
-    if isinstance(source, list | tuple) and source:
-        if all(map(names_file, source)):
-            return _read_files(source, stage, wanted)
-        _warn_of_files(source, stage)
-    if not isinstance(source, str | Path):
-        return read_rows(source, stage)
-    if source in TASKS:
-        return Table(f"The task {source!r}", enumerate(TASKS[str(source)](stage), 1))
-    path = Path(source).expanduser()
+    if isinstance(data, Mapping):
+        data = _pick_split(data, SPLIT_NAMES[stage], f"The {stage} data")
+    if isinstance(data, list | tuple) and data:
+        if all(map(names_file, data)):
+            return _read_files(data, stage, wanted)
+        _warn_of_files(data, stage)
+    if not isinstance(data, str | Path):
+        return read_rows(data, stage)
+    if data in TASKS:
+        return Table(f"The task {data!r}", enumerate(TASKS[str(data)](stage), 1))
+    path = Path(data).expanduser()
     try:
         if path.is_file():
             return _read_file(path, wanted)
-        return Table(str(source), enumerate(_object_rows(_load_data_set(str(source)), stage), 1))
+        return Table(str(data), enumerate(_object_rows(_load_data_set(str(data)), stage), 1))
     except OSError as error:
-        raise LitRLError(f"{source} can't be read: {error}") from error
+        raise LitRLError(f"{data} can't be read: {error}") from error
     except MemoryError:
-        raise LitRLError(f"{source} does not fit in memory, where all rows are held. Use a part of it.") from None
+        raise LitRLError(f"{data} does not fit in memory, where all rows are held. Use a part of it.") from None
 
 
 def read_rows(rows: Iterable[Any], stage: str) -> Table:
-    """Rows that are in memory already. Text among them is a prompt, even if it looks like a file's name."""
+    """Read rows that are in memory already. Text among them is a prompt, even if it looks like a file's name."""
     return Table(f"The {stage} data", enumerate(_object_rows(rows, stage), 1))
 
 
@@ -66,7 +66,7 @@ def names_file(item: Any) -> bool:
 
 def _warn_of_files(items: Sequence[Any], stage: str) -> None:
     for name in filter(names_file, items):
-        with suppress(OSError, RuntimeError):  # a prompt may be too long for a path, or start with ~
+        with suppress(OSError, RuntimeError):  # A prompt may be too long for a path, or start with ~.
             if Path(name).expanduser().is_file():
                 other = next(item for item in items if not names_file(item))
                 warn(
@@ -132,41 +132,41 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         raise LitRLError(f"{path} is not a whole Parquet file ({error}). Write or fetch it again.") from None
 
 
-def _load_data_set(source: str) -> Any:
-    """A folder or a hub data set, with all its splits unless the source names one."""
-    parts = DATA_SET.fullmatch(source)
-    name, config, split = parts.groups() if parts and not Path(source).is_dir() else (source, None, None)
+def _load_data_set(given: str) -> Any:
+    """Load a folder or a hub data set, with all its splits unless its name picks one."""
+    parts = DATA_SET.fullmatch(given)
+    name, config, split = parts.groups() if parts and not Path(given).is_dir() else (given, None, None)
     path = Path(name).expanduser()
     on_hub = HUB_NAME.fullmatch(name) and _suffix(path) not in SUFFIXES and not path.parent.is_dir()
-    if not source or not (on_hub or path.is_dir()):
-        raise _missing(source)
+    if not given or not (on_hub or path.is_dir()):
+        raise _missing(given)
     datasets = import_extra("datasets", "data")
     try:
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
             saved = datasets.load_from_disk(str(path))
-            return _pick_split(saved, [split], source) if split and isinstance(saved, Mapping) else saved
+            return _pick_split(saved, [split], given) if split and isinstance(saved, Mapping) else saved
         return datasets.load_dataset(name if on_hub else str(path), config, split=split)
-    except Exception as error:  # the hub's client, the network and each format's reader all have their own
+    except Exception as error:  # The hub's client, the network and each format's reader raise their own.
         raise LitRLError(
-            f"{source} is not a file, and loading it as a data set failed: {str(error).strip():.400}\n"
+            f"{given} is not a file, and loading it as a data set failed: {str(error).strip():.400}\n"
             "A data set is written name[:config][@split], as in openai/gsm8k:main@test."
         ) from error
 
 
-def _missing(source: str) -> LitRLError:
-    path = Path(source).expanduser()
+def _missing(given: str) -> LitRLError:
+    path = Path(given).expanduser()
     neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = suggest(path.name, [*neighbours, *TASKS])
     others = "" if path.suffix else f" The built-in tasks are {', '.join(TASKS)}, and a hub data set is owner/name."
-    return LitRLError(f"There is no file {source!r} (looked in {path.parent.resolve()}).{hint}{others}")
+    return LitRLError(f"There is no file {given!r} (looked in {path.parent.resolve()}).{hint}{others}")
 
 
-def _pick_split(splits: Mapping[str, Any], names: Sequence[str], source: str) -> Any:
+def _pick_split(splits: Mapping[str, Any], names: Sequence[str], what: str) -> Any:
     for name in names:
         if name in splits:
             return splits[name]
     raise LitRLError(
-        f"{source} has no split {names[0]!r}, only {', '.join(map(str, splits))}. "
+        f"{what} has no split {names[0]!r}, only {', '.join(map(str, splits))}. "
         "Choose one, as in owner/name@test, or give a list of rows."
     )
 
@@ -178,10 +178,10 @@ def _object_rows(data: Any, stage: str) -> Iterator[Any]:
         isinstance(data, Sized) and not isinstance(data, str | bytes),
         f"The {stage} data is a {type(data).__name__}, but rows are shuffled and counted. Give a list or a Dataset.",
     )
-    if hasattr(data, "with_format"):  # a datasets.Dataset, which is many times quicker to read in batches
+    if hasattr(data, "with_format"):  # A datasets.Dataset is many times quicker to read in batches.
         for batch in data.with_format("arrow").iter(batch_size=1024):
             yield from _arrow_rows(batch)
-    elif hasattr(data, "iloc"):  # a pandas table, over which a loop would give the columns' names
+    elif hasattr(data, "iloc"):  # A loop over a pandas table would give the columns' names.
         data = data.astype(object).where(data.notna(), None)
         yield from data.to_dict("records") if data.ndim == 2 else data
     else:
@@ -189,7 +189,7 @@ def _object_rows(data: Any, stage: str) -> Iterator[Any]:
 
 
 def _arrow_rows(batch: Any) -> list[Row]:
-    """Arrow gives each tool call the arguments of all the others, as nulls."""
+    """Return a batch's rows, without the nulls that Arrow gives each tool call for the others' arguments."""
     rows = batch.to_pylist()
     for column in (field.name for field in batch.schema if "arguments: struct" in str(field.type)):
         for row in rows:
@@ -200,4 +200,4 @@ def _arrow_rows(batch: Any) -> list[Row]:
 def _plain_row(row: Any) -> Any:
     if isinstance(row, Sample):
         return {"id": row.id, "prompt": row.prompt, "references": list(row.references), **row.metadata}
-    return row.model_dump() if hasattr(row, "model_dump") else row  # eval-protocol's rows are pydantic models
+    return row.model_dump() if hasattr(row, "model_dump") else row  # eval-protocol's rows are pydantic models.

@@ -1,4 +1,4 @@
-"""Recorded episodes: rows of `messages` and an `evaluation_result`, as eval-protocol writes them."""
+"""Reads recorded episodes: rows of `messages` and an `evaluation_result`, as eval-protocol writes them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -36,25 +36,25 @@ class RecordedBatch(Frozen):
         vars(self).update(episodes=tuple(episodes), observation=observation)
 
     def __len__(self) -> int:
-        """The number of groups, as an `Observation`'s length is the number of prompts."""
+        """Return the number of groups, as an `Observation`'s length is the number of prompts."""
         return len({episode.group for episode in self.episodes})
 
     @property
     def action_mask(self) -> Tensor:
-        """True on the assistant's tokens."""
+        """Return a mask that is true on the assistant's tokens."""
         rows = [[False] * self._lead(index) + list(episode.action_mask) for index, episode in enumerate(self.episodes)]
         return left_pad(rows, False, torch.bool)
 
     @property
     def rewards(self) -> Tensor:
-        """Each turn's reward on its last token, and the episode's score on the last of all."""
+        """Return each turn's reward on its last token, and the episode's score on the last of all."""
         mask = self.action_mask
         rewards = [reward for episode in self.episodes for reward in episode.action_rewards]
         values = torch.tensor(rewards, dtype=torch.float32, device=mask.device)
         return torch.zeros_like(mask, dtype=torch.float32).masked_scatter(mask, values)
 
     def _lead(self, index: int) -> int:
-        """How many tokens come before an episode's first action."""
+        """Count the tokens before an episode's first action."""
         return len(self.observation.prompt_tokens(index)) + (self.observation.decoder_start_token_id is not None)
 
 
@@ -65,7 +65,7 @@ class Transcripts(ABC):
         self.prompts = prompts
         self.table = prompts.samples.table
         self._encode_turn = TurnEncoder(prompts.chat)
-        self._wordiest = 0, 0  # the most characters from a first turn on, and their row
+        self._wordiest = 0, 0  # These are the most characters from a first turn on, and their row.
         for index in range(len(self.table)):
             try:
                 row = self._row(index)
@@ -82,7 +82,7 @@ class Transcripts(ABC):
                 self._wordiest = max(self._wordiest, (len(str(row["messages"][turns[0][0] :])), index))
 
     def longest(self) -> int:
-        """About the most tokens that follow a prompt."""
+        """Estimate the most tokens that follow a prompt."""
         return len(self._episode(self._wordiest[1], 0, ()).context_ids)
 
     def batch(self, openings: Iterable[int]) -> RecordedBatch:
@@ -103,14 +103,17 @@ class Transcripts(ABC):
 
     @abstractmethod
     def _row(self, index: int) -> Row:
-        """With the whole conversation as `messages`."""
+        """Return the row, with the whole conversation as `messages`."""
 
     @abstractmethod
     def _check(self, row: Row, steps: list[Step]) -> None: ...
 
     def _episode(self, index: int, group: int, prompt_ids: tuple[int, ...]) -> Episode:
-        row, sample, chat = self._row(index), self.prompts.samples[index], self.prompts.chat
-        messages, tools = read_messages(row["messages"]), tools_of(sample)
+        row = self._row(index)
+        sample = self.prompts.samples[index]
+        chat = self.prompts.chat
+        messages = read_messages(row["messages"])
+        tools = tools_of(sample)
         steps: list[Step] = []
         previous = -1
         for place, turn_index, ordinal in _turns(row["messages"]):
@@ -143,12 +146,14 @@ class Transcripts(ABC):
 
 
 class Recordings(Transcripts):
-    """Episodes with their rewards."""
+    """Recorded episodes with their rewards."""
 
     def __init__(self, prompts: Prompts, score_weight: float) -> None:
-        self.score_weight, self._unscored = score_weight, 0
+        self.score_weight = score_weight
+        self._unscored = 0
         super().__init__(prompts)
-        table, unscored = self.table, self._unscored
+        table = self.table
+        unscored = self._unscored
         require(unscored < len(table), f"{table.name} has no episode with a valid score. Evaluate the rows first.")
         if unscored:
             warn(f"{table.name}: {unscored:,} of {len(table):,} episodes have no valid score, and teach nothing.")
@@ -169,7 +174,7 @@ class Recordings(Transcripts):
 
 
 def _turns(messages: list[Message]) -> list[tuple[int, TurnIndex, int]]:
-    """For each action: its place among all messages, its turn index, and its place among the assistant's."""
+    """Return each action's place among all messages, its turn index, and its place among the assistant's."""
     places = [place for place, message in enumerate(messages) if role_of(message) == "assistant"]
     turns = []
     for ordinal, place in enumerate(places):

@@ -17,7 +17,7 @@ from lit_rl.types import Message, Prompt, Sample
 
 # Only {name} is a field, so that most LaTeX and JSON need no escaping. {{name}} gives a literal {name}.
 FIELD = re.compile(r"\{(\{(?:[^\W\d][\w .-]*)?\})\}|\{([^\W\d][\w .-]*)\}")
-LATEX_ARGUMENT = re.compile(r"\\[A-Za-z]+\{[^\W\d][\w .-]*\}")  # \boxed{answer} would give the answer away
+LATEX_ARGUMENT = re.compile(r"\\[A-Za-z]+\{[^\W\d][\w .-]*\}")  # \boxed{answer} would give the answer away.
 LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 LIKELY_PROMPTS = ("question", "problem", "instruction", "query", "input", "text")
 USUAL_REFERENCES = ("references", "reference", "answer", "solution", "ground_truth", "reward_model.ground_truth")
@@ -39,7 +39,7 @@ class PromptOptions:
 
     @property
     def fields(self) -> list[str]:
-        """What the prompt is made of."""
+        """Return what the prompt is made of."""
         if self.prompt_template is None:
             return [self.prompt_column]
         return list(dict.fromkeys(field for _, field in FIELD.findall(self.prompt_template) if field))
@@ -90,10 +90,10 @@ class Samples:
         )
 
     def row(self, index: int) -> Row:
-        """The table's row, with the messages and tools that a CSV can hold only as text made lists again."""
+        """Return the table's row, with the messages and tools that a CSV can hold only as text made lists again."""
         row = self._cells(index)
         if isinstance(tools := row.get("tools"), str) and "{'" in tools[:20] and self.table.has_text_cells(index):
-            row["tools"] = parse_cell(tools) or tools  # as pandas writes a list
+            row["tools"] = parse_cell(tools) or tools  # pandas writes a list in Python's spelling.
         if "tools" in row:
             row["tools"] = without_nulls(row["tools"])
         column = self._prompt_path[0] if len(self._prompt_path) == 1 else ""
@@ -128,7 +128,7 @@ class Samples:
         return prompt
 
     def words(self, row: Row, prompt: Prompt) -> list[Any]:
-        """The row's own part in its prompt, without what `prompt_template` and `system_prompt` add."""
+        """Return the row's own part in its prompt, without what `prompt_template` and `system_prompt` add."""
         if self._fields:
             return [str(cell_at(row, path)).strip() for path in self._fields.values()]
         added = {"role": "system", "content": self._options.system_prompt}
@@ -162,12 +162,12 @@ class Samples:
         if self.recorded:
             messages = messages[: opening_length(value)]
         elif self._is_answered(messages, is_sharegpt(value[-1])):
-            messages.pop()  # the policy is to write that itself
+            messages.pop()  # The policy is to write that itself.
         require(messages, NO_OPENING)
         return messages
 
     def _is_answered(self, chat: list[Message], sharegpt: bool) -> bool:
-        """Whether the chat ends with its answer, and not with the first words of a turn to continue."""
+        """Tell whether the chat ends with its answer, and not with the first words of a turn to continue."""
         name = self._prompt_path[-1]
         whole = name == "messages" or (self._options.prompt_column == "prompt" and fold(name) == "conversations")
         return chat[-1]["role"] == "assistant" and (whole or sharegpt) and not self._options.continue_final_message
@@ -181,7 +181,8 @@ class Samples:
         return str(value)
 
     def _find_prompt(self) -> ColumnPath:
-        name, table = self._options.prompt_column, self.table
+        name = self._options.prompt_column
+        table = self.table
         if self.recorded:
             return ("messages",)
         if path := self._find_path(name) or (name == "prompt" and self._find_path("messages")):
@@ -215,7 +216,7 @@ class Samples:
         raise self.table.missing_column(name, setting)
 
     def _find_path(self, name: str) -> ColumnPath | None:
-        """A column, or with dots a key inside one."""
+        """Find a column, or a key inside one if the name has dots."""
         if column := self.table.find_column(name):
             return (column,)
         first, *keys = name.split(".")

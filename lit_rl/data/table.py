@@ -1,4 +1,4 @@
-"""Rows from any source, held compactly, and the limits on them."""
+"""Holds rows compactly, wherever they came from, and sets the limits on them."""
 
 import difflib
 import pickle
@@ -12,7 +12,7 @@ from lit_rl.errors import LitRLError, require, warn
 
 MAX_ROW_SIZE = 16 * 2**20
 MAX_ROW_DEPTH = 32
-ROW_OVERHEAD = 64  # bytes that it takes to hold even an empty row
+ROW_OVERHEAD = 64  # Even an empty row takes this many bytes to hold.
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB. Shorten it or remove it."
 TOO_DEEP = f"the row is nested more deeply than the limit of {MAX_ROW_DEPTH} levels. Flatten it or remove it."
 
@@ -36,10 +36,10 @@ class Table:
     Rows are kept pickled. That takes a fraction of the memory of dictionaries, and whoever gets a row gets a copy.
 
     Args:
-        name: What messages call the source.
+        name: What error messages call the data.
         rows: Each row after its number.
         unit: What the numbers count.
-        text_cells: Whether the source could hold nothing but text, as a CSV.
+        text_cells: Whether the file could hold nothing but text, as a CSV.
         max_bytes: The most memory that the rows may take.
     """
 
@@ -99,7 +99,7 @@ class Table:
         return LitRLError(f"{self.where(index)}: {cause}")
 
     def find_column(self, name: str) -> str | None:
-        """The column of this name, or else the only one that differs from it just in case and spacing."""
+        """Return the column of this name, or else the only one that differs from it just in case and spacing."""
         if name in self.columns:
             return name
         alike = [column for column in self.columns if fold(column) == fold(name)]
@@ -116,7 +116,7 @@ class Table:
 
 
 def fold(name: str) -> str:
-    """A column's name as a Python argument would spell it: `" Ground Truth"` gives `ground_truth`."""
+    """Spell a column's name as a Python argument: `" Ground Truth"` gives `ground_truth`."""
     return "_".join(name.lower().split())
 
 
@@ -145,7 +145,7 @@ def _pack(row: Row) -> bytes:
 def _check_depth(row: Row) -> None:
     level: Iterable[Any] = (row,)
     for _ in range(MAX_ROW_DEPTH):
-        children = {  # by identity, so that a row that contains itself can't make the levels grow
+        children = {  # Keys are identities, so that a row that contains itself can't make the levels grow.
             id(child): child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)

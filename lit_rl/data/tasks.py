@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def arithmetic(stage: str) -> list[Row]:
-    """Sums and differences of numbers below 50, as chat prompts with an `answer`."""
+    """Return sums and differences of numbers below 50, as chat prompts with an `answer`."""
     problems = [(b, sign, a) for a, b in combinations_with_replacement(range(50), 2) for sign in "+-"]
     problems = _split(problems, stage, held_out=256)
     # Operands are swapped only after the split, so that 3 + 4 in training can't give away 4 + 3.
@@ -26,7 +26,7 @@ def arithmetic(stage: str) -> list[Row]:
 
 
 def review_openings(stage: str) -> list[Row]:
-    """The first few words of a film review, which could go on either way."""
+    """Return the first few words of a film review, which could go on either way."""
     leads = ["I thought", "I felt", "I think", "I found that", "I would say", "To me,", "For me,", "Overall,"]
     leads += ["In the end,", "On the whole,", "In my view,", "Honestly,", "This time", "Looking back,"]
     subjects = ["acting", "plot", "script", "cast", "music", "ending", "story", "film", "movie", "dialogue"]
@@ -38,7 +38,7 @@ def review_openings(stage: str) -> list[Row]:
 
 
 def review_requests(stage: str) -> list[Row]:
-    """Instructions to write a short review, which don't say whether it should be a good one."""
+    """Return instructions to write a short review, which don't say whether it should be a good one."""
     requests = ["Write a short review of {}.", "Write a one-sentence review of {}.", "Review {} in one sentence."]
     requests += ["Write a brief review of {}.", "Generate a short review of {}.", "Write a customer review of {}."]
     requests += ["Write a short online review of {}."]
@@ -55,12 +55,12 @@ def review_requests(stage: str) -> list[Row]:
 
 
 def running_totals(stage: str) -> list[Row]:
-    """Four `numbers` from 1 to 5, for `lit_rl.envs.RunningTotal`."""
+    """Return rows of four `numbers` from 1 to 5, for `lit_rl.envs.RunningTotal`."""
     return [{"numbers": list(four)} for four in _split(list(product(range(1, 6), repeat=4)), stage, held_out=64)]
 
 
 def seeds(stage: str) -> list[Row]:
-    """Only a `seed`, for an environment that makes its own problem."""
+    """Return rows with only a `seed`, for an environment that makes its own problem."""
     return [{"seed": seed} for seed in _split(range(10_000), stage, held_out=64)]
 
 
@@ -75,5 +75,5 @@ def _split(items: Sequence[T], stage: str, held_out: int) -> list[T]:
 
 
 def _scrambled(items: Sequence[T]) -> list[T]:
-    """In an order that no seed and no version of a library changes."""
+    """Return the items in an order that no seed and no version of a library changes."""
     return sorted(items, key=lambda item: hashlib.sha256(repr(item).encode()).digest())

@@ -1,1 +1,1 @@
-"""Readers of the file formats that data comes in."""
+"""Reads the file formats that data comes in, and other tools' ways of writing messages and tokens."""

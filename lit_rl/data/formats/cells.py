@@ -1,4 +1,4 @@
-"""Lists and dictionaries that were saved as text, as pandas saves them in a CSV's cells."""
+"""Parses lists and dictionaries that were saved as text, as pandas saves them in a CSV's cells."""
 
 import ast
 import json
@@ -17,14 +17,14 @@ PYTHON = re.compile(
 
 
 def parse_cell(text: str) -> Any:
-    """The list or dictionary that the text spells in JSON or Python, or else `None`."""
+    """Return the list or dictionary that the text spells in JSON or Python, or else `None`."""
     text = text.strip()
     if text[:1] + text[-1:] not in ("[]", "{}"):
         return None
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, RecursionError):
-        return json.loads(PYTHON.sub(_as_json, text))  # Python's own parser takes gigabytes for a long list
+        return json.loads(PYTHON.sub(_as_json, text))  # Python's own parser takes gigabytes for a long list.
     return None
 
 

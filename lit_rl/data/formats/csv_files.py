@@ -39,7 +39,7 @@ class _Header:
 
     @cached_property
     def needed(self) -> int:
-        """The cells that a row must have. Unnamed ones after them are a spreadsheet's padding."""
+        """Return how many cells a row must have. Unnamed ones after them are a spreadsheet's padding."""
         return max(place for place, name in enumerate(self.names, 1) if name)
 
     def fits(self, cells: list[str]) -> bool:
@@ -47,7 +47,7 @@ class _Header:
 
 
 def read_csv(path: Path, wanted: Sequence[str], delimiter: str) -> Iterator[tuple[int, Row]]:
-    """Rows under the header that has the `wanted` columns. `delimiter` is the one that the file's name suggests."""
+    """Yield the rows under the header with the `wanted` columns. The file's name suggests the `delimiter`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = read_lines(path)
     head = _head(lines)
@@ -83,7 +83,8 @@ def read_csv(path: Path, wanted: Sequence[str], delimiter: str) -> Iterator[tupl
 
 
 def _head(lines: Iterator[str]) -> list[str]:
-    head, size = [], 0
+    head = []
+    size = 0
     for line in islice(lines, HEADER_SEARCH_LINES):
         head.append(line)
         if (size := size + len(line)) > HEADER_SEARCH_SIZE:
@@ -98,15 +99,16 @@ def _too_wide(path: Path, line: int) -> LitRLError:
 def _records(
     path: Path, lines: Iterable[str], header: _Header, spaced: bool, quoted: bool
 ) -> Iterator[tuple[int, list[str], list[str]]]:
-    """From the header on, each record that is not blank: the line that it starts on, its cells and its lines."""
-    line, size = header.line, 0
+    """Yield each record from the header on that is not blank, as its first line's number, its cells and its lines."""
+    line = header.line
+    size = 0
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
         nonlocal size
         for text in islice(lines, header.line - 1, None):
             taken.append(text)
-            if (size := size + len(text)) > 2 * MAX_ROW_SIZE:  # quoted line breaks make a record of any size
+            if (size := size + len(text)) > 2 * MAX_ROW_SIZE:  # Quoted line breaks make a record of any size.
                 raise line_error(path, line, TOO_LARGE)
             yield text
 
@@ -119,7 +121,9 @@ def _records(
                 raise _too_wide(path, line)
             if any(map(str.strip, cells)):
                 yield line, cells, taken
-            line, size, taken = line + len(taken), 0, []
+            line = line + len(taken)
+            size = 0
+            taken = []
     except csv.Error as error:
         if "field limit" in str(error):
             raise line_error(path, line, TOO_LARGE) from None
@@ -136,7 +140,7 @@ class _StrayQuote(LitRLError):
 
 
 def _quotes_enclose_cells(path: Path, header: _Header, spaced: bool) -> bool:
-    """Whether a TSV is quoted, as spreadsheets save it. In one that was typed or joined by tabs, quotes are text."""
+    """Tell whether a TSV is quoted, as spreadsheets save it. In one that was typed or joined, quotes are text."""
     try:
         records = _records(path, read_lines(path), header, spaced, True)
         doubt = next((line for line, _, lines in records if _are_rows(lines, header)), None)
@@ -163,14 +167,14 @@ def _quotes_enclose_cells(path: Path, header: _Header, spaced: bool) -> bool:
 
 
 def _are_rows(lines: list[str], header: _Header) -> bool:
-    """Whether the lines that quotes joined would each be a row. Code that is indented by tabs only seems so."""
+    """Tell whether the lines that quotes joined would each be a row. Code that is indented by tabs only seems so."""
     return any(line[0] not in "\t\n" for line in lines[1:]) and all(
         header.fits(line.split("\t")) for line in lines if line.strip()
     )
 
 
 def _find_header(head: list[str], wanted: Sequence[str], delimiter: str) -> _Header | None:
-    """The first record with all the wanted columns. Failing that, the first that is as wide as most records."""
+    """Return the first record with all the wanted columns, or else the first that is as wide as most records."""
     readings = [_candidates(head, candidate) for candidate in dict.fromkeys(delimiter + DELIMITERS)]
     names = set(map(fold, wanted))
     if matches := [record for records in readings for record in records if names and names <= set(record.names)]:
@@ -186,8 +190,9 @@ def _find_header(head: list[str], wanted: Sequence[str], delimiter: str) -> _Hea
 
 def _candidates(head: list[str], delimiter: str) -> list[_Header]:
     reader = csv.reader(head, delimiter=delimiter)
-    records, line = [], 1
-    with suppress(csv.Error):  # reported with its line if this turns out to be the delimiter
+    records = []
+    line = 1
+    with suppress(csv.Error):  # It is reported with its line if this turns out to be the delimiter.
         for cells in reader:
             del cells[MAX_CELLS + 1 :]
             if any(cell.strip(DELIMITERS + " ") for cell in cells):

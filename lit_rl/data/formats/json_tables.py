@@ -1,4 +1,4 @@
-"""A whole table saved as one JSON object, as pandas' `to_json` and `json.dump` of a dictionary of lists save it."""
+"""Reads a table that is one JSON object, as pandas' `to_json` and `json.dump` of a dictionary of lists save it."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,8 +12,9 @@ ONE_ROW = "If it is a single row, put it in [brackets]."
 
 
 def table_rows(table: Row, wanted: Sequence[str], path: Path) -> Iterable[Any] | None:
-    """The rows of a file's only object, or `None` if it is itself a row."""
-    names, values = set(map(fold, wanted)), list(table.values())
+    """Return the rows of a file's only object, or `None` if it is itself a row."""
+    names = set(map(fold, wanted))
+    values = list(table.values())
 
     def has_wanted(keys: Iterable[str]) -> bool:
         return not names.isdisjoint(map(fold, keys))
@@ -45,13 +46,13 @@ def table_rows(table: Row, wanted: Sequence[str], path: Path) -> Iterable[Any] |
         sizes = ", ".join(f"{name!r} has {len(cells)}" for name, cells in table.items())
         require(not has_wanted(table), f"{path} holds columns of unequal length ({sizes:.200}). Mend them. {ONE_ROW}")
         return None
-    if not has_wanted(table):  # an environment's one row may hold nothing but lists
+    if not has_wanted(table):  # An environment's one row may hold nothing but lists.
         warn(f"{path} holds one object of lists, which was read as the columns of {len(values[0]):,} rows. {ONE_ROW}")
     return (dict(zip(table, cells, strict=True)) for cells in zip(*values, strict=True))
 
 
 def holds_numbered_columns(value: Any) -> bool:
-    """Whether this is a table as pandas writes it by default: `{"question": {"0": "...", "1": "..."}}`."""
+    """Tell whether the value is a table as pandas writes it by default: `{"question": {"0": "...", "1": "..."}}`."""
     columns = value.values() if isinstance(value, dict) else ()
     return bool(columns) and all(
         isinstance(cells, dict) and cells and all(map(str.isdigit, cells)) for cells in columns

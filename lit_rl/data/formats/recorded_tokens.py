@@ -1,4 +1,4 @@
-"""The token ids and log-probabilities that a recording gives for a turn, where they suit the policy's tokenizer."""
+"""Reads the token ids and log-probabilities that a recording gives for a turn, if they suit the policy's tokenizer."""
 
 from collections.abc import Sequence
 from math import inf, nan
@@ -11,9 +11,9 @@ from lit_rl.errors import warn
 
 
 def action_tokens(
-    row: Row, place: int, ordinal: int, encoded: Sequence[int], chat: ChatFormat, source: str
+    row: Row, place: int, ordinal: int, encoded: Sequence[int], chat: ChatFormat, name: str
 ) -> tuple[tuple[int, ...], tuple[float, ...] | None]:
-    """A turn's tokens, and their log-probabilities if they are known.
+    """Return a turn's tokens, and their log-probabilities if they are known.
 
     Args:
         row: The recorded row.
@@ -21,12 +21,12 @@ def action_tokens(
         ordinal: Its place among the assistant's messages.
         encoded: The turn as this tokenizer encodes it, which is used unless the row has ids.
         chat: The policy's format.
-        source: What warnings call the data.
+        name: What warnings call the data.
     """
     ids, texts, logprobs = _read(row, place, ordinal)
     if ids and not _spell(ids, read_messages([row["messages"][place]])[0]["content"], chat):
         warn(
-            f"{source}: some recorded token ids don't spell their message in this tokenizer. "
+            f"{name}: some recorded token ids don't spell their message in this tokenizer. "
             "Those turns were tokenised again, and their log-probabilities are not used."
         )
         return tuple(encoded), None
@@ -42,12 +42,12 @@ def action_tokens(
         and (ids or not texts or _same_tokens(texts, covered, chat))
     ):
         return tokens, (*map(float, logprobs), *[nan] * len(rest))
-    warn(f"{source}: some recorded log-probabilities don't match this tokenizer's tokens, and are not used.")
+    warn(f"{name}: some recorded log-probabilities don't match this tokenizer's tokens, and are not used.")
     return tokens, None
 
 
 def _read(row: Row, place: int, ordinal: int) -> tuple[list[Any], list[Any], list[Any]]:
-    """Ids, token texts and log-probabilities, each empty if the row has none."""
+    """Return a turn's ids, token texts and log-probabilities. Each list is empty if the row has none."""
     message = row["messages"][place]
     payload = _turn_payload(row, ordinal)
     recorded = message.get("logprobs")
@@ -68,7 +68,7 @@ def _read(row: Row, place: int, ordinal: int) -> tuple[list[Any], list[Any], lis
 
 
 def _turn_payload(row: Row, ordinal: int) -> dict[str, Any]:
-    """What eval-protocol's tracing keeps beside the messages: a payload for each turn, or just the last turn's."""
+    """Return the turn's payload from eval-protocol's tracing, which keeps one for each turn or just the last."""
     extra = _mapping(_mapping(row.get("execution_metadata")).get("extra"))
     for payload in _list(extra.get("assistant_turn_payloads")):
         if _mapping(payload).get("assistant_turn_index") == ordinal:
@@ -80,11 +80,11 @@ def _spell(ids: list[Any], content: str, chat: ChatFormat) -> bool:
     size = len(chat.tokenizer)
     if not all(isinstance(token, int) and 0 <= token < size for token in ids):
         return False
-    return content.strip() in chat.decode(ids, keep_special=True)  # reasoning and tool calls may surround the content
+    return content.strip() in chat.decode(ids, keep_special=True)  # Reasoning and tool calls may surround the content.
 
 
 def _same_tokens(texts: list[Any], tokens: Sequence[int], chat: ChatFormat) -> bool:
-    """Servers write a token as its text or as its entry in the vocabulary."""
+    """Tell whether the texts name these tokens. Servers write a token as its text or as its vocabulary entry."""
     entries = chat.tokenizer.convert_ids_to_tokens(list(tokens))
     return len(texts) == len(tokens) and all(
         text == entry or str(text).strip() == chat.decode([token], keep_special=True).strip()

@@ -16,7 +16,7 @@ from lit_rl.errors import LitRLError, require, warn
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 BLOCK = 2**16
-MAX_EXPANSION = 200  # gzip packs prompts some 3 to 50 times, and one repeated byte 1,000 times
+MAX_EXPANSION = 200  # gzip packs prompts some 3 to 50 times, and one repeated byte 1,000 times.
 ALWAYS_UNPACKED = 256 * 2**20
 DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error)
 NOT_ASCII = re.compile(r"[^\x00-\x7f]")
@@ -34,8 +34,9 @@ def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
 
 def check_expansion(path: Path) -> None:
     """Refuse a small gzip that would fill the memory, before any time goes into its rows."""
-    packed, size = path.stat().st_size, 0
-    with open_bytes(path) as file, suppress(*DAMAGED):  # reported with its line when the file is read
+    packed = path.stat().st_size
+    size = 0
+    with open_bytes(path) as file, suppress(*DAMAGED):  # Reading the file reports damage, with its line.
         while isinstance(file, gzip.GzipFile) and (block := file.read(BLOCK)):
             size += len(block) + ROW_OVERHEAD * max(block.count(b"\n"), block.count(b"\r"))
             require(
@@ -46,7 +47,7 @@ def check_expansion(path: Path) -> None:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The file's lines, each ending in "\\n" but for the last."""
+    """Yield the file's lines, each ending in a line feed but for the last."""
     for number, line in enumerate(read_pieces(path), 1):
         if len(line) > MAX_ROW_SIZE:
             raise line_error(path, number, TOO_LARGE)
@@ -54,7 +55,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_pieces(path: Path) -> Iterator[str]:
-    """The file's text line by line, with a line beyond the size limit in several pieces."""
+    """Yield the file's text line by line, with a line beyond the size limit in several pieces."""
     encoding = "utf-8"  # chardet names none for text with many control characters.
     with open_bytes(path) as file, suppress(*DAMAGED):  # Damage is reported below, with its line.
         found = chardet.detect(file.read(), max_bytes=sys.maxsize, include_encodings=ENCODINGS, compat_names=False)
@@ -68,7 +69,8 @@ def read_pieces(path: Path) -> Iterator[str]:
                 if "\0" in piece:
                     raise line_error(path, number, "this is not text (it holds NUL bytes). Save the file as UTF-8.")
                 if not announced and (accent := NOT_ASCII.search(piece)):
-                    announced, sample = True, piece[max(0, accent.start() - 20) : accent.end() + 20].strip()
+                    announced = True
+                    sample = piece[max(0, accent.start() - 20) : accent.end() + 20].strip()
                     warn(
                         f"{path} is not UTF-8, so it was read as Windows-1252. Line {number} reads {sample!r}. "
                         "If that looks wrong, save the whole file as UTF-8."

@@ -1,4 +1,4 @@
-"""An agent's calls as tokens. A call that continues an earlier one continues its very tokens; any other starts anew."""
+"""Turns an agent's calls into tokens. A call that continues an earlier one continues its very tokens."""
 
 from dataclasses import dataclass
 from math import inf
@@ -41,7 +41,7 @@ class Context(Opening):
 
 @dataclass(frozen=True)
 class Ending:
-    """What comes in place of a next call: the function has returned, or has `raised` at the policy's doing."""
+    """The end of an agent's calls: its function has returned, or has `raised` at the policy's doing."""
 
     reason: StopReason
     verdict: EvaluateResult | None
@@ -66,12 +66,12 @@ class _Gist(NamedTuple):
         return cls(message["role"], message.get("name"), content, calls, reasoning)
 
     def echoes(self, earlier: "_Gist") -> bool:
-        return self[:-1] == earlier[:-1] and self.reasoning in ("", earlier.reasoning)  # most drop the reasoning
+        return self[:-1] == earlier[:-1] and self.reasoning in ("", earlier.reasoning)  # Most drop reasoning.
 
 
 @dataclass(frozen=True)
 class _Turn:
-    conversation: list[_Gist]  # through the turn itself
+    conversation: list[_Gist]  # It ends with the turn itself.
     tools: list[dict] | None
     action_ids: tuple[int, ...]
     length: int
@@ -88,7 +88,7 @@ class Conversations:
         self._tokens_left = limits.max_tokens or inf
 
     def context_of(self, request: ChatRequest) -> Context:
-        """Raises an `ApiError` if the call can't become a turn."""
+        """Return what the policy reads for a call, or raise an `ApiError` if the call can't become a turn."""
         if len(self._turns) == self._limits.max_turns:
             cause = f"The episode has had all of its {len(self._turns)} turns (limits.max_turns)."
             raise LimitReached(StopReason.MAX_TURNS, cause, "max_turns_exceeded")
@@ -144,7 +144,7 @@ class Conversations:
         return ChatReply(f"chatcmpl-{step.system_index}", message, reason, context.length, written)
 
     def _parent_of(self, request: ChatRequest) -> int:
-        """The turn that the call continues: the deepest in its conversation, and of equal ones the latest."""
+        """Find the turn that the call continues: the deepest in its conversation, and of equal ones the latest."""
         gists = [_Gist.of(message) for message in request.messages]
         depths = [(len(turn.conversation), place) for place, turn in enumerate(self._turns)]
         for depth, place in sorted(depths, reverse=True):
@@ -155,14 +155,14 @@ class Conversations:
 
 
 def _as_served(step: Step, request: ChatRequest) -> Message:
-    """The turn's message. Calls stay in its text if the request had no tools, or if none of them is well formed."""
+    """Return the turn's message. Calls stay in its text if the request had no tools, or none is well formed."""
     turn = step.message
     calls = turn.get("tool_calls", []) if request.tools else []
     content = turn["content"]
     if calls_in(turn) and not calls:
         content = after_reasoning(step.action) or step.action
     if step.stop_reason == StopReason.STOP_STRING:
-        for stop in request.stop:  # parsing may have trimmed its end
+        for stop in request.stop:  # Parsing may have trimmed its end.
             content = content.partition(stop)[0] if stop in content else content.removesuffix(stop.rstrip())
     message: Message = {"role": "assistant", "content": content}
     if turn.get("reasoning_content"):

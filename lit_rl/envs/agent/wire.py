@@ -1,4 +1,4 @@
-"""OpenAI's forms for chat completions: the request, the reply whole or in chunks, and errors."""
+"""Reads OpenAI's chat completion requests, and writes its replies, whole or in chunks, and its errors."""
 
 import json
 import time
@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 class ApiError(Exception):
-    """What a caller gets in place of a reply."""
+    """The error that a caller gets in place of a reply."""
 
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ class ApiError(Exception):
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """What counts in a request. Its messages have text for content, and no null or unknown fields."""
+    """The fields of a request that count. Its messages are normalised, and have no unknown fields."""
 
     messages: list[Message]
     tools: list[dict] | None = None
@@ -71,8 +71,9 @@ class ChatReply:
         return self._head("chat.completion", request) | {"choices": [choice], "usage": self._usage}
 
     def events(self, request: ChatRequest) -> Iterator[str]:
-        """Server-sent events, with a chunk for each part of the message."""
-        message, head = self.message, self._head("chat.completion.chunk", request)
+        """Yield server-sent events, with a chunk for each part of the message."""
+        message = self.message
+        head = self._head("chat.completion.chunk", request)
         deltas: list[Json] = [{"role": "assistant", "content": ""}]
         deltas += [{part: message[part]} for part in ("reasoning_content", "content") if message.get(part)]
         deltas += [{"tool_calls": [{"index": i, **call}]} for i, call in enumerate(message.get("tool_calls", ()))]
@@ -157,7 +158,7 @@ def _instructed(messages: list[Message], *instructions: str) -> list[Message]:
 
 
 def _format(given: Any) -> str | None:
-    """A `response_format` in words."""
+    """Put a `response_format` in words."""
     match given:
         case {"type": "text"}:
             return None
@@ -171,7 +172,7 @@ def _format(given: Any) -> str | None:
 
 
 def _choice(given: Any) -> str | None:
-    """A `tool_choice` in words."""
+    """Put a `tool_choice` in words."""
     match given:
         case "auto":
             return None
