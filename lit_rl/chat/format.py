@@ -13,8 +13,8 @@ from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.limit import PromptLimit
 from lit_rl.chat.messages import as_messages, needs_template, normalise, with_named_results
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
-from lit_rl.chat.parts import TAG, TAGS, without_opener
 from lit_rl.chat.probes import FUNCTION, QUESTION
+from lit_rl.chat.segments import TAG, TAGS, without_opener
 from lit_rl.chat.template import Template
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Message, Prompt

@@ -12,8 +12,8 @@ from typing import Any
 
 from lit_rl.chat.encoder import BREAK
 from lit_rl.chat.messages import is_result
-from lit_rl.chat.parts import TAGS
 from lit_rl.chat.probes import ANSWER, MARK, QUESTION, RESULT, Probes, calling
+from lit_rl.chat.segments import TAGS
 from lit_rl.types import Message
 
 

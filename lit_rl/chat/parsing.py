@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from lit_rl.chat.arguments import typed
 from lit_rl.chat.calls import Calls, ToolCall
 from lit_rl.chat.encoder import Encoder
-from lit_rl.chat.parts import CLOSERS, OPENER, TAG, Segment, is_closer, split
 from lit_rl.chat.response_template import ResponseTemplate
+from lit_rl.chat.segments import CLOSERS, OPENER, TAG, Segment, is_closer, split
 from lit_rl.chat.template import Template
 from lit_rl.types import Message
 

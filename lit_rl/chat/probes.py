@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lit_rl.chat.calls import ToolCall
 from lit_rl.chat.messages import REASONING_KEYS, with_arguments_as_json
-from lit_rl.chat.parts import split
+from lit_rl.chat.segments import split
 from lit_rl.types import Message
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from lit_rl.chat.markers import Markers
 from lit_rl.chat.messages import is_result, normalise, with_wrapped_calls
-from lit_rl.chat.parts import OPENER, without_opener
 from lit_rl.chat.probes import ANSWER, FUNCTION, HISTORIES, MARK, QUESTION, RESULT, TOOLS, Probes, calling
+from lit_rl.chat.segments import OPENER, without_opener
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message
 

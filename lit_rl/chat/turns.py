@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.format import ChatFormat
 from lit_rl.chat.messages import REASONING_KEYS
-from lit_rl.chat.parts import CLOSERS, OPENER, TAGS
+from lit_rl.chat.segments import CLOSERS, OPENER, TAGS
 from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
 

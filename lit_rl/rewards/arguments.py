@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from lit_rl.chat import extend
-from lit_rl.chat.parts import without_opener
+from lit_rl.chat.segments import without_opener
 from lit_rl.errors import LitRLError, did_you_mean, require
 from lit_rl.rewards.reward import Reward
 from lit_rl.types import Episode, Message, Prompt, Step, StopReason

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.markers import Markers
 from lit_rl.chat.messages import as_messages, content_of
-from lit_rl.chat.parts import without_opener
 from lit_rl.chat.probes import Probes
+from lit_rl.chat.segments import without_opener
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.rewards.texts import whole_text
 from lit_rl.types import Prompt

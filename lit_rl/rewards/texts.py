@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lit_rl.chat.messages import content_of
-from lit_rl.chat.parts import after_reasoning
+from lit_rl.chat.segments import after_reasoning
 from lit_rl.errors import require
 from lit_rl.types import Message, Prompt
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lit_rl.chat.parsing import calls_in
-from lit_rl.chat.parts import split
+from lit_rl.chat.segments import split
 from lit_rl.data.alignment import add_reward
 from lit_rl.envs.agent.conversations import Context, Ending
 from lit_rl.envs.failures import Failure

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lit_rl.chat import ChatFormat
 from lit_rl.chat.parsing import calls_in, read_text
-from lit_rl.chat.parts import MAX_MALFORMED
+from lit_rl.chat.segments import MAX_MALFORMED
 from lit_rl.envs import Tools
 from lit_rl.errors import LitRLError, LitRLWarning
 from tests.support.templates import OWN_FORMAT

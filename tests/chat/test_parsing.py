@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_rl.chat import ChatFormat
-from lit_rl.chat.parts import CLOSERS, split
+from lit_rl.chat.segments import CLOSERS, split
 from lit_rl.rewards import RegexFormat, exact_match, last_number
 from lit_rl.rewards.arguments import completion_of
 from lit_rl.types import Episode, Sample, Step

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lit_rl.chat import ChatFormat, extend
-from lit_rl.chat.parts import CLOSERS
+from lit_rl.chat.segments import CLOSERS
 from lit_rl.envs import Tools
 from lit_rl.errors import LitRLError
 from lit_rl.rewards import exact_match

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lit_rl.chat import ChatFormat
 from lit_rl.chat.messages import with_arguments_as_json
 from lit_rl.chat.parsing import calls_in
-from lit_rl.chat.parts import after_reasoning
+from lit_rl.chat.segments import after_reasoning
 from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
 from lit_rl.envs.instance import Opening
 from lit_rl.envs.protocol import EpisodeLimits
