@@ -9,7 +9,7 @@ from lit_rl import LitRLError, LitRLWarning, RLDataModule
 from lit_rl.callbacks import Checkpoints
 from lit_rl.envs import StepResult
 from lit_rl.rewards import Reward
-from tests.support.watched import ROWS, fit, make_module, make_trainer
+from tests.support.runs import ROWS, simple_module, trace, validate
 
 
 def giving(*scores):
@@ -18,7 +18,7 @@ def giving(*scores):
 
 
 def passes(**settings):
-    (metrics,) = make_trainer().validate(make_module(val_samples=2, **settings), RLDataModule(val=ROWS), verbose=False)
+    metrics = validate(simple_module(val_samples=2, **settings), RLDataModule(val=ROWS))
     return {
         name.removeprefix("val/pass_at_"): x for name, x in metrics.items() if "pass" in name and name[-3:] != "_se"
     }
@@ -75,7 +75,7 @@ def falling(prompts, trainer_state):
 
 def best_of(monitor="val/reward", **settings):
     checkpoints, data = Checkpoints(monitor=monitor), RLDataModule(train=ROWS[:1], val=ROWS[:2], batch_size=1)
-    fit(make_module(**settings), 2, [checkpoints], data, enable_checkpointing=True, num_sanity_val_steps=0)
+    trace(simple_module(**settings), data, checkpoints, max_steps=2, enable_checkpointing=True, val_check_interval=1)
     best = Path("checkpoints/best.ckpt")
     return best.resolve().name if best.exists() else None
 

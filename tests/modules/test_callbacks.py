@@ -16,7 +16,17 @@ from lit_rl import PPO, LitRLError, LoRA
 from lit_rl.callbacks import Checkpoints
 from lit_rl.checkpoints import export
 from lit_rl.report.runs import read_runs
-from tests.support.runs import TOKENIZER, early_letters, fit, logits, make_data, make_module, make_trainer, tiny
+from tests.support.runs import (
+    TOKENIZER,
+    early_letters,
+    fit,
+    logits,
+    make_data,
+    make_module,
+    make_trainer,
+    tiny,
+    validate,
+)
 from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -89,7 +99,7 @@ def test_the_average_is_validated_and_exported_and_the_trained_weights_go_on():
     expected.load_state_dict({name: 0.75 * history[0][name] + 0.25 * history[1][name] for name in history[0]})
     assert averaged.metrics == plain.metrics
     torch.testing.assert_close(exported("averaged/checkpoints/last.ckpt"), logits(expected))
-    (metrics,) = make_trainer().validate(make_module(policy=expected), make_data(validate=True), verbose=False)
+    metrics = validate(make_module(policy=expected))
     assert metrics == pytest.approx(averaged.evaluations[-1])
     assert metrics != pytest.approx(plain.evaluations[-1])
 

@@ -7,11 +7,10 @@ import torch
 
 from lit_rl import GRPO, Sampling
 from lit_rl.losses import Distillation
+from tests.support.runs import TOKENIZER, simple_module, trace
 from tests.support.sampling import Echo
-from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer
-from tests.support.watched import fit, make_module
+from tests.support.tiny import make_model
 
-TOKENIZER = make_tokenizer(FEW_CHARACTERS)
 EOS, TURN_END, OTHER = TOKENIZER.convert_tokens_to_ids(["<eos>", "<|im_end|>", "<|im_start|>"])
 
 
@@ -35,7 +34,7 @@ def exact_gaps(policy, frozen, episode, others):
 )
 def test_the_gap_at_a_stop_is_that_between_the_chances_of_stopping(end, settings):
     teacher, others = make_model("gpt2", TOKENIZER, seed=1, eos_token_id=end), {end} - {TURN_END}
-    run = fit(make_module(losses=[Distillation(teacher)], rewards=None, **settings))
+    run = trace(simple_module(losses=[Distillation(teacher)], rewards=None, **settings))
     assert {EOS, TURN_END, OTHER} <= {token for episode in run.episodes for token in episode.action_ids}
     gaps = torch.stack([gap for episode in run.episodes for gap in exact_gaps(run.start[0], teacher, episode, others)])
     assert run.logged("losses/distillation") == [pytest.approx(gaps.mean().item(), abs=1e-4)]
@@ -61,7 +60,7 @@ def test_a_model_that_differs_only_in_its_end_token_is_at_no_distance(role):
         settings, name = {"losses": [Distillation(other)]}, "losses/distillation"
     else:
         settings, name = {"reference": other, "kl_coef": 0.1, "rewards": lambda prompts: [0] * len(prompts)}, "kl"
-    run = fit(GRPO(policy, tokenizer=TOKENIZER, group_size=2, sampling=Sampling(6), seed=0, **settings))
+    run = trace(GRPO(policy, tokenizer=TOKENIZER, group_size=2, sampling=Sampling(6), seed=0, **settings))
     assert any(episode.action_ids[-1] == EOS for episode in run.episodes)
     assert run.logged(name) == [pytest.approx(0, abs=1e-4)]
 
@@ -70,5 +69,5 @@ def test_a_model_that_differs_only_in_its_end_token_is_at_no_distance(role):
 def test_a_student_goes_on_stopping():
     terms = [Distillation(stopping_with(OTHER))]
     settings = {"group_size": 8, "sampling": Sampling(12), "lr": 3e-2, "seed": 0}
-    run = fit(GRPO(stopping_with(EOS), tokenizer=TOKENIZER, losses=terms, **settings), steps=30)
+    run = trace(GRPO(stopping_with(EOS), tokenizer=TOKENIZER, losses=terms, **settings), max_steps=30)
     assert max(run.logged("truncated")[-5:]) < 0.2

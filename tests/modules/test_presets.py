@@ -1,6 +1,5 @@
 """Each preset in configs/, stacked on the demo as the command line does it."""
 
-from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -9,12 +8,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_rl import GRPO, RLDataModule, Sampling
 from lit_rl.cli.training import CLI
+from tests.support.processes import ROOT
 from tests.support.promises import assert_padding_changes_nothing, assert_same_run, assert_what_is_sampled_is_scored
-from tests.support.sampling import TOKENIZER
+from tests.support.runs import ROWS, TOKENIZER, trace
 from tests.support.tiny import make_model
-from tests.support.watched import ROWS, fit
 
-ROOT = Path(__file__).parents[2]
 PRESETS = ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"]
 
 
@@ -38,7 +36,7 @@ def load(*arguments):
         toy = {"policy": make_model("llama", TOKENIZER), "tokenizer": TOKENIZER, "rewards": starts_with_a_or_b}
         module = GRPO(**parsed | toy | {"lr": 5e-3, "lr_schedule": "constant", "seed": 0} | settings)
         data = RLDataModule(train=ROWS * 2, batch_size=cli.config.data.batch_size)
-        return fit(module, steps, callbacks, data, **options or {})
+        return trace(module, data, *callbacks, max_steps=steps, **options or {})
 
     return train
 
@@ -84,11 +82,11 @@ def test_a_users_own_choices_plug_in_by_class_path():
 
 
 @pytest.mark.parametrize("preset", ["dr_grpo", "rloo"])
+@pytest.mark.usefixtures("command_line")
 def test_a_fixed_length_follows_the_turns_also_where_that_is_the_default(preset, monkeypatch):
     def length(*arguments):
         given = ["--model", "GRPO", "--model.policy", "unread", "-c", f"{ROOT}/configs/{preset}.yaml", *arguments]
         return CLI("fit", "", given).config.model.init_args.aggregation.init_args.length
 
     monkeypatch.setattr(CLI, "instantiate_classes", lambda self: None)
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
     assert (length(), length("--model.sampling.max_new_tokens", "3")) == (Sampling.max_new_tokens, 3)

@@ -12,9 +12,8 @@ from lit_rl.aggregations import FixedLength, SequenceMean
 from lit_rl.modules import base
 from lit_rl.objectives import CISPO, GSPO, SAPO, Clipped
 from tests.support.naive import assert_same_gradient, gradients
-from tests.support.sampling import TOKENIZER
+from tests.support.runs import ROWS, TOKENIZER, trace
 from tests.support.tiny import save_model
-from tests.support.watched import ROWS, fit
 
 pytestmark = pytest.mark.slow
 
@@ -104,10 +103,10 @@ def test_the_gradient_is_trls(monkeypatch, tmp_path, variant, kl_coef, fraction)
         seed=0,
         **{"advantage": GroupNormalized(epsilon=1e-4)} | ours,
     )
-    run = fit(module, nudge=0.03)
+    run = trace(module, nudge=0.03)
 
     assert len({len(episode.action_ids) for episode in run.episodes}) > 2
     assert variant == "sapo" or 0 < run.logged("clip_fraction")[0] < 1
     assert not kl_coef or abs(run.logged("kl")[0]) > 0.01
     expected = trl_gradient(run, tmp_path, beta=kl_coef, top_entropy_quantile=fraction, **theirs)
-    assert_same_gradient(run.gradients[0], expected, 1e-4)
+    assert_same_gradient(run.raw_gradients[0], expected, 1e-4)

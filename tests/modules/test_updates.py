@@ -11,9 +11,9 @@ from lit_rl.modules.split import minibatches
 from lit_rl.objectives import Clipped
 from lit_rl.samplers import LocalSampler
 from tests.support.naive_learner import check
-from tests.support.sampling import TOKENIZER, Echo
+from tests.support.runs import TOKENIZER, letters, simple_module, trace
+from tests.support.sampling import Echo
 from tests.support.tiny import make_model
-from tests.support.watched import fit, letters, make_module
 
 BOTH = pytest.mark.parametrize("algorithm", [GRPO, PPO])
 
@@ -146,7 +146,7 @@ def test_recorded_episodes_train_without_sampling(monkeypatch, algorithm, logpro
 
 
 def test_minibatches_partition_the_groups_afresh_for_each_key():
-    (rollout,) = fit(make_module(), data=RLDataModule(train=[{"prompt": "a"}] * 7, batch_size=7)).rollouts
+    (rollout,) = trace(simple_module(), RLDataModule(train=[{"prompt": "a"}] * 7, batch_size=7)).rollouts
     first, second = (torch.stack(minibatches(rollout, 3, (0, epoch))) for epoch in range(2))
     assert first.sum(dim=0).tolist() == [1] * 21
     assert sorted(len(rollout.group_ids[rows].unique()) for rows in first) == [2, 2, 3]
