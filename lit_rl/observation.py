@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import FrozenInstanceError
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_rl.chat import ChatFormat
 from lit_rl.chat.schemas import read_schemas
 from lit_rl.errors import require
-from lit_rl.types import Prompt, Sample
+from lit_rl.types import ModelInput, Prompt, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,7 +23,7 @@ Tokens = tuple[int, ...]
 
 
 class Frozen:
-    """Immutable. Batches can't be frozen dataclasses, which Lightning refuses under `bf16-true` and `64-true`."""
+    """Stands in for a frozen dataclass, which Lightning refuses as a batch under `bf16-true` and `64-true`."""
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise FrozenInstanceError(f"A {type(self).__name__} is immutable, so {name!r} can't be set.")
@@ -49,14 +49,14 @@ class Observation(Frozen):
     chat: ChatFormat
     action_history: tuple[tuple[Tokens, ...], ...]
     decoder_start_token_id: int | None
-    _prompts: tuple[Tokens, ...]
+    _prompts: tuple[ModelInput, ...]
     _contexts: tuple[Tokens, ...]
 
     def __init__(
         self,
         samples: Sequence[Sample],
         chat: ChatFormat,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[ModelInput | Sequence[int]],
         decoder_start_token_id: int | None = None,
         contexts: Sequence[Sequence[int]] | None = None,
         action_history: Sequence[Sequence[Tokens]] | None = None,
@@ -67,7 +67,7 @@ class Observation(Frozen):
             chat=chat,
             action_history=tuple(map(tuple, action_history or empty)),
             decoder_start_token_id=decoder_start_token_id,
-            _prompts=tuple(map(tuple, prompts)),
+            _prompts=tuple(each if isinstance(each, ModelInput) else ModelInput(tuple(each)) for each in prompts),
             _contexts=tuple(map(tuple, contexts or empty)),
         )
 
@@ -89,7 +89,7 @@ class Observation(Frozen):
         return cls(samples, chat, [encode_sample(sample, chat) for sample in samples], decoder_start_token_id)
 
     def update(self, tokens: Tensor | Sequence[int] | Sequence[Sequence[int]]) -> Observation:
-        """A new observation, with an action appended to each row's context.
+        """Return a new observation, with an action appended to each row's context.
 
         Args:
             tokens: One token a row, or several. Rows may get different numbers, and a finished row none.
@@ -102,7 +102,7 @@ class Observation(Frozen):
         return Observation(self.samples, self.chat, self._prompts, self.decoder_start_token_id, contexts, history)
 
     def to_dict(self) -> dict[str, Tensor]:
-        """The tensors, by name."""
+        """Return the tensors by name."""
         names = ("prompt_ids", "prompt_mask", "context_ids", "context_mask", "input_ids", "attention_mask")
         return {name: getattr(self, name) for name in names}
 
@@ -112,18 +112,21 @@ class Observation(Frozen):
     def __repr__(self) -> str:
         return f"Observation(samples={self.samples!r}, context_text={self.context_text!r})"
 
-    def prompt_tokens(self, index: int) -> Tokens:
-        """One row's prompt, without padding."""
+    def prompt_input(self, index: int) -> ModelInput:
         return self._prompts[index]
 
+    def prompt_tokens(self, index: int) -> Tokens:
+        """Return one row's prompt, without padding."""
+        return self._prompts[index].ids
+
     def context_tokens(self, index: int) -> Tokens:
-        """One row's context, without padding."""
+        """Return one row's context, without padding."""
         start = () if self.decoder_start_token_id is None else (self.decoder_start_token_id,)
         return start + self._contexts[index]
 
     @property
     def prompt_ids(self) -> Tensor:
-        return left_pad(self._prompts, self.chat.pad_id, torch.long)
+        return left_pad([prompt.ids for prompt in self._prompts], self.chat.pad_id, torch.long)
 
     @property
     def prompt_mask(self) -> Tensor:
@@ -132,7 +135,7 @@ class Observation(Frozen):
     @property
     def prompt_text(self) -> tuple[str, ...]:
         """The prompts as the policy reads them, with the template's markers."""
-        return tuple(self.chat.decode(tokens, keep_special=True) for tokens in self._prompts)
+        return tuple(self.chat.decode(prompt.ids, keep_special=True) for prompt in self._prompts)
 
     @property
     def context_ids(self) -> Tensor:
@@ -177,12 +180,12 @@ class Observation(Frozen):
 
 
 def encode_sample(sample: Sample, chat: ChatFormat) -> Tokens:
-    """A sample's prompt as tokens. There are none if it leaves the opening to an environment."""
+    """Return a sample's prompt as tokens. There are none if it leaves the opening to an environment."""
     return tuple(chat.encode_prompt(sample.prompt, tools_of(sample))) if sample.prompt else ()
 
 
 def tools_of(sample: Sample) -> list[dict[str, Any]] | None:
-    """The JSON schemas in a chat sample's `tools` column, which go to the chat template."""
+    """Return the JSON schemas in a chat sample's `tools` column, which go to the chat template."""
     return None if isinstance(sample.prompt, str) else read_schemas(sample.metadata.get("tools"))
 
 
@@ -192,5 +195,5 @@ def left_pad(rows: Sequence[Sequence[float]], fill: float, dtype: torch.dtype) -
     return torch.tensor(padded, dtype=dtype, device="cpu").view(len(rows), width)
 
 
-def _mask(rows: Sequence[Tokens]) -> Tensor:
+def _mask(rows: Sequence[Sized]) -> Tensor:
     return left_pad([[True] * len(row) for row in rows], False, torch.bool)

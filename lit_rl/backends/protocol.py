@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.backends.tree import PrefixTree
+from lit_rl.types import Media, ModelInput
 
 Tokens = tuple[int, ...]
 Forwards = dict[nn.Module, Callable[..., Any]]  # what stands in for some modules' `forward`
@@ -111,12 +112,18 @@ class Branch:
         prompt: The branch that it continues, unless it is a prompt.
         tokens: What it holds, or will after a prefill.
         known: How many of those have their keys and values in the cache.
+        media: What a prompt's placeholder tokens stand for.
     """
 
     room: int
     prompt: "Branch | None" = None
     tokens: Tokens = ()
     known: int = 0
+    media: tuple[Media, ...] = ()
+
+    @property
+    def input(self) -> ModelInput:
+        return ModelInput(self.tokens, self.media)
 
     @property
     def start(self) -> int:

@@ -15,6 +15,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lit_rl.types import ModelInput
+
 
 class PrefixTree:
     """A prefix tree in depth-first order. The token at place q sees the one at k if `k <= q < ends[k]`.
@@ -27,16 +29,20 @@ class PrefixTree:
         read: If set, the distinct places whose last hidden state is wanted. The others may come out wrong.
     """
 
-    def __init__(self, sequences: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, sequences: Sequence[ModelInput]) -> None:
         self.ids, self.positions, self.ends = np.empty((3, sum(map(len, sequences))), np.int64)
-        paths, path, length = {}, np.arange(0), 0
-        for sequence in sorted(set(sequences)):
-            tokens = np.array(sequence, np.int64)
-            shared = _shared_length(self.ids[path], tokens)
+        paths = {}
+        path = previous = np.arange(0)
+        length = 0
+        for sequence in sorted(set(sequences), key=lambda sequence: sequence.identities):
+            identities = np.array(sequence.identities, np.int64)
+            shared = _shared_length(previous, identities)
             self.ends[path[shared:]] = length
-            own = np.arange(length, length + len(tokens) - shared)
-            self.ids[own], self.positions[own] = tokens[shared:], np.arange(shared, len(tokens))
+            own = np.arange(length, length + len(sequence) - shared)
+            self.ids[own] = sequence.ids[shared:] if sequence.media else identities[shared:]
+            self.positions[own] = np.arange(shared, len(sequence))
             paths[sequence] = path = np.concatenate([path[:shared], own])
+            previous = identities
             length += len(own)
         self.ends[path] = length
         self.ids, self.positions, self.ends = (row[:length].copy() for row in (self.ids, self.positions, self.ends))

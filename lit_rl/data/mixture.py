@@ -130,7 +130,7 @@ def join(parts: Sequence[tuple[Name, Any]]) -> Observation | RecordedBatch:
     whole = Observation(
         [replace(each.samples[row], source=name) for name, each, row in rows],
         observations[0].chat,
-        [each.prompt_tokens(row) for _, each, row in rows],
+        [each.prompt_input(row) for _, each, row in rows],
         start := observations[0].decoder_start_token_id,
         [each.context_tokens(row)[start is not None :] for _, each, row in rows],
         [each.action_history[row] for _, each, row in rows],

@@ -13,6 +13,7 @@ from lit_rl.backends.portable.delta import delta_rule
 from lit_rl.backends.protocol import AttentionCall, Forwards, Layer, Layout
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.routers import recording
+from lit_rl.types import ModelInput
 
 IMPLEMENTATION = "lit_rl"
 
@@ -62,7 +63,7 @@ def attention_calls(model: Any) -> list[AttentionCall]:
             calls.append(AttentionCall(layer, query, key, value, owner))
             return super().attend(layer, query, key, value)
 
-    run_body(model, Recorder(PrefixTree([(0,)]), model.device))
+    run_body(model, Recorder(PrefixTree([ModelInput((0,))]), model.device))
     return calls
 
 

@@ -56,7 +56,7 @@ class Pack:
 
     @cached_property
     def packed(self) -> Packed:
-        tree = PrefixTree([each.prompt_ids + each.context_ids[:-1] for each in self.sequences])
+        tree = PrefixTree([each.prompt_input.followed_by(each.context_ids[:-1]) for each in self.sequences])
         paths = zip(self.sequences, tree.paths, strict=True)
         places = np.concatenate([path[before_actions(each, len(each.prompt_ids))] for each, path in paths])
         pairs = places * (self.largest_token + 1) + self.actions
@@ -87,7 +87,7 @@ def fill_micro_batches(
 def _fill_trees(episodes: Sequence[Episode], rows: Sequence[int], budget: int, unit: int) -> list[list[int]]:
     batches: list[list[int]] = []
     used = 0
-    for prompt, members in groupby(rows, key=lambda row: episodes[row].prompt_ids):
+    for prompt, members in groupby(rows, key=lambda row: episodes[row].prompt_input):
         lengths = {row: episodes[row].context_length for row in members}
         whole = len(prompt) + sum(lengths.values())
         if budget - used < whole <= budget and -used % unit < len(prompt):

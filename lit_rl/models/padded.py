@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from lit_rl.backends.transfer import to_device
 from lit_rl.models.packing import before_actions
 from lit_rl.models.routers import recording
-from lit_rl.types import Episode
+from lit_rl.types import Episode, ModelInput
 
 
 class Pass(NamedTuple):
@@ -47,16 +47,16 @@ def pad(
     return to_device(ids, device), mask if side == "right" else mask.flip(1)
 
 
-def distinct(rows: Sequence[tuple[int, ...]], device: torch.device) -> tuple[list[tuple[int, ...]], Tensor]:
+def distinct(rows: Sequence[ModelInput], device: torch.device) -> tuple[list[ModelInput], Tensor]:
     """Return the distinct rows, and the index that fans them out again."""
     places = {row: place for place, row in enumerate(dict.fromkeys(rows))}
     return list(places), torch.tensor([places[row] for row in rows], device=device)
 
 
-def encode(model: Any, prompts: Sequence[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor]:
+def encode(model: Any, prompts: Sequence[ModelInput], device: torch.device) -> tuple[Tensor, Tensor]:
     """Return an encoder's output and mask for each prompt, from one pass over each distinct one."""
     unique, index = distinct(prompts, device)
-    ids, mask = pad(unique, device)
+    ids, mask = pad([prompt.ids for prompt in unique], device)
     return model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[index], mask[index]
 
 
@@ -77,7 +77,7 @@ def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device
         return Pass(outputs, paths, outputs.last_hidden_state.flatten(0, 1).index_select(0, places), tokens)
     keep = mask.new_zeros(ids.numel()).index_fill(0, places, True).view_as(ids)
     if seq2seq:
-        encoded, encoder_mask = encode(model, [e.prompt_ids for e in episodes], device)
+        encoded, encoder_mask = encode(model, [e.prompt_input for e in episodes], device)
         inputs |= {
             "encoder_outputs": BaseModelOutput(encoded),
             "attention_mask": encoder_mask,

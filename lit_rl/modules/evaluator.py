@@ -73,7 +73,7 @@ class Evaluator:
             for name, values in losses.items():
                 tally.statistics.means.update(f"losses/{name}", values)
         if any(episode.forfeited for episode in collection.episodes):
-            self._waiting.append((loader, collection, rollout.entropy.where(rollout.mask, nan).cpu()))
+            self._waiting.append((loader, collection, rollout.flat.entropy.where(rollout.flat.mask, nan).cpu()))
         else:
             self._record(rollout, collection, loader)
         return rollout
@@ -84,7 +84,7 @@ class Evaluator:
             loader, collection, entropy = self._waiting.pop(0)
             collection.add(Collection(metrics=self._floors[loader].measures_of(collection.episodes)))
             rollout = self._floored(collection, loader)
-            self._record(replace(rollout, entropy=entropy.to(rollout.mask.device)), collection, loader)
+            self._record(rollout.with_flat(entropy=entropy.to(rollout.group_ids.device)), collection, loader)
         used = [tally for tally in self._tallies if tally.statistics.reward.update_called]
         return {f"{tally.prefix}/{name}": value for tally in used for name, value in tally.statistics.compute().items()}
 
@@ -114,7 +114,7 @@ class Evaluator:
         with backend.running():
             return self._scheduler.collect(plan, plan.places, Phases(backend, self._planner.trainer))
 
-    def _with_losses(self, rollout: Rollout, plan: RolloutPlan) -> tuple[Rollout, dict[str, list[float]]]:
+    def _with_losses(self, rollout: Rollout, plan: RolloutPlan) -> tuple[Rollout, dict[str, Tensor]]:
         """Return the rollout with its entropies, and the token losses of the terms that teach."""
         settings, networks, ranks = self._settings, self._networks, self._scheduler.ranks
         recorded = isinstance(plan.batch, RecordedBatch)

@@ -49,7 +49,7 @@ class Phases:
 
     def metrics(self, collection: Collection, ranks: Ranks) -> dict[str, float]:
         """Return the times and the speeds of a step that trained on these episodes."""
-        tokens = sum(len(step.action_ids) for episode in collection.episodes for step in episode.steps)
+        tokens = sum(episode.action_length for episode in collection.episodes)
         seconds = self._seconds | {"step": perf_counter() - self._start}
         metrics = {f"time/{name}": value for name, value in seconds.items()}
         metrics["perf/tokens_per_second"] = tokens / seconds["step"]

@@ -56,7 +56,8 @@ class Cohort:
         for group in self.groups:
             group.pool = self._pool
             sample = batch.samples[group.place]
-            start = Episode(sample, group.place, sample.prompt, batch.prompt_tokens(group.place))
+            prompt = batch.prompt_input(group.place)
+            start = Episode(sample, group.place, sample.prompt, prompt.ids, prompt_media=prompt.media)
             for member in range(plan.group_size):
                 episode = kind((*group.id, member), start, batch.chat, plan.sampling, plan.max_tokens, limits)
                 slot = len(self._courses)

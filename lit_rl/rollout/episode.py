@@ -66,15 +66,9 @@ class OpenEpisode:
         if opening.tools:
             self.chat.require_readable_calls()
         with self._failing_alone():
-            prompt = self.history = self.observation = opening.prompt or self.record.prompt
-            require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
-            self.tools = opening.tools or tools_of(replace(self.record.sample, prompt=prompt))
-            try:
-                ids = tuple(self.chat.encode_prompt(prompt, self.tools))
-            except PromptTooLong:
-                ids = ()
-            self.record = replace(self.record, prompt=prompt, prompt_ids=ids)
-            if not ids or len(ids) >= self.max_tokens:
+            if opening.prompt or opening.tools or not self.record.prompt_ids:  # Otherwise the row's tokens stand.
+                self._encode_opening(opening)
+            if not 0 < len(self.record.prompt_ids) < self.max_tokens:
                 cure = "The opening leaves no room for a turn. Shorten it, or raise max_prompt_tokens or max_tokens."
                 self._fail(Failure(StopReason.OBSERVATION_TOO_LONG, cure))
 
@@ -83,8 +77,11 @@ class OpenEpisode:
         prompt, context = self.record.prompt_ids, self.context
         room = min(self.sampling.max_new_tokens, self.max_tokens - len(prompt) - len(context))
         require(room >= 1, f"Sample {self.record.sample.id!r} leaves no room for a turn. Raise limits.max_tokens.")
-        sampling = replace(self.sampling, max_new_tokens=int(room))
-        return Request(self.key, prompt, context, sampling, self.chat, self.record.group)
+        sampling = self.sampling
+        if room < sampling.max_new_tokens:
+            sampling = replace(sampling, max_new_tokens=int(room))
+        media = self.record.prompt_media
+        return Request(self.key, prompt, context, sampling, self.chat, self.record.group, media=media)
 
     def act(self, completion: Completion) -> bool:
         """Take what was sampled, and say whether the turn is complete. If not, the next `request` continues it."""
@@ -158,6 +155,16 @@ class OpenEpisode:
             penalty = self.limits.failure_reward if episode.forfeited else 0.0  # GDPO compares term by term
             episode = add_reward(episode, FAILURE, EvaluateResult(penalty))
         return episode
+
+    def _encode_opening(self, opening: Opening) -> None:
+        prompt = self.history = self.observation = opening.prompt or self.record.prompt
+        require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
+        self.tools = opening.tools or tools_of(replace(self.record.sample, prompt=prompt))
+        try:
+            ids = tuple(self.chat.encode_prompt(prompt, self.tools))
+        except PromptTooLong:
+            ids = ()
+        self.record = replace(self.record, prompt=prompt, prompt_ids=ids)
 
     def _parse(self, completion: Completion) -> ParsedTurn:
         before = self.observation_ids if self.record.steps else self.record.prompt_ids

@@ -71,7 +71,7 @@ class RolloutPlan:
         """Whether the two ask for the same episodes."""
 
         def prompts(batch: Observation) -> list[tuple]:
-            return [(sample.source, sample.id, batch.prompt_tokens(row)) for row, sample in enumerate(batch.samples)]
+            return [(sample.source, sample.id, batch.prompt_input(row)) for row, sample in enumerate(batch.samples)]
 
         same_sizes = (self.group_size, self.spares) == (other.group_size, other.spares)
         return same_sizes and prompts(self.observation) == prompts(other.observation)

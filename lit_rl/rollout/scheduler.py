@@ -199,7 +199,7 @@ def _equal_groups(episodes: list[Episode], credit: Credit) -> list[int]:
 
 def _recorded(batch: RecordedBatch, places: Sequence[int], positions: int | None) -> list[Episode]:
     for episode in batch.episodes:
-        tokens = len(episode.prompt_ids) + len(episode.context_ids)
+        tokens = len(episode.prompt_ids) + episode.context_length
         require(
             tokens <= (positions or inf),
             f"The recorded episode {episode.sample.id!r} has {tokens} tokens, but the model has only {positions} "

@@ -22,6 +22,7 @@ from lit_rl.models.layers import has_states
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.samplers.decoders import divide_memory
 from lit_rl.samplers.tuned import TunedDecoder
+from lit_rl.types import ModelInput
 
 STATE_SHARE = 1 / 2  # of the cache's memory, at most
 LEAST_STATES_A_ROW = 2.25  # its slot, the copy that it works on, and a share of its prompt's
@@ -66,7 +67,7 @@ class States(DynamicCache):
 
     def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__(config=model.config)
-        run_body(model, Rows(TreeLayout(PrefixTree([(0,)]), device), 1, 1, self))  # which shapes the states
+        run_body(model, Rows(TreeLayout(PrefixTree([ModelInput((0,))]), device), 1, 1, self))  # which shapes the states
         tables = [getattr(layer, name, {}) for layer in self.layers for name in ("conv_states", "recurrent_states")]
         self._places = [(table, key) for table in tables for key, state in table.items() if state is not None]
         self._like = [table[key] for table, key in self._places]

@@ -60,13 +60,13 @@ class PlainDecoder:
         pass
 
     def _begin(self, turns: Sequence[Turn]) -> Tensor:
-        unique, index = distinct([turn.request.prompt + turn.request.context for turn in turns], self._device)
+        unique, index = distinct([turn.request.input for turn in turns], self._device)
         self._encoded: Tensor | None = None
         if self._model.config.is_encoder_decoder:
             self._encoded, self._mask = encode(self._model, unique, self._device)
             ids = torch.full((len(unique), 1), self._model.config.decoder_start_token_id, device=self._device)
         else:
-            ids, self._mask = pad(unique, self._device, side="left")
+            ids, self._mask = pad([each.ids for each in unique], self._device, side="left")
         logits = self._forward(ids)
         self._select(index)
         return logits[index]

@@ -14,7 +14,7 @@ from lit_rl.keys import Key
 from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
-from lit_rl.types import Episode, Sampling, StopReason
+from lit_rl.types import Episode, Media, ModelInput, Sampling, StopReason
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Request:
         chat: Has the ids that may be drawn, those that end a turn, and the text in which to look for stop strings.
         group: Its prompt's place in the batch. A group's requests share a prefix, and so gain from sharing a cache.
         priority: Requests with a lower one are needed sooner, as the present rollout's are before the next one's.
+        media: What the prompt's placeholder tokens stand for.
     """
 
     episode: Key
@@ -67,6 +68,15 @@ class Request:
     chat: ChatFormat
     group: int = 0
     priority: Key = ()
+    media: tuple[Media, ...] = ()
+
+    @property
+    def prompt_input(self) -> ModelInput:
+        return ModelInput(self.prompt, self.media)
+
+    @property
+    def input(self) -> ModelInput:
+        return self.prompt_input.followed_by(self.context)
 
 
 @dataclass(frozen=True)

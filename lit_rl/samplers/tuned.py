@@ -20,6 +20,7 @@ from lit_rl.models.scorer import blocks_of
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
 from lit_rl.samplers.drafts import LONGEST, USUAL_DRAFT_TOKENS, Drafter, PassCost, Step
 from lit_rl.samplers.turn import Turn
+from lit_rl.types import ModelInput
 
 
 class TunedDecoder:
@@ -41,7 +42,7 @@ class TunedDecoder:
         self._drafter = Drafter(self.width, self._budget, backend.device) if self.width > 1 else None
         self._forwards = backend.decoding_stand_ins(model, blocks_of(model), policy.may_copy)
         self._branches: dict[Key, Branch] = {}
-        self._prompts: dict[Tokens, Branch] = {}
+        self._prompts: dict[ModelInput, Branch] = {}
         self._readers = Counter[Branch]()  # of each prompt
         self._unfilled: dict[Key, Branch] = {}  # those that have been admitted since the last prefill
         self._open_cache(self._budget)
@@ -51,7 +52,8 @@ class TunedDecoder:
         return self._cache.size <= (self._budget if len(self._branches) > 1 else self._capacity)
 
     def admit(self, turn: Turn, ahead: int) -> bool:
-        episode, opening = turn.request.episode, turn.request.prompt[:-1]
+        episode = turn.request.episode
+        opening = turn.request.prompt_input.without_last()
         resting = self._branches.get(episode)
         if resting and resting.prompt is not self._prompts.get(opening):
             self.forget(episode)
@@ -109,7 +111,7 @@ class TunedDecoder:
             self._cache.drop(branch)
             self._readers[prompt] -= 1
             if not self._readers[prompt]:
-                del self._readers[prompt], self._prompts[prompt.tokens]
+                del self._readers[prompt], self._prompts[prompt.input]
                 self._cache.drop(prompt)
 
     def widths_for(self, rows: int) -> list[int]:
@@ -137,8 +139,8 @@ class TunedDecoder:
             self._drafter.read(turns, [turn.last(LONGEST + count) for turn, count in zip(turns, counts, strict=True)])
         return counts
 
-    def _add_branch(self, episode: Key, opening: Tokens) -> Branch:
-        prompt = self._prompts.setdefault(opening, Branch(len(opening), tokens=opening))
+    def _add_branch(self, episode: Key, opening: ModelInput) -> Branch:
+        prompt = self._prompts.setdefault(opening, Branch(len(opening), tokens=opening.ids, media=opening.media))
         self._readers[prompt] += 1
         self._cache.reserve(prompt)
         self._branches[episode] = Branch(0, prompt)

@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from lit_rl.types.episode import NO_PARENT, Episode, Message, Prompt, Sample, Step, StopReason, TurnIndex
+from lit_rl.types.model_input import Media, ModelInput
 from lit_rl.types.sampling import Sampling
 from lit_rl.types.verdict import A_REWARD, EvaluateResult, StepOutput, is_reward
 

@@ -8,6 +8,8 @@ from enum import StrEnum
 from itertools import chain, pairwise
 from typing import Any
 
+from lit_rl.types.model_input import Media, ModelInput
+
 Message = dict[str, Any]
 Prompt = str | list[Message]
 TurnIndex = int | str
@@ -106,6 +108,7 @@ class Episode:
         extras: What reward functions recorded with `log_extra`.
         error: The traceback, if the environment failed.
         forfeited: Whether it broke off through the policy's doing. It then gets the lowest reward, and at most 0.
+        prompt_media: What the opening's placeholder tokens stand for.
     """
 
     sample: Sample
@@ -121,6 +124,11 @@ class Episode:
     extras: Mapping[str, Any] = field(default_factory=dict)
     error: str | None = None
     forfeited: bool = False
+    prompt_media: tuple[Media, ...] = ()
+
+    @property
+    def prompt_input(self) -> ModelInput:
+        return ModelInput(self.prompt_ids, self.prompt_media)
 
     @property
     def context_ids(self) -> tuple[int, ...]:

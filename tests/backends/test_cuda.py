@@ -20,6 +20,7 @@ from lit_rl.backends.cuda import Cuda, attention, blocks, compiler
 from lit_rl.backends.cuda.graphs import Graphs
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.samplers import LocalSampler
+from lit_rl.types import ModelInput
 from tests.support.naive import CPU, make_network, random_episodes
 from tests.support.networks import VOCABULARY, assert_matches_naive, build
 from tests.support.runs import Echo, Recorder, assert_same, fit, make_data, make_module, tiny
@@ -53,7 +54,7 @@ def test_the_blocks_that_flex_skips_or_takes_whole_are_those_of_the_dense_mask(b
     sequences = [(0,)]
     for word, (shared, own) in enumerate(branches, start=1):
         sequences.append(sequences[-1][:shared] + (word,) * own)
-    tree = PrefixTree(sequences)
+    tree = PrefixTree([*map(ModelInput, sequences)])
     tree.pad(128)
     mask = attention.FlexTree(tree, CPU, None, None).mask
     dense = torch.eye(len(tree.ids), dtype=torch.bool)
@@ -199,7 +200,9 @@ def test_rollouts_of_random_lengths_compile_nothing_after_the_warm_up_and_equal_
 
 
 def test_episodes_beyond_a_micro_batch_take_few_lengths_and_little_padding():
-    padded = {length: Cuda(CPU).tree(PrefixTree([(0,) * length])).ids.numel() for length in range(1000, 8193, 111)}
+    padded = {
+        length: Cuda(CPU).tree(PrefixTree([ModelInput((0,) * length)])).ids.numel() for length in range(1000, 8193, 111)
+    }
     assert set(padded.values()) == {1024, *(unit * count for unit in (256, 512, 1024) for count in range(5, 9))}
     assert all(length <= longer < 1.25 * length for length, longer in padded.items())
 

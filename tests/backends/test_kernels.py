@@ -17,6 +17,7 @@ from lit_rl.backends.cpu.layers import Norm
 from lit_rl.backends.cpu.tree import KernelTree
 from lit_rl.backends.protocol import AttentionCall, Branch, Layer
 from lit_rl.backends.tree import PrefixTree
+from lit_rl.types import ModelInput
 
 pytestmark = pytest.mark.skipif(not kernels.can_build(), reason="needs Linux and g++")
 
@@ -57,7 +58,7 @@ def causal_attention(query, key, value, layer):
 
 
 def packed(sequences):
-    return KernelTree(PrefixTree(sequences), CPU)
+    return KernelTree(PrefixTree([*map(ModelInput, sequences)]), CPU)
 
 
 def attend(row, layer, *inputs):

@@ -9,6 +9,7 @@ from lit_rl.backends.cuda import Cuda
 from lit_rl.backends.hardware import require_float8
 from lit_rl.backends.protocol import AttentionCall, Branch, Layer
 from lit_rl.backends.tree import PrefixTree
+from lit_rl.types import ModelInput
 from tests.kernels.card import CARDS, CPU, GPU, Driver, assert_fits
 
 # Query heads, key heads, the size of a key and of a value, and the layer's settings.
@@ -35,7 +36,7 @@ def attention_call(family, dtype, tokens):
 
 
 def train(backend, family, dtype):
-    layout = backend.tree(PrefixTree([(0,) * backend.length_unit]))
+    layout = backend.tree(PrefixTree([ModelInput((0,) * backend.length_unit)]))
     layout.attend(*attention_call(family, dtype, layout.ids.numel())[:4])  # which compiles backward too
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from lit_rl import Episode, Sample, Step
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.packing import fill_micro_batches
+from lit_rl.types import ModelInput
 from tests.support.naive import random_episodes, with_random_parents
 
 
@@ -22,7 +23,7 @@ def test_micro_batches_hold_each_episode_once_and_keep_the_budget(seed, budget, 
         if packed:
             prompts = sum(len(prompt) for prompt, _ in groupby(episode.prompt_ids for episode in members))
             tokens = prompts + sum(len(episode.context_ids) for episode in members)
-            assert len(PrefixTree(sequences).ids) <= tokens
+            assert len(PrefixTree([*map(ModelInput, sequences)]).ids) <= tokens
         else:
             tokens = len(sequences) * max(map(len, sequences))
         assert tokens <= budget or len(batch) == 1
@@ -30,7 +31,7 @@ def test_micro_batches_hold_each_episode_once_and_keep_the_budget(seed, budget, 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6).map(tuple), min_size=1, max_size=8), st.integers(1, 5))
 def test_a_tree_has_each_prefix_once_and_a_token_sees_just_its_own_prefixes(sequences, unit):
-    tree = PrefixTree(sequences)
+    tree = PrefixTree([*map(ModelInput, sequences)])
     prefixes = sorted({sequence[:stop] for sequence in sequences for stop in range(1, len(sequence) + 1)})
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert [prefixes[place] for place in path] == [sequence[: depth + 1] for depth in range(len(sequence))]

@@ -28,6 +28,7 @@ from lit_rl.models.saving import Saving
 from lit_rl.modules.sizing import USUAL_PROMPT_TOKENS
 from lit_rl.samplers import Request, tuned
 from lit_rl.samplers.turn import Turn
+from lit_rl.types import ModelInput
 from tests.support.naive import CPU
 from tests.support.runs import fit, make_module
 from tests.support.tiny import QWEN3
@@ -211,7 +212,7 @@ def test_qlora_of_8b_trains_on_a_long_episode_within_the_card(monkeypatch, lengt
         networks.follow(plan)
         peak = tracker.peak_of(update, networks, adamw_after_a_step(model), episodes_of([length]), 1)
 
-    padded = backend.tree(PrefixTree([(0,) * longest])).ids.numel()
+    padded = backend.tree(PrefixTree([ModelInput((0,) * longest)])).ids.numel()
     estimate = needs.resident + needs.update + padded * needs.activations[Saving.OFFLOAD]
     print(f"{plan}, {padded} tokens: counted {peak} and {sum(offloaded)} on the host, estimated {estimate}")
     assert 0.75 * estimate < peak < min(estimate, USABLE * (card - 1e9))

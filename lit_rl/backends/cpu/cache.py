@@ -166,7 +166,7 @@ class _Prefill(KernelTree):
     """A `Layout` that runs prompts as a tree, and leaves their keys and values in their slots."""
 
     def __init__(self, prompts: Sequence[Branch], slots: _Slots, device: torch.device) -> None:
-        tree = PrefixTree([prompt.tokens for prompt in prompts])
+        tree = PrefixTree([prompt.input for prompt in prompts])
         tree.read = [0]  # No hidden state is wanted, so the last block does almost nothing.
         super().__init__(tree, device)
         width = max(map(len, tree.paths))
