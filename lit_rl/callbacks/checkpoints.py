@@ -14,7 +14,8 @@ from lit_rl.checkpoints import files, resuming
 from lit_rl.checkpoints.experiment import Experiment, has_other_rows
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, summarise, warn
-from lit_rl.integration import internals
+from lit_rl.integration import fit_loop
+from lit_rl.integration.ckpt_path import LastFinder
 from lit_rl.paths import is_remote, local_path
 from lit_rl.ranks import Ranks
 from lit_rl.runs.checkpoints import CheckpointFolder
@@ -22,7 +23,7 @@ from lit_rl.runs.folder import RunFolder
 from lit_rl.runs.lock import FolderLock, in_use
 
 
-class Checkpoints(internals.LastFinder):
+class Checkpoints(LastFinder):
     """Saves between rollouts: at regular steps, at a best validation, at the end, and when a run is cut short.
 
     It is a ModelCheckpoint only so that the Trainer's `ckpt_path="last"` and `"best"` ask it.
@@ -109,7 +110,7 @@ class Checkpoints(internals.LastFinder):
         self._rescue = Rescue(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        self._updating = internals.finished(trainer)
+        self._updating = fit_loop.finished(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -138,7 +139,7 @@ class Checkpoints(internals.LastFinder):
         collecting = trainer.validating or getattr(pl_module, "collecting", False)
         on_every_rank = isinstance(exception, RolloutAbandoned | (LitRLError if collecting else PromptTooLong))
         try:
-            if self._rescue and self._updating != internals.finished(trainer):
+            if self._rescue and self._updating != fit_loop.finished(trainer):
                 save = partial(self._save_at_last, trainer)
                 if on_every_rank:
                     save()
@@ -186,7 +187,7 @@ class Checkpoints(internals.LastFinder):
             logged = ", ".join(name for name in trainer.callback_metrics if name.startswith("val/"))
             warn(f"Checkpoints keeps no best, as validation logged no {self.monitor}. Set monitor to one of: {logged}")
             return False
-        if not self._best and self.monitor in getattr(trainer.lightning_module, "_relative_metrics", ()):
+        if not self._best and self.monitor in getattr(trainer.lightning_module, "relative_metrics", ()):
             warn(
                 f"Checkpoints keeps no best, as {self.monitor} includes a reward with per_group or whole_batch, and "
                 "ranks can't tell two policies apart. Set monitor to an absolute score: val/metrics/<name> for one of "

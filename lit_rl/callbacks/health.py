@@ -221,7 +221,7 @@ class Health(Callback):
         history.best_reward = max([history.best_reward, *(float(reward) for reward in rewards if reward is not None)])
 
         settled = {*self.ignore, *(finding["check"] for finding in self.findings)}
-        if getattr(pl_module, "_taught", False):  # by a teacher or by demonstrations, which equal groups don't hinder
+        if getattr(pl_module, "taught", False):  # by a teacher or by demonstrations, which equal groups don't hinder
             rewarded = any(row.get("reward") for row in history.rows)
             settled |= {"equal_groups", *(() if rewarded else OF_REWARDS)}
         for name, check in CHECKS.items():

@@ -15,7 +15,7 @@ from lit_rl.callbacks.outputs import outliving_readers
 from lit_rl.callbacks.rescue import shared_store
 from lit_rl.callbacks.signals import Listener
 from lit_rl.errors import RolloutAbandoned, inform, warn
-from lit_rl.integration import internals
+from lit_rl.integration import launching
 from lit_rl.ranks import Ranks
 
 # A hangup, and the end of a job's CPU time. They end a process unless it has a use of its own for them.
@@ -48,7 +48,7 @@ class Preemption(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._handlers = Handlers(trainer, pl_module, self.requeue)
         # Lightning's own handlers save in mid-update, can hang DDP, and exit with 0.
-        internals.set_signal_connector(trainer, self._handlers)
+        launching.set_signal_connector(trainer, self._handlers)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Between rollouts, no scheduler makes the ranks agree."""
@@ -108,7 +108,7 @@ class Handlers:
             raise Preempted(self.heard)
 
     def _slurm_signals(self) -> list[int]:
-        cluster = internals.cluster_of(self._trainer)
+        cluster = launching.cluster_of(self._trainer)
         if not (isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal):
             return []
         handled_already = callable(signal.getsignal(cluster.requeue_signal))  # by submitit, say
@@ -119,11 +119,11 @@ class Handlers:
         asked = self.stopped_by in self._requeue_signals and self.stopped_by not in (signal.SIGTERM, signal.SIGINT)
         if asked and self._requeue and self._trainer.is_global_zero:
             _requeue_job()
-        internals.launched_processes(self._trainer).clear()  # or the launcher's watch would kill this process
+        launching.launched_processes(self._trainer).clear()  # or the launcher's watch would kill this process
         self._trainer.strategy.barrier()
 
     def _kill_children(self) -> None:
-        for child in internals.launched_processes(self._trainer):
+        for child in launching.launched_processes(self._trainer):
             child.kill()
 
 

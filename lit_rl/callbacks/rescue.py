@@ -1,10 +1,9 @@
 """Saving a run that an exception has ended, which the other ranks may know nothing of."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 from uuid import uuid4
 
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_rl import ranks
+from lit_rl.integration.strategy import without_other_ranks
 
 SECONDS_TO_FAIL_ALIKE = 15.0  # a rank may first spend 10 on closing its environments
 LONGEST_SAVE = timedelta(minutes=30)
@@ -40,7 +40,7 @@ class Rescue:
                 save()
         elif self._store.add("failures", 1) == 1:
             try:
-                with _alone(self._trainer.strategy):
+                with without_other_ranks(self._trainer.strategy), ranks.alone():
                     save()
             finally:
                 self._store.set("saved", "yes")
@@ -58,14 +58,3 @@ class Rescue:
         while not (alike := store.check(keys)) and time.monotonic() < deadline:
             time.sleep(0.1)
         return alike
-
-
-@contextmanager
-def _alone(strategy: Any) -> Iterator[None]:
-    """Make this rank wait for no other, and act as the first."""
-    vars(strategy).update(barrier=lambda *args, **kwargs: None, broadcast=lambda item, src=0: item)
-    try:
-        with ranks.alone():
-            yield
-    finally:
-        del strategy.barrier, strategy.broadcast

@@ -10,7 +10,8 @@ from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.migrations import FORMAT, upgrade
 from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
-from lit_rl.integration import internals
+from lit_rl.integration.attaching import trainer_of
+from lit_rl.integration.averaging import averaged_modules
 from lit_rl.models.networks import Networks
 from lit_rl.models.precision import weight_types
 from lit_rl.models.reference import Frozen, Reference
@@ -46,7 +47,7 @@ class Contents:
             "arguments": hparams.describe(checkpoint.pop("hyper_parameters", {})),
             "experiment": asdict(self.experiment),
             "position": asdict(Position.of(self._module.trainer)),
-            "began_with": asdict(self._module._settings.began_with),
+            "began_with": asdict(self._module.settings.began_with),
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
             "files": files | policy.processor_files,
@@ -57,7 +58,7 @@ class Contents:
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         own = upgrade(checkpoint)["lit_rl"]  # the caller may have read it with torch.load
-        trainer = internals.trainer_of(self._module)
+        trainer = trainer_of(self._module)
         if own.get("restored"):
             return
         own["restored"] = True  # by the module's hook, or by `Storage` if a subclass has replaced that
@@ -81,7 +82,7 @@ class Contents:
             self._resume(checkpoint)
         else:
             checkpoint.pop("callbacks", None)  # they belong to the training run
-            for average in internals.averaged_modules(trainer) if trainer else ():
+            for average in averaged_modules(trainer) if trainer else ():
                 average.load_state_dict(self._module.state_dict())
 
     def keep_policy(self) -> None:

@@ -33,7 +33,7 @@ class Experiment:
 
     @classmethod
     def of(cls, module: Any, data: object) -> Self:
-        settings, sources = module._settings, data.sources("train").values() if isinstance(data, RLDataModule) else ()
+        settings, sources = module.settings, data.sources("train").values() if isinstance(data, RLDataModule) else ()
         names = [name for source in sources for name in (*data_names(source.data), *_code(source.rewards))]
         return cls(_code(settings.rewards), _code(settings.environment), sorted(set(names)))
 
@@ -58,7 +58,7 @@ class Experiment:
 def has_other_rows(data: object, checkpoint: dict[str, Any]) -> bool:
     """Whether data that has been read holds none of the rows that the checkpoint's run trained on."""
     trained = History(saved_state(checkpoint)).trained
-    sources = data._read_so_far("train").values() if isinstance(data, RLDataModule) and len(trained) else ()
+    sources = data.read_so_far("train").values() if isinstance(data, RLDataModule) and len(trained) else ()
     return bool(sources) and not any(np.isin(trained, each.fingerprints.of(slice(None))).any() for each in sources)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning import Trainer
 
-from lit_rl.integration import internals
+from lit_rl.integration import fit_loop
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Position:
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Position":
-        return cls(trainer.global_step, *internals.finished(trainer), internals.validation_due(trainer))
+        return cls(trainer.global_step, *fit_loop.finished(trainer), fit_loop.validation_due(trainer))
 
     def resume(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Make the Trainer go on from here once it has read the checkpoint."""
-        internals.set_position(checkpoint, self.step, self.epoch, self.batch)
-        internals.recount_log_step(trainer)
+        fit_loop.set_position(checkpoint, self.step, self.epoch, self.batch)
+        fit_loop.recount_log_step(trainer)
         if self.validation_due and trainer.enable_validation:
-            internals.validate_first(trainer, ended_epoch=not self.batch)
+            fit_loop.validate_first(trainer, ended_epoch=not self.batch)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from lit_rl.checkpoints import files, tensors
 from lit_rl.checkpoints.migrations import upgrade
 from lit_rl.errors import LitRLError, require
-from lit_rl.integration import internals
+from lit_rl.integration.strategy import replace_methods, saves_shards
 from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
 
@@ -29,15 +29,15 @@ class Storage:
         self._strategy = strategy
 
     def install(self) -> None:
-        for method in (
-            self.lightning_module_state_dict,
-            self.optimizer_state,
-            self.load_optimizer_state_dict,
-            self.save_checkpoint,
-            self.load_checkpoint,
-            self.load_model_state_dict,
-        ):
-            setattr(self._strategy, method.__name__, method)
+        replace_methods(
+            self._strategy,
+            lightning_module_state_dict=self.lightning_module_state_dict,
+            optimizer_state=self.optimizer_state,
+            load_optimizer_state_dict=self.load_optimizer_state_dict,
+            save_checkpoint=self.save_checkpoint,
+            load_checkpoint=self.load_checkpoint,
+            load_model_state_dict=self.load_model_state_dict,
+        )
 
     def lightning_module_state_dict(self) -> dict[str, Tensor]:
         return {
@@ -54,9 +54,9 @@ class Storage:
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         strategy = self._strategy
         path = local_path(filepath) if _is_local(filepath) else Path(filepath)
-        strategy.lightning_module._contents.add_to(checkpoint)
+        strategy.lightning_module.contents.add_to(checkpoint)
         _require_finite(checkpoint, strategy.lightning_module)
-        if internals.saves_shards(strategy):
+        if saves_shards(strategy):
             require(_is_local(filepath), f"A sharded checkpoint needs a local or mounted folder, not {filepath}.")
             files.write_sharded(checkpoint, path)
             return
@@ -74,7 +74,7 @@ class Storage:
         return files.read(path, weights_only=weights_only is not False)
 
     def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
-        self._strategy.lightning_module._contents.restore(checkpoint)
+        self._strategy.lightning_module.contents.restore(checkpoint)
 
     def _gather(self, tensor: DTensor) -> Tensor | None:
         whole = tensor.full_tensor()

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_rl.integration.internals import LazyTensorBoard
+from lit_rl.integration.logs import LazyTensorBoard
 from lit_rl.report.dashboard import LAYOUT
 from lit_rl.runs.folder import RunFolder
 from lit_rl.runs.metrics import MetricsFile

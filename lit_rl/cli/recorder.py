@@ -14,7 +14,7 @@ from lit_rl.checkpoints.migrations import CHANGED_DEFAULTS
 from lit_rl.cli import config_text
 from lit_rl.cli.loggers import Dashboard, MetricsCSV
 from lit_rl.errors import inform, require
-from lit_rl.integration import internals
+from lit_rl.integration.attaching import set_root_dir
 from lit_rl.runs import atomic
 from lit_rl.runs.folder import RunFolder, claim_run, run_to_continue
 from lit_rl.runs.lock import FolderLock, in_use
@@ -52,7 +52,7 @@ class Recorder(Callback):
         choice = self._choose_folder(trainer) if trainer.is_global_zero else (RunFolder(self.root), False)
         self.folder, free = trainer.strategy.broadcast(choice)
         require(free, in_use(self.folder.path))
-        internals.set_root_dir(trainer, self.folder.path)
+        set_root_dir(trainer, self.folder.path)
         self.csv = MetricsCSV(self.folder.path)
         self.dashboard = Dashboard(self.folder.path)
         if self.claimed:
@@ -137,7 +137,7 @@ def changed_settings(old_config: str, new_config: str, supplied: dict[str, Any])
 
 def _supplied(module: Any) -> dict[str, Any]:
     """Return the settings that come from the checkpoint, or from other settings, unless they are given."""
-    settings = module._settings
+    settings = module.settings
     model = {name: asdict(getattr(settings, name)) for name in ("sampling", "val_sampling")} | {"lr": settings.lr}
     model["limits"] = {"max_turns": settings.limits.turns_for(settings.environment or object)}
     return dict(_settings({"model": model}))

@@ -34,7 +34,7 @@ def serve(settings: list[str], host: str, port: int | None, flags: list[str]) ->
     """This process becomes the server, so that signals reach it and nothing is left behind."""
     with quiet_libraries():
         cli = parse("serve", "", settings, _WithoutTrainer)
-        arguments, sampler = _arguments(cli), cli.model._settings.sampler
+        arguments, sampler = _arguments(cli), cli.model.settings.sampler
         port = port or (isinstance(sampler, VLLMServer) and urlsplit(sampler.urls[0]).port) or 8000
         if host not in LOOPBACK:
             warn(f"Whoever can reach {host}:{port} can replace the server's weights: those endpoints take no key.")
@@ -58,14 +58,14 @@ def _arguments(cli: CLI) -> dict[str, Any]:
     precisions = [trainer.precision, *(getattr(plugin, "precision", None) for plugin in plugins)]
     precision = str(next(filter(None, precisions), default_precision(trainer.accelerator)))
     half = HALVES.get(precision.partition("-")[0])
-    model = module.origin.outline(module.lora, None if precision.endswith("-true") else half)
+    model = module.origin.outline(module.settings.lora, None if precision.endswith("-true") else half)
     dtype = half or next((weight.dtype for weight in model.parameters() if weight.itemsize == 2), torch.float32)
 
     device, cache_bytes = torch.device("cpu"), USUAL_CACHE_BYTES
     if trainer.accelerator != "cpu" and torch.cuda.is_available():
         device, weights = torch.device("cuda", 0), dtype.itemsize * sum(map(torch.numel, model.parameters()))
         cache_bytes = max(cache_bytes, CARD_SHARE * torch.cuda.get_device_properties(device).total_memory - weights)
-    tokens = most_tokens(module._settings, cli.datamodule, module._models.positions)
+    tokens = most_tokens(module.settings, cli.datamodule, module.origins.positions)
     return engine_arguments(module.origin, model, dtype, device, tokens, cache_bytes)
 
 

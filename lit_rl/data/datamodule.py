@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil
-from typing import Any, Literal, Protocol, cast, get_args
+from math import ceil, inf
+from typing import Any, Literal, get_args
 
 import numpy as np
 from lightning import LightningDataModule
@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
-from lit_rl.data.demonstrations import Demonstrations, ImitatedSamples, Imitation
+from lit_rl.data.demonstrations import Demonstrations, ImitatedSamples
 from lit_rl.data.history import History, Sides
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
+from lit_rl.data.needs import DataNeeds, DataReader
 from lit_rl.data.order import FixedOrder, Interleaving, Passes
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
-from lit_rl.data.rows import limit_cause
 from lit_rl.data.samples import PromptOptions, Samples, is_recorded
 from lit_rl.errors import Ignoring, LitRLError, inform, require
 
@@ -29,28 +29,6 @@ Overlong = Literal["error", "drop", "cut_left", "cut_right"]
 Sources = str | dict[str, str | DataSource | Data] | Data  # in that order, for jsonargparse
 SOURCES: tuple[Stage, ...] = ("train", "val", "test")
 FIRST_STAGE: dict[str, Stage] = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
-
-
-class Policy(Protocol):
-    """What the data needs to know of a module. None of it takes weights."""
-
-    tokenizer: Any
-    max_prompt_tokens: int | None
-    decoder_start_token_id: int | None
-    seed: int
-    has_environment: bool
-
-
-@dataclass(frozen=True)
-class _Settings:
-    """All that a module decides about the data. What was read is kept for as long as these stay the same."""
-
-    tokenizer: Any
-    max_prompt_tokens: int | None
-    decoder_start_token_id: int | None = None
-    has_environment: bool = False
-    limit_cause: str | None = None
-    imitation: Imitation | None = None
 
 
 @dataclass(frozen=True)
@@ -137,12 +115,12 @@ class RLDataModule(LightningDataModule):
         self.chat_template_kwargs = chat_template_kwargs or {}
         self.tokenizer = tokenizer
 
-        self._settings: _Settings | None = None
+        self._needs: DataNeeds | None = None  # What was read is kept for as long as these stay the same.
         self._prompts: dict[tuple[Stage, Name], Prompts] = {}
         self._splits: dict[tuple[Stage, Name], _Split] = {}
         self._sides: dict[Name, Sides] = {}
         self._history = History()
-        self._followed: dict[str, Any] | None = None  # the saved state that it goes on from
+        self._followed: dict[str, Any] | None = None  # This is the saved state that it goes on from.
         self._loader: TrainingLoader | None = None
         self._filters: list[Ignoring] = []
         self._restored: dict[str, Any] = {"step": 0, "position": 0}
@@ -150,17 +128,18 @@ class RLDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Read and check the data that a stage needs, so that mistakes show before any weights load."""
         self._follow_module()
-        loaded = getattr(self._policy, "_data_state", None)  # from the checkpoint that the module's weights came from
+        loaded = self._module.data_state if self._module else None
         starts = stage == "fit" and self.trainer is not None and self.trainer.global_step == 0
         if starts:
-            self._loader, self._restored = None, {"step": 0, "position": 0}  # a checkpoint is restored after this
+            self._loader = None
+            self._restored = {"step": 0, "position": 0}  # A checkpoint is restored after this.
         if starts or (loaded is not None and loaded is not self._followed):
             self._take_history(loaded)
         for needed in filter(self.has_data, SOURCES) if stage is None else [FIRST_STAGE[stage]]:
             self._splits_of(needed)
         if stage == "fit" and self.has_data("val"):
             self._splits_of("val")
-            self._history.check_overlap(self._read_so_far("train"), self._read_so_far("val"))
+            self._history.check_overlap(self.read_so_far("train"), self.read_so_far("val"))
         elif stage == "fit":
             inform("Training on every row, with no validation. To validate, set the data's val or val_split.")
 
@@ -175,7 +154,7 @@ class RLDataModule(LightningDataModule):
         return bool(self._sources[self._origin(stage)])
 
     def sources(self, stage: Stage) -> dict[Name, DataSource]:
-        """A stage's sources by name, each with the rewards that it inherits. One without a name is under `None`."""
+        """Return a stage's sources by name, each with the rewards that it inherits. An unnamed one is under `None`."""
         found = dict(self._sources[self._origin(stage)])
         for name, source in found.items():
             if source.rewards is None and (trained := self._sources["train"].get(name)):
@@ -183,7 +162,7 @@ class RLDataModule(LightningDataModule):
         return found
 
     def columns(self, stage: Stage, source: Name = None) -> frozenset[str]:
-        """The columns that reward functions can name in a stage, or in one source. There are none without data."""
+        """Return the columns that reward functions can name in a stage, or in one of its sources."""
         names = [source] if source else self.sources(stage)
         return frozenset(column for name in names for column in self._split(stage, name).prompts.samples.columns)
 
@@ -199,21 +178,28 @@ class RLDataModule(LightningDataModule):
         """How many prompts have been dropped as overlong."""
         return sum(len(prompts.dropped) for prompts in self._prompts.values())
 
+    def read_so_far(self, stage: Stage) -> dict[Name, Prompts]:
+        """Return the sources of `train`, `val` or `test` that have been read, by name. It reads no more."""
+        return {name: prompts for (origin, name), prompts in self._prompts.items() if origin == stage}
+
+    def longest_transcript(self) -> int:
+        """Count the tokens after the prompt in the longest recorded episode or demonstration that has been read."""
+        return max((split.recordings.longest() for split in self._splits.values() if split.recordings), default=0)
+
     def train_dataloader(self) -> TrainingLoader:
-        splits, policy, overfit = self._splits_of("train"), self._policy, getattr(self.trainer, "overfit_batches", 0)
-        read = self._read_so_far("train"), self._read_so_far("val")
+        splits = self._splits_of("train")
+        read = self.read_so_far("train"), self.read_so_far("val")
         self._history.note_versions(*read, resumed=self._restored["step"] > 0)
-        self._history.check_overlap(*read)  # again, now that a checkpoint may have said what else was trained on
-        seed, shuffle = (
-            policy.seed if policy else int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            self.shuffle and not overfit,
-        )
+        self._history.check_overlap(*read)  # A checkpoint may by now have said what else was trained on.
+        seed = self._module.seed if self._module else int(os.environ.get("PL_GLOBAL_SEED", 0))
+        overfit = getattr(self.trainer, "overfit_batches", 0)
+        shuffle = self.shuffle and not overfit
         passes = [Passes(name, split.rows, split.prompts.fits, seed, shuffle) for name, split in splits.items()]
         rows = Interleaving(passes, [source.weight for source in self._sources["train"].values()])
         batches = ceil(sum(len(split.rows) for split in splits.values()) / self.batch_size)
         repeated = min(batches, overfit if isinstance(overfit, int) else int(overfit * batches))
         order = FixedOrder(rows, self.batch_size, repeated * self.batch_size)
-        trainer = self.trainer if policy else None  # another kind of module may not take one step a batch
+        trainer = self.trainer if self._module else None  # Another kind of module may not take one step a batch.
         collate = partial(_training_batch, splits, self._history)
         self._loader = TrainingLoader(order, collate, batches, trainer)
         self._loader.load_state_dict(self._restored)
@@ -233,14 +219,14 @@ class RLDataModule(LightningDataModule):
         return self._evaluation_loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """It repeats the loader's state, since Lightning restores a loader only in the middle of an epoch."""
+        """Save the loader's state too, since Lightning restores a loader only in the middle of an epoch."""
         place = self._restored if self._loader is None else self._loader.state_dict()
         return place | {"history": self._history.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = {key: value for key, value in state_dict.items() if key != "history"}
         self._take_history(state_dict)
-        if self._policy is not None:  # it may have taken the checkpoint's lengths, which bound the prompts
+        if self._module:  # It may have taken the checkpoint's lengths, which bound the prompts.
             read = list(self._prompts)
             self._follow_module()
             for origin, name in read:
@@ -249,28 +235,26 @@ class RLDataModule(LightningDataModule):
             self._loader.load_state_dict(self._restored)
 
     @property
-    def _policy(self) -> Policy | None:
+    def _module(self) -> DataReader | None:
         module = self.trainer and self.trainer.lightning_module
-        return cast(Policy, module) if hasattr(module, "has_environment") else None
-
-    def _longest_transcript(self) -> int:
-        """The tokens after its prompt, or 0 if no rows that were read are episodes already."""
-        return max((split.recordings.longest() for split in self._splits.values() if split.recordings), default=0)
+        return module if isinstance(module, DataReader) else None
 
     def _follow_module(self) -> None:
-        settings = self._current_settings()
-        if settings != self._settings:
-            self._settings, self._prompts, self._splits, self._sides = settings, {}, {}, {}
+        """Forget what was read, if the module now needs it read in another way."""
+        if (needs := self._current_needs()) != self._needs:
+            self._needs = needs
+            for cache in (self._prompts, self._splits, self._sides):
+                cache.clear()
 
     def _take_history(self, state: dict[str, Any] | None) -> None:
-        self._history, self._followed, self._sides = History(state), state, {}
+        self._history = History(state)
+        self._followed = state
+        self._sides = {}
         if self.val_split:
             self._splits = {}
 
-    def _read_so_far(self, origin: Stage) -> dict[Name, Prompts]:
-        return {name: prompts for (stage, name), prompts in self._prompts.items() if stage == origin}
-
-    def _current_settings(self) -> _Settings:
+    def _current_needs(self) -> DataNeeds:
+        """Return the module's needs, with this object's own tokenizer and limit laid over them."""
         if isinstance(self.tokenizer, str):
             try:
                 self.tokenizer = AutoTokenizer.from_pretrained(
@@ -278,45 +262,40 @@ class RLDataModule(LightningDataModule):
                 )
             except (OSError, ValueError) as error:
                 raise LitRLError(f"The tokenizer {self.tokenizer!r} can't be loaded: {error}") from error
-        policy = self._policy
-        if policy is None:
-            require(self.tokenizer is not None, "Without a GRPO or PPO module, RLDataModule needs a tokenizer.")
-            return _Settings(self.tokenizer, self.max_prompt_tokens)
-        limits = [limit for limit in (self.max_prompt_tokens, policy.max_prompt_tokens) if limit is not None]
-        tokenizer = policy.tokenizer if self.tokenizer is None else self.tokenizer
-        limit = min(limits, default=None)
-        cause = limit_cause(policy) if limit == policy.max_prompt_tokens else None
-        imitation = getattr(policy, "_imitation", None)  # a user's own module needn't say
-        return _Settings(tokenizer, limit, policy.decoder_start_token_id, policy.has_environment, cause, imitation)
+        if self._module is None:
+            if self.tokenizer is None:
+                raise LitRLError("Without a GRPO or PPO module, RLDataModule needs a tokenizer.")
+            return DataNeeds(self.tokenizer, self.max_prompt_tokens)
+        needs = self._module.data_needs()
+        if self.max_prompt_tokens and self.max_prompt_tokens < (needs.max_prompt_tokens or inf):
+            needs = replace(needs, max_prompt_tokens=self.max_prompt_tokens, limit_cause=None)
+        return needs if self.tokenizer is None else replace(needs, tokenizer=self.tokenizer)
 
     def _origin(self, stage: Stage) -> Stage:
-        """The source that a stage's rows come from."""
+        """Return the argument that a stage's rows come from."""
         if stage == "predict":
             return "test" if self.has_data("test") else self._origin("val") if self.has_data("val") else "train"
         return "train" if stage == "val" and self.val_split else stage
 
     def _read(self, origin: Stage, name: Name) -> Prompts:
         if (origin, name) not in self._prompts:
-            source, options = self._sources[origin][name], self._options
+            source = self._sources[origin][name]
+            options = self._options
             for each in filter(None, (self._sources["train"].get(name), source)):
                 options = each.options(options)
-            settings = self._settings = self._settings or self._current_settings()
+            needs = self._needs = self._needs or self._current_needs()
             overlong = "error" if self.overlong == "drop" else self.overlong
             chat = ChatFormat(
-                settings.tokenizer,
-                self.chat_template_kwargs,
-                settings.max_prompt_tokens,
-                overlong,
-                settings.limit_cause,
+                needs.tokenizer, self.chat_template_kwargs, needs.max_prompt_tokens, overlong, needs.limit_cause
             )
             try:
                 table = read_table(source.data, origin, options.fields)
                 samples = (
-                    ImitatedSamples(table, options, settings.has_environment, settings.imitation.tools)
-                    if settings.imitation and not is_recorded(table)
-                    else Samples(table, options, settings.has_environment)
+                    ImitatedSamples(table, options, needs.has_environment, needs.imitation.tools)
+                    if needs.imitation and not is_recorded(table)
+                    else Samples(table, options, needs.has_environment)
                 )
-                prompts = Prompts(samples, chat, self.overlong == "drop", settings.decoder_start_token_id)
+                prompts = Prompts(samples, chat, self.overlong == "drop", needs.decoder_start_token_id)
             except LitRLError as error:
                 if name:
                     error.args = (f"In the source {name!r}: {error}",)
@@ -330,7 +309,8 @@ class RLDataModule(LightningDataModule):
         return {name: self._split(stage, name) for name in self._sources[origin]}
 
     def _split(self, stage: Stage, name: Name) -> _Split:
-        origin, training = self._origin(stage), stage == "train"
+        origin = self._origin(stage)
+        training = stage == "train"
         if origin == "train" and not self._sides:
             sources = {each: self._read(origin, each) for each in self._sources[origin]}
             self._sides = self._history.split(sources, self.val_split)
@@ -344,22 +324,22 @@ class RLDataModule(LightningDataModule):
         return self._splits[stage, name]
 
     def _transcripts(self, stage: Stage, name: Name, prompts: Prompts) -> Transcripts | None:
-        """The rows as episodes, unless they are to be played."""
+        """Return the rows as episodes, unless they are to be played."""
         if stage == "train" and self.recorded:
             return Recordings(prompts, self.score_weight)
-        imitation = self._settings and self._settings.imitation
+        imitation = self._needs and self._needs.imitation
         if not (imitation and prompts.samples.imitated) or stage == "predict":
             return None
         played = stage != "train" and (imitation.plays or self.sources(stage)[name].rewards is not None)
         return None if played else Demonstrations(prompts)
 
     def _evaluation_loader(self, stage: Stage) -> Any:
-        """One loader, or a dict of them by name."""
+        """Return one loader, or a dict of them by name."""
         splits = self._splits_of(stage)
         loaders = {
             name: EvaluationLoader(split.rows, partial(_named_batch, splits, name), self.val_batch_size)
             for name, split in splits.items()
-            if len(split.rows)  # a resumed run may have no untrained prompt left to hold out
+            if len(split.rows)  # A resumed run may have no untrained prompt left to hold out.
         }
         return loaders.get(None, loaders)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from lit_rl.chat import ChatFormat
+from lit_rl.data.needs import DataNeeds
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import read_rows
 from lit_rl.data.samples import PromptOptions, Samples
@@ -56,14 +57,9 @@ def rows_of(batch: Any) -> list[Any]:
     )
 
 
-def limit_cause(policy: Any) -> str | None:
-    """Why a module takes no longer prompts. A user's own module needn't say."""
-    return getattr(policy, "_prompt_limit_cause", None)
-
-
-def observation_of(rows: Sequence[Any], policy: Any, has_environment: bool, **template: Any) -> Observation:
+def observation_of(rows: Sequence[Any], needs: DataNeeds, **template: Any) -> Observation:
     """As `RLDataModule` would make it with its default settings."""
-    samples = Samples(read_rows(rows, "batch's"), PromptOptions(), has_environment)
+    samples = Samples(read_rows(rows, "batch's"), PromptOptions(), needs.has_environment)
     require(not samples.recorded, "Recorded episodes are grouped over all their rows. Give them to an RLDataModule.")
-    chat = ChatFormat(policy.tokenizer, template, policy.max_prompt_tokens, "error", limit_cause(policy))
-    return Prompts(samples, chat, False, policy.decoder_start_token_id).observation(range(len(rows)))
+    chat = ChatFormat(needs.tokenizer, template, needs.max_prompt_tokens, "error", needs.limit_cause)
+    return Prompts(samples, chat, False, needs.decoder_start_token_id).observation(range(len(rows)))

@@ -1,1 +1,4 @@
-"""Every patch and private name of Lightning. Each has a contract test."""
+"""Every patch and private name of Lightning, where it has no public way. tests/integration has a contract for each.
+
+They can change in any minor release, which is why pyproject.toml bounds that.
+"""

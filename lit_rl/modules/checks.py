@@ -1,17 +1,17 @@
 """What a run refuses, before any weights load where that is possible."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.callbacks import RefreshReference
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import Stage
 from lit_rl.envs import Agent, OpenEnv
 from lit_rl.errors import LitRLError, require, warn
-from lit_rl.integration import internals
+from lit_rl.integration.attaching import callbacks_of, undo_compile
 from lit_rl.losses import RouterBalance
 from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.reference import STAYS
@@ -36,9 +36,9 @@ REFUSED_CALLBACKS = {
 
 
 def check_joining(module: LightningModule, settings: Settings, trainer: Trainer) -> None:
-    """What Lightning would otherwise refuse in words that don't name our arguments, or would change."""
+    """Refuse what Lightning would otherwise refuse in words that don't name our arguments, or would change."""
     require(
-        not internals.undo_compile(module),
+        not undo_compile(module),
         "torch.compile can't trace a step that samples and calls rewards. Pass the module itself: it compiles its "
         "models where that helps, as its `compile` setting says.",
     )
@@ -47,24 +47,24 @@ def check_joining(module: LightningModule, settings: Settings, trainer: Trainer)
         check_end(settings, trainer)
 
 
-def check_callbacks(trainer: Any) -> None:
-    for callback in trainer.callbacks:
+def check_callbacks(trainer: Trainer, origins: Origins) -> None:
+    for callback in callbacks_of(trainer):
         for kind, reason in REFUSED_CALLBACKS.items():
             if isinstance(callback, kind):
                 if kind is not StochasticWeightAveraging:
-                    trainer.callbacks.remove(callback)  # the Tuner put it there, and won't get to take it out
+                    callbacks_of(trainer).remove(callback)  # The Tuner put it there, and won't get to take it out.
                 raise LitRLError(reason)
-        if isinstance(callback, WeightAveraging):
-            require(
-                not strategies.shards(trainer),
-                f"{type(callback).__name__} needs a whole copy of the module, and FSDP2 shards it. Use DDP.",
-            )
-            internals.spare_unchanged_weights(callback)
+        require(
+            not (isinstance(callback, WeightAveraging) and strategies.shards(trainer)),
+            f"{type(callback).__name__} needs a whole copy of the module, and FSDP2 shards it. Use DDP.",
+        )
+        require(not (isinstance(callback, RefreshReference) and origins.reference), STAYS)
 
 
-def check_models(origins: Origins, settings: Settings, tokenizer: Any, trainer: Any) -> None:
+def check_models(origins: Origins, settings: Settings, tokenizer: PreTrainedTokenizerBase, trainer: Trainer) -> None:
     config = origins.policy.config
-    seq2seq, tokens = config.is_encoder_decoder, min(len(tokenizer), config.get_text_config().vocab_size)
+    seq2seq = config.is_encoder_decoder
+    tokens = min(len(tokenizer), config.get_text_config().vocab_size)
     require(
         not (seq2seq and settings.environment),
         "An encoder-decoder policy plays single turns only. Remove the environment, or use a causal model.",
@@ -78,17 +78,16 @@ def check_models(origins: Origins, settings: Settings, tokenizer: Any, trainer: 
         if frozen.name != origins.policy.name and frozen.has_tokenizer:
             _check_tokenizer(frozen, tokenizer)
     for origin in (origins.policy, *origins.others):
-        lora = settings.lora if origin in (origins.policy, origins.critic) else None
+        lora = settings.lora if origin in origins.trained else None
         require(
             not (strategies.shards(trainer) and origin.is_quantized(lora)),
             f"FSDP2 can't shard the {origin.role}'s 4-bit weights, and would save nothing, since sampling needs them "
             "whole on each device. Use DDP: -c configs/ddp.yaml.",
         )
-    require(not (origins.reference and any(isinstance(each, RefreshReference) for each in trainer.callbacks)), STAYS)
 
 
-def _check_tokenizer(frozen: ModelOrigin, tokenizer: Any) -> None:
-    """Either may have more tokens at its end."""
+def _check_tokenizer(frozen: ModelOrigin, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuse a frozen model whose tokenizer differs from the policy's. Either may have more tokens at its end."""
     ours, theirs = (
         {i: token for token, i in each.get_vocab().items()} for each in (tokenizer, frozen.load_tokenizer())
     )
@@ -105,8 +104,7 @@ def _check_tokenizer(frozen: ModelOrigin, tokenizer: Any) -> None:
         )
 
 
-def check_routers(policy: ModelOrigin, settings: Settings) -> bool:
-    """Whether a term needs the routers' balance."""
+def check_routers(policy: ModelOrigin, settings: Settings) -> None:
     terms = [term.name for term in settings.losses if "router_balance" in term.needs]
     require(
         not terms or experts_per_token(policy.config),
@@ -118,7 +116,6 @@ def check_routers(policy: ModelOrigin, settings: Settings) -> bool:
             f"The config of '{policy.name}' sets output_router_logits, but its routers' balance loss is left out. To "
             f"train on it, add lit_rl.losses.RouterBalance(weight={weight}) to losses."
         )
-    return bool(terms)
 
 
 def check_rewards(rewarders: dict[Stage, Rewarder], data: RLDataModule | None, settings: Settings) -> None:
@@ -153,7 +150,7 @@ def check_rewards(rewarders: dict[Stage, Rewarder], data: RLDataModule | None, s
 
 
 def check_groups(episodes: Sequence[Episode], settings: Settings) -> None:
-    """A group's members are compared, so they must meet one problem. An agent's first call is its own affair."""
+    """Check that a group's members meet one problem, as they are compared. An agent's first call is its own affair."""
     if not (settings.environment and settings.advantage.needs_groups) or isinstance(settings.environment, Agent):
         return
     firsts: dict[int, Episode] = {}

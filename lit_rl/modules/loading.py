@@ -80,27 +80,26 @@ def load_from_checkpoint(
 
     def build(**models: Any) -> Any:
         module = _construct(cls, {name: x for name, x in (arguments | models).items() if takes(name)}, given)
-        module._saved_autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(own["policy_dtype"])
-        module._models.had_reference = own["has_reference"] and not cannot_train and "kl_coef" not in given
-        module._models.suit(checkpoint)
+        module.origins.had_reference = own["has_reference"] and not cannot_train and "kl_coef" not in given
+        module.origins.follow(checkpoint)
         module.configure_model()
         return module
 
     named = "policy" in given or ("lora" not in lacking and _at_hand(arguments.get("policy"), pinned, trust))
     module = build() if named else None
-    if module is None or not ("policy" in given or module._contents.began_alike(checkpoint)):
+    if module is None or not ("policy" in given or module.contents.began_alike(checkpoint)):
         if pinned.get("reference"):
             lacking.pop("policy", None)
         elif "lora" not in lacking:
             lacking["policy"] = "the KL reference is the starting policy, which is not at hand"
         module = build(policy=rebuild(checkpoint, None, trust), lora=None, revision=None)
     # A subclass may have supplied it again by itself.
-    module._lacking = {
+    module.lacking = {
         name: why for name, why in lacking.items() if name == "policy" or module.hparams.get(name) != stored[name]
     }
     module.hparams.update({name: value for name, value in stored.items() if name not in given})
     module.on_load_checkpoint(checkpoint)
-    module._contents.restore(checkpoint)
+    module.contents.restore(checkpoint)
     return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
 

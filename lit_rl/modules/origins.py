@@ -1,18 +1,18 @@
 """The language models that a module names, before and as they load."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
+from lightning import Trainer
+from torch import nn
 
 from lit_rl import backends
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import require
-from lit_rl.losses import LossTerm
 from lit_rl.models.networks import Networks
 from lit_rl.models.origin import LoadingRules, ModelOrigin
+from lit_rl.modules import strategies
 from lit_rl.modules.defaults import Defaults
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.statistics import arguments_of
@@ -21,9 +21,13 @@ from lit_rl.types import REFERENCE
 
 
 class Origins:
-    """The policy, any critic, any reference that was given, and the frozen models of the loss's terms."""
+    """Where the policy, any critic, any given reference and the frozen models of the loss's terms come from.
 
-    def __init__(self, settings: Settings, critic: Any, terms: Sequence[LossTerm], values: bool) -> None:
+    Attributes:
+        had_reference: Whether a checkpoint's run had a reference, for which a callback may have set `kl_coef`.
+    """
+
+    def __init__(self, settings: Settings, critic: str | Path | nn.Module | None, values: bool) -> None:
         self._settings, self._values = settings, values
         self.policy = self._origin(settings.policy, "policy")
         require(
@@ -33,10 +37,11 @@ class Origins:
         self.critic = None if critic is None else self._origin(critic, "critic")
         self.reference = None if settings.reference is None else self._origin(settings.reference, REFERENCE)
         self.frozen: dict[str, ModelOrigin] = {}
-        self.had_reference = False  # in the run that a checkpoint came from, where a callback may have set kl_coef
-        self._kept: Defaults | None = None  # from that run too
+        self.had_reference = False
+        self._kept_defaults: Defaults | None = None
+        self._kept_autocast: torch.dtype | None = None
         known = {"entropy", "router_balance", REFERENCE, *["values"] * values}
-        for term in terms:
+        for term in settings.losses:
             for name, model in term.models.items():
                 origin = self.frozen.setdefault(name, self._origin(model, name))
                 require(
@@ -47,6 +52,10 @@ class Origins:
                 not isinstance(term.needs, str) and set(term.needs) <= known | set(term.models),
                 f"The loss term {term.name!r} needs {term.needs!r}, but can list only {sorted(known)}.",
             )
+
+    @property
+    def trained(self) -> list[ModelOrigin]:
+        return [self.policy, self.critic] if self.critic else [self.policy]
 
     @property
     def others(self) -> list[ModelOrigin]:
@@ -70,14 +79,15 @@ class Origins:
 
     @property
     def episode_tokens(self) -> int | None:
-        """An encoder-decoder model's prompt and completion don't share its positions."""
+        """The models' limit on an episode. An encoder-decoder's prompt and completion don't share its positions."""
         return None if self.policy.config.is_encoder_decoder else self.positions
 
-    @property
     def prompt_limit(self) -> tuple[int | None, str | None]:
-        """The most tokens in a prompt, and why, with the cure."""
+        """Return the most tokens in a prompt that leave room for a whole turn, and why, with the cure."""
         self.fill_defaults()
-        positions, turn, limit = self.positions, self._settings.reserved_tokens, self._settings.limits.max_tokens
+        positions = self.positions
+        turn = self._settings.reserved_tokens
+        limit = self._settings.limits.max_tokens
         require(
             positions is None or turn < positions,
             f"max_new_tokens is {turn}, but the model has only {positions} positions for a prompt and its completion. "
@@ -91,37 +101,36 @@ class Origins:
             limits.append(in_a_row if self.episode_tokens else (positions, f"{cause}. Shorten it"))
         return min(limits, default=(None, None))
 
-    def suit(self, checkpoint: dict[str, Any]) -> None:
-        """Load the models in the shape that this checkpoint's had."""
-        for origin in filter(None, (self.policy, self.critic)):
-            origin.rules = LoadingRules(**checkpoint["lit_rl"]["loading"])
-        self.keep_defaults(checkpoint)
-
-    def keep_defaults(self, checkpoint: dict[str, Any]) -> None:
-        """Where the user sets no rate or length, take those of this checkpoint's run."""
-        self._kept = Defaults(**checkpoint["lit_rl"]["began_with"])
+    def follow(self, checkpoint: dict[str, Any], loaded: bool = False) -> None:
+        """Take the default rate and lengths of a checkpoint's run, and its models' shape unless ours are `loaded`."""
+        own = checkpoint["lit_rl"]
+        self._kept_defaults = Defaults(**own["began_with"])
+        if not loaded:
+            self._kept_autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(own["policy_dtype"])
+            for origin in self.trained:
+                origin.rules = LoadingRules(**own["loading"])
 
     def fill_defaults(self) -> None:
         """Settle the rate and the lengths, which takes the models' configs but no weights."""
         adapters = bool(self._settings.lora) or self.policy.has_adapter
-        self._settings.fill(self._kept or Defaults.of_models(adapters, self.positions))
+        self._settings.fill(self._kept_defaults or Defaults.of_models(adapters, self.positions))
 
-    def build(self, backend: Backend | None, autocast: torch.dtype | None, mesh: DeviceMesh | None) -> Networks:
-        """Without a back end, they stay where the policy is."""
-        settings, ranks = self._settings, Ranks.of_process() if mesh else Ranks()
-        for origin in filter(None, (self.policy, self.critic)):
+    def build(self, trainer: Trainer | None, backend: Backend | None) -> Networks:
+        """Load the models for a Trainer's precision and sharding. Without a back end, they stay where the policy is."""
+        settings = self._settings
+        autocast = strategies.autocast_dtype(trainer) if trainer else self._kept_autocast
+        mesh = strategies.sharding_mesh(trainer) if trainer else None
+        ranks = Ranks.of_process() if mesh else Ranks()
+        for origin in self.trained:
             require(
                 settings.lora or origin.has_adapter or not origin.is_quantized(None),
                 f"The {origin.role} '{origin.name}' is in bitsandbytes' 4 bits, where only adapters can train. Set "
                 "lora, or name an unquantised model.",
             )
-        policy: Any
-        policy, critic = (
-            each and each.load_on_first_rank(settings.lora, autocast, ranks) for each in (self.policy, self.critic)
-        )
+        policy, *critic = (origin.load_on_first_rank(settings.lora, autocast, ranks) for origin in self.trained)
         networks = Networks(
             policy,
-            critic,
+            *critic,
             backend=backend or backends.choose(policy.device, settings.compile),
             values=self._values,
             reference=self.needs_reference and not self.reference,
@@ -135,7 +144,7 @@ class Origins:
         return networks
 
     def add_reference(self, networks: Networks) -> None:
-        """To networks that were built without one."""
+        """Give a reference to networks that were built without one."""
         require(not networks.sharded, "A sharded policy can't gain a reference. Set kl_coef before the first run.")
         if self.reference:
             model = self.reference.load_frozen(networks.autocast, Ranks())
@@ -144,7 +153,7 @@ class Origins:
             networks.add_reference()
 
     def _origin(self, model: Any, role: str) -> ModelOrigin:
-        """The revision goes with the policy's name, whichever role has it."""
+        """Describe one model. The revision goes with the policy's name, whichever role has that."""
         settings = self._settings
         revision = settings.revision if isinstance(model, str) and model == settings.policy else None
         return ModelOrigin(model, settings.trust_remote_code, role, revision)

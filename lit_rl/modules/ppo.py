@@ -1,24 +1,31 @@
 """Proximal policy optimisation."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from lit_rl.advantages import GAE, Advantage
+from lit_rl.aggregations import Aggregation
+from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import require
+from lit_rl.functional import KLKind
 from lit_rl.losses import LossTerm, Value
+from lit_rl.models.lora import LoRA
 from lit_rl.modules.base import RLModule, trainable
-from lit_rl.modules.learner import Learner
-from lit_rl.modules.settings import Arguments
-from lit_rl.modules.signature import constructor
-from lit_rl.ranks import Ranks
+from lit_rl.modules.grpo import GRPO
+from lit_rl.modules.settings import USUAL_SAMPLING
+from lit_rl.objectives import Objective
+from lit_rl.rewards import Rewards
+from lit_rl.samplers import Sampler
+from lit_rl.types import Sampling
 
 
-@dataclass(eq=False, kw_only=True)
-class PPOArguments(Arguments):
-    """PPO's defaults, and its critic.
+class PPO(RLModule):
+    """Learns by comparing what happened with what a critic expected, token by token.
 
     Args:
         critic: A separate language model with the policy's tokenizer. By default, the value head sits on the policy.
@@ -30,61 +37,90 @@ class PPOArguments(Arguments):
         stop_kl: End a rollout's updates once the policy is this far, in nats a token, from where it began.
     """
 
-    group_size: int = 1
-    advantage: Advantage | None = None
-    kl_coef: float = 0.05
-    kl_in: Literal["loss", "reward"] = "reward"
-    critic: str | Path | nn.Module | None = None
-    critic_lr: float | None = None
-    value_head_lr: float = 1e-3
-    value_coef: float = 0.5
-    value_clip: float | None = 0.2
-    critic_warmup: int = 0
-    stop_kl: float | None = None
-
-    def __post_init__(self) -> None:
-        require(self.value_coef > 0, f"value_coef must be above 0, not {self.value_coef}.")
-        for name, value in (("value_clip", self.value_clip), ("stop_kl", self.stop_kl)):
+    def __init__(
+        self,
+        policy: str | Path | nn.Module,
+        *,
+        revision: str | None = None,
+        tokenizer: Any = None,
+        rewards: Rewards | None = None,
+        reward_weights: dict[str, float] | list[float] | None = None,
+        environment: EnvironmentFactory | None = None,
+        limits: EpisodeLimits = EpisodeLimits(),
+        sampling: Sampling = USUAL_SAMPLING,
+        group_size: int = 1,
+        spare_prompts: int = 0,
+        advantage: Advantage | None = None,
+        objective: Objective | None = None,
+        aggregation: Aggregation | None = None,
+        losses: list[LossTerm] | None = None,
+        kl_coef: float = 0.05,
+        reference: str | Path | nn.Module | None = None,
+        kl_in: Literal["loss", "reward"] = "reward",
+        kl_estimator: KLKind | None = None,
+        entropy_coef: float = 0.0,
+        top_entropy_fraction: float = 1.0,
+        mask_truncated: bool = False,
+        importance_cap: float | None = None,
+        max_token_ratio: float | None = None,
+        max_sequence_ratio: float | None = None,
+        epochs: int = 1,
+        minibatches: int = 1,
+        lr: float | None = None,
+        lr_schedule: Literal["constant", "linear", "cosine"] | Callable[[int], float] = "constant",
+        warmup_steps: int = 0,
+        optimizer: Callable[[Iterable], Optimizer] | None = None,
+        max_grad_norm: float | None = 1.0,
+        val_sampling: Sampling | None = None,
+        val_samples: int = 1,
+        val_metrics: Rewards | None = None,
+        pass_reward: float | dict[str, float] | None = None,
+        metrics: dict[str, Metric] | None = None,
+        lora: LoRA | None = None,
+        activation_checkpointing: bool | None = None,
+        micro_batch_tokens: int | None = None,
+        cache_gb: float | None = None,
+        sampler: Sampler | None = None,
+        max_staleness: int = 0,
+        compile: bool = True,
+        plain: bool = False,
+        trust_remote_code: bool = False,
+        seed: int | None = None,
+        critic: str | Path | nn.Module | None = None,
+        critic_lr: float | None = None,
+        value_head_lr: float = 1e-3,
+        value_coef: float = 0.5,
+        value_clip: float | None = 0.2,
+        critic_warmup: int = 0,
+        stop_kl: float | None = None,
+    ) -> None:
+        super().__init__(locals(), default_advantage=GAE(), values=True)
+        require(value_coef > 0, f"value_coef must be above 0, not {value_coef}.")
+        for name, value in (("value_clip", value_clip), ("stop_kl", stop_kl)):
             require(value is None or value > 0, f"{name} must be above 0, or None (off).")
-        require(self.critic_warmup >= 0, f"critic_warmup must be 0 or more, not {self.critic_warmup}.")
-        require(min(self.critic_lr or 0, self.value_head_lr) >= 0, "critic_lr and value_head_lr must be 0 or more.")
+        require(critic_warmup >= 0, f"critic_warmup must be 0 or more, not {critic_warmup}.")
+        require(min(critic_lr or 0, value_head_lr) >= 0, "critic_lr and value_head_lr must be 0 or more.")
         require(
-            self.critic is not None or self.critic_lr is None,
-            "critic_lr is for a separate critic. Set value_head_lr instead.",
+            critic is not None or critic_lr is None, "critic_lr is for a separate critic. Set value_head_lr instead."
         )
         require(
-            self.critic is not self.policy or isinstance(self.policy, str | Path),
+            critic is not policy or isinstance(policy, str | Path),
             "The critic is the policy object itself. Pass a copy, or no critic to put the value head on the policy.",
         )
+        self.critic_lr = critic_lr
+        self.value_head_lr = value_head_lr
+        self._value_term = Value(value_coef, value_clip)
+        self._update_rules = {"policy_from": critic_warmup, "stop_kl": stop_kl}
 
-
-class PPO(RLModule):
-    """Learns by comparing what happened with what a critic expected, token by token."""
-
-    __init__ = constructor(PPOArguments)
-
-    def _compose(self, given: PPOArguments) -> None:  # type: ignore[override]
-        super()._compose(given, GAE(), values=True, critic=given.critic)
-        self._critic_lr, self.value_head_lr = given.critic_lr, given.value_head_lr
-        self._value = Value(given.value_coef, given.value_clip)
-        self._rules = {"policy_from": given.critic_warmup, "stop_kl": given.stop_kl}
-
-    @property
-    def critic_lr(self) -> float:
-        return self._settings.began_with.lr if self._critic_lr is None else self._critic_lr
-
-    @critic_lr.setter
-    def critic_lr(self, rate: float) -> None:
-        self._critic_lr = rate
+    # The shared arguments are described once, and the command line's help looks for them here.
+    __init__.__doc__ = (GRPO.__doc__ or "").partition("\n")[2]
 
     def _terms(self, recorded: bool = False) -> list[LossTerm]:
-        return [*super()._terms(recorded), self._value]
-
-    def _build_learner(self, ranks: Ranks, **rules: Any) -> Learner:
-        return super()._build_learner(ranks, **self._rules)
+        return [*super()._terms(recorded), self._value_term]
 
     def _parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
         head, critic = self.networks.value_head, self.networks.critic
         assert head is not None
         groups = [*super()._parameter_groups(), (trainable(head), self.value_head_lr)]
-        return groups if critic is None else [*groups, (trainable(critic.model), self.critic_lr)]
+        critic_lr = self.settings.began_with.lr if self.critic_lr is None else self.critic_lr
+        return groups if critic is None else [*groups, (trainable(critic.model), critic_lr)]

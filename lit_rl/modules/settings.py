@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,155 +28,83 @@ from lit_rl.types import Sampling
 SCHEDULES = "constant", "linear", "cosine"
 OWN_TERMS = "policy", "kl", "entropy", "value"
 IMPORTANCE_CAP = 2.0
+USUAL_SAMPLING = Sampling(temperature=1.0, top_p=1.0, top_k=0, stop=None)  # A saved config lists the fields set here.
 
 
-@dataclass(eq=False)
-class Arguments:
-    """A module's signature. The algorithms' own add to it, and give it defaults.
-
-    Args:
-        policy: The language model: a hub id, a folder, a trained LoRA adapter's folder, or a model object.
-        revision: The branch, tag or commit to load, where the policy is a hub id.
-        tokenizer: A hub id, a folder or a tokenizer object. By default, the policy's.
-        rewards: A reward function, a list of them, or a dict of them by name.
-        reward_weights: The rewards' weights, by name or in order. By default, 1 each.
-        environment: Makes an environment for each episode. Without one, an episode is a single turn.
-        limits: Bounds on an episode's turns and tokens, and on its environment's calls.
-        sampling: How training episodes are drawn.
-        group_size: Episodes for each prompt.
-        spare_prompts: How many of a batch's prompts only replace groups of equal rewards (dynamic sampling).
-        advantage: Turns rewards into advantages. By default, GroupNormalized in GRPO and GAE in PPO.
-        objective: Turns advantages into token losses. By default, Clipped.
-        aggregation: Turns token losses into one. By default, TokenMean.
-        losses: More terms for the loss. With Distillation or Supervised among them, no reward is needed.
-        kl_coef: The weight of the KL term. At 0 there is no reference model, unless a term or a metric needs one.
-        reference: What KL is measured against, given like `policy`. By default, the policy as the run starts.
-        kl_in: Whether the KL term is added to the loss or subtracted from each token's reward.
-        kl_estimator: How KL is estimated. By default, "kl" in the reward and "low_var_kl" in the loss.
-        entropy_coef: The weight of the entropy bonus.
-        top_entropy_fraction: Only this share of tokens, those of highest entropy, keep their policy term. 1 is off.
-        mask_truncated: Leave episodes that a token limit cut off out of the loss. They still count in baselines.
-        importance_cap: Weigh each token by the trainer's probability over the sampler's, up to this. 0 is off. By
-            default it is 2 wherever the two are known to differ: with `max_staleness`, for recorded episodes, with a
-            float8 cache, and with vLLM in 16 bits unless top-p or top-k is on.
-        max_token_ratio: A token loses its policy term if those two probabilities differ by more than this factor.
-        max_sequence_ratio: So does a whole episode, if they do in their geometric mean.
-        epochs: Passes over each rollout.
-        minibatches: Updates in each pass.
-        lr: The policy's learning rate, which overrides that of `optimizer`. By default, 1e-6, or 1e-5 for LoRA.
-        lr_schedule: How learning rates decay towards the run's end, or their factor as a function of the step.
-        warmup_steps: Rollouts over which learning rates rise from near 0.
-        optimizer: Makes an optimizer from parameter groups. By default, fused AdamW without weight decay.
-        max_grad_norm: Gradients are clipped to this norm. None is off.
-        val_sampling: How validation, test and predict draw. Fields that it doesn't set come from `sampling`. Without
-            it, they draw like `sampling`, but greedily if `val_samples` is 1.
-        val_samples: Episodes for each prompt in validation, test and predict. More than 1 gives pass@k.
-        val_metrics: Functions like `rewards`, which validation and test log but nothing trains on.
-        pass_reward: The total reward at which an episode counts as correct for pass@k. By default it is 1 for a single
-            reward. Several, of which an environment is one, have no pass@k of their total unless this is a number.
-            Each of them passes at 1, or at its value in a dict.
-        metrics: torchmetrics by name, whose `update` gets the rollout's tensors that it names.
-        lora: Train low-rank adapters instead of all the weights. It may also be a dict, or peft's LoraConfig.
-        activation_checkpointing: Recompute activations in backward, for less memory and more time. By default, only
-            where a GPU would not hold a long episode otherwise.
-        micro_batch_tokens: The most tokens in one forward pass on a device. It changes speed and memory only.
-            By default, what fits a GPU's memory, up to 16,384. It is 1,536 on a CPU, and 4,096 on other devices.
-        cache_gb: The memory for keys, values and logits while sampling, on each device. By default, what the models
-            leave of a GPU's memory, and 4 elsewhere.
-        sampler: What draws the turns: a LocalSampler (the default), VLLM or VLLMServer.
-        max_staleness: How many rollouts may be begun ahead of the one that trains. Above 0, VLLM is refused.
-        compile: Use the device's fast paths, which are compiled at start-up. Without them, steps run in plain torch.
-        plain: Use padded batches and the model's own forward, which is slower and gives the same results.
-        trust_remote_code: Let a model on the hub run its own code.
-        seed: Keys every random draw. By default, the seed given to `seed_everything`, or 0.
-    """
+class Settings:
+    """A module's arguments, checked, with the defaults filled in. `GRPO` describes them, and each step reads them."""
 
     policy: str | Path | nn.Module
-    _: KW_ONLY
-    revision: str | None = None
-    tokenizer: Any = None
-    rewards: Rewards | None = None
-    reward_weights: dict[str, float] | list[float] | None = None
-    environment: EnvironmentFactory | None = None
-    limits: EpisodeLimits = EpisodeLimits()
-    sampling: Sampling = Sampling(temperature=1.0, top_p=1.0, top_k=0, stop=None)  # which a saved config then lists
+    revision: str | None
+    tokenizer: Any
+    rewards: Rewards | None
+    reward_weights: dict[str, float] | list[float] | None
+    environment: EnvironmentFactory | None
+    limits: EpisodeLimits
+    sampling: Sampling
     group_size: int
-    spare_prompts: int = 0
-    advantage: Advantage | None
-    objective: Objective | None = None
-    aggregation: Aggregation | None = None
-    losses: list[LossTerm] | None = None
-    kl_coef: float
-    reference: str | Path | nn.Module | None = None
-    kl_in: Literal["loss", "reward"]
-    kl_estimator: KLKind | None = None
-    entropy_coef: float = 0.0
-    top_entropy_fraction: float = 1.0
-    mask_truncated: bool = False
-    importance_cap: float | None = None
-    max_token_ratio: float | None = None
-    max_sequence_ratio: float | None = None
-    epochs: int = 1
-    minibatches: int = 1
-    lr: float | None = None
-    lr_schedule: Literal["constant", "linear", "cosine"] | Callable[[int], float] = "constant"
-    warmup_steps: int = 0
-    optimizer: Callable[[Iterable], Optimizer] | None = None
-    max_grad_norm: float | None = 1.0
-    val_sampling: Sampling | None = None
-    val_samples: int = 1
-    val_metrics: Rewards | None = None
-    pass_reward: float | dict[str, float] | None = None
-    metrics: dict[str, Metric] | None = None
-    lora: LoRA | None = None
-    activation_checkpointing: bool | None = None
-    micro_batch_tokens: int | None = None
-    cache_gb: float | None = None
-    sampler: Sampler | None = None
-    max_staleness: int = 0
-    compile: bool = True
-    plain: bool = False
-    trust_remote_code: bool = False
-    seed: int | None = None
-
-
-class Settings(Arguments):
-    """A module's arguments, checked, with the defaults filled in. Its parts read them at each step."""
-
+    spare_prompts: int
     advantage: Advantage
     objective: Objective
     aggregation: Aggregation
     losses: list[LossTerm]
+    kl_coef: float
+    reference: str | Path | nn.Module | None
+    kl_in: Literal["loss", "reward"]
     kl_estimator: KLKind
+    entropy_coef: float
+    top_entropy_fraction: float
+    mask_truncated: bool
+    importance_cap: float | None
+    max_token_ratio: float | None
+    max_sequence_ratio: float | None
+    epochs: int
+    minibatches: int
     lr: float
+    lr_schedule: Literal["constant", "linear", "cosine"] | Callable[[int], float]
+    warmup_steps: int
+    optimizer: Callable[[Iterable], Optimizer] | None
+    max_grad_norm: float | None
     val_sampling: Sampling
+    val_samples: int
+    val_metrics: Rewards | None
+    pass_reward: float | dict[str, float] | None
     metrics: dict[str, Metric]
+    lora: LoRA | None
+    activation_checkpointing: bool | None
+    micro_batch_tokens: int | None
+    cache_gb: float | None
     sampler: Sampler
+    max_staleness: int
+    compile: bool
+    plain: bool
+    trust_remote_code: bool
     seed: int
 
-    def __init__(self, given: Arguments, advantage: Advantage | None) -> None:
-        vars(self).update(vars(given))
-        self.lora = from_peft(given.lora)
-        for name, kind in {
-            "sampling": Sampling,
-            "val_sampling": Sampling,
-            "limits": EpisodeLimits,
-            "lora": LoRA,
-        }.items():
-            if getattr(self, name) is not None or name in ("sampling", "limits"):
-                setattr(self, name, _as(kind, name, getattr(self, name)))
-        self.advantage = given.advantage or advantage  # type: ignore[assignment]
-        self.objective, self.aggregation = given.objective or Clipped(), given.aggregation or TokenMean()
-        self.kl_estimator = given.kl_estimator or ("kl" if self.kl_in == "reward" else "low_var_kl")
-        usual = Sampling(temperature=0.0) if self.val_samples == 1 else Sampling()
-        self._given = given.lr, self.sampling, self.val_sampling or usual
+    def __init__(self, arguments: Mapping[str, Any], default_advantage: Advantage) -> None:
+        vars(self).update({name: arguments[name] for name in Settings.__annotations__})
+        self.limits = _as(EpisodeLimits, "limits", self.limits)
+        self.lora = None if self.lora is None else _as(LoRA, "lora", from_peft(self.lora))
+        self.advantage = self.advantage or default_advantage
+        self.objective = self.objective or Clipped()
+        self.aggregation = self.aggregation or TokenMean()
+        self.kl_estimator = self.kl_estimator or ("kl" if self.kl_in == "reward" else "low_var_kl")
+        self.sampler = self.sampler or LocalSampler()
+        if self.seed is None:
+            self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        require(isinstance(self.losses, Sequence | None), "losses must be a list of lit_rl.losses.LossTerm objects.")
+        require(self.metrics is None or hasattr(self.metrics, "items"), "metrics must be a dict of Metrics by name.")
+        self.losses = list(self.losses or ())
+        self.metrics = dict(self.metrics.items()) if self.metrics else {}
+        if self.val_sampling is None:
+            self.val_sampling = Sampling(temperature=0.0) if self.val_samples == 1 else Sampling()
+        self._given = (
+            self.lr,
+            _as(Sampling, "sampling", self.sampling),
+            _as(Sampling, "val_sampling", self.val_sampling),
+        )
         self._filled: dict[str, Any] = {}
         self.fill(Defaults.of_models(adapters=bool(self.lora)))
-        self.sampler = given.sampler or LocalSampler()
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if given.seed is None else given.seed
-        require(isinstance(given.losses, Sequence | None), "losses must be a list of lit_rl.losses.LossTerm objects.")
-        require(given.metrics is None or hasattr(given.metrics, "items"), "metrics must be a dict of Metrics by name.")
-        self.losses, self.metrics = list(given.losses or ()), dict(given.metrics.items()) if given.metrics else {}
         self._check_kinds()
         self._check_numbers()
         self._check_algorithm()
@@ -188,7 +116,7 @@ class Settings(Arguments):
         lr = defaults.lr if lr is None else lr
         if (length := vars(sampling).get("max_new_tokens")) is not None:
             defaults = replace(defaults, max_new_tokens=length, reserved_tokens=length)
-        self.began_with = replace(defaults, lr=lr)  # for a checkpoint to hand to the run that resumes from it
+        self.began_with = replace(defaults, lr=lr)  # A checkpoint hands these to the run that resumes from it.
         sampling = sampling.inheriting(Sampling(defaults.max_new_tokens))
         filled = {"lr": lr, "sampling": sampling, "val_sampling": val_sampling.inheriting(sampling)}
         for name, value in filled.items():
@@ -198,12 +126,13 @@ class Settings(Arguments):
 
     @property
     def reserved_tokens(self) -> int:
-        """The positions that every prompt must leave: a whole turn's, unless its length is the default."""
-        start, lengths = self.began_with, (self.sampling.max_new_tokens, self.val_sampling.max_new_tokens)
+        """The positions that every prompt must leave. They are a whole turn's, unless its length is the default."""
+        start = self.began_with
+        lengths = self.sampling.max_new_tokens, self.val_sampling.max_new_tokens
         return max(start.reserved_tokens if length == start.max_new_tokens else length for length in lengths)
 
     def importance_cap_for(self, dtype: torch.dtype, recorded: bool) -> float | None:
-        """The cap on importance weights for a policy that computes in this type, or None for no weights."""
+        """Return the cap on importance weights for a policy that computes in this type, or None for no weights."""
         if self.importance_cap is not None:
             return self.importance_cap or None
         # An engine reports its probabilities after top-p and top-k, and LocalSampler before them.
@@ -269,16 +198,10 @@ class Settings(Arguments):
             require(names.count(term.name) == 1, f"Two loss terms are named {term.name!r}. Give one another `name`.")
 
     def _check_numbers(self) -> None:
-        for name, least in {
-            "group_size": 1,
-            "val_samples": 1,
-            "spare_prompts": 0,
-            "warmup_steps": 0,
-            "max_staleness": 0,
-            "seed": 0,
-        }.items():
-            value = getattr(self, name)
-            require(value >= least, f"{name} must be {'at least 1' if least else '0 or more'}, not {value}.")
+        for name in ("group_size", "val_samples"):
+            require(getattr(self, name) >= 1, f"{name} must be at least 1, not {getattr(self, name)}.")
+        for name in ("spare_prompts", "warmup_steps", "max_staleness", "seed"):
+            require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
         for name in ("max_grad_norm", "cache_gb"):
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be above 0, or None.")
         for name in ("micro_batch_tokens", "max_token_ratio", "max_sequence_ratio"):
@@ -313,8 +236,9 @@ class Settings(Arguments):
             self.advantage.uses_token_rewards or self.kl_in == "loss",
             f"{_name(self.advantage)} would not see a KL penalty in the reward. Set kl_in='loss'.",
         )
+        taught_alone = bool(self.teaching) and not self.rewards
         require(
-            self.group_size > 1 or not self.advantage.needs_groups or self.imitates or self._taught_alone,
+            self.group_size > 1 or not self.advantage.needs_groups or self.imitates or taught_alone,
             f"{_name(self.advantage)} compares a prompt's episodes, so a group of 1 learns nothing. Set group_size "
             "to 2 or more.",
         )
@@ -324,13 +248,9 @@ class Settings(Arguments):
         )
         self.check_credit(several_turns=False)
 
-    @property
-    def _taught_alone(self) -> bool:
-        return bool(self.teaching) and not self.rewards
-
 
 def _as(kind: type, name: str, given: Any) -> Any:
-    """A dict stands for the class, as in a config."""
+    """Return an instance of the class, for which a dict may stand, as in a config."""
     try:
         made = kind(**given) if isinstance(given, Mapping) else given
     except TypeError as error:

@@ -87,7 +87,7 @@ def long_episode(settings: Settings, data: RLDataModule | None, positions: int |
     turns, limit = settings.limits.turns_for(settings.environment), settings.limits.max_tokens
     prompt = (data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS
     sampled = limit if limit and turns > 1 else prompt + turns * settings.sampling.max_new_tokens
-    given = data._longest_transcript() if data else 0
+    given = data.longest_transcript() if data else 0
     longest = max(min(sampled, limit or sampled), given and prompt + given)
     return min(longest, positions or longest)
 

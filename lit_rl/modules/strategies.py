@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_rl.errors import require, warn
-from lit_rl.integration import internals
+from lit_rl.integration.strategy import has_static_graph
 
 UNSUPPORTED = "The strategy {} is not supported. To shard, use ModelParallelStrategy (FSDP2): -c configs/fsdp2.yaml."
 
@@ -21,7 +21,7 @@ def check_trainer(trainer: Trainer) -> None:
     strategy = trainer.strategy
     require(not isinstance(strategy, FSDPStrategy | DeepSpeedStrategy), UNSUPPORTED.format(type(strategy).__name__))
     require(
-        not internals.has_static_graph(trainer),
+        not has_static_graph(strategy),
         "DDP can't accumulate micro-batches with static_graph. Remove it from the strategy.",
     )
     if trainer.precision in ("bf16-true", "16-true"):

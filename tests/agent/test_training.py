@@ -118,7 +118,7 @@ def test_from_yaml_with_validation_a_log_and_a_checkpoint(tmp_path, monkeypatch,
     (log,) = tmp_path.rglob("episodes.jsonl")
     assert [turn.get("parent") for turn in json.loads(log.read_text().splitlines()[0])["turns"]] == PARENTS
     loaded = GRPO.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), trusted=True)
-    assert loaded.environment.function is rewriting
+    assert loaded.settings.environment.function is rewriting
 
 
 def look_up(number: int) -> str:

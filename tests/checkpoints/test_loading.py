@@ -256,6 +256,7 @@ def test_after_ddp_spawn_the_module_has_the_trained_policy(monkeypatch):
     expected = logits(GRPO.load_from_checkpoint(LAST).networks.policy.model)
     assert torch.equal(logits(module.networks.policy.model), expected)
     assert not torch.allclose(expected, logits(tiny()), atol=0.01)
+    assert module.networks.policy_dtype == torch.bfloat16  # It generates and exports as the ranks sampled.
 
 
 def test_a_checkpoints_state_dict_loads_into_a_module():

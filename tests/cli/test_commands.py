@@ -113,7 +113,7 @@ def test_losses_metrics_and_an_environment_come_from_yaml_and_back_from_the_chec
     assert {"train/losses/self_imitation", "train/losses/self_imitation/share", "train/metrics/h"} < set(last)
     assert last["val/metrics/h"] == last["val/entropy"]
     loaded = GRPO.load_from_checkpoint("out/checkpoints/last.ckpt", trusted=True)
-    assert (loaded._lacking, loaded.environment().turns) == ({}, 1)
+    assert (loaded.lacking, loaded.settings.environment().turns) == ({}, 1)
     assert loaded.hparams.losses[0]["init_args"]["weight"] == 0.5
 
 

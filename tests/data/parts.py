@@ -4,6 +4,7 @@ import lightning as L
 import torch
 
 from lit_rl import RLDataModule
+from lit_rl.data.needs import DataNeeds
 from tests.support.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -26,9 +27,12 @@ class Reader(L.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.tokenizer, self.decoder_start_token_id = TOKENIZER, None
-        self.seed, self.has_environment, self.max_prompt_tokens = seed, has_environment, max_prompt_tokens
+        self.seed, self.data_state = seed, None
+        self.needs = DataNeeds(TOKENIZER, max_prompt_tokens, has_environment=has_environment)
         self.abandon, self.trained, self.validated = list(abandon), [], []
+
+    def data_needs(self):
+        return self.needs
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0)

@@ -10,6 +10,7 @@ import pytest
 from lit_rl import LitRLError, RLDataModule
 from lit_rl.chat import ChatFormat
 from lit_rl.data.demonstrations import Imitation
+from lit_rl.data.needs import DataNeeds
 from tests.data.parts import sharegpt
 from tests.support.real_templates import WITH_CALLS, chat_for
 from tests.support.templates import assistant, user
@@ -33,8 +34,8 @@ TWO = "[user\nHi]\n[assistant\n{}\n[user\nBye]\n[assistant\n«Ciao]»"
 
 def episode_of(source, tokenizer, **options):
     data = RLDataModule([source] if isinstance(source, dict) else source, batch_size=1, shuffle=False, **options)
-    module = SimpleNamespace(tokenizer=tokenizer, max_prompt_tokens=None, decoder_start_token_id=None, seed=0)
-    module.has_environment, module._imitation = False, Imitation(None, False)
+    needs = DataNeeds(tokenizer, imitation=Imitation(None, False))
+    module = SimpleNamespace(data_needs=lambda: needs, data_state=None, seed=0)
     data.trainer = SimpleNamespace(lightning_module=module, global_step=0)
     (episode,) = next(iter(data.train_dataloader())).episodes
     return episode

@@ -33,35 +33,33 @@ def from_config(*flags, **settings):
 def test_validation_takes_the_fields_that_it_does_not_set_from_sampling(given):
     expected = Sampling(**SAMPLING | given)
     for each in (given, Sampling(**given), pickle.loads(pickle.dumps(Sampling(**given)))):
-        assert GRPO("absent", sampling=Sampling(**SAMPLING), val_sampling=each).val_sampling == expected
+        assert GRPO("absent", sampling=Sampling(**SAMPLING), val_sampling=each).settings.val_sampling == expected
     module = GRPO("absent", sampling=SAMPLING)
-    assert module.val_sampling == Sampling(**SAMPLING | {"temperature": 0.0})
-    module.val_sampling = Sampling(**given)
-    assert module.val_sampling == expected
+    assert module.settings.val_sampling == Sampling(**SAMPLING | {"temperature": 0.0})
 
     saved = from_config(sampling=SAMPLING, val_sampling=given).saved_config()
     Path("saved.yaml").write_text(saved)
-    assert parse("fit", "", ["-c", "saved.yaml"]).model.val_sampling == expected
+    assert parse("fit", "", ["-c", "saved.yaml"]).model.settings.val_sampling == expected
 
 
 def test_a_flag_sets_one_field_of_validation_in_our_command_and_in_lightnings():
     expected, flag = Sampling(**SAMPLING | {"temperature": 0.6}), "--model.val_sampling.temperature=0.6"
-    assert from_config(flag, sampling=SAMPLING).model.val_sampling == expected
+    assert from_config(flag, sampling=SAMPLING).model.settings.val_sampling == expected
     flags = [f"--model.sampling.{name}={value}" for name, value in SAMPLING.items()]
     cli = LightningCLI(GRPO, args=["--model.policy=absent", *flags, flag], run=False, seed_everything_default=False)
-    assert cli.model.val_sampling == expected
+    assert cli.model.settings.val_sampling == expected
 
 
 def test_a_released_config_lists_every_field_and_keeps_them():
     listed = {"max_new_tokens": 256, "temperature": 0.6, "top_p": 1.0, "top_k": 0, "stop": None}
-    assert from_config(sampling=SAMPLING, val_sampling=listed).model.val_sampling == Sampling(**listed)
+    assert from_config(sampling=SAMPLING, val_sampling=listed).model.settings.val_sampling == Sampling(**listed)
 
 
 def test_a_saved_config_leaves_the_length_and_the_rate_to_the_model():
     policy = save_model("short", "gpt2", n_positions=64)
     Path("saved.yaml").write_text(from_config("--model.sampling.top_k=3", policy=policy).saved_config())
     module = parse("fit", "", ["-c", "saved.yaml"]).model
-    assert (module.max_prompt_tokens, module.sampling, module.lr) == (32, Sampling(63, top_k=3), 1e-6)
+    assert (module.origins.prompt_limit()[0], module.sampling, module.lr) == (32, Sampling(63, top_k=3), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -69,16 +67,16 @@ def test_a_saved_config_leaves_the_length_and_the_rate_to_the_model():
 )
 def test_a_turn_has_1024_tokens_or_what_the_positions_allow(positions, turn, prompt):
     module = GRPO(make_model(max_position_embeddings=positions), tokenizer=make_tokenizer())
-    assert module.max_prompt_tokens == prompt
-    assert module.sampling.max_new_tokens == module.val_sampling.max_new_tokens == turn
+    assert module.origins.prompt_limit()[0] == prompt
+    assert module.sampling.max_new_tokens == module.settings.val_sampling.max_new_tokens == turn
 
 
 def test_a_length_that_was_set_is_never_shortened():
     policy = make_model(max_position_embeddings=2048)
-    assert GRPO(policy, sampling=Sampling(1024)).max_prompt_tokens == 1024
-    assert GRPO(policy, val_sampling=Sampling(2000)).max_prompt_tokens == 48
+    assert GRPO(policy, sampling=Sampling(1024)).origins.prompt_limit()[0] == 1024
+    assert GRPO(policy, val_sampling=Sampling(2000)).origins.prompt_limit()[0] == 48
     with pytest.raises(LitRLError, match="max_new_tokens is 1024, but the model has only 512"):
-        _ = GRPO(make_model(), sampling=Sampling(1024)).max_prompt_tokens
+        _ = GRPO(make_model(), sampling=Sampling(1024)).origins.prompt_limit()[0]
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -98,7 +96,8 @@ def test_adapters_get_ten_times_the_rate_of_whole_weights():
     continued = GRPO("adapter")
     continued.configure_model()
     assert (GRPO(base).lr, adapted.lr, continued.lr, GRPO(base, lora=LoRA(2), lr=0.0).lr) == (1e-6, 1e-5, 1e-5, 0.0)
-    assert PPO(base, critic=base).critic_lr == 1e-6
+    (with_critic := PPO(base, critic=base)).configure_model()
+    assert with_critic._parameter_groups()[2][1] == 1e-6
 
     module = make_module(lr=None, compile=False)
     assert fit(module).logged("lr") == [1e-6]
@@ -115,10 +114,10 @@ def test_a_run_of_the_first_release_keeps_its_defaults_through_later_checkpoints
     module = PPO(str(released.HERE / "model"), rewards=released.letters, compile=False)
     module.configure_model()  # as after an earlier `validate`
     run = fit(module, 3, data=RLDataModule(released.ROWS, batch_size=1), ckpt_path=released.HERE / "ppo.ckpt")
-    assert (run.logged("lr"), module.critic_lr) == ([1e-5], 1e-5)
+    assert (run.logged("lr"), module.settings.began_with.lr) == ([1e-5], 1e-5)
     run.trainer.save_checkpoint("later.ckpt")
     for each in (module, PPO.load_from_checkpoint("later.ckpt")):
-        assert (each.lr, each.sampling.max_new_tokens, each.val_sampling.max_new_tokens) == (1e-5, 256, 256)
+        assert (each.lr, each.sampling.max_new_tokens, each.settings.val_sampling.max_new_tokens) == (1e-5, 256, 256)
 
 
 def test_a_resumed_run_keeps_what_it_had_unless_it_is_given_another():

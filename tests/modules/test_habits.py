@@ -1,12 +1,10 @@
 """What a Lightning user does without thinking."""
 
-import inspect
 import warnings
 from contextlib import nullcontext
 
 import pytest
 import torch
-from docstring_parser import parse
 from lightning.pytorch.core.hooks import CheckpointHooks, DataHooks, ModelHooks
 from lightning.pytorch.profilers import SimpleProfiler
 from peft import IA3Config, LoraConfig
@@ -26,14 +24,6 @@ SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 
 def logged(record, name):
     return [metrics[f"train/{name}"] for metrics in record.metrics]
-
-
-@pytest.mark.parametrize("algorithm", [GRPO, PPO])
-def test_the_signature_shows_every_argument_with_its_type_and_one_description(algorithm):
-    parameters = inspect.signature(algorithm).parameters
-    assert {"policy", "rewards", "lr", "metrics", "losses", "sampler", "seed"} <= set(parameters)
-    assert all(p.annotation is not p.empty and p.kind is not p.VAR_KEYWORD for p in parameters.values())
-    assert sorted(each.arg_name for each in parse(algorithm.__init__.__doc__).params) == sorted(parameters)
 
 
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])

@@ -145,7 +145,7 @@ def test_a_mistake_in_a_metric_is_named(settings, message):
 
 def test_pass_at_k_follows_a_later_change_of_val_samples():
     module = make_module(val_samples=2)
-    module.val_samples = 4
+    module.settings.val_samples = 4
     (metrics,) = make_trainer().validate(
         module, make_data([row["prompt"] for row in ROWS], validate=True), verbose=False
     )

@@ -299,7 +299,7 @@ def test_memory_is_planned_for_the_longest_demonstration():
     chats = [[user("b" * 20), assistant("a")], [user("Hi"), assistant("a" * 90), user("?"), assistant("a" * 90)]]
     data = RLDataModule([{"messages": chat} for chat in chats], batch_size=2, max_prompt_tokens=50)
     run = fit(imitator(sampling=Sampling(4)), data=data)
-    assert long_episode(run.module._settings, data, 1024) == 50 + max(len(each.context_ids) for each in run.episodes)
+    assert long_episode(run.module.settings, data, 1024) == 50 + max(len(each.context_ids) for each in run.episodes)
 
 
 @pytest.mark.slow
@@ -327,7 +327,7 @@ def test_a_run_resumes_bit_for_bit_and_exports_and_loads_without_its_teacher(kin
     assert torch.equal(resumed.weights[-1], unbroken.weights[-1])
 
     resumed.trainer.save_checkpoint("last.ckpt")
-    assert GRPO.load_from_checkpoint("last.ckpt")._settings.losses == resumed.module._settings.losses
+    assert GRPO.load_from_checkpoint("last.ckpt").settings.losses == resumed.module.settings.losses
     shutil.rmtree(teacher)
     export(Path("last.ckpt"), Path("exported"))
     trained = deepcopy(resumed.module.networks.policy.model.state_dict())

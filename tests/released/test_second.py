@@ -80,7 +80,7 @@ def test_another_experiment_does_not_take_its_checkpoint():
 
 def test_a_checkpoint_loads_with_its_arguments():
     module = GRPO.load_from_checkpoint(CHECKPOINT, trusted=True)
-    assert (module.lr, module.sampling.max_new_tokens, module.val_sampling.temperature) == (1e-5, 256, 0.6)
+    assert (module.lr, module.sampling.max_new_tokens, module.settings.val_sampling.temperature) == (1e-5, 256, 0.6)
     assert module.hparams.rewards["letters"] == {"import": "tests.released.runs.letters"}
 
 

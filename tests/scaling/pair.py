@@ -191,7 +191,7 @@ def unequal_cards(folder, **trainer):
         module, caches = make_module(), []
         module.on_train_start = lambda: caches.append(module._run.sampled_policy.cache_bytes)
         fit(module, max_steps=1, **trainer)
-    return module.micro_batch_tokens, *caches
+    return module.networks.backend.micro_batch_tokens, *caches
 
 
 def served(folder, **trainer):

@@ -160,7 +160,7 @@ def preset(name):
     parser.add_class_arguments(GRPO, skip={"policy"})
     built = parser.instantiate(parser.parse_object(settings))
     module = make_module(**{key: built[key] for key in settings if key not in ("sampling", "lr")})
-    return module, make_data(batch_size=module.spare_prompts + max(3, settings.get("minibatches", 1)))
+    return module, make_data(batch_size=module.settings.spare_prompts + max(3, settings.get("minibatches", 1)))
 
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]

@@ -189,7 +189,7 @@ class OnMeta(Run):
         module.log = default_device("cpu")(module.log)  # Lightning's own tensors name none
         module.training_step = default_device("meta")(module.training_step)
         module.validation_step = default_device("meta")(module.validation_step)
-        module._run.end_evaluation = default_device("meta")(module._run.end_evaluation)
+        module.end_evaluation = default_device("meta")(module.end_evaluation)
         module.refresh_reference = default_device("meta")(module.refresh_reference)
 
 

@@ -226,7 +226,7 @@ def test_a_module_takes_its_defaults_from_the_card_unless_they_are_set(monkeypat
         module, caches = make_module(**settings), []
         module.poll.append(lambda: caches.append(module._run.sampled_policy.copy.cache_bytes))
         fit(module, max_steps=1)
-        return module.micro_batch_tokens, caches[0], module.networks.policy.recompute
+        return module.networks.backend.micro_batch_tokens, caches[0], module.networks.policy.recompute
 
     assert planned(None) == (1536, 4e9, False)
     assert planned(1e9) == (512, 5e8, True)

@@ -31,7 +31,7 @@ def examine(arguments: list[str], memory_gb: float | None) -> None:
     with quiet_libraries(), TemporaryDirectory() as folder:
         cli = parse("doctor", "", arguments) if arguments else None
         trainer = cli.trainer if cli else Trainer(precision=hardware.default_precision(), **QUIET)
-        machine = Machine.of(trainer, compile=cli is None or cli.model._settings.compile)
+        machine = Machine.of(trainer, compile=cli is None or cli.model.settings.compile)
         sections: dict[str, Callable[[], Iterator[Finding]]] = {
             "Versions": _versions,
             "Devices": lambda: _devices(machine),

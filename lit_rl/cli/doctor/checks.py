@@ -78,7 +78,7 @@ class Checks:
 
     def _own_heads(self, module: RLModule) -> Iterator[Finding]:
         """Whether a kernel fits a card, and is right, depends on the heads and on the sampler's settings."""
-        config, given = module.origin.config, module._settings.sampler
+        config, given = module.origin.config, module.settings.sampler
         local = given if isinstance(given, LocalSampler) else LocalSampler()
         most = (FLOAT8_NATS if local.cache_dtype else rounding(self._dtype)) / 10
         distinct = () if config.is_encoder_decoder else dict.fromkeys(attention_heads(config))

@@ -49,11 +49,11 @@ class Sizing:
         self._module, self._memory = module, memory
         self._autocast, self._longest = (
             strategies.autocast_dtype(trainer),
-            long_episode(module._settings, data, module._models.positions),
+            long_episode(module.settings, data, module.origins.positions),
         )
-        self._most_cached = partial(most_cached, module._settings, data, module._models.positions)
+        self._most_cached = partial(most_cached, module.settings, data, module.origins.positions)
         self._outlines = cache(self._outline)
-        self._given = Choice(trainer.world_size, strategies.shards(trainer), None, *asked(module._settings))
+        self._given = Choice(trainer.world_size, strategies.shards(trainer), None, *asked(module.settings))
 
     def findings(self) -> Iterator[Finding]:
         (needs, plan), fits = self._estimate(self._given), self._fits(self._given)
@@ -108,20 +108,24 @@ class Sizing:
             autocast=self._autocast,
             frozen=[
                 origin.outline(None, None)
-                for origin in self._module._models.copies.values()
+                for origin in self._module.origins.copies.values()
                 if isinstance(origin.given, str)
             ],
-            reference=self._module._models.needs_reference and not self._module._models.reference,
-            tuned=not (self._module.plain or any(map(plain_by_design, models))),
+            reference=self._module.origins.needs_reference and not self._module.origins.reference,
+            tuned=not (self._module.settings.plain or any(map(plain_by_design, models))),
             ranks=choice.ranks,
             sharded=choice.sharded,
         )
-        needs = with_sampler(needs, self._module._settings, models[0], self._autocast)
+        needs = with_sampler(needs, self._module.settings, models[0], self._autocast)
         return needs, needs.fill(choice[3:], self._memory, self._longest, self._most_cached(choice.ranks))
 
     def _lora(self, base_dtype: Any) -> LoRA | None:
-        return replace(self._module.lora or LoRA(), base_dtype=base_dtype) if base_dtype else self._module.lora
+        return (
+            replace(self._module.settings.lora or LoRA(), base_dtype=base_dtype)
+            if base_dtype
+            else self._module.settings.lora
+        )
 
     def _outline(self, base_dtype: str | None) -> list:
-        origins = self._module.origin, self._module._models.critic
+        origins = self._module.origin, self._module.origins.critic
         return [origin.outline(self._lora(base_dtype), self._autocast) for origin in origins if origin]
