@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_rl.backends.tensors import expert_weights
 from lit_rl.errors import LitRLError, import_extra, require, summarise, warn
 
 BASE_TYPES = "float32", "bfloat16", "nf4"
@@ -51,7 +52,7 @@ class _PeftLoRA(LoRA):
 
 
 def from_peft(given: Any) -> Any:
-    """A `LoRA` that keeps all of a `peft.LoraConfig`. Anything else is left as it is."""
+    """Turn a `peft.LoraConfig` into a `LoRA` that keeps all its settings. Anything else is left as it is."""
     if not hasattr(given, "peft_type"):
         return given
     require(given.peft_type == "LORA", f"lora takes peft's LoraConfig, not its {type(given).__name__}.")
@@ -70,13 +71,8 @@ def is_adapted(model: Any) -> bool:
 
 
 def unwrap(model: Any) -> Any:
-    """The transformers model, with any adapters in place."""
+    """Return the transformers model, with any adapters in place."""
     return model.get_base_model() if is_adapted(model) else model
-
-
-def expert_weights(model: nn.Module) -> list[str]:
-    """The names of a mixture's stacked matrices."""
-    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
 
 
 def adopt_experts(model: nn.Module) -> None:
@@ -88,7 +84,7 @@ def adopt_experts(model: nn.Module) -> None:
 
 
 def bypassed_layers(model: nn.Module) -> list[str]:
-    """The linear layers whose weights Mamba's scan reads without calling them. They can't be adapted or packed."""
+    """Name the linear layers whose weights Mamba's scan reads without calling them. They can't be adapted or packed."""
     mixers = ((name, part) for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D"))
     return [f"{name}.{layer}" for name, mixer in mixers for layer in ("dt_proj", "out_proj") if hasattr(mixer, layer)]
 
@@ -96,18 +92,17 @@ def bypassed_layers(model: nn.Module) -> list[str]:
 def add_adapter(model: Any, lora: LoRA, towers: Collection[str], peft_targets: bool, revision: str | None) -> Any:
     """Return the model with a new adapter. With `peft_targets`, peft decides which layers the names reach."""
     peft = import_extra("peft", "lora")
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=lora.target_modules,
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-    )
     if isinstance(lora, _PeftLoRA):
-        task, config = config.task_type, deepcopy(lora.config)  # peft writes into it
-        config.task_type, config.inference_mode = task, False
-    elif lora.target_modules == "all-linear" and not peft_targets:
-        _target_all(config, model, towers)
+        config = deepcopy(lora.config)  # peft writes into it
+        config.inference_mode = False
+    else:
+        transposed = any(isinstance(module, Conv1D) for module in model.modules())
+        config = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.target_modules, fan_in_fan_out=transposed
+        )
+        if lora.target_modules == "all-linear" and not peft_targets:
+            _target_all(config, model, towers)
+    config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     if towers and not peft_targets:
         _exclude(config, towers)
     # Every rank must start from the same adapter, whether or not the user seeded torch. peft draws it on the default
@@ -122,7 +117,7 @@ def add_adapter(model: Any, lora: LoRA, towers: Collection[str], peft_targets: b
 
 
 def _target_all(config: Any, model: Any, towers: Collection[str]) -> None:
-    """peft's own "all-linear" adapts some families' routers, and misses others' experts."""
+    """Target linear layers and experts. peft's "all-linear" adapts some routers, and misses some experts."""
     in_towers = tuple(f"{name}." for name in towers)
     experts = [name for name in expert_weights(model) if not name.startswith(in_towers)]
     config.target_modules = {
@@ -148,7 +143,7 @@ def _exclude(config: Any, towers: Collection[str]) -> None:
 
 
 def from_settings(base: Any, settings: dict[str, Any]) -> Any:
-    """The base with a trainable adapter as a saved config describes it, whose weights are yet to be filled in."""
+    """Add the trainable adapter that a saved config describes. Its weights are yet to be filled in."""
     peft = import_extra("peft", "lora")
     settings = settings | {"inference_mode": False, "base_model_name_or_path": None}
     return peft.get_peft_model(base, peft.PeftConfig.from_peft_type(**settings))
@@ -165,7 +160,8 @@ class SavedAdapter:
     """A trained adapter, in a folder or on the hub."""
 
     def __init__(self, name: str, revision: str | None, config_file: Path) -> None:
-        self.name, self._revision = name, revision
+        self.name = name
+        self._revision = revision
         config = self._settings = read_settings(config_file)
         self.base, self.base_revision = config.get("base_model_name_or_path", ""), config.get("revision")
         require(self.base, f"{config_file} names no base model. Set its base_model_name_or_path.")
@@ -179,14 +175,14 @@ class SavedAdapter:
         return {name: weight.shape for name, weight in weights.items()}
 
     def vocabulary(self, base: Any) -> int | None:
-        """The size of the embedding or the head that it brings along, if it does."""
+        """Return the size of the embedding or the head that is saved with the adapter, if there is one."""
         layers = base.get_input_embeddings(), base.get_output_embeddings()
         names = "|".join(name.rpartition(".")[2] for name, layer in base.named_modules() if layer in layers)
         whole = re.compile(rf"\.({names})(\.token_adapter)?(\.base_layer)?\.weight$")
         return next((shape[0] for name, shape in self.shapes.items() if whole.search(name)), None)
 
     def apply(self, base: Any, strict: bool) -> Any:
-        """Unless told not to be `strict`, every weight must find a place, and every place a weight."""
+        """Load the adapter onto its base. If `strict`, every weight must find a place, and every place a weight."""
         try:
             model = from_settings(base, self._settings)
             options = {"revision": self._revision, "torch_device": "cpu", "strict_adapter_check": "ignore"}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from lit_rl.errors import LitRLError, require, warn
@@ -52,7 +52,9 @@ class ModelOrigin:
         revision: str | None = None,
     ) -> None:
         self.given: Any = str(model) if isinstance(model, Path) else model
-        self.trust_remote_code, self.role, self.revision = trust_remote_code, role, revision
+        self.trust_remote_code = trust_remote_code
+        self.role = role
+        self.revision = revision
         self.rules = LoadingRules()
 
     @property
@@ -79,7 +81,7 @@ class ModelOrigin:
 
     @property
     def dtype(self) -> Any:
-        """The type that it was published in, if known. Qwen3.5 names it only for its text model, and gpt-oss never."""
+        """The published weights' type, if known. Qwen3.5 names it only for its text model, and gpt-oss never."""
         unpacked = torch.bfloat16 if method(quantization_of(self.config)) == "mxfp4" else None
         return self.config.dtype or self.config.get_text_config(decoder=True).dtype or unpacked
 
@@ -103,7 +105,7 @@ class ModelOrigin:
 
     @cached_property
     def processor_files(self) -> dict[str, bytes]:
-        """What prepares images for a tower. An export needs it, and training doesn't."""
+        """The files that say how to prepare images for a tower. An export needs them, and training doesn't."""
         names = PROCESSOR_FILES if self.config.get_text_config() is not self.config else ()
         return {name: path.read_bytes() for name in names if (path := _find(*self.base, name))}
 
@@ -112,7 +114,7 @@ class ModelOrigin:
         return bool(self._adapter) or is_adapted(self.given)
 
     def is_quantized(self, lora: LoRA | None) -> bool:
-        """Whether it will be in 4 bits."""
+        """Return whether the model will load in 4 bits."""
         if lora and lora.base_dtype == "nf4":
             return True
         return method(quantization_of(self.config)) == FOUR_BIT or bool(self._adapters_quantization(lora))
@@ -121,7 +123,7 @@ class ModelOrigin:
     def has_tokenizer(self) -> bool:
         return any(_find(*place, "tokenizer_config.json") for place in {(self.name, self.revision), self.base})
 
-    def load_tokenizer(self, name: str | Path | None = None) -> Any:
+    def load_tokenizer(self, name: str | Path | None = None) -> PreTrainedTokenizerBase:
         if name is not None and str(name) != self.name:
             place: tuple[str, str | None] = str(name), None
         else:
@@ -132,14 +134,14 @@ class ModelOrigin:
         return self._read(AutoTokenizer, *place, "tokenizer", mistral_format=False)
 
     def load(self, lora: LoRA | None = None, autocast: torch.dtype | None = None, frozen: bool = False) -> Any:
-        """The model without its towers, with fp32 weights wherever it trains. A model object is changed in place."""
+        """Load the model without its towers, and in fp32 wherever it trains. A model object is changed in place."""
         with torch.device("cpu"):  # Lightning makes its device the default, and there transformers needs accelerate
             return self._load(lora, autocast, self.read, frozen)
 
     def load_on_first_rank(
         self, lora: LoRA | None, autocast: torch.dtype | None, ranks: Ranks, frozen: bool = False
     ) -> Any:
-        """As `load`, but by name only rank 0 reads the weights. On the others they are on the meta device."""
+        """Load the model, but read a named one's weights only on rank 0. Other ranks get them on the meta device."""
         if ranks.size == 1 or not isinstance(self.given, str):
             return self.load(lora, autocast, frozen)
         model = shared = None
@@ -155,7 +157,7 @@ class ModelOrigin:
         return without_towers(shared) if model is None else model
 
     def load_frozen(self, autocast: torch.dtype | None, ranks: Ranks) -> Any:
-        """For a model that only scores. An object keeps its weights as they are, to be copied."""
+        """Load a model that only scores. An object keeps its weights as they are, to be copied."""
         if isinstance(self.given, str):
             return self.load_on_first_rank(None, autocast, ranks, frozen=True)
         if self.is_quantized(None):
@@ -164,12 +166,12 @@ class ModelOrigin:
         return without_towers(self.given)
 
     def outline(self, lora: LoRA | None, autocast: torch.dtype | None) -> Any:
-        """What `load` would give, on the meta device. It reads no weights but a trained adapter's."""
+        """Return what `load` would, on the meta device. This reads no weights but a trained adapter's."""
         with torch.device("meta"):
             return self._load(lora, autocast, self._empty)
 
     def read(self, auto: Any, dtype: torch.dtype, packing: Quantization | None) -> Any:
-        """The model as transformers loads it, without any adapter. `packing` is for one that isn't quantised yet."""
+        """Have transformers load the model, without any adapter. `packing` is for one that isn't quantised yet."""
         published = quantization_of(self.config)
         require(
             not (packing and method(published) in UNPACKED),
@@ -182,7 +184,8 @@ class ModelOrigin:
         return model
 
     def _empty(self, auto: Any, dtype: torch.dtype, packing: Quantization | None) -> Any:
-        config, published = deepcopy(self.config), quantization_of(self.config)
+        config = deepcopy(self.config)
+        published = quantization_of(self.config)
         for part in (config, config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
         with torch.device("meta"):
@@ -194,7 +197,8 @@ class ModelOrigin:
     def _load(
         self, lora: LoRA | None, autocast: torch.dtype | None, make: Callable[..., Any], frozen: bool = False
     ) -> Any:
-        named, asked = isinstance(self.given, str), lora.base_dtype if lora else None
+        named = isinstance(self.given, str)
+        asked = lora.base_dtype if lora else None
         # A frozen model or base that was published in autocast's type may stay in it.
         may_stay = named and (frozen or lora or self._adapter) and asked in (None, "nf4")
         narrow = autocast if may_stay and autocast == self.dtype else None
@@ -220,8 +224,10 @@ class ModelOrigin:
         return without_towers(model.eval())
 
     def _by_name(self, lora: LoRA | None, narrow: bool, make: Callable[..., Any]) -> Any:
-        """With its trained adapter, if it has one."""
-        auto, asked, packing = self._auto_class, lora and lora.base_dtype, self._adapters_quantization(lora)
+        """Make a named model, with its trained adapter if it has one."""
+        auto = self._auto_class
+        asked = lora and lora.base_dtype
+        packing = self._adapters_quantization(lora)
         if asked == "nf4" and not packing:
             packing = quantization.nf4(self._empty(auto, torch.float32, None))
         if asked == "bfloat16":
@@ -260,13 +266,13 @@ class ModelOrigin:
 
     @property
     def _auto_class(self) -> Any:
-        """An adapter that was trained on the language model alone names its weights for that class."""
+        """The class that loads the model. An adapter that was trained without towers names its weights for another."""
         alone = self._adapter and not any("language_model" in name for name in self._adapter.shapes)
         causal = type(self.config) in AutoModelForCausalLM._model_mapping and not self.config.is_encoder_decoder
         return AutoModelForCausalLM if causal and (alone or self.rules.text_only) else auto_class(self.config)
 
     def _adapters_quantization(self, lora: LoRA | None) -> Quantization | None:
-        """That of the base which a trained adapter was trained on, unless `lora` asks for another type."""
+        """Return the quantisation of the base that the adapter was trained on, unless `lora` asks for another type."""
         if not self._adapter or (lora and lora.base_dtype not in (None, "nf4")):
             return None
         file = _find(self.name, self.revision, quantization.FILE)
@@ -296,7 +302,7 @@ class ModelOrigin:
 
 
 def _find(name: str, revision: str | None, file: str) -> Path | None:
-    """A file of a folder or of the hub. If the name itself is wrong, reading the config gives the better message."""
+    """Find a file in a folder or on the hub. If the name is wrong, reading the config gives the better message."""
     with suppress(OSError, ValueError):
         return Path(found) if name and (found := cached_file(name, file, revision=revision)) else None
     return None
