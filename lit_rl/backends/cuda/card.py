@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 MOST_SPLITS = 32
+FP32_BYTES = 2**16  # of shared memory for products in fp32, whose registers spill in any larger tiles
 PROGRAMS_A_PROCESSOR = 64  # for a decoding step's attention, beyond which more splits only add partial results
 
 
@@ -44,14 +45,14 @@ class Card:
     def tiles(self, query: Tensor) -> Any:
         """Return flex's options for many queries. Torch tunes its own for large cards, and they overflow on others."""
         rows = self._rows(query)
+        squares = {f"bwd_BLOCK_{side}": 32 if rows >= 190 else 16 for side in ("M1", "N1", "M2", "N2")}
+        backward = squares | {"bwd_num_stages": 1, "bwd_num_warps": 8}
         if rows >= 320 and query.element_size() == 2 and query.shape[-1] <= 256:
-            return {}
-        queries, keys, stages, square = (
-            (64, 32, 2, 32) if rows >= 190 else (32, 16, 1, 16) if rows >= 96 else (16, 16, 1, 16)
-        )
-        forward = {"fwd_BLOCK_M": queries, "fwd_BLOCK_N": keys, "fwd_num_stages": stages, "fwd_num_warps": 4}
-        backward = {f"bwd_BLOCK_{side}": square for side in ("M1", "N1", "M2", "N2")}
-        return forward | backward | {"bwd_num_stages": 1, "bwd_num_warps": 8}
+            # Before Hopper, torch's backward for the largest heads spills up to 11 KB of registers.
+            return backward if self.capability < (9, 0) and query.shape[-1] > 192 else {}
+        queries, keys, stages = (64, 32, 2) if rows >= 190 else (32, 16, 1) if rows >= 96 else (16, 16, 1)
+        forward = {"fwd_BLOCK_M": queries, "fwd_BLOCK_N": keys, "fwd_num_stages": stages}
+        return forward | {"fwd_num_warps": 4 if rows > 32 else 8} | backward
 
     def decoding_queries(self, query: Tensor) -> int:
         """Return the most queries in a tile of flex's decoding kernel, beyond which it spills registers."""
@@ -74,5 +75,6 @@ class Card:
 
     def _rows(self, query: Tensor) -> int:
         """Count the head's vectors that shared memory holds. Without tensor cores, products take them in fp32."""
-        size = query.element_size() if self.has_tensor_cores else 4
-        return self.shared_bytes // (size << (query.shape[-1] - 1).bit_length())
+        halves = self.has_tensor_cores and query.element_size() == 2
+        numbers = self.shared_bytes // 2 if halves else min(self.shared_bytes, FP32_BYTES) // 4
+        return numbers >> (query.shape[-1] - 1).bit_length()
