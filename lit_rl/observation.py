@@ -22,7 +22,7 @@ __all__ = ["Observation"]
 Tokens = tuple[int, ...]
 
 
-class Frozen:
+class Immutable:
     """Stands in for a frozen dataclass, which Lightning refuses as a batch under `bf16-true` and `64-true`."""
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -32,7 +32,7 @@ class Frozen:
         raise FrozenInstanceError(f"A {type(self).__name__} is immutable, so {name!r} can't be deleted.")
 
 
-class Observation(Frozen):
+class Observation(Immutable):
     """An immutable batch of prompts, each followed by its context: the tokens that came after it.
 
     Every tensor is `[batch, width]`, left-padded, on the CPU, and made afresh when it is asked for. Masks are boolean

@@ -34,7 +34,7 @@ class Ranks:
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() and not _alone.get() else cls()
 
     def gather(self, item: T) -> list[T]:
-        """Every rank's item, however long the last one takes to arrive."""
+        """Return every rank's item, however long the last one takes to arrive."""
         items = [item] * self.size
         if self.size > 1:
             if dist.group.WORLD not in _host_groups:

@@ -67,7 +67,7 @@ class DataSource:
 
 
 def named_sources(given: Any, stage: str) -> dict[Name, DataSource]:
-    """What the user gave as `train`, `val` or `test`. A dict is one of sources unless it is one of splits."""
+    """Read what the user gave as `train`, `val` or `test`. A dict is one of sources unless it is one of splits."""
     if given is None:
         return {}
     if not isinstance(given, Mapping) or hasattr(given, "save_to_disk"):
@@ -123,7 +123,7 @@ def _as_source(value: Any, where: str) -> DataSource:
 
 
 def join(parts: Sequence[tuple[Name, Any]]) -> Observation | RecordedBatch:
-    """One batch from batches of one prompt each, with their sources' names."""
+    """Make one batch from batches of one prompt each, with their sources' names."""
     recorded = isinstance(parts[0][1], RecordedBatch)
     observations: list[Observation] = [batch.observation if recorded else batch for _, batch in parts]
     rows = [(name, each, row) for (name, _), each in zip(parts, observations, strict=True) for row in range(len(each))]

@@ -15,13 +15,13 @@ from lit_rl.data.formats.recorded_tokens import action_tokens
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.table import Row
 from lit_rl.errors import LitRLError, require, warn
-from lit_rl.observation import Frozen, Observation, left_pad, tools_of
+from lit_rl.observation import Immutable, Observation, left_pad, tools_of
 from lit_rl.types import Episode, EvaluateResult, Message, Step, TurnIndex
 
 REWARD_NAME = "recorded"
 
 
-class RecordedBatch(Frozen):
+class RecordedBatch(Immutable):
     """Whole groups of recorded episodes. The tensors are shaped and left-padded like `observation.input_ids`.
 
     Attributes:

@@ -16,11 +16,10 @@ from lit_rl.modules.phases import Phases
 from lit_rl.modules.planner import Planner
 from lit_rl.modules.ranking import Ranking
 from lit_rl.modules.statistics import EvaluationStatistics
-from lit_rl.observation import Observation
 from lit_rl.rollout.collection import Collection
 from lit_rl.rollout.episode import finished
 from lit_rl.rollout.floor import Floor
-from lit_rl.rollout.plan import RolloutPlan
+from lit_rl.rollout.plan import Batch, RolloutPlan
 from lit_rl.rollout.rewarding import Rewarder, counted
 from lit_rl.rollout.scheduler import Scheduler
 from lit_rl.types import Episode, Rollout
@@ -54,7 +53,7 @@ class Evaluator:
         # The loader, episodes and entropies of each batch with a forfeit, whose floor is known only at the set's end.
         self._waiting: list[tuple[int, Collection, Tensor]] = []
 
-    def evaluate(self, batch: Observation | RecordedBatch, loader: int) -> Rollout:
+    def evaluate(self, batch: Batch, loader: int) -> Rollout:
         """Return the batch's episodes. Forfeited ones are at the floor of their set so far."""
         plan = self._planner.evaluation(batch, self._prompts[loader])
         collection = self._collect(plan)

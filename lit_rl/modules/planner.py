@@ -1,20 +1,20 @@
 """Turns a batch and the module's present settings into a plan for the scheduler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning import Trainer
 
-from lit_rl.data import RecordedBatch
 from lit_rl.data.datamodule import Stage
 from lit_rl.data.loader import TrainingLoader
 from lit_rl.errors import LitRLError
-from lit_rl.keys import Stream
+from lit_rl.keys import Key, Stream
 from lit_rl.modules.rates import last_step
 from lit_rl.modules.settings import Settings
 from lit_rl.observation import Observation
 from lit_rl.rewards.arguments import TrainerState
-from lit_rl.rollout.plan import RolloutPlan
+from lit_rl.rollout.plan import Batch, RolloutPlan
 from lit_rl.rollout.rewarding import Rewarder
+from lit_rl.types import Sampling
 
 
 @dataclass
@@ -35,23 +35,14 @@ class Planner:
     def evaluating(self) -> Rewarder:
         return [*self.rewarders.values()][-1]
 
-    def training(self, batch: Observation | RecordedBatch, steps_ahead: int = 0) -> RolloutPlan:
+    def training(self, batch: Batch, steps_ahead: int = 0) -> RolloutPlan:
         """Plan a step's rollout. Its random numbers follow from the step's number."""
-        settings, trainer = self.settings, self.trainer
+        settings = self.settings
         settings.check_sampler()  # A callback may have changed the sampling.
-        return RolloutPlan(
-            batch=batch,
-            key=(settings.seed, Stream.TRAINING, trainer.global_step + steps_ahead),
-            sampling=settings.sampling,
-            group_size=settings.group_size,
-            rewarder=self.rewarders["train"],
-            state=self._state,
-            environment=settings.environment,
-            limits=settings.limits,
-            positions=self.positions,
-            spares=settings.spare_prompts,
-            overlaps=settings.max_staleness > 0 and isinstance(batch, Observation),
-        )
+        key = settings.seed, Stream.TRAINING, self.trainer.global_step + steps_ahead
+        plan = self._plan(batch, key, settings.sampling, settings.group_size, self.rewarders["train"])
+        overlaps = settings.max_staleness > 0 and isinstance(batch, Observation)
+        return replace(plan, spares=settings.spare_prompts, overlaps=overlaps)
 
     def ahead_of(self, plan: RolloutPlan) -> list[RolloutPlan]:
         """Plan the later rollouts that `max_staleness` lets this one be played beside."""
@@ -73,22 +64,14 @@ class Planner:
             plans.append(self.training(batch, steps))
         return plans
 
-    def evaluation(self, batch: Observation | RecordedBatch, first: int) -> RolloutPlan:
+    def evaluation(self, batch: Batch, first: int) -> RolloutPlan:
         """Plan a batch that starts at this place in its set. Every evaluation draws the same random numbers."""
         settings = self.settings
-        return RolloutPlan(
-            batch=batch,
-            key=(settings.seed, Stream.EVALUATION, 0),
-            sampling=settings.val_sampling,
-            group_size=settings.val_samples,
-            rewarder=self.evaluating,
-            state=self._state,
-            environment=settings.environment,
-            limits=settings.limits,
-            positions=self.positions,
-            first=first,
-        )
+        key = settings.seed, Stream.EVALUATION, 0
+        plan = self._plan(batch, key, settings.val_sampling, settings.val_samples, self.evaluating)
+        return replace(plan, first=first)
 
-    @property
-    def _state(self) -> TrainerState:
-        return TrainerState(self.trainer.global_step, self.trainer.max_steps, self.trainer.current_epoch)
+    def _plan(self, batch: Batch, key: Key, sampling: Sampling, group_size: int, rewarder: Rewarder) -> RolloutPlan:
+        state = TrainerState(self.trainer.global_step, self.trainer.max_steps, self.trainer.current_epoch)
+        environment, limits = self.settings.environment, self.settings.limits
+        return RolloutPlan(batch, key, sampling, group_size, rewarder, state, environment, limits, self.positions)

@@ -180,7 +180,8 @@ class OpenEpisode:
         limit = None if room == inf else int(room)
         ids = self.chat.encode_observation(self.history, step.action_ids, observation, self.tools, limit, step.message)
         self.history = extend(self.history, step.message, observation)
-        self.observation, self.observation_ids = observation, tuple(ids)
+        self.observation = observation
+        self.observation_ids = tuple(ids)
         self.context += self.observation_ids
         if len(ids) > (self.limits.max_observation_tokens or self.max_tokens):
             self._end(StopReason.OBSERVATION_TOO_LONG)

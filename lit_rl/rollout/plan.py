@@ -11,6 +11,8 @@ from lit_rl.rewards import TrainerState
 from lit_rl.rollout.rewarding import Rewarder
 from lit_rl.types import Sampling
 
+Batch = Observation | RecordedBatch
+
 
 @dataclass(frozen=True, eq=False)
 class RolloutPlan:
@@ -31,7 +33,7 @@ class RolloutPlan:
         overlaps: Whether other rollouts may be played beside this one.
     """
 
-    batch: Observation | RecordedBatch
+    batch: Batch
     key: Key
     sampling: Sampling
     group_size: int = 1

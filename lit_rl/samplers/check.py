@@ -32,7 +32,9 @@ def check_decoding(
 
     The model is checked once, and the draw once for each way of drawing.
     """
-    backend, ways, way = policy.backend, _checked.setdefault(policy, set()), drawing_of(like)
+    backend = policy.backend
+    ways = _checked.setdefault(policy, set())
+    way = drawing_of(like)
     # Each rank decides for itself, since sampling has no collectives.
     check = partial(keep_sound_paths, backend, backend.decoding_paths, ranks=Ranks())
     if policy.tuned and not ways and (problem := check(lambda: _fault(policy, like, draft_tokens, cache_dtype))):
@@ -56,7 +58,8 @@ def _fault(policy: PolicyCopy, like: Request, draft_tokens: int | None, cache_dt
 
 
 def _batch_sizes(policy: PolicyCopy) -> list[int]:
-    counts, most = policy.backend.row_counts, divide_memory(policy)[0]
+    counts = policy.backend.row_counts
+    most = divide_memory(policy)[0]
     return [rows for fewer, rows in zip((0, *counts), counts, strict=False) if fewer < most]
 
 
@@ -83,7 +86,8 @@ def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request, mo
 def _draw_fault(policy: PolicyCopy, like: Request) -> str | None:
     """A wrong token would come with its right log-probability, so the draw has a check of its own."""
     backend, head = policy.backend, policy.model.get_output_embeddings().weight
-    words, shape = torch.arange(len(head), device=head.device), LogitShape.of(policy.model)
+    words = torch.arange(len(head), device=head.device)
+    shape = LogitShape.of(policy.model)
     # A few likely words, so that rounding moves hardly any uniform from one to the next.
     logits = torch.where(words % (1 + len(head) // 8) == 0, words / len(head), -1e3).to(head.dtype)
     for rows in _batch_sizes(policy) or [32]:

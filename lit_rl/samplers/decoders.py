@@ -46,7 +46,7 @@ class Decoder(Protocol):
 
 
 def divide_memory(policy: PolicyCopy) -> tuple[int, float]:
-    """The most rows, and the bytes that their logits leave for keys and values."""
+    """Return the most rows, and the bytes that their logits leave for keys and values."""
     row_bytes = LOGIT_COPIES * 4 * len(policy.model.get_output_embeddings().weight)
     rows = int(min(MOST_ROWS, max(1, LOGIT_SHARE * policy.cache_bytes // row_bytes)))
     return rows, max(0, policy.cache_bytes - rows * row_bytes)
@@ -57,7 +57,7 @@ def last_position(model: Any) -> int:
 
 
 def uniforms_for(turns: Sequence[Turn], tokens: int, rows: int, device: torch.device) -> Tensor:
-    """The `[tokens, rows]` random numbers of the turns' next tokens."""
+    """Return the `[tokens, rows]` random numbers of the turns' next tokens."""
     table = np.zeros((tokens, rows), np.float32)
     for row, turn in enumerate(turns):
         table[: turn.room, row] = turn.uniforms(tokens)

@@ -66,7 +66,7 @@ class PassCost:
         return cls(weight_bytes - expert_bytes, token_bytes, len(head), ridge_tokens, expert_bytes, share)
 
     def drafts_pay(self, rows: int, width: int, turns: int, cached_tokens: int) -> bool:
-        """Decide for a batch of so many `rows`, of which the `turns` are not idle."""
+        """Say whether drafts pay in a batch of so many `rows`, of which the `turns` are not idle."""
 
         def cost(width: int) -> float:
             reading = self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** (turns * width))
@@ -108,7 +108,7 @@ class NGrams:
         return text
 
     def _keys(self, groups: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """The slot and the check of each n-gram that ends a window, from the shortest."""
+        """Return the slot and the check of each n-gram that ends a window, from the shortest."""
         keys = ((1 + windows.flip(-1)) * self._factors[1:]).cumsum(dim=-1) + groups[..., None] * self._factors[0]
         return keys % len(self._table), keys // len(self._table) % (1 << CHECK_BITS)
 
@@ -117,7 +117,8 @@ class Drafter:
     """Decodes with guesses from the texts of a row's group, its own among them."""
 
     def __init__(self, width: int, tokens: int, device: torch.device) -> None:
-        self._width, self._device = width, device
+        self._width = width
+        self._device = device
         self._ngrams = NGrams(tokens, device)
 
     def read(self, turns: Sequence[Turn], texts: Sequence[Sequence[int]]) -> None:
@@ -129,11 +130,14 @@ class Drafter:
 
     def decode(self, turns: Sequence[Turn], starts: Tensor, passes: int, step: Step) -> tuple[list[int], int]:
         """`starts` has the position of each row's last token. Give each turn's new tokens, and the passes they took."""
-        idle, offsets = len(starts) - len(turns), torch.arange(self._width, device=self._device)
+        idle = len(starts) - len(turns)
+        offsets = torch.arange(self._width, device=self._device)
         groups = to_device([turn.request.group for turn in turns] + [-1] * idle, self._device)
         recent = to_device([turn.last(LONGEST) for turn in turns] + [[0] * LONGEST] * idle, self._device)
         uniforms = uniforms_for(turns, passes * self._width, len(starts), self._device).T
-        window, ahead, results = torch.arange(LONGEST, device=self._device), offsets.expand(len(starts), -1), []
+        window = torch.arange(LONGEST, device=self._device)
+        ahead = offsets.expand(len(starts), -1)
+        results = []
         for _ in range(passes):
             fed = self._ngrams.extend(groups, recent, self._width - 1)[:, -self._width :]
             draws = step(fed.flatten(), (starts[:, None] + ahead).flatten(), uniforms.gather(1, ahead).flatten())

@@ -40,7 +40,8 @@ class HybridDecoder(TunedDecoder):
 
     def _divide_memory(self) -> tuple[int, float]:
         self._states = States(self._model, self._backend.device)
-        (rows, memory), size = divide_memory(self._policy), self._states.row_bytes
+        (rows, memory) = divide_memory(self._policy)
+        size = self._states.row_bytes
         count = int(STATE_SHARE * memory // size)
         rows = max(1, min(rows, int(count / LEAST_STATES_A_ROW)))
         self._slots = max(2, min(count - rows, MOST_SLOTS_A_ROW * rows))
@@ -77,7 +78,7 @@ class States(DynamicCache):
         return keys, values
 
     def of_layer(self, index: int) -> Self:
-        """Only this layer's states, as the first layer's."""
+        """Return a cache whose only layer is this one."""
         states = copy(self)
         states.layers = self.layers[index : index + 1]
         return states
@@ -86,7 +87,7 @@ class States(DynamicCache):
         return [state.new_empty(rows, *state.shape[1:]) for state in self._like]
 
     def use(self, tensors: Sequence[Tensor]) -> None:
-        """The layers update them in place."""
+        """Make these the states, which the layers then update in place."""
         for (table, key), tensor in zip(self._places, tensors, strict=True):
             table[key] = tensor
 
@@ -95,12 +96,15 @@ class Rows:
     """A `Layout` that folds the one row of another into equally long rows. It `decodes` unless it prefills."""
 
     def __init__(self, flat: Any, rows: int, tokens: int, states: States, decodes: bool = False) -> None:
-        self._flat, self._shape, self._used = flat, (rows, tokens), rows * tokens
+        self._flat = flat
+        self._shape = (rows, tokens)
+        self._used = rows * tokens
         self.ids, self.positions = self._folded(flat.ids), self._folded(flat.positions)
-        self.states, self.decodes = states, decodes
+        self.states = states
+        self.decodes = decodes
 
     def of_layer(self, index: int) -> Self:
-        """The layout for one block, whose compiled code is shared and so doesn't know its index."""
+        """Return the layout for one block, whose compiled code is shared and so doesn't know its index."""
         layout = copy(self)
         layout._flat = self._flat.of_layer(index)
         return layout
@@ -120,7 +124,11 @@ class StateCache:
     paged = True
 
     def __init__(self, pages: Pages, tokens: int, states: States, rows: int, slots: int) -> None:
-        self._pages, self._tokens, self._states, self._most_rows, self._count = pages, tokens, states, rows, slots
+        self._pages = pages
+        self._tokens = tokens
+        self._states = states
+        self._most_rows = rows
+        self._count = slots
         self._stored, self._working = states.empty(1 + slots), states.empty(rows)
         for stored in self._stored:
             stored[0] = 0
@@ -144,7 +152,7 @@ class StateCache:
         self._pages.hold()
 
     def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
-        """In pieces whose lengths are powers of two, so that branches of any lengths take few passes together."""
+        """Prefill in pieces whose lengths are powers of two, so that branches of any lengths take few passes together."""
         most = self._pages.prefill_tokens
         for prompts in (True, False):
             kind = [branch for branch in branches if (branch.prompt is None) == prompts]
@@ -175,7 +183,8 @@ class StateCache:
     def _load(self, branches: Sequence[Branch], rows: int) -> None:
         latest = [branch if branch.known else branch.prompt for branch in branches]
         slots = [self._slots[branch] if branch and branch.known else 0 for branch in latest]
-        index, views = self._indices(slots + [0] * (rows - len(slots))), [tensor[:rows] for tensor in self._working]
+        index = self._indices(slots + [0] * (rows - len(slots)))
+        views = [tensor[:rows] for tensor in self._working]
         for stored, view in zip(self._stored, views, strict=True):
             torch.index_select(stored, 0, index, out=view)
         self._states.use(views)

@@ -21,10 +21,13 @@ from lit_rl.samplers.turn import Turn
 class PlainDecoder:
     """Uses the model's own cache, a wave at a time. A recurrent state can't step over padding, so none joins late."""
 
-    width, fits = 1, True
+    width = 1
+    fits = True
 
     def __init__(self, policy: PolicyCopy) -> None:
-        self._model, self._backend, self._device = policy.model, policy.backend, policy.backend.device
+        self._model = policy.model
+        self._backend = policy.backend
+        self._device = policy.backend.device
         self.most_rows, memory = divide_memory(policy)
         self._budget = memory / max(1, cached_bytes(self._model.config, self._model.dtype.itemsize))
         self._forwards = self._backend.decoding_stand_ins(self._model, (), policy.may_copy)
@@ -51,7 +54,9 @@ class PlainDecoder:
                     self._feed(draws[-1][0]) if draws else self._resume(turns) if self._wave else self._begin(turns)
                 )
                 draws.append(self._backend.draw(logits, LogitShape(), uniforms, turns[0].drawing))
-        count, self._wave, self._lengths = sum(read_draws(turns, draws)), list(turns), []
+        count = sum(read_draws(turns, draws))
+        self._wave = list(turns)
+        self._lengths = []
         if all(turn.stop_reason for turn in turns):
             self._wave, self._cache = [], None
         return count, count

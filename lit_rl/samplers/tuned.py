@@ -32,7 +32,10 @@ class TunedDecoder:
         self, policy: PolicyCopy, draft_tokens: int | None = 0, cache_dtype: torch.dtype | None = None
     ) -> None:
         model, backend = policy.model, policy.backend
-        self._policy, self._model, self._backend, self._cache_dtype = policy, model, backend, cache_dtype
+        self._policy = policy
+        self._model = model
+        self._backend = backend
+        self._cache_dtype = cache_dtype
         self.most_rows, memory = self._divide_memory()
         stored = [tensor for call in policy.attention_calls if call.owns for tensor in (call.key, call.value)]
         token_bytes = sum(tensor.numel() * (cache_dtype or tensor.dtype).itemsize for tensor in stored)
@@ -89,8 +92,10 @@ class TunedDecoder:
             turn_of = {self._branches[turn.request.episode]: turn for turn in turns}
             rows = self._rows_for(len(turns))
             order, index = self._cache.arrange(list(turn_of), rows)
-            turns, idle = [turn_of[branch] for branch in order], [0] * (rows - len(turns))
-            lasts, places = [turn.last(1)[0] for turn in turns], [branch.start + branch.known for branch in order]
+            turns = [turn_of[branch] for branch in order]
+            idle = [0] * (rows - len(turns))
+            lasts = [turn.last(1)[0] for turn in turns]
+            places = [branch.start + branch.known for branch in order]
             tokens, starts = to_device([lasts + idle, places + idle], self._backend.device)
             step = partial(self._step, turns[0].drawing, index)
             if self._drafter and self._drafts(rows, order):
@@ -115,7 +120,7 @@ class TunedDecoder:
                 self._cache.drop(prompt)
 
     def widths_for(self, rows: int) -> list[int]:
-        """The tokens that a pass of so many rows may feed each of them."""
+        """Return how many tokens a pass of so many rows may feed each of them."""
         if self._cost is None:
             return [self.width]
         extremes = product((1, rows), (0, self._budget))
@@ -169,14 +174,15 @@ class TunedDecoder:
         return sum(takewhile(bool, map(eq, known, wanted)))
 
     def _keep(self, order: Sequence[Branch], counts: Sequence[int], passes: int) -> Sequence[int]:
-        """How many tokens the cache keeps for each row, which ran so many passes and has use for its `count`."""
+        """Return how many tokens the cache keeps for each row, which ran so many passes and has use for its `count`."""
         return counts
 
     def _open_cache(self, tokens: int) -> None:
         self._step: Callable[..., Draws] = _step  # so that the old cache goes before the new one comes
         self._cache: Cache = None  # type: ignore[assignment]
         self._backend.end_phase()
-        self._cache, self._capacity = self._make_cache(tokens), tokens
+        self._cache = self._make_cache(tokens)
+        self._capacity = tokens
         limits = last_position(self._model), _batch_size(self._backend, self.most_rows)
         step = partial(_step, self._model, self._backend, self._cache, *limits)
         self._step = step if hooked(self._model) else self._backend.replayed(step)  # a replay would skip the hooks
