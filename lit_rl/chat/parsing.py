@@ -129,7 +129,7 @@ class TurnParser:
         tokenizer = self.template.tokenizer
         added = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
         tokens = {*added, *tokenizer.all_special_ids, *self.end_ids}
-        return {token: tokenizer.convert_ids_to_tokens(token) for token in tokens}
+        return {token: str(tokenizer.convert_ids_to_tokens(token)) for token in tokens}
 
     @cached_property
     def _response_template(self) -> ResponseTemplate | None:

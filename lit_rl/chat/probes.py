@@ -44,10 +44,11 @@ class Probes:
         return self._call_template(messages, tools, **ending)
 
     def _call_template(self, messages: list[Message], tools: list[dict] | None = None, **ending: bool | str) -> str:
-        arguments = {**self.arguments, "add_generation_prompt": False, "continue_final_message": False, **ending}
+        arguments: dict[str, Any] = {**self.arguments, "add_generation_prompt": False, "continue_final_message": False}
+        arguments |= {**ending, "tokenize": False}
         if tools:
             arguments["tools"] = tools
-        return cast(str, self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False}))
+        return cast(str, self.tokenizer.apply_chat_template(messages, **arguments))
 
     def attempt(self, messages: list[Message], tools: list[dict] | None = None, prompt: bool = False) -> str:
         try:

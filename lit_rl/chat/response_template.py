@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lit_rl.chat.calls import Calls, Malformed, from_record
 from lit_rl.chat.messages import REASONING_KEYS
@@ -21,7 +21,7 @@ class ResponseTemplate:
 
         self._tokenizer = tokenizer
         self._end_ids = end_ids
-        self._template = load_response_template(tokenizer.response_template)
+        self._template: Any = load_response_template(tokenizer.response_template)
         fields = self._template.fields
         self._calls = fields.get("tool_calls")
         self.reasoning = next((fields[key] for key in REASONING_KEYS if key in fields and fields[key].open_re), None)
@@ -30,9 +30,9 @@ class ResponseTemplate:
         """Return the message that TRL would give, with its reasoning as `reasoning_content`, and its calls apart."""
         tokenizer = self._tokenizer
         # Without its anchor, all of the prefix would be taken for a part of the turn.
-        prefix = list(before) if self._template.start_anchor_re.search(tokenizer.decode(before)) else []
+        prefix = list(before) if self._template.start_anchor_re.search(tokenizer.decode(list(before))) else []
         try:
-            message = tokenizer.parse_response(ids or "", self._template, prefix=prefix, tools=tools or None)
+            message = tokenizer.parse_response(ids or "", self._template, prefix=prefix, tools=[*tools] or None)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             problems: Calls = [Malformed(str(error).partition("\n")[0])] if self._calls else []
             return {"content": tokenizer.decode(ids, skip_special_tokens=True)}, problems

@@ -57,7 +57,7 @@ def find_question(table: Table) -> str | None:
     return next(filter(None, map(table.find_column, QUESTIONS)), None) if has_reply else None
 
 
-class RowLayout:
+class OtherColumns:
     """Adds a table's other columns to its prompts and demonstrations.
 
     Args:

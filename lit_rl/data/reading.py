@@ -10,9 +10,9 @@ from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.formats.csv_files import read_csv
 from lit_rl.data.formats.json_files import read_json, read_json_lines
 from lit_rl.data.formats.text_files import check_expansion, open_bytes, read_lines
-from lit_rl.data.table import NumberedRows, Row, Table, suggest
+from lit_rl.data.table import NumberedRows, Row, Table
 from lit_rl.data.tasks import TASKS
-from lit_rl.errors import LitRLError, import_extra, require, warn
+from lit_rl.errors import LitRLError, did_you_mean, import_extra, require, warn
 from lit_rl.types import Sample
 
 Data = str | Iterable[Any] | Path  # jsonargparse tries these in order, and would save anything as a Path's text.
@@ -156,7 +156,7 @@ def _load_data_set(given: str) -> Any:
 def _missing(given: str) -> LitRLError:
     path = Path(given).expanduser()
     neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    hint = suggest(path.name, [*neighbours, *TASKS])
+    hint = did_you_mean(path.name, [*neighbours, *TASKS])
     others = "" if path.suffix else f" The built-in tasks are {', '.join(TASKS)}, and a hub data set is owner/name."
     return LitRLError(f"There is no file {given!r} (looked in {path.parent.resolve()}).{hint}{others}")
 

@@ -10,7 +10,7 @@ from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.fingerprints import words_of
 from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.formats.conversations import is_conversation, is_sharegpt, opening_length, read_messages
-from lit_rl.data.layouts import CHATS, QUESTIONS, RowLayout, refuse_images
+from lit_rl.data.layouts import CHATS, QUESTIONS, OtherColumns, refuse_images
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.types import Message, Prompt, Sample
@@ -135,10 +135,10 @@ class Samples:
         return words_of(prompt[1:] if prompt[:1] == [added] else prompt)
 
     @cached_property
-    def _layout(self) -> RowLayout:
+    def _layout(self) -> OtherColumns:
         prompt_columns = [path[0] for path in (self._prompt_path, *self._fields.values()) if path]
         reference_columns = [path[0] for path in self._reference_paths if self._options.reference_column]
-        return RowLayout(self.table, prompt_columns, reference_columns)
+        return OtherColumns(self.table, prompt_columns, reference_columns)
 
     def _cells(self, index: int) -> Row:
         return self.table[index]

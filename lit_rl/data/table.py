@@ -1,14 +1,14 @@
 """Holds rows compactly, wherever they came from, and sets the limits on them."""
 
-import difflib
 import pickle
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import islice
 from math import inf
 from typing import Any, NamedTuple
 
-from lit_rl.errors import LitRLError, require, warn
+from lit_rl.errors import LitRLError, did_you_mean, require, warn
 
 MAX_ROW_SIZE = 16 * 2**20
 MAX_ROW_DEPTH = 32
@@ -107,7 +107,7 @@ class Table:
         return alike[0] if alike else None
 
     def missing_column(self, name: str, setting: str, likely: Iterable[str] = ()) -> LitRLError:
-        hint = suggest(name, self.columns) or "".join(f" Did you mean {column!r}?" for column in list(likely)[:1])
+        hint = did_you_mean(name, self.columns) or "".join(f" Did you mean {column!r}?" for column in islice(likely, 1))
         columns = ", ".join(column[:40] for column in self.columns[:20])
         return LitRLError(f"{self.name} has no column {name!r}. Its columns are: {columns}.{hint} Check {setting}.")
 
@@ -118,10 +118,6 @@ class Table:
 def fold(name: str) -> str:
     """Spell a column's name as a Python argument: `" Ground Truth"` gives `ground_truth`."""
     return "_".join(name.lower().split())
-
-
-def suggest(name: str, choices: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(choices), n=1))
 
 
 def _as_row(value: Any) -> Row:
