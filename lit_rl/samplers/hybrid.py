@@ -152,7 +152,7 @@ class StateCache:
         self._pages.hold()
 
     def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
-        """Prefill in pieces whose lengths are powers of two, so that branches of any lengths take few passes together."""
+        """Prefill in pieces whose lengths are powers of two, so that branches of any length share a few passes."""
         most = self._pages.prefill_tokens
         for prompts in (True, False):
             kind = [branch for branch in branches if (branch.prompt is None) == prompts]
