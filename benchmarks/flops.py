@@ -32,8 +32,8 @@ def necessary_flops(module, rollout):
     A critic adds its own training, and one pass for the old values. Reward models are left out.
     """
     forward, has_reference = partial(forward_flops, module.networks.policy.model), module.networks.reference is not None
-    sampled = [(episode.prompt_ids, len(episode.action_ids)) for episode in rollout.episodes]
-    useful = (rollout.advantages != 0).any(dim=1).tolist()
+    sampled = [(episode.prompt_ids, episode.action_length) for episode in rollout.episodes]
+    useful = rollout.spans.count(rollout.flat.advantages != 0).tolist()
     trained = [each for each, moves in zip(sampled, useful, strict=True) if moves or has_reference]
     critic = 4 * forward(sampled, with_head=False) if module.networks.critic else 0
     return (1 + has_reference) * forward(sampled) + 3 * forward(trained) + critic

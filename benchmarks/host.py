@@ -26,7 +26,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from benchmarks.measure import peak_gb
 from benchmarks.results import print_table
-from benchmarks.workloads import varied
 from lit_rl import GRPO, EpisodeLimits, RLDataModule, Sampling, StopReason, callbacks
 from lit_rl.envs import StepResult
 from lit_rl.models.scorer import Scores, TokenScorer
@@ -97,6 +96,11 @@ class Correspondent:
         return StepResult(prose(REPLY_WORDS, text[:40]), reward=len(text) % 2)
 
 
+def length_reward(completions):
+    """It costs nothing, and differs within every group, so that no episode is skipped."""
+    return [len(text) / 1000 for text in completions]
+
+
 def pack_only(network, pack, *args, **kwargs):
     """In place of `TokenScorer.forward`: the same score for each action token, with a gradient for one weight."""
     return Scores(next(network.parameters()).flatten()[0].expand(len(pack.packed.fan_out)) - 1)
@@ -142,7 +146,7 @@ def measure(case, steps, profile=None):
     module = GRPO(
         policy,
         tokenizer=tokenizer,
-        rewards=varied,
+        rewards=length_reward,
         group_size=GROUP,
         kl_coef=0.04,
         sampling=Sampling(case.longest or case.tokens),

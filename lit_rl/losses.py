@@ -9,13 +9,13 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lit_rl.backends.transfer import to_device
 from lit_rl.errors import LitRLError
-from lit_rl.functional.importance import importance
 from lit_rl.functional.kl import KLKind, kl_penalty
-from lit_rl.functional.losses import token_ratio, value_loss
+from lit_rl.functional.losses import importance, token_ratio, value_loss
 from lit_rl.functional.spans import Spans
 from lit_rl.objectives import Objective
 from lit_rl.types import REFERENCE
@@ -43,15 +43,16 @@ class MicroBatch:
     @cached_property
     def mask(self) -> Tensor:
         """The tokens that count."""
-        return self.spans.pad(self.rollout.flat.mask[self._places])
+        inside = torch.arange(self.spans.width, device=self._places.device) < self.spans.lengths[:, None]
+        return inside & self.rollout.flat.mask[self._places]
 
     def take(self, table: Tensor | None) -> Tensor:
         """Return these episodes' rows of a rollout's table. Unlike indexing by `rows`, it never waits for a GPU."""
-        return _present(table)[to_device(self.rows, self.mask.device), : self.spans.width].where(self.mask, 0)
+        return _needed(table)[to_device(self.rows, self.mask.device), : self.spans.width].where(self.mask, 0)
 
     def take_flat(self, flat: Tensor | None) -> Tensor:
         """Return what `take` does, but from a tensor of `rollout.flat`, so that the rollout makes no table."""
-        return self.spans.pad(_present(flat)[self._places]).where(self.mask, 0)
+        return _needed(flat)[self._places].where(self.mask, 0)
 
     @property
     def logprobs(self) -> Tensor:
@@ -59,16 +60,16 @@ class MicroBatch:
 
     @property
     def entropy(self) -> Tensor:
-        return _needed(self.scores, "entropy")
+        return _needed(self.scores.get("entropy"), "'entropy'")
 
     @property
     def values(self) -> Tensor:
-        return _needed(self.scores, "values")
+        return _needed(self.scores.get("values"), "'values'")
 
     @property
     def router_balance(self) -> Tensor:
         """At each token, the balance loss of its episode."""
-        return _needed(self.scores, "router_balance")
+        return _needed(self.scores.get("router_balance"), "'router_balance'")
 
     @property
     def old_logprobs(self) -> Tensor:
@@ -82,23 +83,19 @@ class MicroBatch:
 
     def frozen(self, name: str) -> Tensor:
         """Return the log-probabilities under the "reference", or under one of a term's `models`."""
-        return self.take_flat(_needed(self.rollout.flat.frozen_logprobs, name))
+        return self.take_flat(_needed(self.rollout.flat.frozen_logprobs.get(name), repr(name)))
 
     @cached_property
     def _places(self) -> Tensor:
-        return self.spans.places()
+        """The place of each cell in `rollout.flat`. Those of the padding are any that exist."""
+        starts = self.spans.starts[:, None]
+        return (starts + torch.arange(self.spans.width, device=starts.device)).clamp(max=self.rollout.spans.total - 1)
 
 
-def _present(tensor: Tensor | None) -> Tensor:
+def _needed(tensor: Tensor | None, name: str = "a tensor of the rollout") -> Tensor:
     if tensor is None:
-        raise LitRLError("A loss term took a tensor that this run's rollouts lack. Name it in the term's `needs`.")
+        raise LitRLError(f"A loss term reads {name}, which was not computed. Name it in the term's `needs`.")
     return tensor
-
-
-def _needed(tensors: Mapping[str, Tensor], name: str) -> Tensor:
-    if name not in tensors:
-        raise LitRLError(f"A loss term reads {name!r}, which was not computed. Name it in the term's `needs`.")
-    return tensors[name]
 
 
 class LossTerm(ABC):
@@ -135,8 +132,6 @@ class LossTerm(ABC):
 class Policy(LossTerm):
     """The objective, on the tokens of highest entropy, and corrected for whatever drew them."""
 
-    SHARES = "capped_tokens", "masked_tokens", "masked_sequences"
-
     objective: Objective
     cap: float | None
     max_token_ratio: float | None = None
@@ -145,8 +140,7 @@ class Policy(LossTerm):
     def __call__(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         rollout, old, advantages, mask = batch.rollout, batch.old_logprobs, batch.advantages, batch.mask
         rules = self.cap, self.max_token_ratio, self.max_sequence_ratio
-        weights, *acted = importance(old, batch.take_flat(rollout.flat.sampler_logprobs), mask, *rules)
-        shares = {name: tokens for name, tokens, rule in zip(self.SHARES, acted, rules, strict=True) if rule}
+        weights, shares = importance(old - batch.take_flat(rollout.flat.sampler_logprobs), mask, *rules)
         losses = self.objective(batch.logprobs, old, advantages, mask) * weights
         if rollout.entropy_threshold is not None:
             losses = losses.where(batch.take_flat(rollout.flat.entropy) >= rollout.entropy_threshold, 0)
@@ -156,7 +150,7 @@ class Policy(LossTerm):
 
     @padding_result
     def reaches(self, rollout: Rollout) -> Tensor:
-        return _present(rollout.flat.advantages) != 0
+        return _needed(rollout.flat.advantages) != 0
 
 
 @dataclass

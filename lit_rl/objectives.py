@@ -27,10 +27,10 @@ class Objective(ABC):
 
     @abstractmethod
     def __call__(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
-        """Each token's loss, and 0 outside the mask. Only `logprobs` has a gradient."""
+        """Return each token's loss, and 0 outside the mask. Only `logprobs` has a gradient."""
 
     def clipped(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
-        """Which tokens count towards `train/clip_fraction`."""
+        """Say which tokens count towards `train/clip_fraction`."""
         return torch.zeros_like(mask, dtype=torch.bool)
 
 
@@ -72,7 +72,7 @@ class Clipped(Objective):
         return (sequence_ratio if self.sequence_level else token_ratio)(logprobs, old_logprobs, mask)
 
     def _clip(self, ratio: Tensor, advantages: Tensor) -> Tensor:
-        """The ratio that the formula's `min` picks, which depends only on the advantage's sign."""
+        """Return the ratio that the formula's `min` picks, which depends only on the advantage's sign."""
         highest = 1 + (self.epsilon_high or self.epsilon)
         return torch.where(advantages > 0, ratio.clamp(max=highest), ratio.clamp(1 - self.epsilon, self.dual_clip))
 

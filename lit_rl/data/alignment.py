@@ -39,9 +39,9 @@ def align_step_rewards(
 def add_reward(
     episode: Episode, name: str, result: EvaluateResult | None, *, weight: float = 1.0, score_weight: float = 1.0
 ) -> Episode:
-    """Add one source's verdict to an episode. `None` drops the term.
+    """Add one reward's verdict to an episode. `None` drops the term.
 
-    `episode.rewards[name]` becomes the source's total before `weight`, so the episode's total reward is always the
+    `episode.rewards[name]` becomes that reward's total before `weight`, so the episode's total reward is always the
     weighted sum of `episode.rewards`.
     """
     if result is None:
@@ -59,7 +59,7 @@ def add_reward(
 
 
 def _match(steps: Sequence[Step], outputs: Sequence[StepOutput], episode: str) -> dict[TurnIndex | None, float]:
-    """The rewards of the outputs that name a turn, by turn index."""
+    """Return the rewards of the outputs that name a turn, by turn index."""
     turns = Counter(step.turn_index for step in steps if step.turn_index is not None)
     for index, count in Counter(output.step_index for output in outputs).items():
         require(count == 1, f"In {episode}, {count} step outputs have step_index {index!r}. Give a turn at most one.")

@@ -8,7 +8,7 @@ from lit_rl.functional.masks import at_least_fp32, masked_quantile
 
 
 def entropy_from_logits(logits: Tensor) -> Tensor:
-    """The entropy in nats of each distribution. Value and gradient stay finite where some logits are −inf.
+    """Return the entropy in nats of each distribution. Value and gradient stay finite where some logits are −inf.
 
     Args:
         logits: `[..., vocabulary]`, already divided by any temperature. The result is `[...]`.
@@ -22,7 +22,7 @@ def entropy_from_logits(logits: Tensor) -> Tensor:
 
 
 def top_entropy_mask(entropy: Tensor, mask: Tensor, fraction: float) -> Tensor:
-    """Which tokens of the mask have an entropy at or above its (1 − fraction) quantile.
+    """Say which tokens of the mask have an entropy at or above its (1 − fraction) quantile.
 
     Args:
         entropy: Any shape.

@@ -8,7 +8,7 @@ from lit_rl.functional.masks import select
 
 
 def explained_variance(values: Tensor, returns: Tensor, mask: Tensor) -> Tensor:
-    """1 − Var(returns − values) / Var(returns): 1 for a perfect critic, 0 for a constant one or constant returns."""
+    """Return 1 − Var(returns − values) / Var(returns), which is 1 for a perfect critic, or 0 for constant returns."""
     values, returns = select(values, mask), select(returns, mask)
     if (returns == returns[:1]).all():
         return returns.new_zeros(())
@@ -16,7 +16,7 @@ def explained_variance(values: Tensor, returns: Tensor, mask: Tensor) -> Tensor:
 
 
 def pass_at_k(n: Tensor, correct: Tensor, k: int) -> Tensor:
-    """For each problem, the chance that k of its n samples hold a correct one: 1 − C(n − correct, k) / C(n, k).
+    """Return the chance that k of each problem's n samples hold a correct one: 1 − C(n − correct, k) / C(n, k).
 
     It is NaN for a problem with fewer than k samples.
     """

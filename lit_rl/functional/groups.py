@@ -45,7 +45,7 @@ def group_statistics(scores: Tensor, group_ids: Tensor) -> GroupStatistics:
 
 
 def group_advantages(scores: Tensor, group_ids: Tensor, epsilon: float = 1e-6) -> Tensor:
-    """(score − group mean) / (the group's unbiased std + epsilon).
+    """Return (score − group mean) / (the group's unbiased std + epsilon).
 
     The result is exactly 0 for an unscored episode, and in a group with equal scores or fewer than two.
 

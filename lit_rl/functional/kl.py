@@ -15,13 +15,13 @@ _ALIASES: dict[KLKind, KLKind] = {"k1": "kl", "k2": "mse", "k3": "low_var_kl"}
 
 
 def canonical_kl(kind: KLKind) -> KLKind:
-    """The estimator's own name: `kl`, `abs`, `mse` or `low_var_kl`."""
+    """Return the estimator's own name: `kl`, `abs`, `mse` or `low_var_kl`."""
     require(kind in get_args(KLKind), f"Unknown KL estimator {kind!r}. Choose from {', '.join(get_args(KLKind))}.")
     return _ALIASES.get(kind, kind)
 
 
 def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor, kind: KLKind = "kl", mask: Tensor | None = None) -> Tensor:
-    """An estimate of the KL at each token.
+    """Estimate the KL at each token.
 
     Args:
         logprobs: The policy's log-probability of each sampled token.

@@ -13,7 +13,7 @@ def at_least_fp32(values: Tensor) -> Tensor:
 
 
 def zero_padding(values: Tensor, mask: Tensor | None) -> Tensor:
-    """`values` in at least fp32, and 0 outside the mask if there is one.
+    """Return `values` in at least fp32, and 0 outside the mask if there is one.
 
     Use it on a formula's inputs. Masking only the output lets NaN padding into the gradient, as 0 × NaN.
     """
@@ -24,7 +24,7 @@ def zero_padding(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def select(values: Tensor, mask: Tensor) -> Tensor:
-    """The entries inside the mask, flat and in at least fp32."""
+    """Return the entries inside the mask, flat and in at least fp32."""
     require_same_shape(values, mask)
     return at_least_fp32(values[mask.bool()])
 
@@ -37,12 +37,12 @@ def require_same_shape(values: Tensor, mask: Tensor) -> None:
 
 
 def unit_for_squares(largest: Tensor) -> Tensor:
-    """What to divide values of up to this size by, so that fp32 holds their squares. A power of 2 rounds nothing."""
+    """Return a divisor that lets fp32 hold the squares of values up to this size. A power of 2 rounds nothing."""
     return torch.ones_like(largest).masked_fill(largest > 2.0**40, 2.0**80)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of the values inside the mask, or 0 if there are none.
+    """Return the mean of the values inside the mask, or 0 if there are none.
 
     Args:
         values: Any shape.
@@ -57,7 +57,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """(values − mean) / √(unbiased variance + 1e-8) inside the mask, and 0 outside. Equal values give exactly 0.
+    """Return (values − mean) / √(unbiased variance + 1e-8) inside the mask, and 0 outside. Equal values give 0.
 
     Args:
         values: Any shape.
@@ -76,7 +76,7 @@ def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_quantile(values: Tensor, mask: Tensor, q: float) -> Tensor:
-    """The linearly interpolated quantile of the values inside the mask, or NaN if there are none.
+    """Return the linearly interpolated quantile of the values inside the mask, or NaN if there are none.
 
     Unlike `torch.quantile`, it takes any dtype and any number of values.
 
@@ -93,10 +93,10 @@ def masked_quantile(values: Tensor, mask: Tensor, q: float) -> Tensor:
 
 
 def quantile(values: Tensor, q: float) -> Tensor:
-    """`masked_quantile` of values that are already selected."""
+    """Return the `masked_quantile` of values that are already selected."""
     require(0 <= q <= 1, f"q must be from 0 to 1, not {q}.")
     if len(values) == 0:
         return values.new_full((), math.nan)
-    ordered = values.sort().values
-    position = q * (len(ordered) - 1)  # a Python float, as fp32 can't count past 2^24
+    position = q * (len(values) - 1)  # a Python float, as fp32 can't count past 2^24
+    ordered = values.topk(math.ceil(position) + 1, largest=False).values
     return ordered[math.floor(position)].lerp(ordered[math.ceil(position)], position % 1)

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.functional.masks import select, zero_padding
+from lit_rl.functional.masks import at_least_fp32, select, zero_padding
 from lit_rl.functional.spans import Spans
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation. Positions outside the mask are stepped over, with no discount.
+    """Estimate generalised advantages. Positions outside the mask are stepped over, with no discount.
 
     Args:
         rewards: `[..., tokens]`.
@@ -47,18 +47,13 @@ def token_returns(rewards: Tensor, mask: Tensor, spans: Spans) -> Tensor:
 
 
 def turn_returns(rewards: Tensor, turns: Tensor, mask: Tensor, spans: Spans) -> Tensor:
-    """Return each turn's rewards plus all later ones as `[episodes, turns]`, which is 0 after an episode's end.
-
-    Args:
-        rewards: A flat tensor.
-        turns: Each token's turn, counted from 0.
-        mask: The tokens whose rewards count.
-        spans: Where each episode's tokens lie.
-    """
+    """Sum the flat rewards inside the mask from each turn on, as `[episodes, turns]`. A turn never reached has 0."""
     count = int(turns.max()) + 1 if spans.total else 1
-    cells = torch.arange(len(spans.sizes) * count, device=turns.device).view(-1, count)
+    paid = mask & (rewards != 0)  # which is usually one token a turn, and the others add nothing
+    rewards, turns, spans = rewards[paid], turns[paid], Spans.of(spans.count(paid).tolist(), mask.device)
+    cells = torch.arange(len(spans.sizes) * count, device=mask.device).view(-1, count)
     first_tokens = torch.searchsorted(spans.spread(cells[:, 0]) + turns, cells)
-    returns = torch.nn.functional.pad(token_returns(rewards, mask, spans), (0, 1))
+    returns = torch.nn.functional.pad(_discounted_sums(at_least_fp32(rewards), spans, 1.0), (0, 1))
     return returns[first_tokens].where(first_tokens < (spans.starts + spans.lengths)[:, None], 0)
 
 

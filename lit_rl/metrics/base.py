@@ -1,11 +1,13 @@
-"""What the metrics share."""
+"""Metrics that keep their state in fp32, and sums and means under names that are known only as they come."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from math import fsum
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 
 class Float32Metric(Metric):
@@ -21,26 +23,38 @@ class Float32Metric(Metric):
     def _apply(self, fn: Callable, exclude_state: Sequence[str] = "") -> torch.nn.Module:
         return super()._apply(lambda state: state.to(fn(state).device), exclude_state)
 
+    def _seen(self, state: str) -> Tensor:
+        """Return all that a list state holds as one tensor."""
+        seen = getattr(self, state)
+        return dim_zero_cat(seen) if len(seen) else torch.empty(0, dtype=self.dtype, device=self.device)
 
-class RunningMean(Float32Metric):
-    """A total over a count, or 0 while the count is.
 
-    Args:
-        quantity: Names the total's state. A `MetricCollection` merges for good any metrics whose states have the same
-            names and values after the first update, and every KL estimator starts a run at 0.
-    """
+class NamedMeans(Float32Metric):
+    """A mean for each name that has had a value. It is not synchronised, since processes may meet other names."""
 
-    count: Tensor
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(sync_on_compute=False, **kwargs)
+        self._states: dict[str, str] = {}
 
-    def __init__(self, quantity: str, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._total_name = f"total_{quantity}"
-        self.add_state(self._total_name, torch.zeros((), dtype=self.dtype, device=self.device), dist_reduce_fx="sum")
-        self.add_state("count", torch.zeros((), dtype=torch.long, device=self.device), dist_reduce_fx="sum")
+    def update(self, name: str, values: Collection[float] | Tensor, count: int | None = None) -> None:
+        """Take some values, or partial sums of `count` values."""
+        if name not in self._states:
+            self._states[name] = f"total_and_count_{len(self._states)}"
+            self.add_state(self._states[name], torch.zeros(2, dtype=self.dtype, device=self.device))
+        total = values.sum().item() if isinstance(values, Tensor) else fsum(values)
+        state = getattr(self, self._states[name])
+        setattr(self, self._states[name], state + state.new_tensor([total, len(values) if count is None else count]))
 
-    def _add(self, values: Tensor, count: Tensor | int) -> None:
-        getattr(self, self._total_name).add_(values.detach().sum())
-        self.count += count
+    def compute(self) -> dict[str, Tensor]:
+        states = {name: getattr(self, state) for name, state in self._states.items()}
+        return {name: self._result(*state) for name, state in states.items() if state[1]}
 
-    def compute(self) -> Tensor:
-        return getattr(self, self._total_name) / self.count.clamp(min=1)
+    def _result(self, total: Tensor, count: Tensor) -> Tensor:
+        return total / count
+
+
+class NamedSums(NamedMeans):
+    """A sum for each name that has had a value."""
+
+    def _result(self, total: Tensor, count: Tensor) -> Tensor:
+        return total

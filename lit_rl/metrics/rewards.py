@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics.utilities import dim_zero_cat
 
 from lit_rl.errors import require
 from lit_rl.functional.evaluation import pass_at_k
@@ -23,17 +22,13 @@ class PromptMetric(Float32Metric):
         self.add_state(self._prompts_name, [], dist_reduce_fx="cat")
 
     def standard_error(self) -> Tensor:
-        """NaN for fewer than two prompts."""
+        """Return the standard error over prompts, or NaN for fewer than two."""
         with self.sync_context(should_sync=self.sync_on_compute):
             values = self._seen(self._prompts_name)
             return _deviation(values) / (len(values) - 1) ** 0.5 if len(values) > 1 else values.new_full((), torch.nan)
 
     def _add(self, by_prompt: Tensor) -> None:
         getattr(self, self._prompts_name).append(by_prompt[~by_prompt.isnan()].to(self.dtype))
-
-    def _seen(self, state: str) -> Tensor:
-        seen = getattr(self, state)
-        return dim_zero_cat(seen) if len(seen) else torch.empty(0, dtype=self.dtype, device=self.device)
 
 
 class MeanReward(PromptMetric):
@@ -63,7 +58,7 @@ class MeanReward(PromptMetric):
         return self._seen("rewards").mean()
 
     def deviation(self) -> Tensor:
-        """The standard deviation over episodes."""
+        """Return the standard deviation over episodes."""
         with self.sync_context(should_sync=self.sync_on_compute):
             return _deviation(self._seen("rewards"))
 
@@ -84,7 +79,8 @@ class PassAtK(PromptMetric):
     def __init__(self, k: int, pass_reward: float = 1.0, **kwargs: Any) -> None:
         require(k >= 1, f"k must be at least 1, not {k}.")
         super().__init__(f"pass_at_{k}", **kwargs)
-        self.k, self.pass_reward = k, pass_reward
+        self.k = k
+        self.pass_reward = pass_reward
 
     def update(self, scores: Tensor, group_ids: Tensor) -> None:
         """Take two tensors of `[episodes]`."""
@@ -96,7 +92,7 @@ class PassAtK(PromptMetric):
 
 
 def _by_group(scores: Tensor, group_ids: Tensor) -> Tensor:
-    """`[groups, episodes]`, with NaN where an episode is another group's."""
+    """Lay the scores out as `[groups, episodes]`, with NaN where an episode is another group's."""
     return scores.where(group_ids.unique()[:, None] == group_ids, torch.nan)
 
 

@@ -81,7 +81,8 @@ class TokenScorer(nn.Module):
         super().__init__()
         self.model = model
         self.backend = backend
-        self.tuned, self.packed = tuned, tuned and not has_states(model.config)
+        self.tuned = tuned
+        self.packed = tuned and not has_states(model.config)
         self.recompute = recompute
         head = unwrap(model).get_output_embeddings().weight
         self.value_head = ValueHead(head.shape[1], head.device) if value_head else None
@@ -105,14 +106,13 @@ class TokenScorer(nn.Module):
         pad_to: int | None = None,
         ends: Sequence[int] | None = None,
     ) -> Scores:
-        """`pad_to` is for the start-up check. By default, a packed row is padded as the back end likes."""
+        """Score the episodes' actions. A packed row is padded to a multiple of `pad_to`, or as the back end likes."""
         pack, model = Pack.of(episodes), unwrap(self.model)
         device = model.get_output_embeddings().weight.device
         require_known(model, [pack.largest_token])
         layout = self._layout(pack.packed, pad_to or self.backend.length_unit) if self.packed else None
-        saving = Saving.needed(
-            pack.padded_tokens if layout is None else layout.ids.numel(), self.recompute, self.limits
-        )
+        tokens = pack.padded_tokens if layout is None else layout.ids.numel()
+        saving = Saving.needed(tokens, self.recompute, self.limits)
         # Autocast's cache would keep casts of weights that have since been updated.
         with (
             standing_in(self._stand_ins(model, autocast, saving)),
@@ -122,12 +122,13 @@ class TokenScorer(nn.Module):
                 run = forward_padded(model, pack.sequences, device, head=not self.tuned, routers=self.routers)
             else:
                 run = self._forward_packed(model, pack.packed, layout)
-            scores = (*(self._score(model, run, temperature, entropy) if logprobs else (None, None)), self._values(run))
+            scores = self._score(model, run, temperature, entropy) if logprobs else (None, None)
+            values = None if self.value_head is None else self.value_head(run.hidden)
             actions = pack.actions if layout is None else pack.packed.tokens
             merged = None if ends is None else self._merge(model, run, temperature, ends, actions, scores[0])
-        fanned = (x if x is None or run.fan_out is None else x.index_select(0, run.fan_out) for x in (*scores, merged))
-        *own, merged = fanned
-        return Scores(*own)._replace(router_balance=self._router_balance(run, pack.sequences), merged_logprobs=merged)
+        distinct = Scores(*scores, values, merged_logprobs=merged)
+        fanned = Scores(*(x if x is None or run.fan_out is None else x.index_select(0, run.fan_out) for x in distinct))
+        return fanned._replace(router_balance=self._router_balance(run, pack.sequences))
 
     def _layout(self, packed: Packed, unit: int) -> Layout:
         tree = copy(packed.tree)
@@ -158,7 +159,7 @@ class TokenScorer(nn.Module):
     def _merge(
         self, model: Any, run: Pass, temperature: float, ends: Sequence[int], actions: np.ndarray, logprobs: Any
     ) -> Tensor:
-        """The head runs again only where one of the `ends` is among the `actions`, once for each of them."""
+        """Give any action that is one of the `ends` the probability of them all. The head runs again only there."""
         places = np.flatnonzero(np.isin(actions, ends))
         if not len(places):
             return logprobs
@@ -168,23 +169,20 @@ class TokenScorer(nn.Module):
         each = self._score(model, again, temperature, entropy=False)[0].view(len(places), len(ends))
         return logprobs.index_put((rows[:: len(ends)],), each.logsumexp(dim=1))
 
-    def _values(self, run: Pass) -> Tensor | None:
-        return None if self.value_head is None else self.value_head(run.hidden)
-
     def _router_balance(self, run: Pass, episodes: Sequence[Episode]) -> Tensor | None:
         if not self.routers:
             return None
         logits = getattr(run.outputs, "router_logits", None) or ()
         require(logits, f"{type(unwrap(self.model)).__name__} records no router's logits. Remove RouterBalance.")
         losses = balance_losses(self.model.config, logits, run.paths)
-        return torch.cat([loss.expand(len(each.action_ids)) for loss, each in zip(losses, episodes, strict=True)])
+        return torch.cat([loss.expand(each.action_length) for loss, each in zip(losses, episodes, strict=True)])
 
     def _stand_ins(self, model: Any, autocast: torch.dtype | None, saving: Saving) -> Forwards:
-        """Forwards that are faster or checkpointed. transformers checkpoints only in training mode, with dropout."""
+        """Return faster or checkpointed forwards. transformers checkpoints only in training mode, with dropout."""
         blocks = self.blocks()
-        forwards = fp32_layers(model, autocast) | (
-            self.backend.stand_ins(model, blocks, autocast) if self.tuned else {}
-        )
+        forwards = fp32_layers(model, autocast)
+        if self.tuned:
+            forwards |= self.backend.stand_ins(model, blocks, autocast)
         for block in blocks if saving >= Saving.SLICE else ():
             forwards |= sliced_mlps(block, forwards)
         inner = {part: forward for part, forward in forwards.items() if part not in blocks}

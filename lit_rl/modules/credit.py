@@ -56,7 +56,7 @@ def score_held_out(
     rollout: Rollout, networks: Networks, temperature: float, terms: Sequence[LossTerm], ranks: Ranks
 ) -> tuple[Rollout, dict[str, Tensor]]:
     """Add the trainer's entropies to an evaluation's rollout if it needs them, and find the terms' token losses."""
-    if not terms and not _lacks_entropy(rollout):
+    if not rollout.scored.any() or not (terms or _lacks_entropy(rollout)):
         return rollout, {}
     budget = min(networks.backend.micro_batch_tokens, Portable(networks.backend.device).micro_batch_tokens)
     split = Splitter(ranks, budget, networks.packed)

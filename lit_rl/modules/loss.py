@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.losses import LossTerm, MicroBatch, Policy
+from lit_rl.losses import LossTerm, MicroBatch
 from lit_rl.models.scorer import Scores
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import PackedRows
 from lit_rl.types.rollout import Rollout, flat_result
 
-SHORT_NAMES = {
-    **{f"losses/policy/{name}": name for name in ("clip_fraction", "policy_kl", *Policy.SHARES)},
-    "losses/value": "value_loss",
-}
+
+def _short(name: str) -> str:
+    """Return the name under which a term's number is logged."""
+    return "value_loss" if name == "losses/value" else name.removeprefix("losses/policy/")
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,7 @@ class UpdateLoss:
     @property
     def names(self) -> list[str]:
         """What is logged even if no episode is run."""
-        names = ["loss", "clip_fraction", "policy_kl", *(f"losses/{term.name}" for term in self.terms)]
-        return [SHORT_NAMES.get(name, name) for name in names]
+        return ["loss", "clip_fraction", "policy_kl", *(_short(f"losses/{term.name}") for term in self.terms)]
 
     def __call__(self, part: PackedRows, scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
         """Return the micro-batch's share of the loss, and of each number to log. The shares add up, over ranks too."""
@@ -69,7 +68,7 @@ class UpdateLoss:
                 numbers[f"losses/{term.name}"] += share
                 for key, values in others.items():
                     numbers[f"losses/{term.name}/{key}"] += values.float().where(batch.mask, 0).sum() / self._tokens
-        return loss, {SHORT_NAMES.get(name, name): x.detach() for name, x in (numbers | {"loss": loss}).items()}
+        return loss, {_short(name): x.detach() for name, x in (numbers | {"loss": loss}).items()}
 
     @cached_property
     def _weights(self) -> Tensor:

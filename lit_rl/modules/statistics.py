@@ -14,7 +14,7 @@ from lit_rl.advantages import equal_groups
 from lit_rl.errors import require
 from lit_rl.functional.evaluation import explained_variance
 from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
-from lit_rl.metrics.named import NamedMeans, NamedSums
+from lit_rl.metrics.base import NamedMeans, NamedSums
 from lit_rl.modules.settings import Settings
 from lit_rl.rollout.collection import Collection
 from lit_rl.rollout.episode import FAILURE, finished

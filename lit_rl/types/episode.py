@@ -103,7 +103,7 @@ class Episode:
         stop_reason: Why the episode ended.
         final_observation: The environment's reply to the last turn, which the policy never saw.
         score: The weighted sum of the scores for the whole episode, or `None` if it is unscored.
-        rewards: Each source's unweighted total, by name. `None` is a dropped term.
+        rewards: Each reward's unweighted total, by name. `None` is a dropped term.
         unmatched: How many step outputs named no turn.
         extras: What reward functions recorded with `log_extra`.
         error: The traceback, if the environment failed.

@@ -3,6 +3,7 @@ import torch
 
 from lit_rl import functional as F
 from lit_rl.errors import LitRLError
+from lit_rl.functional.kl import canonical_kl
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ def test_reference_values(kinds, expected):
     for kind in kinds:
         estimates = F.kl_penalty(torch.tensor([0.5, 1.0]), torch.tensor([1.0, 0.5]), kind)
         assert estimates.tolist() == pytest.approx(expected, abs=1e-6)
-        assert F.canonical_kl(kind) == kinds[0]
+        assert canonical_kl(kind) == kinds[0]
 
 
 def test_a_huge_gap_stays_finite():
