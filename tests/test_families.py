@@ -13,9 +13,7 @@ from lit_rl.models.attention import attention_calls
 from lit_rl.models.layers import cached_bytes
 from tests.support import families
 from tests.support.naive import assert_same_gradient, gradients, naive_scores
-from tests.support.runs import TOKENIZER, Echo, fit, logits, make_data, make_module, tiny
-from tests.support.trained import LAST, SAVING
-from tests.support.watched import Run
+from tests.support.runs import LAST, SAVING, TOKENIZER, Echo, fit, logits, make_data, make_module, tiny, trace
 
 pytestmark = pytest.mark.filterwarnings("error:.*slow:lit_rl.LitRLWarning")  # a fallback gives right results too
 
@@ -26,16 +24,6 @@ KINDS = ["Gemma 4", "Gemma 4 MoE", "gpt-oss", "DeepSeek-V3", "Qwen3.5"]  # of at
 CASES = [(name, weights, "cpu") for name in families.FAMILIES for weights in ("all", "LoRA")]
 CASES += [(name, "all", backend) for name in KINDS for backend in ("portable", "cuda")]
 CASES += [("Qwen3-MoE", "LoRA", "cuda")]
-
-
-class Nudged(Run):
-    """As in the middle of a run: no adapter is 0, and no norm is 1."""
-
-    def on_train_start(self, trainer, module):
-        rng = torch.Generator().manual_seed(0)
-        for weight in filter(lambda weight: weight.requires_grad, module.parameters()):
-            weight.data += 0.05 * torch.randn(weight.shape, generator=rng)
-        super().on_train_start(trainer, module)
 
 
 @pytest.fixture
@@ -64,9 +52,9 @@ def test_the_table_has_every_family():
 def test_a_family(on_backend, said, name, weights, backend):
     on_backend(backend)
     (published, path), load = TABLE[name], families.FAMILIES[name].auto.from_pretrained
-    folder, lora, run = families.save_model("model", name, TOKENIZER), LoRA(2) if weights == "LoRA" else None, Nudged()
+    folder, lora = families.save_model("model", name, TOKENIZER), LoRA(2) if weights == "LoRA" else None
     module = make_module(policy=folder, lora=lora, environment=Echo, group_size=3, kl_coef=0, lr=1e-2)
-    fit(module, make_data(["a", "hah bed cafe fad"], batch_size=2), run, max_steps=1, **SAVING)
+    run = trace(module, make_data(["a", "hah bed cafe fad"], batch_size=2), nudge=0.05, **SAVING)  # no adapter stays 0
     assert f"{published} takes the tuned path, on the {backend} back end." in said[0]
     assert ("recurrent layers" in said[0]) == (path == "hybrid")
 
@@ -76,7 +64,7 @@ def test_a_family(on_backend, said, name, weights, backend):
     assert_close(rollout.sampler_logprobs[rollout.mask], expected)
     assert_close(rollout.old_logprobs[rollout.mask], expected)
     (-rollout.advantages[rollout.mask] * expected).mean().backward()
-    assert_same_gradient(run.gradients[0], gradients(start))
+    assert_same_gradient(run.raw_gradients[0], gradients(start))
 
     with torch.no_grad():
         trained = logprobs(module.networks.policy.model, episodes)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning import Trainer
 
 from lit_rl import RLDataModule
 from lit_rl.callbacks import AdaptiveKLController
+from tests.support.runs import make_trainer
 from tests.support.tiny import save_model
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "own_module.py"
@@ -41,10 +41,7 @@ def test_reward_weighted_regression_learns_whatever_the_padding_and_its_kl_is_st
         )
         torch.testing.assert_close(turn_logprobs(next(iter(alone.train_dataloader())))[0], padded)
 
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(
-        max_steps=8, accelerator="cpu", callbacks=AdaptiveKLController(target_kl=1e-3, horizon=4), **quiet
-    )
+    trainer = make_trainer(AdaptiveKLController(target_kl=1e-3, horizon=4), max_steps=8)
     trainer.fit(module, data)
 
     gains, rewarded = turn_logprobs(batch) - before, batch.rewards.sum(1) > 0

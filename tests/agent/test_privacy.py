@@ -2,11 +2,8 @@
 
 import json
 import os
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.request import Request, build_opener
 
 import httpx2
@@ -14,9 +11,8 @@ import pytest
 
 from lit_rl.envs.agent.privacy import NO_TRACING, bypass_proxy
 from tests.support.agents import play
+from tests.support.processes import python
 from tests.support.templates import user
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +39,6 @@ def listener():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
-
-
-def run_script(script, **variables):
-    variables = os.environ | {"PYTHONPATH": str(ROOT)} | variables
-    subprocess.run([sys.executable, "-c", script], env=variables, check=True, timeout=300)
 
 
 def test_a_call_goes_to_the_endpoint_and_not_to_the_proxy(listener):
@@ -103,7 +94,7 @@ assert play(agent).total_reward == 1
 
 @pytest.mark.slow
 def test_an_openai_client_from_before_the_import_bypasses_the_proxy(listener):
-    run_script(SHARED_CLIENT, http_proxy=listener.url)
+    python("-c", SHARED_CLIENT, env={"http_proxy": listener.url})
     assert listener.heard == []
 
 
@@ -132,6 +123,6 @@ processor.force_flush()
 @pytest.mark.slow
 @pytest.mark.parametrize("asked", [False, True])
 def test_the_agents_sdk_uploads_episodes_only_if_asked(listener, asked):
-    run_script(TRACED, COLLECTOR=listener.url, **{NO_TRACING: "0"} if asked else {})
+    python("-c", TRACED, env={"COLLECTOR": listener.url} | ({NO_TRACING: "0"} if asked else {}))
     heard = "".join(listener.heard)
     assert ("before training" in heard, "a secret" in heard) == (True, asked)

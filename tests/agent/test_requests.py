@@ -11,9 +11,9 @@ from lit_rl.envs import Agent, EpisodeLimits
 from lit_rl.envs.agent.wire import ApiError
 from tests.support.agents import CHAT, ROOMY, TOOLS, Watched, play, read
 from tests.support.client import ask, chat, parse
+from tests.support.runs import trace
 from tests.support.templates import user
 from tests.support.tiny import make_model, make_tokenizer
-from tests.support.watched import fit
 
 THINKING = CHAT.tokenizer.chat_template + "{% if add_generation_prompt %}<think>{% endif %}"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -101,7 +101,7 @@ def test_a_turn_that_went_on_is_scored_as_it_was_sampled():
 
     sampler, tokenizer = Watched(), make_tokenizer(chat_template=THINKING)
     settings = {"environment": Agent(agent), "sampler": sampler, "sampling": Sampling(8), "group_size": 2, "epochs": 2}
-    run = fit(GRPO(make_model("llama", tokenizer), tokenizer=tokenizer, **settings))
+    run = trace(GRPO(make_model("llama", tokenizer), tokenizer=tokenizer, **settings))
     assert len(sampler.requests) > len(run.episodes) + 5
     assert run.logged("logprob_gap")[0] < 1e-5
     assert not sampler.held

@@ -2,11 +2,11 @@
 
 import json
 import string
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
-import yaml
 
 from lit_rl import GRPO, PPO, EpisodeLimits, RLDataModule, Sampling
 from lit_rl.callbacks import EpisodeLog
@@ -14,15 +14,15 @@ from lit_rl.cli import main
 from lit_rl.envs import Agent
 from lit_rl.samplers import VLLMServer
 from tests.support.agents import PARENTS, Watched, rewriting
+from tests.support.cli import write_config, write_rows
 from tests.support.client import ask
 from tests.support.engines import save_policy
 from tests.support.naive import contexts_of
 from tests.support.naive_learner import check
-from tests.support.sampling import TOKENIZER
+from tests.support.runs import TOKENIZER, make_trainer, simple_module, trace
 from tests.support.stand_in import GENERATE, StandIn
 from tests.support.templates import user
 from tests.support.tiny import make_model, make_tokenizer, save_model
-from tests.support.watched import fit, make_module, make_trainer
 
 TWO_ROWS = [{"prompt": "ab"}, {"prompt": "cde f"}]
 
@@ -53,8 +53,8 @@ def test_a_call_that_is_made_again_gets_other_draws():
     def voting(row, *api):
         return len({ask(*api, [user("a")])["content"] for _ in range(4)})
 
-    module = make_module(environment=Agent(voting), rewards=None, group_size=2)
-    run = fit(module, data=RLDataModule(train=TWO_ROWS, batch_size=2))
+    module = simple_module(environment=Agent(voting), rewards=None, group_size=2)
+    run = trace(module, RLDataModule(train=TWO_ROWS, batch_size=2))
     assert min(episode.score for episode in run.episodes) > 2
 
 
@@ -66,8 +66,8 @@ def test_an_episode_is_unscored_only_if_neither_the_agent_nor_a_reward_scores_it
 
     rows = [{"returns": returns, "gets": gets} for returns in (0.0, None) for gets in (2.0, None)]
     rewards, limits = {"given": lambda gets: gets} if given else None, EpisodeLimits(failure_reward=-1)
-    module = make_module(environment=Agent(agent), rewards=rewards, limits=limits, group_size=2)
-    run = fit(module, data=RLDataModule(train=rows, batch_size=4, shuffle=False))
+    module = simple_module(environment=Agent(agent), rewards=rewards, limits=limits, group_size=2)
+    run = trace(module, RLDataModule(train=rows, batch_size=4, shuffle=False))
     assert [episode.total_reward for episode in run.episodes[::2]] == totals
 
 
@@ -87,7 +87,7 @@ def test_on_a_server_it_trains_validates_and_predicts(staleness, tmp_path):
             lr=1e-2,
         )
         data = RLDataModule(train=TWO_ROWS, val=TWO_ROWS, test=TWO_ROWS, batch_size=2)
-        run = fit(module, 3, data=data)
+        run = trace(module, data, max_steps=3)
         assert run.trainer.callback_metrics["val/turns"] == len(PARENTS)
         predicted = [episode for batch in make_trainer().predict(module, data) for episode in batch]
 
@@ -101,23 +101,19 @@ def test_on_a_server_it_trains_validates_and_predicts(staleness, tmp_path):
 
 
 @pytest.mark.slow
-def test_from_yaml_with_validation_a_log_and_a_checkpoint(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, TWO_ROWS)))
+@pytest.mark.usefixtures("command_line")
+def test_from_yaml_with_validation_a_log_and_a_checkpoint(capsys):
+    write_rows("rows.jsonl", TWO_ROWS)
     agent = {"class_path": "lit_rl.envs.Agent", "init_args": {"function": "tests.support.agents.rewriting"}}
-    model = {"policy": save_model(tmp_path / "policy", tokenizer=TOKENIZER), "environment": agent, "group_size": 2}
-    config = {
-        "model": {"class_path": "lit_rl.GRPO", "init_args": model | {"sampling": {"max_new_tokens": 3}}},
-        "data": {"train": "rows.jsonl", "val": "rows.jsonl", "batch_size": 1},
-        "trainer": {"max_steps": 1, "accelerator": "cpu", "precision": "32-true", "default_root_dir": "out"},
-    }
-    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    model = {"policy": save_model("policy", tokenizer=TOKENIZER), "environment": agent, "group_size": 2}
+    data = {"train": "rows.jsonl", "val": "rows.jsonl", "batch_size": 1}
+    trainer = {"max_steps": 1, "accelerator": "cpu", "precision": "32-true", "default_root_dir": "out"}
+    write_config(model | {"sampling": {"max_new_tokens": 3}}, data=data, trainer=trainer)
     assert main(["fit", "-c", "run.yaml"]) == 0
     assert "validation at step 1: reward" in capsys.readouterr().out
-    (log,) = tmp_path.rglob("episodes.jsonl")
+    log = Path("out/episodes.jsonl")
     assert [turn.get("parent") for turn in json.loads(log.read_text().splitlines()[0])["turns"]] == PARENTS
-    loaded = GRPO.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), trusted=True)
+    loaded = GRPO.load_from_checkpoint("out/checkpoints/last.ckpt", trusted=True)
     assert loaded.settings.environment.function is rewriting
 
 
@@ -186,7 +182,7 @@ def test_a_real_agent_learns_to_call_its_tool_well(function, monkeypatch):
         seed=0,
     )
     rows = [{"prompt": "Go.", "streams": streams} for streams in (False, True)]
-    run = fit(module, 10, [EpisodeLog()], RLDataModule(train=rows, batch_size=2))
+    run = trace(module, RLDataModule(train=rows, batch_size=2), EpisodeLog(), max_steps=10)
 
     assert not any(run.logged("environment_failures"))
     assert max(filter(None, run.logged("logprob_gap"))) < 1e-4

@@ -9,6 +9,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lit_rl.callbacks import AdaptiveKLController, FixedKLController, RefreshReference
 from lit_rl.errors import LitRLError, LitRLWarning
+from tests.support.runs import make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -35,8 +36,7 @@ class Module(BoringModel):
 
 
 def fit(module, *callbacks, steps=5, resume=None):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = L.Trainer(accelerator="cpu", max_steps=steps, callbacks=list(callbacks), limit_val_batches=0, **quiet)
+    trainer = make_trainer(*callbacks, max_steps=steps, limit_val_batches=0)
     trainer.fit(module, ckpt_path=resume)
     return trainer
 

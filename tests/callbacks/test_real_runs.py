@@ -1,9 +1,6 @@
 """The health and episode callbacks on real training of tiny models."""
 
-import json
 import re
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,27 +13,30 @@ from lit_rl.callbacks import EpisodeLog, Health
 from lit_rl.report.runs import read_runs
 from lit_rl.runs import journal
 from lit_rl.samplers import LocalSampler
-from tests.support.replay import make_trainer
+from tests.support.cli import lit_rl, write_config, write_rows
+from tests.support.processes import ROOT
+from tests.support.runs import fit
 from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
-REPOSITORY = Path(__file__).parents[2]
 ROWS = [{"prompt": prompt} for prompt in ("ab", "cde", "f", "gh a")]
 
 
-def fit(steps, *callbacks, algorithm=GRPO, characters=FEW_CHARACTERS, tokens=4, trainer=None, **settings):
+def train(steps, *callbacks, algorithm=GRPO, characters=FEW_CHARACTERS, tokens=4, trainer=None, **settings):
     tokenizer = make_tokenizer(characters)
     settings |= {"tokenizer": tokenizer, "sampling": Sampling(max_new_tokens=tokens)}
     model = algorithm(make_model("llama", tokenizer), **settings)
-    trainer = make_trainer(list(callbacks), steps, **(trainer or {}))
-    trainer.fit(model, RLDataModule(train=ROWS, val=ROWS, batch_size=4))
-    return trainer
+    data = RLDataModule(train=ROWS, val=ROWS, batch_size=4)
+    options = {"max_steps": steps, "log_every_n_steps": 1, "limit_val_batches": 0, "num_sanity_val_steps": 2} | (
+        trainer or {}
+    )
+    return fit(model, data, *callbacks, **options).trainer
 
 
 def found(steps, *callbacks, window=3, **settings):
     health = Health(window=window)
-    fit(steps, health, *callbacks, **settings)
+    train(steps, health, *callbacks, **settings)
     return [finding["check"] for finding in health.findings]
 
 
@@ -51,7 +51,7 @@ def by_place(completions):
 
 def test_a_run_that_solves_its_task_stays_quiet():
     health = Health(window=3)
-    metrics = fit(20, health, rewards=share_of_a, lr=1e-2).callback_metrics
+    metrics = train(20, health, rewards=share_of_a, lr=1e-2).callback_metrics
     assert metrics["train/truncated"] > 0.9
     assert metrics["train/entropy"] < 0.1
     assert health.findings == []
@@ -59,7 +59,7 @@ def test_a_run_that_solves_its_task_stays_quiet():
 
 def test_it_is_on_by_default():
     with pytest.warns(match="Health check 'unscored', step 3"):
-        fit(3, rewards=lambda completions: [None] * len(completions))
+        train(3, rewards=lambda completions: [None] * len(completions))
 
 
 def test_equal_groups():
@@ -98,7 +98,7 @@ def test_critic():
 def test_saved_tokens_add_up_to_the_logged_metrics(tmp_path, algorithm, fraction):
     settings = {"rewards": share_of_a, "lr": 1e-2, "kl_coef": 0.05, "top_entropy_fraction": fraction}
     trainer = {"logger": CSVLogger(tmp_path, name="", version="")}
-    fit(3, EpisodeLog(episodes=None), algorithm=algorithm, trainer=trainer, **settings)
+    train(3, EpisodeLog(episodes=None), algorithm=algorithm, trainer=trainer, **settings)
 
     (run,) = read_runs([tmp_path])
     logged = {name: dict(points)[3] for name, points in run.metrics.items()}
@@ -114,10 +114,10 @@ def test_saved_tokens_add_up_to_the_logged_metrics(tmp_path, algorithm, fraction
 
 
 def test_the_glossary_names_every_logged_metric(tmp_path):
-    trainer = {"logger": CSVLogger(tmp_path, name="", version=""), "limit_val_batches": 1}
-    fit(1, algorithm=PPO, rewards=share_of_a, val_metrics=by_place, val_samples=2, group_size=2, trainer=trainer)
+    trainer = {"logger": CSVLogger(tmp_path, name="", version=""), "limit_val_batches": 1, "val_check_interval": 1}
+    train(1, algorithm=PPO, rewards=share_of_a, val_metrics=by_place, val_samples=2, group_size=2, trainer=trainer)
 
-    glossary = (REPOSITORY / "docs" / "metrics.md").read_text(encoding="utf-8")
+    glossary = (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8")
     patterns = [
         re.sub(r"<\w+>", ".+", name)
         for name in re.findall(r"`((?:train|val|time|perf)/[^`]+)`", glossary)
@@ -129,25 +129,19 @@ def test_the_glossary_names_every_logged_metric(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_processes_write_and_warn_once_under_the_callback_files(tmp_path):
-    (tmp_path / "mine.py").write_text("def same(completions):\n    return [0.0] * len(completions)\n")
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    model = {"policy": save_model(tmp_path / "tiny"), "rewards": "mine.same", "sampling": {"max_new_tokens": 2}}
-    config = {
-        "model": {"class_path": "lit_rl.GRPO", "init_args": model},
-        "data": {"train": "rows.jsonl", "val": "rows.jsonl", "batch_size": 2},
-        "trainer": {"max_steps": 11, "accelerator": "cpu", "devices": 2, "default_root_dir": "run"},
-    }
-    (tmp_path / "run.yaml").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "lit_rl", "fit", "-c", "run.yaml"]
-    for name in ("health", "samples", "episodes"):
-        command += ["-c", REPOSITORY / "callbacks" / f"{name}.yaml"]
-    command += ["--trainer.callbacks.every_n_steps", "4"]
-    done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert done.returncode == 0, done.stdout
+def test_two_processes_write_and_warn_once_under_the_callback_files():
+    Path("mine.py").write_text("def same(completions):\n    return [0.0] * len(completions)\n")
+    write_rows("rows.jsonl", ROWS)
+    write_config(
+        {"policy": save_model("tiny"), "rewards": "mine.same", "sampling": {"max_new_tokens": 2}},
+        data={"train": "rows.jsonl", "val": "rows.jsonl", "batch_size": 2},
+        trainer={"max_steps": 11, "accelerator": "cpu", "devices": 2, "default_root_dir": "run"},
+    )
+    files = [f"--config={ROOT}/callbacks/{name}.yaml" for name in ("health", "samples", "episodes")]
+    done = lit_rl("fit", "-c", "run.yaml", *files, "--trainer.callbacks.every_n_steps", 4)
 
-    (run,) = read_runs([tmp_path / "run"])
-    assert done.stdout.count("Health check 'equal_groups'") == 1
+    (run,) = read_runs([Path("run")])
+    assert (done.stdout + done.stderr).count("Health check 'equal_groups'") == 1
     assert [finding["check"] for finding in run.findings].count("equal_groups") == 1
-    saved = journal.read(tmp_path / "run" / "episodes.jsonl")
+    saved = journal.read(Path("run/episodes.jsonl"))
     assert [episode["step"] for episode in saved] == [step for step in (1, 4, 8, 11) for _ in range(8)]

@@ -5,6 +5,7 @@ import torch
 
 from lit_rl import RLDataModule
 from lit_rl.data.needs import DataNeeds
+from tests.support.runs import make_trainer
 from tests.support.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -49,10 +50,7 @@ class Reader(L.LightningModule):
 
 
 def fit(module, data, steps, ckpt_path=None, callbacks=()):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    trainer = L.Trainer(
-        accelerator="cpu", max_steps=steps, callbacks=list(callbacks), enable_checkpointing=bool(callbacks), **quiet
-    )
+    trainer = make_trainer(*callbacks, max_steps=steps, enable_checkpointing=bool(callbacks), check_val_every_n_epoch=1)
     trainer.fit(module, data, ckpt_path=ckpt_path)
     return trainer
 

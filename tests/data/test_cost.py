@@ -2,15 +2,14 @@
 
 import gzip
 import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from lit_rl import LitRLError
 from lit_rl.data import reading
 from lit_rl.data.formats import text_files
+from tests.support.processes import python
 
 CAPPED = """
 import json, resource, sys, time
@@ -34,9 +33,7 @@ for path, options in json.loads(sys.argv[1]):
 
 
 def capped(*runs):
-    command = [sys.executable, "-c", CAPPED, json.dumps(runs, default=str)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+    done = python("-c", CAPPED, json.dumps(runs, default=str))
     return list(map(json.loads, done.stdout.splitlines()))
 
 

@@ -15,7 +15,7 @@ from lit_rl import GRPO, LitRLError, LitRLWarning, RLDataModule
 from lit_rl.data.fingerprints import Fingerprints
 from tests.data.parts import TOKENIZER, Reader, alone, fit, ids
 from tests.released import runs as released
-from tests.support import watched
+from tests.support.runs import make_trainer
 from tests.support.templates import user
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -223,6 +223,6 @@ def test_a_module_that_was_loaded_from_a_released_checkpoint_validates_on_the_sa
     rows = [a + b for a in "abcd" for b in "abcd"]
     given = {"policy": str(released.HERE / "model"), "lora": {"rank": 2}, "sampling": {"max_new_tokens": 1}}
     module = GRPO.load_from_checkpoint(released.HERE / "lora.ckpt", compile=False, **given)
-    (episodes,) = watched.make_trainer().predict(module, RLDataModule(rows, val_split=4))
+    (episodes,) = make_trainer().predict(module, RLDataModule(rows, val_split=4))
     assert [episode.sample.id for episode in episodes] == as_released(rows, 4)[1]
     assert ids(alone(rows, val_split=4, tokenizer=TOKENIZER).val_dataloader()) != as_released(rows, 4)[1]

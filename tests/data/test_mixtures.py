@@ -15,10 +15,9 @@ from lit_rl import LitRLError, LitRLWarning, RLDataModule
 from lit_rl.advantages import GDPO
 from lit_rl.data import DataSource
 from lit_rl.data.order import Interleaving, Passes
-from lit_rl.rollout import collector
+from lit_rl.ranks import Ranks
 from tests.support.parts import SUMS, WORDS, by_answer, mixture
-from tests.support.runs import TOKENIZER, early_letters, fit, make_module, make_trainer
-from tests.support.watched import fit as watch
+from tests.support.runs import TOKENIZER, early_letters, fit, make_module, make_trainer, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
@@ -45,7 +44,7 @@ def test_any_stretch_has_the_weights_shares_and_each_source_passes_over_its_rows
 
 
 def test_each_source_has_its_own_prompts_rewards_and_metrics():
-    run = watch(make_module(), steps=2, data=mixture())
+    run = trace(make_module(), mixture(), max_steps=2)
     for step, rollout in enumerate(run.rollouts):
         sums, words = ([e for e in rollout.episodes if e.sample.source == name] for name in ("sums", "words"))
         assert (len(sums), len(words)) == (8, 4)
@@ -82,8 +81,8 @@ def test_files_are_read_wherever_they_are_named():
 
 
 def test_a_source_that_a_batch_lacks_logs_nothing_for_it():
-    run = watch(make_module(), steps=3, data=mixture(batch_size=1))
-    assert run.logged("words/episodes") == [None, 4, None]
+    run = trace(make_module(), mixture(batch_size=1), max_steps=3)
+    assert [metrics.get("train/words/episodes") for metrics in run.metrics] == [None, 4, None]
 
 
 def test_named_sets_are_logged_apart_and_take_the_settings_of_their_training_source():
@@ -125,12 +124,12 @@ def test_recorded_sources_mix():
         return {"messages": turns, "evaluation_result": {"score": len(reply)}}
 
     first, second = ([row(prompt, reply) for reply in ("a", "bb")] for prompt in ("c", "d"))
-    mixed = watch(make_module(rewards=None), data=RLDataModule({"x": first, "y": second}, batch_size=2))
-    joined = watch(make_module(rewards=None), data=RLDataModule(first + second, batch_size=2, shuffle=False))
+    mixed = trace(make_module(rewards=None), RLDataModule({"x": first, "y": second}, batch_size=2))
+    joined = trace(make_module(rewards=None), RLDataModule(first + second, batch_size=2, shuffle=False))
     assert (
         sorted((e.sample.source, e.prompt[0]["content"]) for e in mixed.episodes) == [("x", "c")] * 2 + [("y", "d")] * 2
     )
-    assert mixed.gradients[0].allclose(joined.gradients[0], atol=1e-6)
+    assert mixed.raw_gradients[0].allclose(joined.raw_gradients[0], atol=1e-6)
     with pytest.raises(LitRLError, match="mixes recorded episodes with prompts"):
         fit(make_module(), RLDataModule({"x": first, "y": WORDS}))
 
@@ -201,9 +200,9 @@ def test_a_column_named_sources_comes_first_in_the_sources_that_have_it():
 
 
 def test_columns_do_not_travel_between_ranks(monkeypatch):
-    sent, gather = [], collector.Ranks.gather
-    monkeypatch.setattr(collector.Ranks, "gather", lambda self, item: sent.append(repr(item)) or gather(self, item))
-    run = watch(make_module(), data=RLDataModule([{"prompt": "a", "page": "unused"}], batch_size=1))
+    sent, gather = [], Ranks.gather
+    monkeypatch.setattr(Ranks, "gather", lambda self, item: sent.append(repr(item)) or gather(self, item))
+    run = trace(make_module(), RLDataModule([{"prompt": "a", "page": "unused"}], batch_size=1))
     assert any("Episode" in item for item in sent)
     assert not any("unused" in item for item in sent)
     assert run.episodes[0].sample.metadata == {"page": "unused"}

@@ -1,9 +1,9 @@
 import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support.processes import python
 
 MEASURE = """
 import resource
@@ -23,8 +23,7 @@ def test_a_million_prompts_add_under_a_gigabyte(tmp_path):
     path = tmp_path / "million.jsonl"
     with path.open("w") as file:
         file.writelines(json.dumps({"prompt": f"Add {n} and 7. " * 12, "answer": n + 7}) + "\n" for n in range(10**6))
-    command = [sys.executable, "-c", MEASURE.replace("PATH", repr(str(path)))]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
+    done = python("-c", MEASURE.replace("PATH", repr(str(path))))
     batches, prompts, kilobytes = map(int, done.stdout.split())
     assert (batches, prompts) == (250_000, 4)
     assert kilobytes < 10**6

@@ -12,8 +12,7 @@ from lit_rl.losses import RouterBalance
 from tests.support import families
 from tests.support.naive import assert_same_gradient, gradients, make_network, random_episodes
 from tests.support.promises import assert_same_run
-from tests.support.runs import TOKENIZER, Echo, make_module
-from tests.support.watched import fit
+from tests.support.runs import TOKENIZER, Echo, make_module, trace
 
 EPISODES = random_episodes(len(TOKENIZER), turns=3)
 # transformers has no balance loss for these two, so its function gets the logarithms of their routers' probabilities.
@@ -69,7 +68,7 @@ def test_the_term_is_the_mean_over_tokens_whatever_the_split(lora):
     def train(**split):
         """No reward tells episodes apart, so all the gradient is the term's."""
         settings = {"rewards": lambda completions: [0.0] * len(completions), "kl_coef": 0, "lora": lora}
-        return fit(make_module(policy=mixture(), losses=[RouterBalance(0.5)], **settings | split), nudge=0.03)
+        return trace(make_module(policy=mixture(), losses=[RouterBalance(0.5)], **settings | split), nudge=0.03)
 
     run = train()
     model, episodes = run.start[0], run.episodes
@@ -77,7 +76,7 @@ def test_the_term_is_the_mean_over_tokens_whatever_the_split(lora):
     mean = total / sum(len(each.action_ids) for each in episodes)
     (0.5 * mean).backward()
     assert run.logged("losses/router_balance") == pytest.approx([mean.item()])
-    assert_same_gradient(run.gradients[0], gradients(model))
+    assert_same_gradient(run.raw_gradients[0], gradients(model))
     for split in [{"micro_batch_tokens": 1}, {"plain": True, "micro_batch_tokens": 30}]:
         assert_same_run(train(**split), run)
 
@@ -86,11 +85,11 @@ def test_the_term_is_the_mean_over_tokens_whatever_the_split(lora):
 def test_a_config_that_asks_for_the_loss_is_told_if_it_is_left_out(recwarn, plain, terms):
     policy = mixture(output_router_logits=True, router_aux_loss_coef=0.02)
     with nullcontext() if terms else pytest.warns(LitRLWarning, match=r"left out.*RouterBalance\(weight=0.02\)"):
-        run = fit(make_module(policy=policy, plain=plain, losses=terms, environment=Echo, epochs=2))
+        run = trace(make_module(policy=policy, plain=plain, losses=terms, environment=Echo, epochs=2))
     assert not [each for each in recwarn if issubclass(each.category, LitRLWarning)]
     assert ("train/losses/router_balance" in run.metrics[0]) == bool(terms)
 
 
 def test_a_dense_model_is_refused():
     with pytest.raises(LitRLError, match=r"no mixture of experts.*router_balance"):
-        fit(make_module(losses=[RouterBalance()]))
+        trace(make_module(losses=[RouterBalance()]))

@@ -5,16 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from lightning.pytorch.cli import LightningCLI
 
 from lit_rl import GRPO, PPO, LitRLError, LoRA, RLDataModule, Sampling, StopReason
 from lit_rl.cli.training import parse
 from lit_rl.samplers import VLLM, LocalSampler, VLLMServer
 from tests.released import runs as released
-from tests.support.sampling import TOKENIZER
+from tests.support.cli import write_config
+from tests.support.runs import TOKENIZER, letters, make_trainer, simple_module, trace
 from tests.support.tiny import make_model, make_tokenizer, save_model
-from tests.support.watched import fit, letters, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
@@ -22,8 +21,7 @@ SAMPLING = {"max_new_tokens": 2000, "temperature": 0.9, "top_p": 0.8, "top_k": 7
 
 
 def from_config(*flags, **settings):
-    arguments = {"policy": "absent", "rewards": "lit_rl.rewards.exact_match", **settings}
-    Path("run.yaml").write_text(yaml.dump({"model": {"class_path": "lit_rl.GRPO", "init_args": arguments}}))
+    write_config({"policy": "absent", "rewards": "lit_rl.rewards.exact_match", **settings})
     return parse("fit", "", ["-c", "run.yaml", *flags])
 
 
@@ -84,7 +82,7 @@ def test_a_turn_takes_all_the_positions_that_its_prompt_leaves(plain):
     tokenizer = make_tokenizer()
     policy = make_model("gpt2", tokenizer, n_positions=24)  # whose table of positions ends there
     module = GRPO(policy, tokenizer=tokenizer, rewards=letters, group_size=3, plain=plain, compile=False)
-    run = fit(module, data=RLDataModule(["a", "twelve chars"], batch_size=2))
+    run = trace(module, RLDataModule(["a", "twelve chars"], batch_size=2))
     cut = [episode for episode in run.episodes if episode.stop_reason != StopReason.STOP_TOKEN]
     assert {(len(episode.prompt_ids), len(episode.action_ids)) for episode in cut} == {(1, 23), (12, 12)}
 
@@ -99,21 +97,21 @@ def test_adapters_get_ten_times_the_rate_of_whole_weights():
     (with_critic := PPO(base, critic=base)).configure_model()
     assert with_critic._parameter_groups()[2][1] == 1e-6
 
-    module = make_module(lr=None, compile=False)
-    assert fit(module).logged("lr") == [1e-6]
+    module = simple_module(lr=None, compile=False)
+    assert trace(module).logged("lr") == [1e-6]
 
 
 def resumed(checkpoint, change=lambda module: None, **settings):
     module = GRPO(str(released.HERE / "model"), rewards=released.letters, lora=LoRA(2), group_size=2, **settings)
     change(module)
     data = RLDataModule(released.ROWS, batch_size=1)
-    return fit(module, torch.load(checkpoint)["global_step"] + 1, data=data, ckpt_path=checkpoint)
+    return trace(module, data, max_steps=torch.load(checkpoint)["global_step"] + 1, ckpt_path=checkpoint)
 
 
 def test_a_run_of_the_first_release_keeps_its_defaults_through_later_checkpoints():
     module = PPO(str(released.HERE / "model"), rewards=released.letters, compile=False)
     module.configure_model()  # as after an earlier `validate`
-    run = fit(module, 3, data=RLDataModule(released.ROWS, batch_size=1), ckpt_path=released.HERE / "ppo.ckpt")
+    run = trace(module, RLDataModule(released.ROWS, batch_size=1), max_steps=3, ckpt_path=released.HERE / "ppo.ckpt")
     assert (run.logged("lr"), module.settings.began_with.lr) == ([1e-5], 1e-5)
     run.trainer.save_checkpoint("later.ckpt")
     for each in (module, PPO.load_from_checkpoint("later.ckpt")):
@@ -155,12 +153,13 @@ def coarse():
     ],
 )
 def test_the_importance_correction_is_on_wherever_the_sampler_differs_from_the_trainer(settings, dtype, cap):
-    module = make_module(**settings)
+    module = simple_module(**settings)
     module.configure_model()
     module.trainer = make_trainer(precision={torch.bfloat16: "bf16-mixed", torch.float16: "16-true"}.get(dtype, 32))
     assert module._terms()[0].cap == cap
 
 
 def test_a_run_weighs_its_tokens_only_when_the_correction_is_on():
-    on, off = (fit(make_module(sampler=sampler, compile=False)) for sampler in (coarse(), LocalSampler()))
-    assert (on.logged("capped_tokens"), off.logged("capped_tokens")) == ([0], [None])
+    on, off = (trace(simple_module(sampler=sampler, compile=False)) for sampler in (coarse(), LocalSampler()))
+    assert on.logged("capped_tokens") == [0]
+    assert "train/capped_tokens" not in off.metrics[0]

@@ -15,15 +15,21 @@ from transformers import AutoModelForCausalLM
 from lit_rl import GRPO, PPO, LitRLError, LitRLWarning, LoRA, RLDataModule, Sampling
 from lit_rl.checkpoints import export
 from tests.support.parts import History
-from tests.support.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_data, make_module, make_trainer, tiny
+from tests.support.runs import (
+    PROMPTS,
+    SAVING,
+    TOKENIZER,
+    assert_same,
+    fit,
+    logits,
+    make_data,
+    make_module,
+    make_trainer,
+    tiny,
+)
 from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
-SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
-
-
-def logged(record, name):
-    return [metrics[f"train/{name}"] for metrics in record.metrics]
 
 
 @pytest.mark.parametrize("algorithm", [GRPO, PPO])
@@ -50,7 +56,7 @@ def test_its_hook_sees_gradients_before_clipping():
             norms.append(torch.nn.utils.get_total_norm([weight.grad for weight in self.parameters()]).item())
 
     norms = []
-    assert logged(fit(make_module(Watching, max_grad_norm=0.01)), "grad_norm") == pytest.approx(norms)
+    assert fit(make_module(Watching, max_grad_norm=0.01)).logged("grad_norm") == pytest.approx(norms)
     assert min(norms) > 0.01
 
 
@@ -85,7 +91,7 @@ def test_an_optimizer_and_a_scheduler_of_ones_own_keep_their_rates_through_a_res
         return fit(make_module(with_optimizer(make), **settings), max_steps=steps, **options)
 
     unbroken = run(4)
-    assert logged(unbroken, "lr") == pytest.approx(rates)
+    assert unbroken.logged("lr") == pytest.approx(rates)
     run(2, **SAVING)
     assert run(4, ckpt_path="last", **SAVING).metrics == unbroken.metrics[2:]
 
@@ -93,7 +99,7 @@ def test_an_optimizer_and_a_scheduler_of_ones_own_keep_their_rates_through_a_res
 def test_a_rate_that_a_hook_sets_stands_and_lr_overrides_a_factorys():
     module = make_module(lr=0.3, optimizer=lambda groups: SGD([w for group in groups for w in group["params"]], 0.01))
     module.on_train_batch_end = lambda *_: module.trainer.optimizers[0].param_groups[0].update(lr=0.2)
-    assert logged(fit(module), "lr") == [0.3, 0.2, 0.2]
+    assert fit(module).logged("lr") == [0.3, 0.2, 0.2]
 
 
 def test_two_things_that_would_move_the_rate_are_refused():
@@ -108,7 +114,7 @@ def test_two_things_that_would_move_the_rate_are_refused():
 def test_a_decay_takes_its_length_from_max_epochs():
     for max_steps in (-1, 100):
         record = fit(make_module(lr=0.04, lr_schedule="linear"), max_steps=max_steps, max_epochs=2)
-        assert logged(record, "lr") == pytest.approx([0.04, 0.03, 0.02, 0.01])
+        assert record.logged("lr") == pytest.approx([0.04, 0.03, 0.02, 0.01])
     with pytest.raises(LitRLError, match="max_steps or max_epochs"):
         fit(make_module(lr_schedule="linear"), max_steps=-1)
 
@@ -277,4 +283,4 @@ def test_the_settings_that_callbacks_change_are_attributes():
     module.on_train_batch_end = lambda *_: setattr(module, "lr", module.lr / 2)
     module.group_size = 2
     record = fit(module, max_steps=2)
-    assert (logged(record, "lr"), logged(record, "episodes")) == ([0.01, 0.005], [6, 6])
+    assert (record.logged("lr"), record.logged("episodes")) == ([0.01, 0.005], [6, 6])

@@ -13,10 +13,9 @@ from lit_rl.losses import LossTerm
 from lit_rl.metrics import MaskedEntropy, MaskedKL
 from tests.support.naive import assert_same_gradient, gradients, naive_scores
 from tests.support.parts import Between, Tokens
-from tests.support.runs import make_data
-from tests.support.sampling import TOKENIZER, Echo
+from tests.support.runs import ROWS, TOKENIZER, make_data, make_trainer, simple_module, trace, validate
+from tests.support.sampling import Echo
 from tests.support.tiny import make_model
-from tests.support.watched import ROWS, fit, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
@@ -29,8 +28,8 @@ def flat(completions):
 @pytest.mark.parametrize("family", ["gpt2", "lfm2"])
 def test_a_term_trains_as_a_loop_over_episodes_would(family, micro_batch_tokens):
     teacher = make_model(family, TOKENIZER, seed=1)
-    module = make_module(losses=[Between(teacher)], rewards=flat, micro_batch_tokens=micro_batch_tokens)
-    run = fit(module, nudge=0.03)
+    module = simple_module(losses=[Between(teacher)], rewards=flat, micro_batch_tokens=micro_batch_tokens)
+    run = trace(module, nudge=0.03)
     policy, losses, gaps = run.start[0], [], []
     for episode in run.episodes:
         logprobs, entropy, _ = naive_scores(policy, episode)
@@ -41,7 +40,7 @@ def test_a_term_trains_as_a_loop_over_episodes_would(family, micro_batch_tokens)
         losses.append(gaps[-1] ** 2 + entropy * start)
     loss = torch.cat(losses).mean()
     (0.5 * loss).backward()
-    assert_same_gradient(run.gradients[0], gradients(policy))
+    assert_same_gradient(run.raw_gradients[0], gradients(policy))
     expected = {"losses/between": loss, "loss": loss / 2, "losses/between/gap": torch.cat(gaps).mean()}
     for name, value in expected.items():
         assert run.logged(name) == [pytest.approx(value.item(), abs=1e-4)]
@@ -49,7 +48,7 @@ def test_a_term_trains_as_a_loop_over_episodes_would(family, micro_batch_tokens)
 
 
 def test_the_built_in_terms_add_up_to_the_loss():
-    run = fit(make_module(PPO, kl_in="loss", kl_coef=0.3, entropy_coef=0.1, value_coef=0.7), nudge=0.03)
+    run = trace(simple_module(PPO, kl_in="loss", kl_coef=0.3, entropy_coef=0.1, value_coef=0.7), nudge=0.03)
     weights = {"losses/policy": 1, "losses/kl": 0.3, "losses/entropy": 0.1, "value_loss": 0.7}
     assert run.logged("loss") == [pytest.approx(sum(w * run.logged(name)[0] for name, w in weights.items()), abs=1e-6)]
     assert run.logged("losses/entropy") == [pytest.approx(-run.logged("entropy")[0], abs=1e-4)]
@@ -58,9 +57,9 @@ def test_the_built_in_terms_add_up_to_the_loss():
 def test_at_weight_0_a_term_and_its_passes_are_left_out_until_it_is_raised():
     teacher, passes = make_model("gpt2", TOKENIZER), []
     teacher.transformer.wte.register_forward_hook(lambda *_: passes.append(module.global_step))
-    module = make_module(losses=[term := Between(teacher, weight=0)])
+    module = simple_module(losses=[term := Between(teacher, weight=0)])
     module.on_train_start, module.on_train_batch_end = passes.clear, lambda *_: setattr(term, "weight", 1)
-    assert [loss is not None for loss in fit(module, steps=2).logged("losses/between")] == [False, True]
+    assert ["train/losses/between" in metrics for metrics in trace(module, max_steps=2).metrics] == [False, True]
     assert passes == [1]
 
 
@@ -89,7 +88,7 @@ class Simple(LossTerm):
 )
 def test_a_mistake_in_a_term_is_named(losses, message):
     with pytest.raises(LitRLError, match=message):
-        fit(make_module(losses=losses))
+        trace(simple_module(losses=losses))
 
 
 class Extremes(Metric):
@@ -107,9 +106,9 @@ class Extremes(Metric):
 @pytest.mark.parametrize("holder", [dict, MetricCollection])
 def test_metrics_cover_each_step_and_the_whole_validation_set(holder):
     metrics = holder({"tokens": Tokens(), "range": Extremes(), "h": MaskedEntropy(), "kl": MaskedKL(per="sequence")})
-    module, data = make_module(metrics=metrics, environment=Echo), make_data(validate=True, val_batch_size=2)
+    module, data = simple_module(metrics=metrics, environment=Echo), make_data(validate=True, val_batch_size=2)
     owned = [id(each) for each in module.modules() if isinstance(each, Metric)]
-    run = fit(module, steps=2, data=data, val_check_interval=1, nudge=0.03)
+    run = trace(module, data, max_steps=2, val_check_interval=1, num_sanity_val_steps=2, nudge=0.03)
     assert owned == [id(each) for each in module.modules() if isinstance(each, Metric)]
     assert run.logged("metrics/tokens") == [rollout.mask.sum() for rollout in run.rollouts]
     assert run.logged("metrics/range/most") == [rollout.advantages[rollout.mask].max() for rollout in run.rollouts]
@@ -140,13 +139,11 @@ def test_metrics_cover_each_step_and_the_whole_validation_set(holder):
 )
 def test_a_mistake_in_a_metric_is_named(settings, message):
     with pytest.raises(LitRLError, match=message):
-        fit(make_module(GRPO, **settings))
+        trace(simple_module(GRPO, **settings))
 
 
 def test_pass_at_k_follows_a_later_change_of_val_samples():
-    module = make_module(val_samples=2)
+    module = simple_module(val_samples=2)
     module.settings.val_samples = 4
-    (metrics,) = make_trainer().validate(
-        module, make_data([row["prompt"] for row in ROWS], validate=True), verbose=False
-    )
+    metrics = validate(module, make_data([row["prompt"] for row in ROWS], validate=True))
     assert {"val/pass_at_1", "val/pass_at_2", "val/pass_at_4"} < set(metrics)

@@ -5,13 +5,12 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_rl import GRPO, RLDataModule, Sampling
+from lit_rl import GRPO, RLDataModule
 from lit_rl.callbacks import EpisodeLog
 from lit_rl.losses import Supervised
 from tests.report.folders import MARKUP, make_run, make_table
 from tests.report.pages import chart, figures, texts
-from tests.support.replay import make_trainer
-from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer
+from tests.support.runs import TOKENIZER, fit, simple_module, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -66,13 +65,15 @@ def test_a_real_runs_sources_and_validation_sets(browse, tmp_path):
     def topic(prompts):
         return [1.0 if prompt.startswith("a") else 3.0 for prompt in prompts]
 
-    tokenizer = make_tokenizer(FEW_CHARACTERS)
-    model = GRPO(
-        make_model("llama", tokenizer), rewards=topic, tokenizer=tokenizer, sampling=Sampling(max_new_tokens=3)
-    )
+    model = simple_module(rewards=topic)
     sets = {"one": [{"prompt": "ab"}, {"prompt": "ac"}], "three": [{"prompt": "de"}, {"prompt": "df"}]}
-    settings = {"logger": CSVLogger(tmp_path, name="", version=""), "limit_val_batches": 1.0, "val_check_interval": 1}
-    make_trainer([EpisodeLog(1, None)], 2, **settings).fit(model, RLDataModule(train=sets, val=sets, batch_size=2))
+    settings = {
+        "logger": CSVLogger(tmp_path, name="", version=""),
+        "log_every_n_steps": 1,
+        "num_sanity_val_steps": 2,
+        "val_check_interval": 1,
+    }
+    fit(model, RLDataModule(train=sets, val=sets, batch_size=2), EpisodeLog(1, None), max_steps=2, **settings)
 
     page = browse(tmp_path)
     assert figures(page, ".sets") == {"val/one/reward": "1 → 1", "val/three/reward": "3 → 3"}
@@ -87,10 +88,9 @@ def test_a_real_runs_sources_and_validation_sets(browse, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 def test_a_supervised_run_leads_with_its_loss(browse, tmp_path):
-    tokenizer = make_tokenizer(FEW_CHARACTERS)
-    model = GRPO(make_model("llama", tokenizer), losses=[Supervised()], tokenizer=tokenizer)
+    model = GRPO(tiny(), losses=[Supervised()], tokenizer=TOKENIZER)
     data = RLDataModule(train=[{"prompt": "ab", "completion": "cd"}], batch_size=1)
-    make_trainer([EpisodeLog()], 2, logger=CSVLogger(tmp_path, name="", version="")).fit(model, data)
+    fit(model, data, EpisodeLog(), max_steps=2, logger=CSVLogger(tmp_path, name="", version=""), log_every_n_steps=1)
 
     page = browse(tmp_path)
     assert "train/losses/supervised" in figures(page, "#runs")

@@ -1,8 +1,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +12,7 @@ from lit_rl import LitRLError
 from lit_rl.report import write_report
 from lit_rl.runs import journal
 from tests.report.folders import MARKUP, make_run
+from tests.support.processes import python
 from tests.support.replay import make_episode, make_report, replay
 
 
@@ -144,5 +143,5 @@ def test_a_damaged_file_is_named(run, name, text, message):
 
 def test_the_report_needs_no_torch(run):
     script = "import sys, lit_rl.report; lit_rl.report.write_report(sys.argv[1:]); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script, run]).returncode == 0
+    python("-c", script, run)
     assert (run / "report.html").exists()

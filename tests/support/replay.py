@@ -6,6 +6,7 @@ import lightning as L
 import torch
 
 from lit_rl.types import Episode, Rollout, Sample, Step
+from tests.support.runs import make_trainer
 from tests.support.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -48,13 +49,11 @@ class Replay(L.LightningModule):
         return self.reports[0]
 
 
-def make_trainer(callbacks, steps, **settings):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    quiet |= {"enable_model_summary": False, "accelerator": "cpu", "log_every_n_steps": 1, "limit_val_batches": 0}
-    return L.Trainer(callbacks=callbacks, max_steps=steps, **(quiet | settings))
-
-
 def replay(reports, *callbacks, ckpt_path=None, **settings):
-    trainer = make_trainer(list(callbacks), len(reports), **settings)
+    trainer = make_trainer(
+        *callbacks,
+        max_steps=len(reports),
+        **{"log_every_n_steps": 1, "limit_val_batches": 0, "num_sanity_val_steps": 2} | settings,
+    )
     trainer.fit(Replay(reports), range(1000), range(2), ckpt_path=ckpt_path)
     return trainer
