@@ -10,7 +10,7 @@ from lit_rl.data.recorded import RecordedBatch
 from lit_rl.data.samples import LIKELY_PROMPTS, USUAL_REFERENCES, PromptOptions
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Observation
-from lit_rl.rewards import Rewards
+from lit_rl.rewards.reward import Rewards
 
 Name = str | None  # a stage's only source may have none
 SPLITS = {name for names in SPLIT_NAMES.values() for name in names}

@@ -18,7 +18,7 @@ from lit_rl.models.lora import LoRA
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.settings import USUAL_SAMPLING
 from lit_rl.objectives import Objective
-from lit_rl.rewards import Rewards
+from lit_rl.rewards.reward import Rewards
 from lit_rl.samplers import Sampler
 from lit_rl.types import Sampling
 

@@ -19,7 +19,7 @@ from lit_rl.modules.base import RLModule, trainable
 from lit_rl.modules.grpo import GRPO
 from lit_rl.modules.settings import USUAL_SAMPLING
 from lit_rl.objectives import Objective
-from lit_rl.rewards import Rewards
+from lit_rl.rewards.reward import Rewards
 from lit_rl.samplers import Sampler
 from lit_rl.types import Sampling
 

@@ -59,7 +59,7 @@ class Worker:
 
     def _load_function(self) -> None:
         failure = self._call(self._load, None, "Open connections, files and locks inside the function.")
-        if failure is not None:
+        if isinstance(failure, RewardFailure):
             raise LitRLError(
                 f"The reward {self._name!r} can't be loaded in a worker process: it {failure.problem}. Define it in "
                 "a module that can be imported, or remove its timeout and concurrency."

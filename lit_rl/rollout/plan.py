@@ -7,7 +7,7 @@ from lit_rl.data import RecordedBatch
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.keys import Key
 from lit_rl.observation import Observation
-from lit_rl.rewards import TrainerState
+from lit_rl.rewards.arguments import TrainerState
 from lit_rl.rollout.rewarding import Rewarder
 from lit_rl.types import Sampling
 
