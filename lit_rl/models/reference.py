@@ -1,9 +1,8 @@
 """Frozen models that score the policy's tokens. They live outside the module tree, and so outside checkpoints."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,10 +14,6 @@ from lit_rl.models.scorer import Scores, TokenScorer
 STAYS = "A reference that you give stays as it is, so it can't be refreshed. Remove `reference`, or RefreshReference."
 
 
-class Scorer(Protocol):
-    def __call__(self, episodes: Any, temperature: float, *, pad_to: int | None = None) -> Scores: ...
-
-
 class Frozen:
     """A frozen model in the type of mixed precision. It has `ends` if it stops at other tokens than the policy."""
 
@@ -27,7 +22,7 @@ class Frozen:
         self.ends: Ends | None = None
 
     @contextmanager
-    def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
+    def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Callable[..., Scores]]:
         assert self.copy is not None
         copy = self.copy.to(device)
         yield partial(self.ends.score, copy, autocast) if self.ends else copy
@@ -57,7 +52,7 @@ class Reference(Frozen):
             self._weights = {name: weight for name, weight in copy.model.named_parameters() if name in trainable}
 
     @contextmanager
-    def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Scorer]:
+    def scorer(self, device: torch.device, autocast: torch.dtype | None) -> Iterator[Callable[..., Scores]]:
         if self.copy is not None:
             yield self.copy.to(device)
             return

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from lit_rl import LitRLError, StopReason
-from lit_rl.backends.cpu import arena, kernels, matmul, products, step
+from lit_rl.backends.cpu import arena, decoding, kernels, matmul
 from lit_rl.backends.cpu.kernels import kernel
 from lit_rl.chat import ChatFormat
 from lit_rl.samplers import decoders
@@ -48,7 +48,7 @@ def test_it_records_them_in_bf16_whoever_multiplies(monkeypatch, family, by_kern
     for module in (kernels, matmul):
         monkeypatch.setattr(module, "multiplies_bf16", lambda: by_kernels)
     calls = []
-    monkeypatch.setattr(products, "kernel", lambda *names, **macros: calls.append(1) or kernel(*names, **macros))
+    monkeypatch.setattr(decoding, "kernel", lambda *names, **macros: calls.append(1) or kernel(*names, **macros))
     monkeypatch.setattr(arena, "SMALL_BYTES", 1)
     odd = {"intermediate_size": 33} if family == "llama" else {}  # which can't be read in pairs
     assert_records_the_models_numbers(build(family, **odd), dtype=torch.bfloat16)
@@ -60,10 +60,12 @@ def test_it_records_them_in_bf16_whoever_multiplies(monkeypatch, family, by_kern
 @pytest.mark.usefixtures("with_pairs")
 def test_a_block_decodes_in_one_call_unless_its_norms_differ(monkeypatch, family, dtype):
     def counted(*names, **macros):
+        if names[0] != "step":
+            return kernel(*names, **macros)
         block = object()
         return lambda *arguments: blocks.add(block) or kernel(*names, **macros)(*arguments)
 
-    monkeypatch.setattr(step, "kernel", counted)
+    monkeypatch.setattr(decoding, "kernel", counted)
     model, blocks = build(family, attention_bias=True, mlp_bias=True, rms_norm_eps=0.01), set()
     assert_records_the_models_numbers(model, dtype=dtype)
     assert len(blocks) == 2

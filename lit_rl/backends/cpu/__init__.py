@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lit_rl.backends.cpu import allocator, arena, kernels, softmax
 from lit_rl.backends.cpu.blocks import fused_block
 from lit_rl.backends.cpu.cache import RowCache, suits_cache
-from lit_rl.backends.cpu.products import streamed_forwards
+from lit_rl.backends.cpu.decoding import streamed_forwards
 from lit_rl.backends.cpu.tree import KernelTree
 from lit_rl.backends.portable import Portable
 from lit_rl.backends.protocol import AttentionCall, Cache, Drawing, Draws, Forwards, Layout, LogitShape

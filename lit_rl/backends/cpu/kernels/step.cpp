@@ -15,7 +15,7 @@ struct Linear {
     }
 };
 
-struct Weights { // as in step.py. The norms of queries and keys may be empty
+struct Weights { // as in decoding.py. The norms of queries and keys may be empty
     Linear qkv, out, gate, up, down;
     View<OPERAND> attention_norm, mlp_norm, query_norm, key_norm;
 };
