@@ -211,7 +211,7 @@ def _recorded(batch: RecordedBatch, places: Sequence[int], positions: int | None
 def _gathered(share: Collection | Exception, ranks: Ranks) -> Collection:
     """Join all the ranks' shares, or raise the first one's error."""
     sent = share
-    if isinstance(share, Collection) and ranks.size > 1:  # Every rank has the batch, so its columns needn't travel.
+    if isinstance(share, Collection):  # Every rank has the batch, so its columns needn't travel.
         sent = replace(share, episodes=[replace(episode, sample=Sample(0, "")) for episode in share.episodes])
     shares = ranks.gather(sent)
     shares[ranks.rank] = share  # A copy of an error has lost its cause.
@@ -230,5 +230,4 @@ def _with_samples(episodes: list[Episode], plan: RolloutPlan, places: Sequence[i
         samples = [episode.sample for episode in plan.batch.episodes if episode.group in places]
     else:
         samples = [plan.batch.samples[episode.group] for episode in episodes]
-    pairs = zip(episodes, samples, strict=True)
-    return [episode if episode.sample is sample else replace(episode, sample=sample) for episode, sample in pairs]
+    return [replace(episode, sample=sample) for episode, sample in zip(episodes, samples, strict=True)]
