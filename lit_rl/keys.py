@@ -14,6 +14,7 @@ class Stream(IntEnum):
     EVALUATION = 1
     MINIBATCHES = 2
     GENERATION = 3
+    STEERING = 4
 
 
 def generator(key: Key) -> np.random.Generator:

@@ -43,12 +43,14 @@ class Observation(Immutable):
         chat: Turns text into tokens and back.
         action_history: For each row, the tokens that each `update` appended.
         decoder_start_token_id: For an encoder-decoder policy, the token that every context starts with.
+        hints: For each row, the tokens that its episodes' first turn is given to start with.
     """
 
     samples: tuple[Sample, ...]
     chat: ChatFormat
     action_history: tuple[tuple[Tokens, ...], ...]
     decoder_start_token_id: int | None
+    hints: tuple[Tokens, ...]
     _prompts: tuple[ModelInput, ...]
     _contexts: tuple[Tokens, ...]
 
@@ -60,6 +62,7 @@ class Observation(Immutable):
         decoder_start_token_id: int | None = None,
         contexts: Sequence[Sequence[int]] | None = None,
         action_history: Sequence[Sequence[Tokens]] | None = None,
+        hints: Sequence[Tokens] | None = None,
     ) -> None:
         empty = [()] * len(samples)
         vars(self).update(
@@ -67,6 +70,7 @@ class Observation(Immutable):
             chat=chat,
             action_history=tuple(map(tuple, action_history or empty)),
             decoder_start_token_id=decoder_start_token_id,
+            hints=tuple(hints or empty),
             _prompts=tuple(each if isinstance(each, ModelInput) else ModelInput(tuple(each)) for each in prompts),
             _contexts=tuple(map(tuple, contexts or empty)),
         )
@@ -99,7 +103,8 @@ class Observation(Immutable):
         actions = [tuple(torch.as_tensor(row, dtype=torch.long, device="cpu").view(-1).tolist()) for row in rows]
         contexts = [old + new for old, new in zip(self._contexts, actions, strict=True)]
         history = [(*old, new) if new else old for old, new in zip(self.action_history, actions, strict=True)]
-        return Observation(self.samples, self.chat, self._prompts, self.decoder_start_token_id, contexts, history)
+        start = self.decoder_start_token_id
+        return Observation(self.samples, self.chat, self._prompts, start, contexts, history, self.hints)
 
     def to_dict(self) -> dict[str, Tensor]:
         """Return the tensors by name."""

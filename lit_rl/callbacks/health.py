@@ -114,7 +114,8 @@ def _equal_groups(run: History) -> str | None:
         return (
             f"In {share:.0%} of groups every episode got the same reward (the mean is {run.recent('reward'):.3g}), and "
             "such a group teaches nothing. The task is too hard or too easy, or the reward misreads the completions: "
-            "read a few. Give partial credit, or raise group_size, sampling.temperature or spare_prompts."
+            "read a few. Give partial credit, or raise group_size, sampling.temperature or spare_prompts. The "
+            "Curriculum callback draws the prompts that do teach, and Hints helps with those that always fail."
         )
     return None
 
@@ -216,6 +217,7 @@ class Health(Callback):
     ) -> None:
         history = self._history
         row = {name: float(outputs["metrics"].get(f"train/{name}", nan)) for name in WATCHED}
+        row["reward"] = outputs["metrics"].get("train/comparable_reward", row["reward"])
         history.rows.append({name: value for name, value in row.items() if isfinite(value)})
         rewards = [episode.total_reward for episode in outputs["rollout"].episodes]
         history.best_reward = max([history.best_reward, *(float(reward) for reward in rewards if reward is not None)])

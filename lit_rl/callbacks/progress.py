@@ -14,6 +14,7 @@ from lit_rl.errors import require
 
 SHOWN = {
     "train/reward": "reward {:.3f}",
+    "train/comparable_reward": "comparable {:.3f}",
     "train/losses/supervised": "loss {:.3f}",
     "train/losses/distillation": "distillation {:.3f}",
     "train/kl": "KL {:.2f}",

@@ -1,27 +1,28 @@
 """The LightningDataModule."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import ceil, inf
 from typing import Any, Literal, get_args
 
 import numpy as np
 from lightning import LightningDataModule
-from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
 from lit_rl.data.demonstrations import Demonstrations, ImitatedSamples
 from lit_rl.data.history import History, Sides
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
-from lit_rl.data.mixture import DataSource, Name, join, named_sources
+from lit_rl.data.mixture import DataSource, Name, named_sources
 from lit_rl.data.needs import DataNeeds, DataReader
-from lit_rl.data.order import FixedOrder, Interleaving, Passes
+from lit_rl.data.order import Draw, FixedOrder, Interleaving, Passes
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
 from lit_rl.data.samples import PromptOptions, Samples, is_recorded
+from lit_rl.data.splits import Split, batch_of
+from lit_rl.data.steering import SteeredOrder, Steering
 from lit_rl.errors import Ignoring, LitRLError, inform, require
 
 Stage = Literal["train", "val", "test", "predict"]
@@ -29,13 +30,6 @@ Overlong = Literal["error", "drop", "cut_left", "cut_right"]
 Sources = str | dict[str, str | DataSource | Data] | Data  # in that order, for jsonargparse
 SOURCES: tuple[Stage, ...] = ("train", "val", "test")
 FIRST_STAGE: dict[str, Stage] = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
-
-
-@dataclass(frozen=True)
-class _Split:
-    prompts: Prompts
-    rows: NDArray[np.int64]
-    recordings: Transcripts | None = None
 
 
 class RLDataModule(LightningDataModule):
@@ -117,7 +111,7 @@ class RLDataModule(LightningDataModule):
 
         self._needs: DataNeeds | None = None  # What was read is kept for as long as these stay the same.
         self._prompts: dict[tuple[Stage, Name], Prompts] = {}
-        self._splits: dict[tuple[Stage, Name], _Split] = {}
+        self._splits: dict[tuple[Stage, Name], Split] = {}
         self._sides: dict[Name, Sides] = {}
         self._history = History()
         self._followed: dict[str, Any] | None = None  # This is the saved state that it goes on from.
@@ -187,6 +181,7 @@ class RLDataModule(LightningDataModule):
         return max((split.recordings.longest() for split in self._splits.values() if split.recordings), default=0)
 
     def train_dataloader(self) -> TrainingLoader:
+        state = self._loader.state_dict() if self._loader and self._module else self._restored  # It may be a reload.
         splits = self._splits_of("train")
         read = self.read_so_far("train"), self.read_so_far("val")
         self._history.note_versions(*read, resumed=self._restored["step"] > 0)
@@ -198,11 +193,13 @@ class RLDataModule(LightningDataModule):
         rows = Interleaving(passes, [source.weight for source in self._sources["train"].values()])
         batches = ceil(sum(len(split.rows) for split in splits.values()) / self.batch_size)
         repeated = min(batches, overfit if isinstance(overfit, int) else int(overfit * batches))
-        order = FixedOrder(rows, self.batch_size, repeated * self.batch_size)
+        fixed = FixedOrder(rows, self.batch_size, repeated * self.batch_size)
+        steering = [each for each in getattr(self.trainer, "callbacks", ()) if isinstance(each, Steering)]
+        order = SteeredOrder(fixed, steering, splits, seed) if steering else fixed
         trainer = self.trainer if self._module else None  # Another kind of module may not take one step a batch.
         collate = partial(_training_batch, splits, self._history)
         self._loader = TrainingLoader(order, collate, batches, trainer)
-        self._loader.load_state_dict(self._restored)
+        self._loader.load_state_dict(state)
         return self._loader
 
     def val_dataloader(self) -> Any:
@@ -303,12 +300,12 @@ class RLDataModule(LightningDataModule):
             self._prompts[origin, name] = prompts
         return self._prompts[origin, name]
 
-    def _splits_of(self, stage: Stage) -> dict[Name, _Split]:
+    def _splits_of(self, stage: Stage) -> dict[Name, Split]:
         origin = self._origin(stage)
         require(self._sources[origin], f"There is no {origin} data. Set {origin}{' or val_split' * (origin == 'val')}.")
         return {name: self._split(stage, name) for name in self._sources[origin]}
 
-    def _split(self, stage: Stage, name: Name) -> _Split:
+    def _split(self, stage: Stage, name: Name) -> Split:
         origin = self._origin(stage)
         training = stage == "train"
         if origin == "train" and not self._sides:
@@ -320,7 +317,7 @@ class RLDataModule(LightningDataModule):
             if origin == "train" and self.val_split:
                 rows = self._sides[name].train if training else self._sides[name].val
             recordings = self._transcripts(stage, name, prompts)
-            self._splits[stage, name] = _Split(prompts, prompts.screen(rows, lazily=training), recordings)
+            self._splits[stage, name] = Split(prompts, prompts.screen(rows, lazily=training), recordings)
         return self._splits[stage, name]
 
     def _transcripts(self, stage: Stage, name: Name, prompts: Prompts) -> Transcripts | None:
@@ -344,18 +341,11 @@ class RLDataModule(LightningDataModule):
         return loaders.get(None, loaders)
 
 
-def _training_batch(splits: dict[Name, _Split], history: History, items: list[tuple[Name, int]]) -> Any:
-    for name, row in items:
-        history.add_trained(splits[name].prompts, [row])
-    return _mixed_batch(splits, items)
+def _training_batch(splits: dict[Name, Split], history: History, draws: list[Draw]) -> Any:
+    for draw in draws:
+        history.add_trained(splits[draw.source].prompts, [draw.row])
+    return batch_of(splits, draws)
 
 
-def _mixed_batch(splits: dict[Name, _Split], items: list[tuple[Name, int]]) -> Any:
-    def alone(split: _Split, row: int) -> Any:
-        return split.recordings.batch([row]) if split.recordings else split.prompts.observation([row])
-
-    return join([(name, alone(splits[name], row)) for name, row in items])
-
-
-def _named_batch(splits: dict[Name, _Split], name: Name, rows: list[int]) -> Any:
-    return _mixed_batch(splits, [(name, row) for row in rows])
+def _named_batch(splits: dict[Name, Split], name: Name, rows: list[int]) -> Any:
+    return batch_of(splits, [Draw(name, row) for row in rows])

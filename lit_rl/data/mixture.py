@@ -122,8 +122,8 @@ def _as_source(value: Any, where: str) -> DataSource:
         raise LitRLError(f"{where} has the keys {list(value)}. It needs `data`, and can have: {settings}.") from None
 
 
-def join(parts: Sequence[tuple[Name, Any]]) -> Observation | RecordedBatch:
-    """Make one batch from batches of one prompt each, with their sources' names."""
+def join(parts: Sequence[tuple[Name, Any]], hints: Sequence[tuple[int, ...]]) -> Observation | RecordedBatch:
+    """Make one batch from batches of one prompt each, with their sources' names and their hints."""
     recorded = isinstance(parts[0][1], RecordedBatch)
     observations: list[Observation] = [batch.observation if recorded else batch for _, batch in parts]
     rows = [(name, each, row) for (name, _), each in zip(parts, observations, strict=True) for row in range(len(each))]
@@ -134,6 +134,7 @@ def join(parts: Sequence[tuple[Name, Any]]) -> Observation | RecordedBatch:
         start := observations[0].decoder_start_token_id,
         [each.context_tokens(row)[start is not None :] for _, each, row in rows],
         [each.action_history[row] for _, each, row in rows],
+        None if recorded else hints,
     )
     if not recorded:
         return whole

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from zlib import crc32
 
 import numpy as np
@@ -11,20 +11,26 @@ from numpy.typing import NDArray
 from lit_rl.errors import LitRLError
 from lit_rl.types import Episode
 
-RowId = tuple[str | None, int]  # a source's name, and a row's number in it
-
 MAX_REDRAWS = 1000
 PERIOD = 10_080  # of the sources' turns, to which weights are rounded. Many small numbers divide it
+
+
+class Draw(NamedTuple):
+    """A prompt for a step: its source's name, its row's number there, and any tokens that start its first turn."""
+
+    source: str | None
+    row: int
+    hint: tuple[int, ...] = ()
 
 
 class PromptOrder(Protocol):
     """Chooses each step's prompts. Every rank has its own, is told the same, and must choose the same."""
 
-    def next(self, step: int) -> list[RowId]:
+    def next(self, step: int) -> list[Draw]:
         """Return a step's prompts. It is asked up to `max_staleness` steps early, and must answer alike each time."""
 
-    def observe(self, step: int, episodes: Sequence[Episode]) -> None:
-        """Take all the episodes that a step played. An episode's `group` is its prompt's place in `next(step)`."""
+    def observe(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Take all that a step played, and return numbers to log. An episode's `group` is its place in `next(step)`."""
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """Return what a checkpoint must hold for a run to go on at this step."""
@@ -78,16 +84,16 @@ class Interleaving:
         self._places = [np.flatnonzero(self._turns == source) for source in range(len(counts))]
         self._ahead = [0] * len(sources)
 
-    def __getitem__(self, position: int) -> RowId:
+    def __getitem__(self, position: int) -> Draw:
         source = self._turns[position % len(self._turns)]
-        return self.sources[source].name, self.sources[source][self._drawn(source, position)]
+        return Draw(self.sources[source].name, self.sources[source][self._drawn(source, position)])
 
-    def batch(self, positions: list[int]) -> list[RowId]:
+    def batch(self, positions: list[int]) -> list[Draw]:
         """Return these rows with the sources mixed at random, or the spares could always be from one source."""
         items = [self[position] for position in positions]
-        rows = {each.name: iter([row for name, row in items if name == each.name]) for each in self.sources}
+        own = {each.name: iter([item for item in items if item.source == each.name]) for each in self.sources}
         order = np.random.default_rng([self.sources[0].seed, positions[0], 0, 2]).permutation(len(items))
-        return [(items[place][0], next(rows[items[place][0]])) for place in order]
+        return [next(own[items[place].source]) for place in order]
 
     def drawn(self, position: int) -> dict[str, int]:
         """Count the rows that each named source has given before this position."""
@@ -119,12 +125,12 @@ class FixedOrder:
         self._period = period
         self._first_position = 0  # where step 0 would have begun, had the batch size always been this one
 
-    def next(self, step: int) -> list[RowId]:
+    def next(self, step: int) -> list[Draw]:
         positions = range(self._position(step), self._position(step + 1))
         return self.rows.batch([position % self._period if self._period else position for position in positions])
 
-    def observe(self, step: int, episodes: Sequence[Episode]) -> None:
-        """Results don't change this order."""
+    def observe(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
+        return {}
 
     def state_dict(self, step: int) -> dict[str, Any]:
         position = self._position(step)

@@ -99,7 +99,7 @@ class Prompts:
 
     def observation(self, rows: Iterable[int]) -> Observation:
         indices = list(rows)
-        samples = [self.samples[index] for index in indices]
+        samples = [replace(self.samples[i], fingerprint=int(self.fingerprints.prompts[i])) for i in indices]
         return Observation(samples, self.chat, [self.tokens(index) for index in indices], self.decoder_start_token_id)
 
     def tokens(self, index: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Makes a `Sample` of each row: finds its prompt and references, and applies the template and the system prompt."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -126,6 +127,11 @@ class Samples:
         if system and isinstance(prompt, list) and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
         return prompt
+
+    def reader_of(self, column: str) -> Callable[[int], Any] | None:
+        """Return a function from a row's number to its cell, if the column exists. Dots reach inside one."""
+        path = self._find_path(column)
+        return (lambda index: cell_at(self.table[index], path)) if path else None
 
     def words(self, row: Row, prompt: Prompt) -> list[Any]:
         """Return the row's own part in its prompt, without what `prompt_template` and `system_prompt` add."""

@@ -206,11 +206,10 @@ class RLModule(Attachable):
                 rollout, learned = run.learner.learn(rollout, reusable, terms, batch_idx)
             statistics.update(rollout, collection)
             statistics.update_staleness(rollout, step)
-        metrics = statistics.compute() | learned | {"kl_coef": self.kl_coef}
+        metrics = statistics.compute() | learned | {"kl_coef": self.kl_coef} | run.observe(step, collection)
         metrics = {f"train/{name}": float(value) for name, value in metrics.items()}
         metrics |= phase.metrics(collection, run.ranks)
         run.log(metrics)
-        run.observe(step, collection)
         return {"rollout": rollout, "metrics": metrics}
 
     def on_validation_model_eval(self) -> None:

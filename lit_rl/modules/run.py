@@ -214,10 +214,11 @@ class Run:
         if self._postponed:
             raise self._postponed
 
-    def observe(self, step: int, collection: Collection) -> None:
-        """Tell the order of prompts how a step's episodes went."""
-        if isinstance(loader := self._trainer.train_dataloader, TrainingLoader):
-            loader.order.observe(step, collection.episodes + collection.dropped)
+    def observe(self, step: int, collection: Collection) -> dict[str, float]:
+        """Tell the order of prompts how a step's episodes went, and return the numbers that it wants logged."""
+        loader = self._trainer.train_dataloader
+        episodes = collection.episodes + collection.dropped
+        return loader.order.observe(step, episodes) if isinstance(loader, TrainingLoader) else {}
 
     def finish_rollouts_ahead(self) -> None:
         with self.backend.running():

@@ -18,14 +18,13 @@ from lit_rl.metrics.base import NamedMeans, NamedSums
 from lit_rl.modules.settings import Settings
 from lit_rl.rollout.collection import Collection
 from lit_rl.rollout.episode import FAILURE, finished
+from lit_rl.rollout.passing import USUAL_PASS_REWARD
 from lit_rl.types import Episode, Rollout
 
 # What a user's metric can name. `logits_or_entropy` is MaskedEntropy's word for the entropy.
 BY_EPISODE = "rollout", "scores", "group_ids"
 INPUTS = *BY_EPISODE, "mask", "entropy", "logits_or_entropy", "rewards"
 TRAINING_INPUTS = "logprobs", "ref_logprobs", "advantages"
-
-USUAL_PASS_REWARD = 1.0
 
 
 class Statistics(nn.Module):

@@ -59,7 +59,7 @@ def _message_of(step: Step) -> Message:
 _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {
     "prompts": lambda episode: _copy(episode.prompt),
     "completions": lambda episode: _copy(completion_of(episode)),
-    "completion_ids": lambda episode: list(episode.action_ids),
+    "completion_ids": lambda episode: [*episode.hint_ids, *episode.action_ids],
     "group_ids": lambda episode: episode.group,
     "sources": lambda episode: episode.sample.source,
     "stop_reasons": lambda episode: StopReason.LENGTH if episode.truncated else episode.stop_reason,

@@ -60,6 +60,7 @@ class Cohort:
             start = Episode(sample, group.place, sample.prompt, prompt.ids, prompt_media=prompt.media)
             for member in range(plan.group_size):
                 episode = kind((*group.id, member), start, batch.chat, plan.sampling, plan.max_tokens, limits)
+                episode.hint = batch.hints[group.place]
                 slot = len(self._courses)
                 self._courses[slot] = self._course(slot, episode)
             if self._pool:

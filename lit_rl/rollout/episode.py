@@ -52,6 +52,7 @@ class OpenEpisode:
         self.context: tuple[int, ...] = ()  # every token after the prompt
         self.tools = tools_of(record.sample)
         self.parent: int | None = None  # of the next turn
+        self.hint: tuple[int, ...] = ()  # to start the first turn with
         self.calls_made = 0
         self.step_outputs: list[StepOutput] = []
         self.has_environment = False
@@ -74,14 +75,17 @@ class OpenEpisode:
 
     def request(self) -> Request:
         """Return the sampler's request for the next turn."""
-        prompt, context = self.record.prompt_ids, self.context
-        room = min(self.sampling.max_new_tokens, self.max_tokens - len(prompt) - len(context))
+        room = min(self.sampling.max_new_tokens, self.max_tokens - len(self.record.prompt_ids) - len(self.context))
         require(room >= 1, f"Sample {self.record.sample.id!r} leaves no room for a turn. Raise limits.max_tokens.")
+        if self.hint and not self.record.steps:  # As part of the prompt, it runs once for the group and gets no loss.
+            hint = self.hint[: int(room) - 1]
+            self.record = replace(self.record, prompt_ids=self.record.prompt_ids + hint, hint_ids=hint)
+            room -= len(hint)
         sampling = self.sampling
         if room < sampling.max_new_tokens:
             sampling = replace(sampling, max_new_tokens=int(room))
-        media = self.record.prompt_media
-        return Request(self.key, prompt, context, sampling, self.chat, self.record.group, media=media)
+        prompt = self.record.prompt_input
+        return Request(self.key, prompt.ids, self.context, sampling, self.chat, self.record.group, media=prompt.media)
 
     def act(self, completion: Completion) -> bool:
         """Take what was sampled, and say whether the turn is complete. If not, the next `request` continues it."""
@@ -167,8 +171,10 @@ class OpenEpisode:
         self.record = replace(self.record, prompt=prompt, prompt_ids=ids)
 
     def _parse(self, completion: Completion) -> ParsedTurn:
-        before = self.observation_ids if self.record.steps else self.record.prompt_ids
-        return self.chat.parse_turn(completion.tokens, before, self.tools, self.calls_made)
+        if self.record.steps:
+            return self.chat.parse_turn(completion.tokens, self.observation_ids, self.tools, self.calls_made)
+        prompt, hint = self.record.prompt_ids, self.record.hint_ids
+        return self.chat.parse_turn(hint + completion.tokens, prompt[: len(prompt) - len(hint)], self.tools)
 
     def _add_own_rewards(self) -> None:
         """An environment that rewards only success gives a failure 0."""

@@ -35,7 +35,8 @@ class StopReason(StrEnum):
 class Sample:
     """One row of data. `metadata` holds every column but the prompt, and reward functions get them by name.
 
-    `source` is the name of its data, if the DataModule was given several by name.
+    `source` is the name of its data, if the DataModule was given several by name. The DataModule also gives
+    it a `fingerprint`, which is the same for rows that pose the same problem.
     """
 
     id: int | str
@@ -43,6 +44,7 @@ class Sample:
     references: Sequence[str] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
     source: str | None = None
+    fingerprint: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class Episode:
         error: The traceback, if the environment failed.
         forfeited: Whether it broke off through the policy's doing. It then gets the lowest reward, and at most 0.
         prompt_media: What the opening's placeholder tokens stand for.
+        hint_ids: The last of `prompt_ids`, if the first turn was given its start. That turn's `action` has their text.
     """
 
     sample: Sample
@@ -125,6 +128,7 @@ class Episode:
     error: str | None = None
     forfeited: bool = False
     prompt_media: tuple[Media, ...] = ()
+    hint_ids: tuple[int, ...] = ()
 
     @property
     def prompt_input(self) -> ModelInput:

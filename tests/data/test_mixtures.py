@@ -39,7 +39,7 @@ def test_any_stretch_has_the_weights_shares_and_each_source_passes_over_its_rows
     counts, opening = Counter(stream[first + place][0] for place in range(60)), [stream[place] for place in range(200)]
     for place, (size, weight) in enumerate(sources):
         assert abs(counts[f"s{place}"] - 60 * weight / total) <= 2.5
-        rows = [row for name, row in opening if name == f"s{place}"]
+        rows = [draw.row for draw in opening if draw.source == f"s{place}"]
         assert all(sorted(rows[at : at + size]) == list(range(size)) for at in range(0, len(rows) - size + 1, size))
 
 

@@ -2,6 +2,7 @@
 
 from lit_rl import RLDataModule
 from lit_rl.checkpoints import find_last_checkpoint
+from lit_rl.data.order import Draw
 from tests.support.runs import PROMPTS, fit, make_module
 
 
@@ -12,12 +13,13 @@ class AfterTheBest:
         self.first, self.seen = 0, []
 
     def next(self, step):
-        return [(None, (self.first + place) % len(PROMPTS)) for place in range(2)]
+        return [Draw(None, (self.first + place) % len(PROMPTS)) for place in range(2)]
 
     def observe(self, step, episodes):
         self.seen.append((step, sorted({episode.group for episode in episodes})))
         best = max(episodes, key=lambda episode: episode.total_reward)
-        self.first = self.next(step)[best.group][1] + 1
+        self.first = self.next(step)[best.group].row + 1
+        return {}
 
     def state_dict(self, step):
         return {"position": self.first}

@@ -1,0 +1,116 @@
+"""Steering: callbacks that change each step's prompts by how the earlier ones went."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from lit_rl.data.mixture import Name
+from lit_rl.data.order import Draw, FixedOrder
+from lit_rl.data.splits import Split
+from lit_rl.keys import Stream, generator
+from lit_rl.types import Episode
+
+PLAIN_SHARE = 0.1  # of the prompts, which stay as the fixed order drew them
+Groups = Sequence[tuple[Draw, Sequence[Episode]]]  # each prompt of a step, with its episodes that have a reward
+
+
+class Steering(ABC):
+    """A callback of this kind is found by the `RLDataModule`, which also saves its state. All ranks run it alike.
+
+    Attributes:
+        stage: Those with a lower one act first.
+    """
+
+    stage = 0
+
+    @abstractmethod
+    def start(self, sources: Mapping[Name, Split], batch_size: int) -> None:
+        """Take the training data, and forget any earlier run."""
+
+    @abstractmethod
+    def steer(self, step: int, draws: list[Draw], places: Sequence[int], rng: np.random.Generator) -> None:
+        """Change a step's draws at these places. Each must keep its source."""
+
+    @abstractmethod
+    def learn(self, step: int, groups: Groups) -> dict[str, float]:
+        """Take a step's results, and return numbers to log."""
+
+    @abstractmethod
+    def save(self) -> dict[str, Any]:
+        """Return all that it has learned, in a form that outlasts changes to the data."""
+
+    @abstractmethod
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take back what `save` returned."""
+
+
+class SteeredOrder:
+    """A `PromptOrder` in which callbacks change what the fixed order drew.
+
+    They leave a random share of the prompts alone. So every prompt is still tried now and then without help, and those
+    tries give a reward that can be compared over time.
+    """
+
+    def __init__(
+        self, fixed: FixedOrder, callbacks: Sequence[Steering], sources: Mapping[Name, Split], seed: int
+    ) -> None:
+        self._fixed = fixed
+        self._seed = seed
+        self._callbacks = {type(each).__name__: each for each in sorted(callbacks, key=lambda each: each.stage)}
+        self._drawn: dict[int, list[Draw]] = {}  # for the steps that have been asked for, and not yet observed
+        self._plain_rewards: list[float] = []
+        # Saved draws name rows by their numbers, and so hold only while all this stays the same.
+        rows = (np.stack([each.rows, each.prompts.fingerprints.rows[each.rows]]) for each in sources.values())
+        self._signature = [*sources, *(crc32(each.tobytes()) for each in rows), fixed.batch_size, *self._callbacks]
+        for callback in callbacks:
+            callback.start(sources, fixed.batch_size)
+
+    def next(self, step: int) -> list[Draw]:
+        if step not in self._drawn:
+            draws = self._fixed.next(step)
+            rng = generator((self._seed, Stream.STEERING, step, 1))
+            places = np.flatnonzero(~self._plain(step)).tolist()
+            for callback in self._callbacks.values():
+                callback.steer(step, draws, places, rng)
+            self._drawn[step] = draws
+        return self._drawn[step]
+
+    def observe(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
+        draws = self._drawn.pop(step)
+        scored = defaultdict(list)
+        for episode in episodes:
+            if episode.total_reward is not None:
+                scored[episode.group].append(episode)
+        metrics: dict[str, float] = {}
+        for callback in self._callbacks.values():
+            metrics |= callback.learn(step, [(draws[place], group) for place, group in sorted(scored.items())])
+        for place in filter(scored.__contains__, np.flatnonzero(self._plain(step))):
+            self._plain_rewards.append(fmean(episode.total_reward or 0.0 for episode in scored[place]))
+        del self._plain_rewards[: -len(draws)]  # A batch's worth is as noisy as one step's reward without steering.
+        return metrics | ({"comparable_reward": fmean(self._plain_rewards)} if self._plain_rewards else {})
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        steering = {
+            "signature": self._signature,
+            "drawn": {later: [*map(tuple, draws)] for later, draws in self._drawn.items()},
+            "plain_rewards": list(self._plain_rewards),
+            "callbacks": {name: callback.save() for name, callback in self._callbacks.items()},
+        }
+        return self._fixed.state_dict(step) | {"steering": steering}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._fixed.load_state_dict(state)
+        if saved := state.get("steering"):
+            drawn = saved["drawn"] if saved["signature"] == self._signature else {}
+            self._drawn = {step: [Draw(*draw) for draw in draws] for step, draws in drawn.items()}
+            self._plain_rewards = list(saved["plain_rewards"])
+            for name in self._callbacks.keys() & saved["callbacks"].keys():
+                self._callbacks[name].restore(saved["callbacks"][name])
+
+    def _plain(self, step: int) -> np.ndarray:
+        return generator((self._seed, Stream.STEERING, step, 0)).random(self._fixed.batch_size) < PLAIN_SHARE
