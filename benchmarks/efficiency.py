@@ -15,7 +15,7 @@ from lightning import Callback, Trainer
 
 from benchmarks.measure import DEVICE, hardware
 from benchmarks.mixed_tasks import TASKS, warm_start
-from benchmarks.results import QUIET, print_table, remembered
+from benchmarks.results import QUIET, remembered
 from lit_rl import GRPO, RLDataModule, Sampling, callbacks
 
 METHODS = {
@@ -24,7 +24,6 @@ METHODS = {
     "curriculum": lambda: [callbacks.Curriculum(by="level")],
     "hints": lambda: [callbacks.Curriculum(by="level"), callbacks.Hints("solution")],
 }
-VALIDATIONS = 12
 
 
 class Curve(Callback):
@@ -47,7 +46,7 @@ class Curve(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
         self.equal_groups.append(outputs["metrics"]["train/equal_groups"])
-        if self.played >= len(self.points) * self.task.episodes / VALIDATIONS:
+        if self.played >= len(self.points) * self.task.episodes / self.task.validations:
             self.validate(module)
         trainer.should_stop |= self.played >= self.task.episodes
 

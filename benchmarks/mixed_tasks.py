@@ -16,7 +16,7 @@ from lit_rl.rewards import last_number
 
 LENGTHS = range(3, 11)
 OPERATIONS = {"+": add, "-": sub, "*": mul}
-DIGITS = [(2, 1), (2, 2), (3, 2)]
+DIGITS = range(1, 4)
 WARM_STEPS, WARM_BATCH = 200, 32
 
 
@@ -32,6 +32,7 @@ class Task:
         rows: How many rows of each level are trained on, and how many are held out.
         prompts: How many prompts a step trains on.
         episodes: How many episodes a run may play.
+        validations: How often in those it is validated, besides at its start.
     """
 
     levels: list
@@ -41,6 +42,7 @@ class Task:
     rows: tuple[int, int]
     prompts: int
     episodes: int
+    validations: int
     lr: float
     max_new_tokens: int
 
@@ -67,15 +69,15 @@ def exact(completions, answer):
 
 
 def calculation(level, generator):
-    sign, sizes = level
+    sign, size = level
     # The larger number comes first, so that 12 + 34 in training can't give away 34 + 12.
-    b, a = sorted(generator.randrange(10 ** (size - 1), 10**size) for size in sizes)
+    b, a = sorted(generator.randrange(10 ** (size - 1), 10**size) for _ in range(2))
     answer = str(OPERATIONS[sign](a, b))
     return {
         "prompt": [{"role": "user", "content": f"What is {a} {sign} {b}?"}],
         "answer": answer,
         "solution": f"{a} {sign} {b} = {answer}",
-        "level": f" {sign} ".join("n" * size for size in sizes),
+        "level": f"{size}-digit {sign}",
     }
 
 
@@ -112,6 +114,7 @@ TASKS = {
         rows=(64, 64),
         prompts=8,
         episodes=18_432,
+        validations=24,
         lr=1e-4,
         max_new_tokens=12,
     ),
@@ -120,10 +123,11 @@ TASKS = {
         draw=calculation,
         reward=last_number,
         policy=SMOL,
-        rows=(12, 24),
+        rows=(8, 20),
         prompts=4,
-        episodes=3_072,
-        lr=5e-6,
+        episodes=2_048,
+        validations=8,
+        lr=1e-5,
         max_new_tokens=20,
     ),
 }
