@@ -95,8 +95,8 @@ class Checkpoints(LastFinder):
         ours = any(folder.path == version.path for version in self._first_folder(trainer).versions())
         experiment = _experiment(trainer)
         changes = experiment.changes_since(Experiment.stored_in(checkpoint))
-        if not experiment.data and has_other_rows(getattr(trainer, "datamodule", None), checkpoint):  # in memory
-            changes.setdefault("data", "other rows")
+        if not experiment.data and has_other_rows(getattr(trainer, "datamodule", None), checkpoint):
+            changes.setdefault("data", "other rows")  # rows in memory have no name to compare
         if changes:
             inform(f"{path} is from a run with {'; '.join(changes.values())}. This one saves to a folder of its own.")
         newest = path.name == folder.last.name or position.step >= max(steps, default=0)
@@ -112,10 +112,8 @@ class Checkpoints(LastFinder):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         self._updating = fit_loop.finished(trainer)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        # One that a validation follows waits for it. A timed validation may be due on one rank's clock only.
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        # A save waits for a validation that follows its step. A timed validation may be due on one rank's clock only.
         if self._regular(trainer) and not trainer.strategy.broadcast(Position.of(trainer).validation_due):
             self._save(trainer)
 
@@ -126,7 +124,7 @@ class Checkpoints(LastFinder):
                 self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Only at the run's end, before `on_train_end`, in which WeightAveraging overwrites the trained weights."""
+        """Save if the run ends here, since in `on_train_end` WeightAveraging overwrites the trained weights."""
         limits = {trainer.max_steps - trainer.global_step, (trainer.max_epochs or -1) - trainer.current_epoch - 1}
         if trainer.strategy.broadcast(trainer.should_stop or 0 in limits):
             self._save(trainer)
@@ -145,7 +143,7 @@ class Checkpoints(LastFinder):
                     save()
                 else:
                     self._rescue.attempt(save)
-        except Exception as error:  # which must not hide why the run ends
+        except Exception as error:  # it must not hide why the run ends
             warn(str(error) if isinstance(error, LitRLError) else f"Can't save the run as it ends: {summarise(error)}")
         finally:
             self.teardown(trainer, pl_module, "")
@@ -181,6 +179,7 @@ class Checkpoints(LastFinder):
         return self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
 
     def _note_best(self, trainer: Trainer) -> bool:
+        """Remember this validation if it is the best so far, and return whether it is."""
         if self.monitor is None:
             return False
         if self.monitor not in trainer.callback_metrics:
@@ -194,7 +193,8 @@ class Checkpoints(LastFinder):
                 "val_metrics, or val/rewards/<name> for a reward that grades each completion on its own merits."
             )
             return False
-        score, sign = float(trainer.callback_metrics[self.monitor]), 1 if self.mode == "max" else -1
+        score = float(trainer.callback_metrics[self.monitor])
+        sign = 1 if self.mode == "max" else -1
         if isnan(score) or (self._best and sign * score < sign * self._best["score"]):  # a tie goes to the later step
             return False
         self._best = {"step": trainer.global_step, "score": score, "monitor": self.monitor, "mode": self.mode}
@@ -205,7 +205,9 @@ class Checkpoints(LastFinder):
         if position.step == 0 or position == self._saved or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         self._attempted = position
-        folder = self._folder = (self._holds_folder and self._folder) or self._hold(trainer, self._folder)
+        if not (self._folder and self._holds_folder):
+            self._folder = self._hold(trainer, self._folder)
+        folder = self._folder
         self.dirpath = str(folder.path)
         path = folder.of_step(position.step)
         files.on_first_rank(folder.remove_unfinished, path)

@@ -47,12 +47,12 @@ WATCHED = (
     "masked_sequences",
 )
 MOST_CORRECTED = {"capped_tokens": 0.05, "masked_tokens": 0.1, "masked_sequences": 0.3}
-OF_REWARDS = "truncated", "entropy", "kl"  # which judge a symptom by what the reward has done
+OF_REWARDS = "truncated", "entropy", "kl"  # these checks judge a symptom by what the reward has done
 FEW_STEPS = 3  # enough for a symptom that no healthy run shows
 
 
 @dataclass
-class History:
+class Trends:
     """The watched metrics of every step so far. What can't be judged yet is NaN, which fails every comparison."""
 
     window: int
@@ -63,7 +63,7 @@ class History:
         return [row[name] for row in self.rows[steps] if name in row]
 
     def recent(self, name: str, steps: int | None = None, average: Callable[[list[float]], float] = fmean) -> float:
-        """The average over the last `steps` steps, one window unless given."""
+        """Return the average over the last `steps` steps, which by default are one window."""
         steps = steps or self.window
         values = self.values(name, slice(-steps, None))
         return average(values) if values and len(self.rows) >= steps else nan
@@ -84,7 +84,7 @@ class History:
         return self.high() or self.rising(3 * self.window)
 
 
-def _unscored(run: History) -> str | None:
+def _unscored(run: Trends) -> str | None:
     if (share := run.recent("unscored", FEW_STEPS)) >= 0.95:
         return (
             f"{share:.0%} of episodes were unscored, so there is nothing to train on. Either every reward function "
@@ -94,7 +94,7 @@ def _unscored(run: History) -> str | None:
     return None
 
 
-def _truncated(run: History) -> str | None:
+def _truncated(run: Trends) -> str | None:
     share = run.recent("truncated")
     if not share >= 0.9 or run.high():
         return None
@@ -109,7 +109,7 @@ def _truncated(run: History) -> str | None:
     return None
 
 
-def _equal_groups(run: History) -> str | None:
+def _equal_groups(run: Trends) -> str | None:
     if (share := run.recent("equal_groups")) >= 0.95 and not run.high():
         return (
             f"In {share:.0%} of groups every episode got the same reward (the mean is {run.recent('reward'):.3g}), and "
@@ -119,7 +119,7 @@ def _equal_groups(run: History) -> str | None:
     return None
 
 
-def _entropy(run: History) -> str | None:
+def _entropy(run: Trends) -> str | None:
     opening = max(run.values("entropy", slice(run.window)), default=nan)
     if (entropy := run.recent("entropy")) < 0.05 * opening and not run.learning():
         return (
@@ -129,7 +129,7 @@ def _entropy(run: History) -> str | None:
     return None
 
 
-def _kl(run: History) -> str | None:
+def _kl(run: Trends) -> str | None:
     # Both bounds must be passed: long completions add up many nats, and a brief new answer has many a token.
     kl = run.recent("kl", average=median)
     if kl > 20 and kl > 0.5 * run.recent("completion_length"):
@@ -141,7 +141,7 @@ def _kl(run: History) -> str | None:
     return None
 
 
-def _logprob_gap(run: History) -> str | None:
+def _logprob_gap(run: Trends) -> str | None:
     if (gap := run.recent("logprob_gap", FEW_STEPS, median)) > 0.1 and not run.recent("staleness", FEW_STEPS) > 0:
         return (
             f"The sampler and the trainer disagree by {gap:.2g} nats a token, which is more than rounding explains, so "
@@ -151,7 +151,7 @@ def _logprob_gap(run: History) -> str | None:
     return None
 
 
-def _off_policy(name: str, what: str, setting: str, run: History) -> str | None:
+def _off_policy(name: str, what: str, setting: str, run: Trends) -> str | None:
     if (share := run.recent(name, FEW_STEPS, median)) > MOST_CORRECTED[name]:
         return (
             f"{share:.0%} of tokens {what}, so the gradient is far from the policy's own. The sampler's weights are "
@@ -160,7 +160,7 @@ def _off_policy(name: str, what: str, setting: str, run: History) -> str | None:
     return None
 
 
-def _critic(run: History) -> str | None:
+def _critic(run: Trends) -> str | None:
     explained = run.recent("explained_variance", 3 * run.window, median)
     if len(run.rows) >= 6 * run.window and explained < 0.02 and not run.learning():
         return (
@@ -171,7 +171,7 @@ def _critic(run: History) -> str | None:
     return None
 
 
-CHECKS: dict[Check, Callable[[History], str | None]] = {
+CHECKS: dict[Check, Callable[[Trends], str | None]] = {
     "unscored": _unscored,
     "truncated": _truncated,
     "equal_groups": _equal_groups,
@@ -202,42 +202,41 @@ class Health(Callback):
         require(window >= 1, f"Health's window must be at least 1, not {window}.")
         self.ignore = list(ignore or ())
         self.findings: list[dict[str, Any]] = []
-        self._history = History(window)
+        self._trends = Trends(window)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
-            self.findings, self._history = [], History(self._history.window)
+            self.findings = []
+            self._trends = Trends(self._trends.window)
             if trainer.is_global_zero and (folder := RunFolder.of_trainer(trainer)):
                 journal.set_aside(folder.health)
         self._write(trainer)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        history = self._history
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        trends = self._trends
         row = {name: float(outputs["metrics"].get(f"train/{name}", nan)) for name in WATCHED}
-        history.rows.append({name: value for name, value in row.items() if isfinite(value)})
+        trends.rows.append({name: value for name, value in row.items() if isfinite(value)})
         rewards = [episode.total_reward for episode in outputs["rollout"].episodes]
-        history.best_reward = max([history.best_reward, *(float(reward) for reward in rewards if reward is not None)])
+        trends.best_reward = max([trends.best_reward, *(float(reward) for reward in rewards if reward is not None)])
 
         settled = {*self.ignore, *(finding["check"] for finding in self.findings)}
         if getattr(pl_module, "taught", False):  # by a teacher or by demonstrations, which equal groups don't hinder
-            rewarded = any(row.get("reward") for row in history.rows)
+            rewarded = any(row.get("reward") for row in trends.rows)
             settled |= {"equal_groups", *(() if rewarded else OF_REWARDS)}
         for name, check in CHECKS.items():
-            if name not in settled and (message := check(history)):
+            if name not in settled and (message := check(trends)):
                 self.findings.append({"step": trainer.global_step, "check": name, "message": message})
                 self._write(trainer)
                 if trainer.is_global_zero:
                     warn(f"Health check {name!r}, step {trainer.global_step}: {message}")
 
     def state_dict(self) -> dict[str, Any]:
-        history = self._history
-        return {"findings": list(self.findings), "rows": list(history.rows), "best_reward": history.best_reward}
+        trends = self._trends
+        return {"findings": list(self.findings), "rows": list(trends.rows), "best_reward": trends.best_reward}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.findings = list(state_dict["findings"])
-        self._history = History(self._history.window, list(state_dict["rows"]), state_dict["best_reward"])
+        self._trends = Trends(self._trends.window, list(state_dict["rows"]), state_dict["best_reward"])
 
     def _write(self, trainer: Trainer) -> None:
         """Make the file hold the findings and no more. An empty file says that the run was watched."""

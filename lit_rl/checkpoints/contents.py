@@ -81,7 +81,7 @@ class Contents:
         if fitting:
             self._resume(checkpoint)
         else:
-            checkpoint.pop("callbacks", None)  # they belong to the training run
+            checkpoint.pop("callbacks", None)  # their state belongs to the training run
             for average in averaged_modules(trainer) if trainer else ():
                 average.load_state_dict(self._module.state_dict())
 
@@ -136,13 +136,13 @@ class Contents:
         )
 
     def _run_folders(self) -> list[str]:
-        """The local folders that the run saves to."""
+        """Return the local folders that the run saves to."""
         trainer = self._module.trainer
         given = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
         return [str(folder) for folder in [*given, trainer.default_root_dir] if folder and "://" not in str(folder)]
 
     def _reference_names(self) -> dict[str, str]:
-        """A checkpoint's name for each of the reference's weights."""
+        """Return a checkpoint's name for each of the reference's weights."""
         model = self._networks.policy.model
         names = {weight: name for name, weight in tensors.model_tensors(model, "policy").items()}
         return {name: names[weight] for name, weight in model.named_parameters() if weight.requires_grad}
@@ -154,6 +154,6 @@ def _name(models: dict[str, Any], role: str = "policy") -> str:
 
 
 def _describe_frozen(models: dict[str, Any], role: str) -> tuple[str, str | None]:
-    """Its name, and its fingerprint if it was given."""
+    """Return a frozen model's name, and its fingerprint if it was given."""
     given = models.get(role)
     return (_name(models, role), given["frozen_weights"]) if given else ("the starting policy", None)

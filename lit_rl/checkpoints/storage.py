@@ -86,7 +86,7 @@ class Storage:
 
 
 def _require_finite(checkpoint: dict[str, Any], module: nn.Module) -> None:
-    """A ruined checkpoint would become the one to resume from, and push the sound ones out. A collective."""
+    """Refuse weights that are not finite, whose checkpoint would push the sound ones out. Every rank must call it."""
     weights = {name for name, tensor in tensors.module_tensors(module).items() if isinstance(tensor, nn.Parameter)}
     ruined = [
         name

@@ -41,7 +41,7 @@ class Recorder(Callback):
         self.checkpoint = checkpoint
         self.newest = newest
         self.lock = FolderLock()  # only the first rank takes it
-        logger = settings["trainer"]["logger"]  # the user's own replaces TensorBoard, and `False` the CSV file too
+        logger = settings["trainer"]["logger"]  # the user's own replaces TensorBoard, and `False` drops the CSV too
         self.wants_csv = logger is not False
         self.wants_dashboard = logger is None or logger is True
         self.claimed: RunFolder | None = None
@@ -106,9 +106,7 @@ class Recorder(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(unlogged, step)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self.last_metrics = {name: float(value) for name, value in outputs["metrics"].items() if name != "step"}
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -24,14 +24,14 @@ CARD_SHARE = 0.8  # what vLLM has of a card for weights and cache, roughly
 
 
 class _WithoutTrainer(CLI):
-    """A config's devices and strategy are those of the training job, which a server's machine need not have."""
+    """Builds no Trainer, since a server's machine need not have the training job's devices."""
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         return None
 
 
 def serve(settings: list[str], host: str, port: int | None, flags: list[str]) -> None:
-    """This process becomes the server, so that signals reach it and nothing is left behind."""
+    """Turn this process into the server, so that signals reach it and nothing is left behind."""
     with quiet_libraries():
         cli = parse("serve", "", settings, _WithoutTrainer)
         arguments, sampler = _arguments(cli), cli.model.settings.sampler
