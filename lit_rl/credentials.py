@@ -72,9 +72,7 @@ def hide(settings: Any) -> Any:
 def redact(value: Any, by_looks: bool = False) -> Any:
     """Return text, or a copy of nested dicts and lists, with a stand-in for each known key in it.
 
-    Args:
-        value: What is about to be saved or shown.
-        by_looks: Also replace what merely looks like a key. That suits an error, but would spoil a model's examples.
+    `by_looks` also replaces what merely looks like a key. That suits an error, but would spoil a model's examples.
     """
     keys = sorted({form for key in _known_keys() for form in _spellings(key)}, key=len, reverse=True)
 

@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
+from transformers import PreTrainedTokenizerBase
 
-from lit_rl.callbacks.text import token_pieces
 from lit_rl.errors import require
 from lit_rl.paths import local_path
 from lit_rl.runs import journal
 from lit_rl.runs.folder import RunFolder
 from lit_rl.types import Episode, Rollout
+
+INCOMPLETE = "\ufffd"  # what a part of a character decodes to
 
 
 class EpisodeLog(Callback):
@@ -41,30 +43,29 @@ class EpisodeLog(Callback):
                 journal.set_aside(self._path(trainer))
             journal.rewind(self._path(trainer), trainer.global_step)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self._unsaved = outputs["rollout"]
         if trainer.global_step == 1 or trainer.global_step % self.every_n_steps == 0:
-            self._save(trainer, pl_module.tokenizer)
+            self._save(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer, pl_module.tokenizer)
+        self._save(trainer, pl_module)
 
     def _path(self, trainer: Trainer) -> Path:
         run = RunFolder(self.folder) if self.folder else RunFolder.of_trainer(trainer)
         return (run or RunFolder(".")).episodes
 
-    def _save(self, trainer: Trainer, tokenizer: Any) -> None:
+    def _save(self, trainer: Trainer, module: LightningModule) -> None:
         rollout, self._unsaved = self._unsaved, None
         if rollout is not None and trainer.is_global_zero:
+            tokenizer = cast(PreTrainedTokenizerBase, module.tokenizer)
             chosen = informative(rollout.episodes, self.episodes)
             records = [{"step": trainer.global_step, **_token_record(rollout, index, tokenizer)} for index in chosen]
             journal.append(self._path(trainer), records)
 
 
 def informative(episodes: Sequence[Episode], count: int | None) -> list[int]:
-    """The indices of whole groups, by falling spread of reward, until there are `count` or more."""
+    """Return the indices of whole groups, by falling spread of reward, until there are `count` or more."""
     groups = defaultdict(list)
     for index, episode in enumerate(episodes):
         groups[episode.group].append(index)
@@ -81,7 +82,7 @@ def informative(episodes: Sequence[Episode], count: int | None) -> list[int]:
 
 
 def episode_record(episode: Episode) -> dict[str, Any]:
-    """An episode as plain JSON values. A turn's `observation` is the reply that came before it; the first has none."""
+    """Return an episode as plain JSON values. A turn's `observation` is the reply before it, so the first has none."""
     turns = [
         {
             "turn_id": step.turn_index,
@@ -116,9 +117,10 @@ def episode_record(episode: Episode) -> dict[str, Any]:
     )
 
 
-def _token_record(rollout: Rollout, index: int, tokenizer: Any) -> dict[str, Any]:
-    """`episode_record`, with the rollout's numbers for each turn and token."""
-    episode, own = rollout.episodes[index], rollout.select([index])
+def _token_record(rollout: Rollout, index: int, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """Return `episode_record`, with the rollout's numbers for each turn and token."""
+    episode = rollout.episodes[index]
+    own = rollout.select([index])
     flat, counted = own.flat, bool(own.scored)
     columns = {"entropy": flat.entropy.tolist(), "reward": episode.action_rewards}
     if counted:
@@ -145,14 +147,33 @@ def _token_record(rollout: Rollout, index: int, tokenizer: Any) -> dict[str, Any
     return _plain(record)
 
 
+def token_pieces(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> list[str]:
+    """Return the text that each token adds. A character spread over several tokens goes to the last of them."""
+
+    def decode(start: int, end: int) -> str:
+        return str(tokenizer.decode(list(ids[start:end]), clean_up_tokenization_spaces=False))
+
+    # Decoding starts one whole piece back, since a token's leading space can depend on what precedes it.
+    pieces: list[str] = []
+    start = whole = shown = 0
+    for end in range(1, len(ids) + 1):
+        text = decode(start, end)
+        pieces.append((text if end == len(ids) else text.rstrip(INCOMPLETE))[shown:])
+        shown += len(pieces[-1])
+        if not text.endswith(INCOMPLETE):
+            start, whole = whole, end
+            shown = len(decode(start, end))
+    return pieces
+
+
 def _threshold(rollout: Rollout) -> float | None:
-    """The entropy threshold, unless every token reaches it, as when `top_entropy_fraction` is off."""
+    """Return the entropy threshold, unless every token reaches it, as when `top_entropy_fraction` is off."""
     flat, threshold = rollout.flat, rollout.entropy_threshold
     return threshold if threshold is not None and (flat.mask & (flat.entropy < threshold)).any() else None
 
 
 def _plain(value: Any) -> Any:
-    """Strict JSON from anything that a data column or `log_extra` may hold."""
+    """Make strict JSON from anything that a data column or `log_extra` may hold."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

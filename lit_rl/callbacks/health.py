@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf, isfinite, nan, sqrt
 from statistics import correlation, fmean, median
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
@@ -30,22 +30,8 @@ Check = Literal[
     "masked_sequences",
 ]
 
-WATCHED = (
-    "reward",
-    "reward_std",
-    "unscored",
-    "truncated",
-    "completion_length",
-    "equal_groups",
-    "entropy",
-    "kl",
-    "logprob_gap",
-    "explained_variance",
-    "staleness",
-    "capped_tokens",
-    "masked_tokens",
-    "masked_sequences",
-)
+# Most checks watch the training metric of their own name.
+WATCHED = *get_args(Check), "reward", "reward_std", "completion_length", "explained_variance", "staleness"
 MOST_CORRECTED = {"capped_tokens": 0.05, "masked_tokens": 0.1, "masked_sequences": 0.3}
 OF_REWARDS = "truncated", "entropy", "kl"  # these checks judge a symptom by what the reward has done
 FEW_STEPS = 3  # enough for a symptom that no healthy run shows

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any, Protocol, cast
 
@@ -26,7 +26,9 @@ REDRAW_SECONDS = 0.1
 
 
 class Reports(Protocol):
-    on_progress: list[Any]
+    """What a module tells of its progress and of its latest evaluation."""
+
+    on_progress: list[Callable[[int, int, int], None]]
     last_evaluation: dict[str, float]
 
 
@@ -80,7 +82,7 @@ class Progress(ProgressBar):
         self._advance()
         self.print(f"step {step}  {_describe(outputs['metrics'], SHOWN)}")
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close_bar()
 
     on_test_end = on_predict_end = on_exception = on_train_end
@@ -88,18 +90,24 @@ class Progress(ProgressBar):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._begin_batch("validation", batch_idx, batches, dataloader_idx)
+        if trainer.predicting:
+            stage, batches = "prediction", trainer.num_predict_batches
+        elif trainer.testing:
+            stage, batches = "test", trainer.num_test_batches
+        else:
+            stage = "validation"
+            batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        counts = batches if isinstance(batches, list) else [batches]
+        total = int(sum(counts)) if inf not in counts else None
+        index = batch_idx + sum(count for count in counts[:dataloader_idx] if count != inf)
+        if not self._in_training:  # else the bar goes on counting steps
+            if index == 0:
+                self._open_bar(0, total)
+            else:
+                self._advance()
+        self._begin(f"{stage} batch {index + 1}" + (f"/{total}" if total else ""))
 
-    def on_test_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._begin_batch("test", batch_idx, trainer.num_test_batches, dataloader_idx)
-
-    def on_predict_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._begin_batch("prediction", batch_idx, trainer.num_predict_batches, dataloader_idx)
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._in_training:
@@ -111,17 +119,6 @@ class Progress(ProgressBar):
     @property
     def _in_training(self) -> bool:
         return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
-
-    def _begin_batch(self, stage: str, index: int, batches: Any, loader: int) -> None:
-        counts = batches if isinstance(batches, list) else [batches]
-        total = sum(counts) if inf not in counts else None
-        index += sum(count for count in counts[:loader] if count != inf)
-        if not self._in_training:  # else the bar goes on counting steps
-            if index == 0:
-                self._open_bar(0, total)
-            else:
-                self._advance()
-        self._begin(f"{stage} batch {index + 1}" + (f"/{total}" if total else ""))
 
     def _begin(self, activity: str) -> None:
         self._activity = activity

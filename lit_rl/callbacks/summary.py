@@ -2,10 +2,11 @@
 
 import re
 import shlex
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_rl.callbacks.progress import Reports
 from lit_rl.credentials import redact
 from lit_rl.errors import printable, require
 from lit_rl.runs.folder import RunFolder
@@ -13,10 +14,6 @@ from lit_rl.types import Episode
 
 EXCERPT = 200  # characters
 MISHAPS = re.compile(r"_failures|/unscored|/forfeited")  # shown only if there were any
-
-
-class Evaluates(Protocol):
-    last_evaluation: dict[str, float]
 
 
 class Summary(Callback):
@@ -55,11 +52,13 @@ class Summary(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._completions = []
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
         self._collect(outputs)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        result = self._result(trainer, cast(Evaluates, pl_module).last_evaluation)
+        result = self._result(trainer, cast(Reports, pl_module).last_evaluation)
         if not trainer.sanity_checking:
             self.after = result
         elif trainer.num_sanity_val_steps == float("inf") and trainer.global_step == 0:

@@ -1,9 +1,11 @@
 """What the modules put into Lightning's checkpoint, and take out of it. docs/checkpoints.md describes the format."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
+from lightning import LightningModule, Trainer
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.checkpoints import hparams, origin, tensors
 from lit_rl.checkpoints.experiment import Experiment
@@ -12,19 +14,32 @@ from lit_rl.checkpoints.position import Position
 from lit_rl.errors import require, warn
 from lit_rl.integration.attaching import trainer_of
 from lit_rl.integration.averaging import averaged_modules
-from lit_rl.models.networks import Networks
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.precision import weight_types
 from lit_rl.models.reference import Frozen, Reference
 from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE
 
 
+class Checkpointed(tensors.SavedModule, Protocol):
+    """What else a checkpoint reads of its module."""
+
+    origin: ModelOrigin
+    settings: Any
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase: ...
+
+    @property
+    def trainer(self) -> Trainer: ...
+
+
 class Contents:
     """Saves and restores one module. Make it before the module trains, as it notes where the models began."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Checkpointed) -> None:
         self._module = module
-        self._networks: Networks = module.networks
+        self._networks = module.networks
         roles = {"policy": self._networks.policy, "critic": self._networks.critic}
         given = {name: each.copy for name, each in self._networks.frozen.items() if type(each) is Frozen}
         roles = given | roles
@@ -38,7 +53,7 @@ class Contents:
         if "lit_rl" in checkpoint:
             return
         reference = self._networks.reference and self._networks.reference.state()
-        names, policy = self._reference_names(), self._module.origin
+        names = self._reference_names()
         files = origin.hub_files(self._networks.policy.model, self._module.tokenizer, self._run_folders())
         checkpoint["state_dict"] = tensors.compact(self._module, checkpoint["state_dict"])
         checkpoint["lit_rl"] = {
@@ -50,20 +65,21 @@ class Contents:
             "began_with": asdict(self._module.settings.began_with),
             "models": self._models,
             "policy_dtype": str(self._networks.policy_dtype).removeprefix("torch."),
-            "files": files | policy.processor_files,
-            "loading": asdict(policy.rules),
+            "files": files | self._module.origin.processor_files,
+            "loading": asdict(self._module.origin.rules),
             "has_reference": self._networks.reference is not None,
             "reference": {names[name]: weight for name, weight in (reference or {}).items()},
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         own = upgrade(checkpoint)["lit_rl"]  # the caller may have read it with torch.load
-        trainer = trainer_of(self._module)
+        trainer = trainer_of(cast(LightningModule, self._module))
         if own.get("restored"):
             return
         own["restored"] = True  # by the module's hook, or by `Storage` if a subclass has replaced that
         fitting = trainer is not None and trainer.state.fn == "fit"
-        saved, weights = tensors.compact(self._module, checkpoint["state_dict"]), tensors.module_tensors(self._module)
+        saved = tensors.compact(self._module, checkpoint["state_dict"])
+        weights = tensors.module_tensors(self._module)
         if fitting:  # under WeightAveraging, `state_dict` is the average
             saved = checkpoint.get("current_model_state", saved)
         if not fitting and tensors.mismatch(saved, weights):  # the policy alone can play, whatever trained it
@@ -100,12 +116,12 @@ class Contents:
 
     def began_alike(self, checkpoint: dict[str, Any]) -> bool:
         """Whether this policy started from the weights that the checkpoint's did."""
-        return (
-            checkpoint["lit_rl"]["models"]["policy"]["starting_weights"] == self._models["policy"]["starting_weights"]
-        )
+        saved = checkpoint["lit_rl"]["models"]["policy"]
+        return saved["starting_weights"] == self._models["policy"]["starting_weights"]
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
-        own, trainer = checkpoint["lit_rl"], self._module.trainer
+        own = checkpoint["lit_rl"]
+        trainer = self._module.trainer
         require(
             checkpoint.get("optimizer_states"),
             "The checkpoint holds only weights, so a run can't resume from it. Export it, and start a run from that.",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from lightning import LightningModule
 
 from lit_rl.checkpoints import hparams
 from lit_rl.credentials import redact
@@ -20,20 +21,16 @@ class Experiment:
     """An experiment is known by names alone, so it stays the same when its code, its settings or its rows are edited.
 
     A part that is `None` is unknown, and matches any.
-
-    Attributes:
-        rewards: The import paths of the module's rewards.
-        environment: Those of the environment, and of its tools or tasks.
-        data: The training data's files and data sets, and the import paths of their own rewards.
     """
 
-    rewards: list[str] | None = None
-    environment: list[str] | None = None
-    data: list[str] | None = None
+    rewards: list[str] | None = None  # their import paths
+    environment: list[str] | None = None  # its import path, and those of its tools or tasks
+    data: list[str] | None = None  # the training data's files and data sets, and their own rewards' import paths
 
     @classmethod
-    def of(cls, module: Any, data: object) -> Self:
-        settings, sources = module.settings, data.sources("train").values() if isinstance(data, RLDataModule) else ()
+    def of(cls, module: LightningModule, data: object) -> Self:
+        settings: Any = module.settings
+        sources = data.sources("train").values() if isinstance(data, RLDataModule) else ()
         names = [name for source in sources for name in (*data_names(source.data), *_code(source.rewards))]
         return cls(_code(settings.rewards), _code(settings.environment), sorted(set(names)))
 
@@ -86,7 +83,8 @@ def data_names(data: Any) -> list[str]:
 
 def code_names(description: Any) -> list[str]:
     """Return the names of the functions and classes in what `hparams.describe` gave."""
-    return sorted(set(_names(description)))
+    # A spawned process, as under ddp_spawn, has another name for the script.
+    return sorted({name.replace("__mp_main__.", "__main__.", 1) for name in _names(description)})
 
 
 def _code(given: Any) -> list[str]:
@@ -96,23 +94,18 @@ def _code(given: Any) -> list[str]:
 def _names(description: Any) -> Iterator[str]:
     match description:
         case {"import": str(name)} | {"unnamed": str(name)}:
-            yield _as_in_parent(name)
+            yield name
         case {"partial": inner, "keywords": _}:
             yield from _names(inner)
         case {"class_path": "lit_rl.rewards.Reward", "init_args": {"function": inner}}:
             yield from _names(inner)
         case {"class_path": str(name), "init_args": dict(arguments)}:
-            yield _as_in_parent(name)
+            yield name
             if name.startswith("lit_rl.") and arguments:
                 yield from _subjects(next(iter(arguments.values())))
         case Mapping() | list() | tuple():
             for inner in description.values() if isinstance(description, Mapping) else description:
                 yield from _names(inner)
-
-
-def _as_in_parent(path: str) -> str:
-    """Name the script as the parent process does, since a spawned one calls it otherwise."""
-    return path.replace("__mp_main__.", "__main__.", 1)
 
 
 def _subjects(first: Any) -> list[str]:

@@ -14,19 +14,12 @@ from lit_rl.integration import fit_loop
 
 @dataclass(frozen=True)
 class Position:
-    """A point between two rollouts.
+    """A point between two rollouts."""
 
-    Attributes:
-        step: Finished rollouts.
-        epoch: Finished epochs.
-        batch: Finished rollouts of the next epoch.
-        validation_due: Whether a validation follows this step and has not finished.
-    """
-
-    step: int
-    epoch: int
-    batch: int
-    validation_due: bool
+    step: int  # finished rollouts
+    epoch: int  # finished epochs
+    batch: int  # finished rollouts of the next epoch
+    validation_due: bool  # whether a validation follows this step and has not finished
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Position":

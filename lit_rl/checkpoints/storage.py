@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -19,7 +20,7 @@ from lit_rl.ranks import Ranks
 
 
 class Storage:
-    """Stands in for the public methods of these names, on whichever strategy the user chose.
+    """Stands in for the `Strategy` methods of the same names, on whichever strategy the user chose.
 
     A `CheckpointIO` plugin wouldn't do: `ModelParallelStrategy` bypasses it, and has a layout of its own that holds
     frozen weights and that no other strategy reads. Nor would a callback, which a save of weights alone passes over.
@@ -29,20 +30,12 @@ class Storage:
         self._strategy = strategy
 
     def install(self) -> None:
-        replace_methods(
-            self._strategy,
-            lightning_module_state_dict=self.lightning_module_state_dict,
-            optimizer_state=self.optimizer_state,
-            load_optimizer_state_dict=self.load_optimizer_state_dict,
-            save_checkpoint=self.save_checkpoint,
-            load_checkpoint=self.load_checkpoint,
-            load_model_state_dict=self.load_model_state_dict,
-        )
+        names = [name for name in vars(Storage) if name in vars(Strategy) and not name.startswith("_")]
+        replace_methods(self._strategy, **{name: getattr(self, name) for name in names})
 
     def lightning_module_state_dict(self) -> dict[str, Tensor]:
-        return {
-            name: tensor.detach() for name, tensor in tensors.module_tensors(self._strategy.lightning_module).items()
-        }
+        weights = tensors.module_tensors(self._strategy.lightning_module)
+        return {name: tensor.detach() for name, tensor in weights.items()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return tensors.optimizer_state(optimizer, self._strategy.lightning_module)
@@ -85,7 +78,7 @@ class Storage:
         return type(self._strategy.checkpoint_io) is not TorchCheckpointIO or not _is_local(path)
 
 
-def _require_finite(checkpoint: dict[str, Any], module: nn.Module) -> None:
+def _require_finite(checkpoint: dict[str, Any], module: tensors.SavedModule) -> None:
     """Refuse weights that are not finite, whose checkpoint would push the sound ones out. Every rank must call it."""
     weights = {name for name, tensor in tensors.module_tensors(module).items() if isinstance(tensor, nn.Parameter)}
     ruined = [

@@ -1,8 +1,8 @@
 """Weights and optimizer state, under names that depend neither on the strategy nor on this package's classes."""
 
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -16,6 +16,14 @@ from lit_rl.models.vocabulary import kept_embeddings
 
 Saved = dict[str, Tensor | Pieces]
 NOT_SAVED = "networks.", "episode_metrics."
+
+
+class SavedModule(Protocol):
+    """A module whose tensors a checkpoint holds."""
+
+    networks: Networks
+
+    def state_dict(self, *, keep_vars: bool = False) -> dict[str, Any]: ...
 
 
 def model_tensors(model: Any, role: str) -> dict[str, Tensor]:
@@ -32,9 +40,9 @@ def model_tensors(model: Any, role: str) -> dict[str, Tensor]:
     return {f"{role}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def module_tensors(module: Any) -> dict[str, Tensor]:
+def module_tensors(module: SavedModule) -> dict[str, Tensor]:
     """Return `policy.*`, `critic.*`, `value_head.*`, and whatever weights and buffers a subclass has added."""
-    networks: Networks = module.networks
+    networks = module.networks
     tensors = model_tensors(networks.policy.model, "policy")
     if networks.critic is not None:
         tensors |= model_tensors(networks.critic.model, "critic")
@@ -44,7 +52,7 @@ def module_tensors(module: Any) -> dict[str, Tensor]:
     return tensors | {name: tensor for name, tensor in everything.items() if not name.startswith(NOT_SAVED)}
 
 
-def compact(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+def compact(module: SavedModule, state: dict[str, Any]) -> dict[str, Any]:
     """Give `module_tensors`' form to a module's whole `state_dict`, which a callback may have put in a checkpoint."""
     if not any(name.startswith("networks.") for name in state):
         return state
@@ -52,7 +60,7 @@ def compact(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {name: state[names[x]] if x in names else x.detach() for name, x in module_tensors(module).items()}
 
 
-def expand(module: Any, state: dict[str, Any], prefix: str) -> None:
+def expand(module: SavedModule, state: dict[str, Any], prefix: str) -> None:
     """Undo `compact`, in place, so that `load_state_dict` takes a checkpoint's weights. The frozen ones stay."""
     if not any(name.startswith(f"{prefix}policy.") for name in state):
         return
@@ -88,7 +96,7 @@ def laid_out_like(weight: Tensor, saved: Tensor | Pieces) -> Tensor:
     return DTensor.from_local(own, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
 
 
-def optimizer_state(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
+def optimizer_state(optimizer: Optimizer, module: SavedModule) -> dict[str, Any]:
     """Return an optimizer's state by the weights' names. Its settings are left for the resumed run to choose."""
     state = optimizer.state_dict()
     names = _names_in(optimizer, module)
@@ -107,7 +115,7 @@ def optimizer_state(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
     }
 
 
-def restore_optimizer(optimizer: Optimizer, module: nn.Module, saved: dict[str, Any]) -> None:
+def restore_optimizer(optimizer: Optimizer, module: SavedModule, saved: dict[str, Any]) -> None:
     kind = type(optimizer).__name__
     require(
         saved["class"] == kind,
@@ -130,6 +138,6 @@ def _weights(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _names_in(optimizer: Optimizer, module: nn.Module) -> list[str]:
+def _names_in(optimizer: Optimizer, module: SavedModule) -> list[str]:
     names = {tensor: name for name, tensor in module_tensors(module).items()}
     return [names.get(weight, "") for weight in _weights(optimizer)]  # a frozen weight has no name, and no state

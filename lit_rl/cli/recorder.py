@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,6 +15,7 @@ from lit_rl.cli import config_text
 from lit_rl.cli.loggers import Dashboard, MetricsCSV
 from lit_rl.errors import inform, require
 from lit_rl.integration.attaching import set_root_dir
+from lit_rl.modules.base import RLModule
 from lit_rl.runs import atomic
 from lit_rl.runs.folder import RunFolder, claim_run, run_to_continue
 from lit_rl.runs.lock import FolderLock, in_use
@@ -81,7 +82,7 @@ class Recorder(Callback):
             return
         inform(f"Resuming after step {trainer.global_step} from {self.checkpoint}, in {self.folder.path}")
         origin = RunFolder.of_checkpoint(self.checkpoint)
-        for change in changed_settings(self.saved_config, self.config, _supplied(pl_module)):
+        for change in changed_settings(self.saved_config, self.config, _supplied(cast(RLModule, pl_module))):
             inform(f"  changed {change}")
         if origin and self.claimed:
             self.folder.copy_journals(origin)  # their callbacks cut them short
@@ -133,7 +134,7 @@ def changed_settings(old_config: str, new_config: str, supplied: dict[str, Any])
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
 
 
-def _supplied(module: Any) -> dict[str, Any]:
+def _supplied(module: RLModule) -> dict[str, Any]:
     """Return the settings that come from the checkpoint, or from other settings, unless they are given."""
     settings = module.settings
     model = {name: asdict(getattr(settings, name)) for name in ("sampling", "val_sampling")} | {"lr": settings.lr}

@@ -35,17 +35,14 @@ def write_report(runs: list[Path], output: str | Path | None = None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    path = output_file(output or Path(runs[0], "report.html"), "the report", _begins_page)
+    output = output or Path(runs[0], "report.html")
+    path = output_file(output, "the report", lambda line: line.lower().startswith(b"<!doctype html"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise LitRLError(f"Can't write the report to {path}: {error.strerror}. Name another output file.") from error
     return path
-
-
-def _begins_page(line: bytes) -> bool:
-    return line.lower().startswith(b"<!doctype html")
 
 
 def _asset(name: str) -> str:

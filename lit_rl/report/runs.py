@@ -19,21 +19,11 @@ from lit_rl.runs.metrics import read_events, read_history
 
 @dataclass(frozen=True)
 class ReportedRun:
-    """What the page shows of a run.
-
-    Attributes:
-        name: The shortest end of its path that tells it from the other runs.
-        settings: Its configuration, by dotted key, with credentials hidden.
-        metrics: Each metric's (step, value) pairs, in order.
-        findings: What `Health` found, or `None` if it didn't watch the run.
-        episodes: Some of the saved episodes, by step and group.
-    """
-
-    name: str
-    settings: dict[str, str]
-    metrics: dict[str, list[tuple[int, float]]]
-    findings: list[dict[str, Any]] | None
-    episodes: dict[str, Any]
+    name: str  # the shortest end of its path that tells it from the other runs
+    settings: dict[str, str]  # by dotted key, with credentials hidden
+    metrics: dict[str, list[tuple[int, float]]]  # each one's steps and values, in order
+    findings: list[dict[str, Any]] | None  # `None` if `Health` didn't watch the run
+    episodes: dict[str, Any]  # some of the saved ones, by step and group
 
 
 def read_runs(folders: list[Path]) -> list[ReportedRun]:

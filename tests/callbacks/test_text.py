@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from lit_rl.callbacks.text import token_pieces
+from lit_rl.callbacks.episodes import token_pieces
 from lit_rl.errors import printable
 
 
