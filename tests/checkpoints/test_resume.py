@@ -89,9 +89,13 @@ def test_a_tie_for_the_best_goes_to_the_later_step():
 
 @pytest.mark.parametrize("in_validation", [False, True])
 def test_a_failing_reward_keeps_the_runs_progress(in_validation):
+    mended = False
+
     def fails_late(completions, trainer_state):
-        return early_letters(completions) if trainer_state.global_step < 2 else [float("nan")] * len(completions)
+        works = mended or trainer_state.global_step < 2
+        return early_letters(completions) if works else [float("nan")] * len(completions)
 
     with pytest.raises(LitRLError, match="fails_late"):
         fit(make_module(rewards=fails_late), make_data(validate=in_validation), val_check_interval=2, **SAVING)
-    assert fit(make_module(), ckpt_path="last", **SAVING).samples == fit(make_module()).samples[2:]
+    mended = True
+    assert fit(make_module(rewards=fails_late), ckpt_path="last", **SAVING).samples == fit(make_module()).samples[2:]
