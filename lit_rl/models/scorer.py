@@ -122,11 +122,11 @@ class TokenScorer(nn.Module):
                 run = forward_padded(model, pack.sequences, device, head=not self.tuned, routers=self.routers)
             else:
                 run = self._forward_packed(model, pack.packed, layout)
-            scores = self._score(model, run, temperature, entropy) if logprobs else (None, None)
+            chosen, entropies = self._score(model, run, temperature, entropy) if logprobs else (None, None)
             values = None if self.value_head is None else self.value_head(run.hidden)
             actions = pack.actions if layout is None else pack.packed.tokens
-            merged = None if ends is None else self._merge(model, run, temperature, ends, actions, scores[0])
-        distinct = Scores(*scores, values, merged_logprobs=merged)
+            merged = None if ends is None else self._merge(model, run, temperature, ends, actions, chosen)
+        distinct = Scores(chosen, entropies, values, merged_logprobs=merged)
         fanned = Scores(*(x if x is None or run.fan_out is None else x.index_select(0, run.fan_out) for x in distinct))
         return fanned._replace(router_balance=self._router_balance(run, pack.sequences))
 
