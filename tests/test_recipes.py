@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lit_rl.cli import main
-from lit_rl.cli.doctor.sizing import Sizing
+from lit_rl.cli.doctor.memory import memory_findings
 from lit_rl.cli.training import parse
 from tests.support import families
 from tests.support.files import history
@@ -38,7 +38,7 @@ def test_it_fits_its_card_by_the_estimate_that_it_quotes(recipe):
     _, card, config = RECIPES[recipe]
     config.save_pretrained("large")
     cli = parse("doctor", "", arguments(recipe, "large"))
-    findings = list(Sizing(cli.model, cli.datamodule, cli.trainer, card * 1e9).findings())
+    findings = list(memory_findings(cli.model, cli.datamodule, cli.trainer, card * 1e9))
     assert findings[-1].sound
     estimated = [float(finding.text.split()[0]) for finding in findings[2:5]]
     quoted = re.findall(r"(\d+) GB (?:for|in) ", (ROOT / f"configs/{recipe}.yaml").read_text(encoding="utf-8"))
@@ -49,7 +49,7 @@ def test_the_smallest_fits_a_t4_in_fp16(monkeypatch):
     monkeypatch.setattr("lit_rl.modules.strategies.autocast_dtype", lambda _: torch.float16)  # no CPU Trainer has it
     RECIPES["gpu_16gb"].config.save_pretrained("large")
     cli = parse("doctor", "", arguments("gpu_16gb", "large"))
-    findings = list(Sizing(cli.model, cli.datamodule, cli.trainer, 15e9).findings())
+    findings = list(memory_findings(cli.model, cli.datamodule, cli.trainer, 15e9))
     assert findings[-1].sound
     assert "micro_batch_tokens 512," not in findings[4].text  # the least, which it takes when there is no room
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 from lightning import Callback, LightningModule, Trainer
 
 from lit_rl.errors import LitRLError, require, warn
+from lit_rl.integration.attaching import callbacks_of
 
 
 @runtime_checkable
@@ -39,15 +40,14 @@ class KLController(Callback):
         """React to a rollout of `n` sequences with a mean KL of `kl` nats each."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        names = [type(callback).__name__ for callback in callbacks if isinstance(callback, KLController)]
+        names = [type(callback).__name__ for callback in callbacks_of(trainer) if isinstance(callback, KLController)]
         require(len(names) <= 1, f"{' and '.join(names)} would both set kl_coef. Keep one of them.")
         if not isinstance(pl_module, HasKLCoefficient):
             raise LitRLError(f"{type(pl_module).__name__} has no kl_coef for {type(self).__name__}. Use GRPO or PPO.")
         self._module = pl_module
         if self._value is None:
             self._start_at(pl_module.kl_coef)
-        # Now, because the module builds its reference next, and only if the coefficient is above 0.
+        # This can't wait, because the module builds its reference next, and only if the coefficient is above 0.
         pl_module.kl_coef = self.value
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -4,9 +4,10 @@ import os
 import signal
 import subprocess
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, cast
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -18,9 +19,13 @@ from lit_rl.errors import RolloutAbandoned, inform, warn
 from lit_rl.integration import launching
 from lit_rl.ranks import Ranks
 
-# A hangup, and the end of a job's CPU time. They end a process unless it has a use of its own for them.
+# A hangup and the end of a job's CPU time end a process, unless it has a use of its own for them.
 FATAL = [getattr(signal, name) for name in ("SIGHUP", "SIGXCPU") if hasattr(signal, name)]
 BROKEN_PIPE = getattr(signal, "SIGPIPE", signal.SIGTERM)
+
+
+class Polling(Protocol):
+    poll: list[Callable[[], None]]  # The module calls each of these often while it samples.
 
 
 class Preempted(SystemExit, RolloutAbandoned):
@@ -46,12 +51,12 @@ class Preemption(Callback):
         self.requeue = requeue
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._handlers = Handlers(trainer, pl_module, self.requeue)
+        self._handlers = Handlers(trainer, cast(Polling, pl_module), self.requeue)
         # Lightning's own handlers save in mid-update, can hang DDP, and exit with 0.
         launching.set_signal_connector(trainer, self._handlers)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        """Between rollouts, no scheduler makes the ranks agree."""
+        """Make the ranks agree on a signal between rollouts, where no scheduler does."""
         heard = Ranks(trainer.global_rank, trainer.world_size).gather(self._handlers.heard)
         if number := next(filter(None, heard), None):
             raise Preempted(number)
@@ -68,9 +73,9 @@ class Preemption(Callback):
 class Handlers:
     """Takes the place of the Trainer's signal connector, which it sets up just before a run and tears down after."""
 
-    received_sigterm = False  # or Lightning's loops would raise on one rank alone
+    received_sigterm = False  # Lightning's loops would otherwise raise on one rank alone.
 
-    def __init__(self, trainer: Trainer, module: Any, requeue: bool) -> None:
+    def __init__(self, trainer: Trainer, module: Polling, requeue: bool) -> None:
         self._trainer, self._module, self._requeue = trainer, module, requeue
         self._listener: Listener | None = None
         self._requeue_signals: list[int] = []
@@ -111,15 +116,15 @@ class Handlers:
         cluster = launching.cluster_of(self._trainer)
         if not (isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal):
             return []
-        handled_already = callable(signal.getsignal(cluster.requeue_signal))  # by submitit, say
+        handled_already = callable(signal.getsignal(cluster.requeue_signal))  # submitit does this, for one.
         return [] if handled_already else [cluster.requeue_signal]
 
     def _leave_together(self) -> None:
-        """A launcher kills all ranks once one has exited with a status, so none may exit before rank 0 is done."""
+        """Wait for rank 0, since a launcher kills all ranks once one has exited with a status."""
         asked = self.stopped_by in self._requeue_signals and self.stopped_by not in (signal.SIGTERM, signal.SIGINT)
         if asked and self._requeue and self._trainer.is_global_zero:
             _requeue_job()
-        launching.launched_processes(self._trainer).clear()  # or the launcher's watch would kill this process
+        launching.launched_processes(self._trainer).clear()  # Its watch would otherwise kill this process.
         self._trainer.strategy.barrier()
 
     def _kill_children(self) -> None:

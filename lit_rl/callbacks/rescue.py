@@ -13,12 +13,12 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lit_rl import ranks
 from lit_rl.integration.strategy import without_other_ranks
 
-SECONDS_TO_FAIL_ALIKE = 15.0  # a rank may first spend 10 on closing its environments
+SECONDS_TO_FAIL_ALIKE = 15.0  # A rank may first spend 10 on closing its environments.
 LONGEST_SAVE = timedelta(minutes=30)
 
 
 def shared_store(trainer: Trainer) -> dist.Store | None:
-    """A new store for all ranks, if there are several. It works whatever they are doing. A collective."""
+    """Make a store that works whatever the ranks are doing, if there are several. All must call this together."""
     if trainer.world_size == 1:
         return None
     prefix = trainer.strategy.broadcast(f"lit_rl/{uuid4().hex}")
@@ -26,10 +26,11 @@ def shared_store(trainer: Trainer) -> dist.Store | None:
 
 
 class Rescue:
-    """Make it on every rank, while all is well."""
+    """Saves a run after an exception. Make it on every rank, while all is well."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._store = trainer, shared_store(trainer)
+        self._trainer = trainer
+        self._store = shared_store(trainer)
 
     def attempt(self, save: Callable[[], None]) -> None:
         """Save with the ranks that are at hand: the first one to fail, or all of them if each holds only a shard."""
@@ -44,14 +45,15 @@ class Rescue:
                     save()
             finally:
                 self._store.set("saved", "yes")
-        else:  # a launcher kills all ranks once one has exited
-            with suppress(RuntimeError):  # the store went down with its rank
+        else:  # A launcher kills all ranks once one has exited.
+            with suppress(RuntimeError):  # The store went down with its rank.
                 self._store.wait(["saved"], LONGEST_SAVE)
 
     def _all_failed_alike(self, store: dist.Store) -> bool:
-        trainer, deadline = self._trainer, time.monotonic() + SECONDS_TO_FAIL_ALIKE
+        trainer = self._trainer
+        deadline = time.monotonic() + SECONDS_TO_FAIL_ALIKE
         trained = {weight for group in trainer.optimizers[0].param_groups for weight in group["params"]}
-        if not trained <= set(trainer.lightning_module.parameters()):  # a pass was cut short, with a block gathered
+        if not trained <= set(trainer.lightning_module.parameters()):  # A pass ended with a block gathered.
             return False
         keys = [f"{trainer.global_step}/{trainer.validating}/{rank}" for rank in range(trainer.world_size)]
         store.set(keys[trainer.global_rank], "failed")

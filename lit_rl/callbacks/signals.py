@@ -23,13 +23,13 @@ from lit_rl.runtime.interrupts import can_interrupt, interrupt
 
 POLL_SECONDS = 0.1
 SECONDS_TO_FOLLOW_A_FAILURE = 5.0
-SECONDS_BETWEEN_PRODS = 1.0  # for a reward to clean up, or to catch the interruption and go on
+SECONDS_BETWEEN_PRODS = 1.0  # A reward may clean up meanwhile, or catch the interruption and go on.
 PRODS_BEFORE_A_WARNING = 10
 STUCK = (
     "\nA reward function can't be broken off, so the run saves only once it returns. Next time, run it in a worker "
     "process with Reward(function, timeout=...).\n"
 )
-PROD = getattr(signal, "SIGURG", None)  # a real signal breaks off system calls, and this one is otherwise ignored
+PROD = getattr(signal, "SIGURG", None)  # A real signal breaks off system calls, and this one is otherwise ignored.
 
 
 class Listener:
@@ -44,10 +44,11 @@ class Listener:
     open: ClassVar[list["Listener"]] = []
 
     def __init__(self, signals: Iterable[int], store: Store | None, before_exit: Callable[[], None]) -> None:
-        self.heard: int | None = None  # the first signal to reach any rank
+        self.heard: int | None = None  # This is the first signal to reach any rank.
         self._store, self._before_exit = store, before_exit
         self._interactive = hasattr(sys, "ps1")
-        self._main_thread, self._prods, self._next_prod = threading.get_ident(), 0, 0.0
+        self._main_thread = threading.get_ident()
+        self._prods, self._next_prod = 0, 0.0
         self._closed = threading.Event()
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
@@ -68,11 +69,11 @@ class Listener:
     def close(self, failed: bool) -> None:
         """Stop listening. If this rank has `failed`, the others end too, even from inside a collective."""
         if failed and self._store is not None:
-            with suppress(RuntimeError):  # the store went down with its rank
+            with suppress(RuntimeError):  # The store went down with its rank.
                 self._store.set("failed", "yes")
         self._closed.set()
         self.restore_handlers()
-        self._writer.close()  # wakes the thread
+        self._writer.close()  # This wakes the thread.
         self._thread.join(timeout=SECONDS_TO_FOLLOW_A_FAILURE)
 
     def restore_handlers(self) -> None:
@@ -83,7 +84,7 @@ class Listener:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.hear(number)
-        if number == signal.SIGINT and self._interactive:  # a second Ctrl-C must spare the notebook's kernel
+        if number == signal.SIGINT and self._interactive:  # A second Ctrl-C must spare the notebook's kernel.
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if number == signal.SIGTERM and callable(self._previous[number]):
             self._previous[number](number, frame)
@@ -108,13 +109,13 @@ class Listener:
                 self._prod()
 
     def _prod(self) -> None:
-        if not self.heard:  # the handler makes the first attempt
+        if not self.heard:  # The handler makes the first attempt.
             self._next_prod = time.monotonic() + SECONDS_BETWEEN_PRODS
         elif PROD and can_interrupt() and time.monotonic() > self._next_prod:
             self._prods, self._next_prod = self._prods + 1, time.monotonic() + SECONDS_BETWEEN_PRODS
             signal.pthread_kill(self._main_thread, PROD)
             if self._prods == PRODS_BEFORE_A_WARNING:
-                with suppress(OSError):  # the reader has gone
+                with suppress(OSError):  # The reader has gone.
                     os.write(2, STUCK.encode())
 
     def _exchange(self, store: Store) -> None:
@@ -134,7 +135,7 @@ class Listener:
 
 
 def _deafen_forked_child() -> None:
-    """Else a reward's worker would survive SIGTERM, and pass it on to the run as if it were preempted."""
+    """Stop listening in a fork. A reward's worker would survive SIGTERM, and pass it on to the run as preemption."""
     for listener in Listener.open[::-1]:
         listener.restore_handlers()
 

@@ -27,7 +27,7 @@ from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import SOURCES
 from lit_rl.errors import LitRLError, require
 from lit_rl.modules.base import RLModule
-from lit_rl.modules.strategies import check_strategy_name
+from lit_rl.modules.checks import check_strategy_name
 from lit_rl.paths import local_path, output_file
 from lit_rl.runs.folder import RunFolder, checkpoint_folders
 

@@ -14,15 +14,15 @@ from lit_rl.models.routers import experts_per_token
 from lit_rl.models.saving import SLICES, Saving, mlps_of
 from lit_rl.models.scorer import blocks_of
 
-USABLE = 0.85  # of a device's free memory. The rest is for fragments, workspaces and what the estimate misses
-TOKEN_STEP, MOST_TOKENS = 512, 16_384  # larger micro-batches are no faster
+USABLE = 0.85  # This share of free memory is planned. The rest is for fragments, workspaces and what the sums miss.
+TOKEN_STEP, MOST_TOKENS = 512, 16_384  # Larger micro-batches are no faster.
 LEAST_CACHE_BYTES, USUAL_CACHE_BYTES = 5e8, 4e9
-HEAD_BYTES = 1e9  # a chunk of logits, and its copies
+HEAD_BYTES = 1e9  # This holds a chunk of logits, and its copies.
 # Autograd keeps about this many bytes for each feature that goes in or out of a block's matrices, in 16 bits or 32.
 # The figure for 16 bits is checked against uncompiled Qwen3 blocks, and compiled ones should keep less.
 BYTES_A_FEATURE = {2: 4.0, 4: 5.0}
-LORA_FACTOR = 0.75  # frozen norms and matrices need less kept
-MOST_PADDING = 1.25  # of an episode that is longer than a micro-batch, so that few lengths are compiled
+LORA_FACTOR = 0.75  # Frozen norms and matrices need less kept.
+MOST_PADDING = 1.25  # An episode that is longer than a micro-batch is padded, so that few lengths are compiled.
 
 
 class Plan(NamedTuple):
@@ -34,12 +34,12 @@ class Plan(NamedTuple):
     limits: tuple[int, ...] = ()
 
     def largest_pass(self, longest: int) -> tuple[float, Saving]:
-        """Its tokens, and how it saves memory. The longest episode runs whole, whatever the micro-batches."""
+        """Return the largest pass's tokens, and how it saves memory. The longest episode always runs whole."""
         tokens = self.micro_batch_tokens if longest <= self.micro_batch_tokens else MOST_PADDING * longest
         return tokens, Saving.needed(tokens, self.recompute, self.limits)
 
 
-Asked = tuple[bool | None, int | None, float | None]  # a plan in which `None` is left to the device's memory
+Asked = tuple[bool | None, int | None, float | None]  # In this plan, each `None` is left to the device's memory.
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,14 @@ class Footprint:
         )
 
     def peaks(self, plan: Plan, longest: int) -> tuple[float, float]:
-        """While sampling, and in the update. There a full micro-batch, which saves less, may take the most."""
+        """Return the peaks of sampling and of the update, where a full micro-batch saves less and may take the most."""
         sampling = self.sampling + max(plan.cache_bytes, longest * self.cached)
         passes = plan.largest_pass(0), plan.largest_pass(longest)
         update = self.update + max(tokens * self.activations[how] + self._folded(how) for tokens, how in passes)
         return self.resident + sampling, self.resident + update
 
     def on_host(self, plan: Plan, longest: int) -> float:
-        """The bytes that the longest episode offloads."""
+        """Return the bytes that the longest episode offloads."""
         tokens, saving = plan.largest_pass(longest)
         return tokens * self.inputs if saving >= Saving.OFFLOAD else 0
 
@@ -109,8 +109,9 @@ def footprint(
     ranks: int = 1,
     sharded: bool = False,
 ) -> Footprint:
-    """It reads only shapes and types, so the models may be on the meta device. The optimizer is taken to be AdamW."""
-    models, shards = [policy] if critic is None else [policy, critic], ranks if sharded else 1
+    """Estimate a run with AdamW. This reads only shapes and types, so the models may be on the meta device."""
+    models = [policy] if critic is None else [policy, critic]
+    shards = ranks if sharded else 1
     weights = [weight for model in models for weight in model.parameters()]
     trained = sum(weight.nbytes for weight in weights if weight.requires_grad) if training else 0
     width = (autocast or policy.dtype).itemsize
@@ -120,8 +121,7 @@ def footprint(
         return sum(size for weight, size in sizes if all_of_it or size != weight.nbytes)
 
     folded = [_folded(block) for model in models for block in blocks_of(model)] or [0]
-
-    buckets = trained if ranks > 1 and not sharded else 0  # DDP's
+    buckets = trained if ranks > 1 and not sharded else 0  # DDP keeps these.
     copies = [*frozen, *[policy] * (reference and not is_adapted(policy))]
     frozen_bytes = sum(copied(model, True) for model in copies)
     head = unwrap(policy).get_output_embeddings().weight
@@ -159,11 +159,11 @@ def _activations(model: Any, width: int, saving: Saving) -> float:
     kept = [factor * (features(block) - sliced * sum(map(features, mlps_of(block)))) for block in blocks]
     if not (blocks and saving):
         kept = kept or [factor * features(model)]
-        return 2 * max(kept) + sum(kept)  # backward's temporaries take about as much as two blocks keep
+        return 2 * max(kept) + sum(kept)  # Backward's temporaries take about as much as two blocks keep.
     inputs = 1 if saving >= Saving.OFFLOAD else len(blocks)
     return 2 * max(kept) + _stream_bytes(model) * inputs
 
 
 def _stream_bytes(model: Any) -> int:
-    """One token's input to a block, which is in fp32 under mixed precision too."""
+    """Return the bytes of one token's input to a block, which is in fp32 under mixed precision too."""
     return 4 * model.config.get_text_config().hidden_size

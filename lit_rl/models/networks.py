@@ -1,13 +1,14 @@
 """The policy, the critic and the frozen models of one run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.backends.portable import Portable
 from lit_rl.backends.protocol import Backend
@@ -56,44 +57,49 @@ class Networks(nn.Module):
         mesh: DeviceMesh | None = None,
     ) -> None:
         super().__init__()
-        self.backend, self.autocast, self.sharded = backend, autocast, mesh is not None
+        self.backend, self.autocast, self._mesh, self._plain = backend, autocast, mesh, plain
+        self.sharded = mesh is not None
 
-        def network(model: Any, value_head: bool) -> TokenScorer:
+        def scorer(model: Any, value_head: bool) -> TokenScorer:
             if mesh is None:
                 model.to(backend.device)
-            return TokenScorer(model, backend, _agree_to_tune(model, autocast, plain, mesh), value_head, recompute)
+            return TokenScorer(model, backend, self._agree_to_tune(model, autocast), value_head, recompute)
 
-        self.policy, self.critic = network(policy, values and critic is None), None
+        self.policy = scorer(policy, values and critic is None)
+        self.critic = None
         if critic is not None:
             _freeze_unused_head(unwrap(critic))
-            self.critic = network(critic, True)
+            self.critic = scorer(critic, True)
         if (recompute or self.sharded) and not self.policy.blocks():
             warn(
                 f"{type(unwrap(policy)).__name__} marks no block as a GradientCheckpointingLayer, so "
                 "activation_checkpointing saves nothing, and FSDP2 gathers the whole model for every pass."
             )
         self.blueprint = Blueprint(policy)
-        for each in (self.policy, self.critic):
-            if each is not None and mesh is not None:
-                shard(each, each.blocks(), mesh, autocast, lambda _, weight: from_first_rank(weight, backend.device))
-        self.frozen: dict[str, Frozen] = (
-            {REFERENCE: Reference(self.policy, self._frozen_copy(mesh))} if reference else {}
-        )
+        for each in self.trained:
+            self._shard(each)
+        self.frozen: dict[str, Frozen] = {}
+        if reference:
+            self.add_reference()
 
     def run_on(self, backend: Backend, autocast: torch.dtype | None) -> None:
-        """For another Trainer than the one that the networks were built for."""
+        """Take the back end and precision of a Trainer, which may not be the one that the networks were built for."""
         self.backend, self.autocast = backend, autocast
-        for network in filter(None, (self.policy, self.critic, *self._copies)):
-            network.backend = backend
-            widen_base(network.model, autocast)
+        for scorer in self._all:
+            scorer.backend = backend
+            widen_base(scorer.model, autocast)
         if autocast and not self.sharded:
-            for network in self._copies:
-                cast_weights(network.model, autocast)
+            for scorer in self._copies:
+                cast_weights(scorer.model, autocast)
 
     def follow(self, plan: Plan) -> None:
         self.backend.micro_batch_tokens = plan.micro_batch_tokens
-        for network in filter(None, (self.policy, self.critic)):
-            network.recompute, network.limits = plan.recompute, plan.limits
+        for scorer in self.trained:
+            scorer.recompute, scorer.limits = plan.recompute, plan.limits
+
+    @property
+    def trained(self) -> list[TokenScorer]:
+        return [self.policy, self.critic] if self.critic else [self.policy]
 
     @property
     def reference(self) -> Frozen | None:
@@ -101,11 +107,11 @@ class Networks(nn.Module):
 
     @property
     def tuned(self) -> bool:
-        return all(network.tuned for network in filter(None, (self.policy, self.critic, *self._copies)))
+        return all(scorer.tuned for scorer in self._all)
 
     @property
     def packed(self) -> bool:
-        return all(network.packed for network in filter(None, (self.policy, self.critic, *self._copies)))
+        return all(scorer.packed for scorer in self._all)
 
     @property
     def value_head(self) -> nn.Module | None:
@@ -126,49 +132,52 @@ class Networks(nn.Module):
         scores = self.policy(episodes, temperature, entropy=entropy, autocast=self.autocast, pad_to=pad_to)
         if self.critic is None:
             return scores
-        return scores._replace(
-            values=self.critic(episodes, logprobs=False, autocast=self.autocast, pad_to=pad_to).values
-        )
+        values = self.critic(episodes, logprobs=False, autocast=self.autocast, pad_to=pad_to).values
+        return scores._replace(values=values)
 
     def score_portably(self, episodes: Sequence[Episode], temperature: float) -> Any:
-        """The policy's log-probabilities and entropies."""
+        """Return the policy's log-probabilities and entropies."""
         with self.portably():
             return self.policy(episodes, temperature, entropy=True, autocast=self.autocast)
 
     @contextmanager
     def portably(self) -> Iterator[None]:
         """Score without gradients, and without fast paths, which only `fit` checks and compiles."""
-        networks = [*filter(None, (self.policy, self.critic, *self._copies))]
-        for network in networks:
-            network.backend = Portable(self.backend.device)
+        for scorer in self._all:
+            scorer.backend = Portable(self.backend.device)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 yield
         finally:
-            for network in networks:
-                network.backend = self.backend
+            for scorer in self._all:
+                scorer.backend = self.backend
 
     def close(self) -> None:
         """Leave the device and spare memory to others. Lightning moves the submodules off it."""
-        for network in () if self.sharded else self._copies:
-            network.cpu()
+        for scorer in () if self.sharded else self._copies:
+            scorer.cpu()
         self.backend.close()
 
     def add_reference(self) -> None:
         """Take the policy as it is now for the reference."""
-        self.frozen[REFERENCE] = Reference(self.policy, self._frozen_copy(None))
+        copy = None
+        if not is_adapted(self.policy.model):  # An adapter's reference is swapped into the policy itself.
+            model = self.blueprint.snapshot(self.autocast, clone=True, device="meta" if self.sharded else None)
+            copy = TokenScorer(model, self.backend, self.policy.tuned)
+            weights = dict(self.policy.named_parameters())
+            self._shard(copy, lambda name, like: whole(weights[name].detach().to(like.dtype)))
+        self.frozen[REFERENCE] = Reference(self.policy, copy)
 
-    def add_frozen(self, name: str, model: Any, plain: bool, mesh: DeviceMesh | None) -> None:
+    def add_frozen(self, name: str, model: Any) -> None:
         """Take a copy of the model, which may be one that goes on training."""
         model = Blueprint(model).snapshot(self.autocast or torch.float32, clone=True)
-        copy = TokenScorer(model, self.backend, _agree_to_tune(model, None, plain, mesh))
-        if mesh is not None:
-            shard(
-                copy, copy.blocks(), mesh, self.autocast, lambda _, weight: from_first_rank(weight, self.backend.device)
-            )
+        copy = TokenScorer(model, self.backend, self._agree_to_tune(model, None))
+        self._shard(copy)
         self.frozen[name] = Frozen(copy)
 
-    def save_pretrained(self, folder: str | Path, tokenizer: Any, adapter: bool, write: bool) -> None:
+    def save_pretrained(
+        self, folder: str | Path, tokenizer: PreTrainedTokenizerBase, adapter: bool, write: bool
+    ) -> None:
         """Gather the policy, which every rank must help with, and write it where `write` is set."""
         adapted = is_adapted(self.policy.model)
         require(adapted or not adapter, "The policy has no LoRA adapter. Save it whole instead.")
@@ -185,27 +194,20 @@ class Networks(nn.Module):
     def _copies(self) -> list[TokenScorer]:
         return [each.copy for each in self.frozen.values() if each.copy]
 
-    def _frozen_copy(self, mesh: DeviceMesh | None) -> TokenScorer | None:
-        if is_adapted(self.policy.model):
-            return None
-        model = self.blueprint.snapshot(self.autocast, clone=True, device="meta" if mesh else None)
-        copy = TokenScorer(model, self.backend, self.policy.tuned)
-        if mesh is not None:
-            weights = dict(self.policy.named_parameters())
-            shard(
-                copy,
-                copy.blocks(),
-                mesh,
-                self.autocast,
-                lambda name, like: whole(weights[name].detach().to(like.dtype)),
-            )
-        return copy
+    @property
+    def _all(self) -> list[TokenScorer]:
+        return self.trained + self._copies
 
+    def _shard(self, scorer: TokenScorer, fetch: Callable[[str, Tensor], Tensor] | None = None) -> None:
+        """Shard the weights, if the run does. They are rank 0's, unless `fetch` gives others."""
+        if self._mesh is not None:
+            fetch = fetch or (lambda _, weight: from_first_rank(weight, self.backend.device))
+            shard(scorer, scorer.blocks(), self._mesh, self.autocast, fetch)
 
-def _agree_to_tune(model: Any, autocast: torch.dtype | None, plain: bool, mesh: DeviceMesh | None) -> bool:
-    """When sharding, only rank 0 has weights to try."""
-    ranks = Ranks.of_process() if mesh else Ranks()
-    return ranks.gather(not (plain or ranks.rank) and _can_tune(model, autocast))[0]
+    def _agree_to_tune(self, model: Any, autocast: torch.dtype | None) -> bool:
+        """Say whether the model takes the tuned path. When sharding, only rank 0 has weights to try it with."""
+        ranks = Ranks.of_process() if self.sharded else Ranks()
+        return ranks.gather(not (self._plain or ranks.rank) and _can_tune(model, autocast))[0]
 
 
 def _can_tune(model: Any, autocast: torch.dtype | None) -> bool:
@@ -218,7 +220,7 @@ def _can_tune(model: Any, autocast: torch.dtype | None) -> bool:
 
 
 def _freeze_unused_head(critic: Any) -> None:
-    """DDP waits for a gradient from every trainable weight, and a critic's language head gets none."""
+    """Freeze a critic's language head, which gets no gradient, since DDP waits for one from every trainable weight."""
     head = critic.get_output_embeddings()
     for weight in head.parameters():
         if weight is not critic.get_input_embeddings().weight:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from transformers import PreTrainedTokenizerBase
 
 from lit_rl.callbacks import RefreshReference
@@ -12,19 +13,20 @@ from lit_rl.data.datamodule import Stage
 from lit_rl.envs import Agent, OpenEnv
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.integration.attaching import callbacks_of, undo_compile
+from lit_rl.integration.strategy import has_static_graph
 from lit_rl.losses import RouterBalance
 from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.reference import STAYS
 from lit_rl.models.routers import asks_for_balance, experts_per_token
 from lit_rl.modules import strategies
 from lit_rl.modules.origins import Origins
-from lit_rl.modules.rates import check_end
 from lit_rl.modules.settings import Settings
 from lit_rl.ranks import Ranks
 from lit_rl.rollout.episode import AGENT, ENVIRONMENT
 from lit_rl.rollout.rewarding import Rewarder
 from lit_rl.types import Episode
 
+UNSUPPORTED = "The strategy {} is not supported. To shard, use ModelParallelStrategy (FSDP2): -c configs/fsdp2.yaml."
 REFUSED_CALLBACKS = {
     LearningRateFinder: "Tuner.lr_find looks for the rate at which the loss falls fastest, and this loss doesn't show "
     "progress. Compare train/reward over short runs, at rates from 1e-6 to 1e-4.",
@@ -42,9 +44,35 @@ def check_joining(module: LightningModule, settings: Settings, trainer: Trainer)
         "torch.compile can't trace a step that samples and calls rewards. Pass the module itself: it compiles its "
         "models where that helps, as its `compile` setting says.",
     )
-    strategies.check_optimization(trainer)
-    if trainer.state.fn == "fit":
-        check_end(settings, trainer)
+    require(not trainer.gradient_clip_val, "Set the module's max_grad_norm instead of the Trainer's gradient_clip_val.")
+    require(
+        trainer.accumulate_grad_batches == 1,
+        "Gradients accumulate by themselves. Remove accumulate_grad_batches, raise the data's batch_size, and bound "
+        "memory with the module's micro_batch_tokens.",
+    )
+    # This must come before the Trainer has put its 1,000 epochs in the place of no limit.
+    ends = trainer.max_steps >= 0 or (trainer.max_epochs or -1) > 0
+    require(
+        ends or trainer.state.fn != "fit" or settings.lr_schedule not in ("linear", "cosine"),
+        f"The {settings.lr_schedule} lr_schedule needs to know where the run ends. Set the Trainer's max_steps or "
+        "max_epochs.",
+    )
+
+
+def check_strategy_name(name: str) -> None:
+    """Refuse a strategy by its name or class path, since without a GPU these fail before a Trainer exists."""
+    require(not name.rpartition(".")[2].lower().startswith(("fsdp", "deepspeed")), UNSUPPORTED.format(name))
+
+
+def check_trainer(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    require(not isinstance(strategy, FSDPStrategy | DeepSpeedStrategy), UNSUPPORTED.format(type(strategy).__name__))
+    require(
+        not has_static_graph(strategy),
+        "DDP can't accumulate micro-batches with static_graph. Remove it from the strategy.",
+    )
+    if trainer.precision in ("bf16-true", "16-true"):
+        warn(f"{trainer.precision} keeps weights in 16 bits, which rounds small updates away. Use bf16-mixed.")
 
 
 def check_callbacks(trainer: Trainer, origins: Origins) -> None:

@@ -14,8 +14,8 @@ from lit_rl.checkpoints.exporting import rebuild, stored_tokenizer
 from lit_rl.errors import LitRLError, require
 from lit_rl.models.origin import ModelOrigin
 
-OF_THE_MACHINES = "sampler", "max_staleness"  # so a stranger's file can't send weights anywhere
-# What each stage reads, beside the models. `fit` reads all, and the last are those that must suit each other.
+OF_THE_MACHINES = "sampler", "max_staleness"  # Without these, a stranger's file can't send weights anywhere.
+# Each stage reads these beside the models, and `fit` reads all. Those of TRAINING must suit each other.
 PREDICTING = {"environment", "limits", "sampling", "val_sampling", "val_samples", "seed"}
 EVALUATING = PREDICTING | {"rewards", "reward_weights", "val_metrics", "pass_reward", "metrics"}
 TRAINING = {"advantage", "objective", "group_size", "spare_prompts", "kl_coef", "kl_in", "kl_estimator", "critic_lr"}
@@ -33,7 +33,7 @@ def load_from_checkpoint(
     trusted: bool = False,
     **given: Any,
 ) -> Any:
-    """A module with a checkpoint's weights and arguments. What it can't give back is asked for when a run needs it.
+    """Make a module with a checkpoint's weights and arguments. Any that it lacks are asked for when a run needs them.
 
     Args:
         checkpoint_path: A file, or a sharded checkpoint's folder.
@@ -48,7 +48,7 @@ def load_from_checkpoint(
     own = checkpoint["lit_rl"]
     stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else own["arguments"]
     if given.get("policy", stored.get("policy")) != stored.get("policy"):
-        stored = {name: value for name, value in stored.items() if name != "revision"}  # which pinned another
+        stored = {name: value for name, value in stored.items() if name != "revision"}  # It pinned another policy.
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
@@ -73,7 +73,7 @@ def load_from_checkpoint(
             arguments.pop("losses", None)
     if "rewards" in lacking:
         arguments.pop("reward_weights", None)
-    if cannot_train := lacking.keys() - EVALUATING - {"policy"}:  # and then the rest may not suit the defaults
+    if cannot_train := lacking.keys() - EVALUATING - {"policy"}:  # Then the rest may not suit the defaults.
         arguments = {name: value for name, value in arguments.items() if name not in TRAINING}
     if "tokenizer" not in given:
         arguments["tokenizer"] = stored_tokenizer(own["files"], trust)
@@ -104,7 +104,7 @@ def load_from_checkpoint(
 
 
 def _construct(cls: Any, stored: dict[str, Any], given: dict[str, Any]) -> Any:
-    """A subclass that passes `**kwargs` on may set some of the stored arguments itself."""
+    """Make the module, without any stored argument that a subclass which passes `**kwargs` on sets itself."""
     try:
         return cls(**stored, **given)
     except TypeError as error:

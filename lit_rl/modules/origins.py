@@ -13,8 +13,7 @@ from lit_rl.errors import require
 from lit_rl.models.networks import Networks
 from lit_rl.models.origin import LoadingRules, ModelOrigin
 from lit_rl.modules import strategies
-from lit_rl.modules.defaults import Defaults
-from lit_rl.modules.settings import Settings
+from lit_rl.modules.settings import Defaults, Settings
 from lit_rl.modules.statistics import arguments_of
 from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE
@@ -59,7 +58,7 @@ class Origins:
 
     @property
     def others(self) -> list[ModelOrigin]:
-        return [*filter(None, [self.critic]), *self.copies.values()]
+        return [*self.trained[1:], *self.copies.values()]
 
     @property
     def copies(self) -> dict[str, ModelOrigin]:
@@ -140,15 +139,14 @@ class Origins:
             mesh=mesh,
         )
         for name, origin in self.copies.items():
-            networks.add_frozen(name, origin.load_frozen(autocast, ranks), settings.plain, mesh)
+            networks.add_frozen(name, origin.load_frozen(autocast, ranks))
         return networks
 
     def add_reference(self, networks: Networks) -> None:
         """Give a reference to networks that were built without one."""
         require(not networks.sharded, "A sharded policy can't gain a reference. Set kl_coef before the first run.")
         if self.reference:
-            model = self.reference.load_frozen(networks.autocast, Ranks())
-            networks.add_frozen(REFERENCE, model, self._settings.plain, None)
+            networks.add_frozen(REFERENCE, self.reference.load_frozen(networks.autocast, Ranks()))
         else:
             networks.add_reference()
 

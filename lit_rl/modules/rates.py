@@ -24,23 +24,13 @@ def build_optimizer(settings: Settings, groups: list[dict[str, Any]], scaled: bo
     rates = [group["lr"] for group in groups]
     # Lightning leaves a fused optimizer's gradients scaled, and then they couldn't be clipped.
     optimizer = (settings.optimizer or partial(torch.optim.AdamW, weight_decay=0.0, fused=not scaled))(groups)
-    for group, rate in zip(optimizer.param_groups, rates, strict=False):  # a factory may have made its own groups
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):  # A factory may have made its own groups.
         group["lr"] = rate
     return optimizer
 
 
-def check_end(settings: Settings, trainer: Trainer) -> None:
-    """Before the Trainer has put its 1,000 epochs in the place of no limit."""
-    ends = trainer.max_steps >= 0 or (trainer.max_epochs or -1) > 0
-    require(
-        ends or settings.lr_schedule not in ("linear", "cosine"),
-        f"The {settings.lr_schedule} lr_schedule needs to know where the run ends. Set the Trainer's max_steps or "
-        "max_epochs.",
-    )
-
-
 def last_step(trainer: Trainer) -> float:
-    """The `global_step` at which the run ends, if it knows."""
+    """Return the `global_step` at which the run ends, if it knows."""
     limits = trainer.max_steps, (trainer.max_epochs or -1) * trainer.num_training_batches
     return min((limit for limit in limits if limit >= 0), default=inf)
 
@@ -50,7 +40,8 @@ class Rates:
 
     def __init__(self, trainer: Trainer, settings: Settings, wanted: Callable[[], list[float]]) -> None:
         require(len(trainer.optimizers) == 1, "configure_optimizers must give one optimizer. Use parameter groups.")
-        self._trainer, self._settings, self._schedulers = trainer, settings, trainer.lr_scheduler_configs
+        self._trainer, self._settings = trainer, settings
+        self._schedulers = trainer.lr_scheduler_configs
         require(
             not (trainer.precision == "16-mixed" and trainer.optimizers[0].defaults.get("fused")),
             "16-mixed can't clip for a fused optimizer. Unfuse it.",
@@ -61,14 +52,14 @@ class Rates:
             "Your scheduler and the module's lr_schedule or warmup_steps would both set the rate. Keep one of them.",
         )
         own = [group["lr"] for group in self._groups]
-        # An optimizer that came with rates of its own keeps them.
-        self._base, self._written = wanted if own == wanted() else lambda: own, own
+        self._base = wanted if own == wanted() else lambda: own  # An optimizer with rates of its own keeps them.
+        self._written = own
         self._counts: dict[Any, int] = {}
         if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in self._schedulers):
             warn("ReduceLROnPlateau is yours to step: call self.lr_schedulers().step(metric) in on_validation_end.")
 
     def start(self) -> None:
-        """Once any checkpoint is restored, which holds a scheduler's state but not the optimizer's rates."""
+        """Set the first rates once any checkpoint is restored, which holds a scheduler's state but no rates."""
         for config in self._schedulers:
             for group, rate in zip(self._groups, config.scheduler.get_last_lr(), strict=True):
                 group["lr"] = rate
@@ -77,23 +68,20 @@ class Rates:
     def set(self) -> float:
         """Set the rates for the next rollout's updates, and give the first group's."""
         rates = [rate * self._factor() for rate in self._base()]
-        if rates != self._written and not self._schedulers:  # else what a hook has set stands
+        if rates != self._written and not self._schedulers:  # Otherwise what a hook has set stands.
             for group, rate in zip(self._groups, rates, strict=False):
                 group["lr"] = rate
             self._written = rates
         return float(self._groups[0]["lr"])
 
     def advance(self, ends_epoch: bool) -> None:
-        """After a rollout's updates, as Lightning does under automatic optimization."""
+        """Step the schedulers after a rollout's updates, as Lightning does under automatic optimization."""
         trainer = self._trainer
         for config in self._schedulers:
-            scheduler, by_step = config.scheduler, config.interval == "step"
-            count = trainer.global_step if by_step else trainer.current_epoch + 1
-            if (
-                (by_step or ends_epoch)
-                and count % config.frequency == 0
-                and not isinstance(scheduler, ReduceLROnPlateau)
-            ):
+            scheduler = config.scheduler
+            count = trainer.global_step if config.interval == "step" else trainer.current_epoch + 1
+            due = (config.interval == "step" or ends_epoch) and count % config.frequency == 0
+            if due and not isinstance(scheduler, ReduceLROnPlateau):
                 require(
                     self._counts.get(scheduler) in (None, getattr(scheduler, "last_epoch", None)),
                     "The module steps your scheduler at its `interval`, and so does your code. Remove that call.",
@@ -101,14 +89,15 @@ class Rates:
                 trainer.lightning_module.lr_scheduler_step(scheduler, None)
                 self._counts[scheduler] = getattr(scheduler, "last_epoch", None)  # type: ignore[assignment]
         if trainer.global_step != last_step(trainer):
-            self.set()  # now, for callbacks that read them as the next batch starts
+            self.set()  # Callbacks may read them as the next batch starts.
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return self._trainer.optimizers[0].param_groups
 
     def _factor(self) -> float:
-        step, schedule, warmup = self._trainer.global_step, self._settings.lr_schedule, self._settings.warmup_steps
+        step = self._trainer.global_step
+        schedule, warmup = self._settings.lr_schedule, self._settings.warmup_steps
         rise = min(1.0, (step + 1) / (warmup + 1))
         if callable(schedule):
             return rise * schedule(step)

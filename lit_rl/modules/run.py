@@ -33,7 +33,7 @@ from lit_rl.modules.origins import Origins
 from lit_rl.modules.planner import Planner
 from lit_rl.modules.rates import Rates
 from lit_rl.modules.settings import Settings
-from lit_rl.modules.sizing import most_tokens, plan_memory
+from lit_rl.modules.sizing import Sizing, most_tokens
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
 from lit_rl.rewards import RewardSet
@@ -105,7 +105,7 @@ class Run:
         self.data = data = given if isinstance(given, RLDataModule) else None
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
 
-        strategies.check_trainer(trainer)
+        checks.check_trainer(trainer)
         checks.check_callbacks(trainer, origins)
         checks.check_seeds(settings.seed, self.ranks)
         checks.check_models(origins, settings, tokenizer, trainer)
@@ -149,20 +149,20 @@ class Run:
 
     def start_sampler(self, poll: list[Callable[[], None]], on_progress: list[Callable[..., None]]) -> None:
         """Divide the memory between updates and sampling, and set the sampler up. It will call the two lists often."""
-        trainer, settings, networks, positions = self._trainer, self._settings, self.networks, self._origins.positions
-        plan = plan_memory(settings, networks, trainer, self.data, positions, self._memory)
+        trainer, settings, origins, networks = self._trainer, self._settings, self._origins, self.networks
+        plan = Sizing(settings, origins, self.data, trainer, self._memory).plan(networks)
         networks.follow(plan)
         self.sampled_policy = SampledPolicy(networks, settings, plan.cache_bytes)
         listeners = partial(_call_each, poll), partial(_call_each, on_progress)
         self.scheduler = Scheduler(settings.sampler, self.sampled_policy, self.ranks, *listeners)
         settings.sampler.setup(
             RunInfo(
-                origin=self._origins.policy,
+                origin=origins.policy,
                 model=networks.policy.model,
                 device=self.backend.device,
                 dtype=strategies.compute_dtype(trainer, networks.policy.model),
                 tokenizer=self._tokenizer,
-                max_tokens=most_tokens(settings, self.data, positions),
+                max_tokens=most_tokens(settings, self.data, origins.positions),
                 folder=Path(trainer.default_root_dir),
                 ranks=self.ranks,
                 poll=partial(_call_each, poll),

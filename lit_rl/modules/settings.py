@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -18,7 +18,6 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.functional import KLKind, canonical_kl
 from lit_rl.losses import LossTerm, Supervised
 from lit_rl.models.lora import LoRA, from_peft
-from lit_rl.modules.defaults import Defaults
 from lit_rl.objectives import Clipped, Objective
 from lit_rl.rewards import Rewards
 from lit_rl.samplers import LocalSampler, RemoteSampler, Sampler
@@ -28,7 +27,28 @@ from lit_rl.types import Sampling
 SCHEDULES = "constant", "linear", "cosine"
 OWN_TERMS = "policy", "kl", "entropy", "value"
 IMPORTANCE_CAP = 2.0
+FULL_LR, LORA_LR = 1e-6, 1e-5
+RESERVED_TOKENS = 256
 USUAL_SAMPLING = Sampling(temperature=1.0, top_p=1.0, top_k=0, stop=None)  # A saved config lists the fields set here.
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The rate and a turn's length where the user sets none, and the positions that a prompt must leave for its turn.
+
+    A new run's follow from its models. A resumed run's are the values that it had.
+    """
+
+    lr: float
+    max_new_tokens: int
+    reserved_tokens: int
+
+    @classmethod
+    def of_models(cls, adapters: bool, positions: int | None = None) -> Self:
+        lr = LORA_LR if adapters else FULL_LR
+        if positions is None:
+            return cls(lr, Sampling.max_new_tokens, RESERVED_TOKENS)
+        return cls(lr, min(Sampling.max_new_tokens, positions - 1), min(RESERVED_TOKENS, positions // 2))
 
 
 class Settings:

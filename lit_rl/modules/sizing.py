@@ -1,8 +1,9 @@
-"""Filling in the settings that the user left to the device's memory."""
+"""The memory that a run needs, and the settings that the user left to it. `lit-rl doctor` reports the same sums."""
 
 from dataclasses import replace
-from math import inf
-from typing import Any
+from functools import cache, cached_property
+from math import ceil, inf
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -10,90 +11,127 @@ from lightning import Trainer
 
 from lit_rl.data import RLDataModule
 from lit_rl.errors import warn
-from lit_rl.models.memory import USUAL_CACHE_BYTES, Asked, Footprint, Plan, footprint
+from lit_rl.models.check import plain_by_design
+from lit_rl.models.lora import LoRA
+from lit_rl.models.memory import USABLE, USUAL_CACHE_BYTES, Footprint, Plan, footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.reference import Frozen, Reference
+from lit_rl.modules import strategies
+from lit_rl.modules.origins import Origins
 from lit_rl.modules.settings import Settings
 from lit_rl.samplers import VLLM, RemoteSampler
 
 USUAL_PROMPT_TOKENS = 512
-ENGINE_BYTES = 4e9  # a guess at vLLM's graphs and workspaces, of which half may stay while it sleeps
+ENGINE_BYTES = 4e9  # This is a guess at vLLM's graphs and workspaces, of which half may stay while it sleeps.
 
 
-def plan_memory(
-    settings: Settings,
-    networks: Networks,
-    trainer: Trainer,
-    data: RLDataModule | None,
-    positions: int | None,
-    memory: int,
-) -> Plan:
-    """`memory` is the least that any rank has free, or 0 if the device has none of its own."""
-    if not memory:
-        tokens = settings.micro_batch_tokens or networks.backend.micro_batch_tokens
-        return Plan(bool(settings.activation_checkpointing), tokens, USUAL_CACHE_BYTES)
-    needs = footprint(
-        networks.policy.model,
-        networks.critic and networks.critic.model,
-        frozen=[each.copy.model for each in networks.frozen.values() if each.copy and type(each) is Frozen],
-        autocast=networks.autocast,
-        reference=isinstance(networks.reference, Reference),
-        tuned=networks.tuned,
-        training=trainer.state.fn == "fit",
-        ranks=trainer.world_size,
-        sharded=networks.sharded,
-    )
-    needs = with_sampler(needs, settings, networks.policy.model, networks.autocast)
-    most = most_cached(settings, data, positions, trainer.world_size)
-    longest = long_episode(settings, data, positions)
-    plan = needs.fill(asked(settings), memory, longest, most)
-    offloaded, free = trainer.num_devices * needs.on_host(plan, longest), psutil.virtual_memory().available
-    if offloaded > free:
-        warn(
-            f"Episodes of {longest:,} tokens would offload {offloaded / 1e9:.0f} GB to the host, which has "
-            f"{free / 1e9:.0f} GB free. If yours can grow that long, lower max_new_tokens or limits.max_tokens."
+class Choice(NamedTuple):
+    """The settings that decide the memory, from the gravest to change to the slightest."""
+
+    ranks: int
+    sharded: bool
+    base_dtype: Any  # This is LoRA's, or None for the module's own.
+    recompute: bool | None
+    micro_batch_tokens: int | None
+    cache_bytes: float | None
+
+
+class Sizing:
+    """Sizes a run on devices that each have `memory` bytes free, which is 0 if they have no memory of their own."""
+
+    def __init__(
+        self, settings: Settings, origins: Origins, data: RLDataModule | None, trainer: Trainer, memory: float
+    ) -> None:
+        self._settings, self._origins, self._data, self._trainer = settings, origins, data, trainer
+        self._autocast = strategies.autocast_dtype(trainer)
+        self.memory = memory
+        self.outlines = cache(self._outlines)
+        asked = (
+            settings.activation_checkpointing,
+            settings.micro_batch_tokens,
+            settings.cache_gb and settings.cache_gb * 1e9,
         )
-    return plan
+        self.given = Choice(trainer.world_size, strategies.shards(trainer), None, *asked)
 
+    def plan(self, networks: Networks) -> Plan:
+        """Settle the plan for networks that have loaded."""
+        if not self.memory:
+            tokens = self.given.micro_batch_tokens or networks.backend.micro_batch_tokens
+            return Plan(bool(self.given.recompute), tokens, USUAL_CACHE_BYTES)
+        needs, plan = self._estimate(
+            self.given,
+            [scorer.model for scorer in networks.trained],
+            frozen=[each.copy.model for each in networks.frozen.values() if each.copy and type(each) is Frozen],
+            reference=isinstance(networks.reference, Reference),
+            tuned=networks.tuned,
+            training=self._trainer.state.fn == "fit",
+        )
+        offloaded = self._trainer.num_devices * needs.on_host(plan, self.longest)
+        if offloaded > (free := psutil.virtual_memory().available):
+            warn(
+                f"Episodes of {self.longest:,} tokens would offload {offloaded / 1e9:.0f} GB to the host, which has "
+                f"{free / 1e9:.0f} GB free. If yours can grow that long, lower max_new_tokens or limits.max_tokens."
+            )
+        return plan
 
-def with_sampler(needs: Footprint, settings: Settings, policy: Any, autocast: torch.dtype | None) -> Footprint:
-    """`footprint` counts the local sampler, which shares what weights it can."""
-    if isinstance(settings.sampler, RemoteSampler):
-        return replace(needs, sampling=0, cached=0)
-    if isinstance(settings.sampler, VLLM):
-        weights = sum(weight.numel() for weight in policy.parameters()) * (autocast or torch.float32).itemsize
-        return replace(needs, resident=needs.resident + ENGINE_BYTES / 2, sampling=weights + ENGINE_BYTES / 2)
-    return needs
+    def foresee(self, choice: Choice) -> tuple[Footprint, Plan]:
+        """Return what a fit would need with this choice, and the plan that it would settle on. No weights are read."""
+        origins, trained = self._origins, self.outlines(choice.base_dtype)
+        return self._estimate(
+            choice,
+            trained,
+            frozen=[origin.outline(None, None) for origin in origins.copies.values() if isinstance(origin.given, str)],
+            reference=origins.needs_reference and not origins.reference,
+            tuned=not (self._settings.plain or any(map(plain_by_design, trained))),
+        )
 
+    def fits(self, choice: Choice) -> bool:
+        if choice.sharded and self._origins.policy.is_quantized(self._lora(choice.base_dtype)):
+            return False
+        needs, plan = self.foresee(choice)
+        return max(needs.peaks(plan, self.longest)) <= USABLE * self.memory
 
-def most_cached(settings: Settings, data: RLDataModule | None, positions: int | None, ranks: int) -> float:
-    """The tokens of all the episodes that a rank plays at once, if each were as long as it may be."""
-    limit = settings.limits.max_tokens or positions
-    if not (data and limit):
-        return inf
-    batches = (
-        (data.batch_size, settings.group_size * (1 + settings.max_staleness)),
-        (data.val_batch_size, settings.val_samples),
-    )
-    return limit * max(-(-prompts // ranks) * size for prompts, size in batches)
+    @cached_property
+    def longest(self) -> int:
+        """The tokens of the longest episode that memory should allow for."""
+        settings, data = self._settings, self._data
+        turns = settings.limits.turns_for(settings.environment)
+        limit = settings.limits.max_tokens
+        prompt = (data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS
+        sampled = limit if limit and turns > 1 else prompt + turns * settings.sampling.max_new_tokens
+        given = data.longest_transcript() if data else 0
+        longest = max(min(sampled, limit or sampled), given and prompt + given)
+        return min(longest, self._origins.positions or longest)
 
+    def _estimate(self, choice: Choice, trained: list[Any], **facts: Any) -> tuple[Footprint, Plan]:
+        needs = footprint(*trained, autocast=self._autocast, ranks=choice.ranks, sharded=choice.sharded, **facts)
+        # The footprint counts the local sampler, which shares what weights it can.
+        if isinstance(self._settings.sampler, RemoteSampler):
+            needs = replace(needs, sampling=0, cached=0)
+        elif isinstance(self._settings.sampler, VLLM):
+            weights = sum(map(torch.numel, trained[0].parameters())) * (self._autocast or torch.float32).itemsize
+            needs = replace(needs, resident=needs.resident + ENGINE_BYTES / 2, sampling=weights + ENGINE_BYTES / 2)
+        return needs, needs.fill(choice[3:], self.memory, self.longest, self._most_cached(choice.ranks))
 
-def asked(settings: Settings) -> Asked:
-    return settings.activation_checkpointing, settings.micro_batch_tokens, settings.cache_gb and settings.cache_gb * 1e9
+    def _most_cached(self, ranks: int) -> float:
+        """Count the tokens of all the episodes that a rank plays at once, if each were as long as it may be."""
+        settings, data = self._settings, self._data
+        limit = settings.limits.max_tokens or self._origins.positions
+        if not (data and limit):
+            return inf
+        training = ceil(data.batch_size / ranks) * settings.group_size * (1 + settings.max_staleness)
+        return limit * max(training, ceil(data.val_batch_size / ranks) * settings.val_samples)
 
+    def _lora(self, base_dtype: Any) -> LoRA | None:
+        lora = self._settings.lora
+        return replace(lora or LoRA(), base_dtype=base_dtype) if base_dtype else lora
 
-def long_episode(settings: Settings, data: RLDataModule | None, positions: int | None) -> int:
-    """The tokens that memory should allow for."""
-    turns, limit = settings.limits.turns_for(settings.environment), settings.limits.max_tokens
-    prompt = (data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS
-    sampled = limit if limit and turns > 1 else prompt + turns * settings.sampling.max_new_tokens
-    given = data.longest_transcript() if data else 0
-    longest = max(min(sampled, limit or sampled), given and prompt + given)
-    return min(longest, positions or longest)
+    def _outlines(self, base_dtype: str | None) -> list[Any]:
+        return [origin.outline(self._lora(base_dtype), self._autocast) for origin in self._origins.trained]
 
 
 def most_tokens(settings: Settings, data: RLDataModule | None, positions: int | None) -> int | None:
-    """The longest episode, if the settings bound it."""
+    """Return the tokens of the longest episode, if the settings bound it."""
     turn = max(settings.sampling.max_new_tokens, settings.val_sampling.max_new_tokens)
     single = data.max_prompt_tokens + turn if data and data.max_prompt_tokens and not settings.environment else None
     bound = min(filter(None, [single, settings.limits.max_tokens]), default=None)

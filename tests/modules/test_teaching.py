@@ -18,7 +18,7 @@ from lit_rl.data import DataSource
 from lit_rl.envs import Agent, Tools
 from lit_rl.losses import Distillation, MicroBatch, Supervised
 from lit_rl.models.origin import ModelOrigin
-from lit_rl.modules.sizing import long_episode
+from lit_rl.modules.sizing import Sizing
 from lit_rl.ranks import Ranks
 from lit_rl.runs import journal
 from lit_rl.samplers import LocalSampler
@@ -299,7 +299,8 @@ def test_memory_is_planned_for_the_longest_demonstration():
     chats = [[user("b" * 20), assistant("a")], [user("Hi"), assistant("a" * 90), user("?"), assistant("a" * 90)]]
     data = RLDataModule([{"messages": chat} for chat in chats], batch_size=2, max_prompt_tokens=50)
     run = fit(imitator(sampling=Sampling(4)), data=data)
-    assert long_episode(run.module.settings, data, 1024) == 50 + max(len(each.context_ids) for each in run.episodes)
+    sizing = Sizing(run.module.settings, run.module.origins, data, run.trainer, 0)
+    assert sizing.longest == 50 + max(len(each.context_ids) for each in run.episodes)
 
 
 @pytest.mark.slow

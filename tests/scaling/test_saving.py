@@ -14,7 +14,7 @@ from transformers import Qwen3Config
 from lit_rl import LoRA, Sampling
 from lit_rl.backends import cuda
 from lit_rl.backends.portable import attention
-from lit_rl.cli.doctor.sizing import Sizing
+from lit_rl.cli.doctor.memory import memory_findings
 from lit_rl.models import saving
 from lit_rl.models.origin import ModelOrigin
 from tests.support import families
@@ -141,7 +141,7 @@ def test_the_manuals_8_bit_optimizer_trains_and_resumes():
 def test_the_doctor_fits_a_long_episode_of_8b_with_qlora(tokens, card):
     Qwen3Config(**QWEN3["8B"] | {"max_position_embeddings": 2 * tokens}).save_pretrained("large")
     module = make_module(policy="large", lora=LoRA(base_dtype="nf4"), sampling=Sampling(tokens))
-    findings = list(Sizing(module, make_data(), make_trainer(precision="bf16-mixed"), card * 1e9).findings())
+    findings = list(memory_findings(module, make_data(), make_trainer(precision="bf16-mixed"), card * 1e9))
     assert f"up to {tokens + 512:,} tokens" in findings[1].text
     assert "in the host's memory" in findings[-2].text
     assert findings[-1].sound

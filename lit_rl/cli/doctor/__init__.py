@@ -5,6 +5,7 @@ import platform
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +15,7 @@ from lightning import Trainer
 from lit_rl import backends
 from lit_rl.backends import hardware
 from lit_rl.cli.doctor.checks import Checks, Finding
-from lit_rl.cli.doctor.sizing import Sizing
+from lit_rl.cli.doctor.memory import memory_findings
 from lit_rl.cli.doctor.trial import QUIET, Machine
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.training import parse
@@ -22,11 +23,11 @@ from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require, summarise
 
 PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetrics", "peft", "bitsandbytes", "numpy"
-VARIABLES = "CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # by how their names begin
+VARIABLES = "CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # Their names begin like this.
 
 
 def examine(arguments: list[str], memory_gb: float | None) -> None:
-    """`arguments` are those of `fit`, if any. Their Trainer says which devices and precision to try."""
+    """Print the report. `arguments` are those of `fit`, if any. Their Trainer has the devices and precision to try."""
     require(memory_gb is None or (arguments and memory_gb > 0), "--memory_gb must be above 0, and needs -c CONFIG.")
     with quiet_libraries(), TemporaryDirectory() as folder:
         cli = parse("doctor", "", arguments) if arguments else None
@@ -38,9 +39,9 @@ def examine(arguments: list[str], memory_gb: float | None) -> None:
         }
         if cli:
             memory = memory_gb * 1e9 if memory_gb else backends.choose(machine.devices[0]).memory()
-            sections["Memory, estimated"] = Sizing(cli.model, cli.datamodule, trainer, memory or 0).findings
-        warnings.filterwarnings("ignore", "The fast path")  # a section lists them
-        warnings.filterwarnings("ignore", "for .*: copying from a non-meta")  # an adapter, into an outline
+            sections["Memory, estimated"] = partial(memory_findings, cli.model, cli.datamodule, trainer, memory or 0)
+        warnings.filterwarnings("ignore", "The fast path")  # A section lists them.
+        warnings.filterwarnings("ignore", "for .*: copying from a non-meta")  # An adapter loads into an outline.
         sections |= Checks(machine, Path(folder), cli.model if cli else None).sections()
         faulty = [title for title, section in sections.items() if not _show(title, section)]
     require(not faulty, f"There are faults under: {'; '.join(faulty)}. In a bug report, include all of this output.")

@@ -30,11 +30,11 @@ class Finding(NamedTuple):
 
 
 class Checks:
-    """`module` is that of a config, if one was given."""
+    """Runs the trials on a machine, and judges them. `module` is that of a config, if one was given."""
 
     def __init__(self, machine: Machine, folder: Path, module: RLModule | None) -> None:
-        self._module = module
-        self._machine, self._folder, self._checkpoint = machine, folder, folder / "trial.ckpt"
+        self._machine, self._folder, self._module = machine, folder, module
+        self._checkpoint = folder / "trial.ckpt"
         self._dtype = {"bf16": torch.bfloat16, "16": torch.float16}.get(machine.precision.partition("-")[0])
         self._runs: dict[type, tuple[Trial, Turns, float]] = {}
 
@@ -52,18 +52,19 @@ class Checks:
         }
 
     def _against_plain(self, algorithm: type[GRPO | PPO]) -> Iterator[Finding]:
-        machine, sampler, start = self._machine, Recording(), perf_counter()
+        machine, sampler = self._machine, Recording()
+        start = perf_counter()
         trial = train(algorithm, machine, save=self._checkpoint if algorithm is GRPO else None, sampler=sampler)
         self._runs[algorithm] = trial, sampler.turns, perf_counter() - start
         plain = train(algorithm, machine, sampler=Replay(sampler.turns), plain=True)
         # `rounding` bounds the worst token, and this is their mean.
-        gap, most = max(metrics["train/logprob_gap"] for metrics in plain.metrics), rounding(self._dtype) / 10
+        gap, most = plain.logprob_gap, rounding(self._dtype) / 10
         yield Finding(f"Sampled log-probabilities differ by {gap:.1e} nats (at most {most:.0e})", gap <= most)
         yield self._same_updates(f"{STEPS} updates", trial.moved[-1], plain.moved[-1])
 
     def _resuming(self) -> Iterator[Finding]:
-        machine, (unbroken, _, _) = self._machine, self._run(GRPO)
-        resumed = train(GRPO, machine, resume=self._checkpoint)
+        unbroken, _, _ = self._run(GRPO)
+        resumed = train(GRPO, self._machine, resume=self._checkpoint)
         same = resumed.tokens == unbroken.tokens[1:]
         yield Finding(f"The resumed run draws {'the same' if same else 'other'} tokens", same)
         yield self._same_updates("Its updates", resumed.moved[-1], unbroken.moved[-1] - unbroken.moved[0])
@@ -77,14 +78,14 @@ class Checks:
             yield Finding("This kind of device has none, and runs in plain torch")
 
     def _own_heads(self, module: RLModule) -> Iterator[Finding]:
-        """Whether a kernel fits a card, and is right, depends on the heads and on the sampler's settings."""
+        """Try the policy's heads and the sampler's settings, which decide whether a kernel fits a card and is right."""
         config, given = module.origin.config, module.settings.sampler
         local = given if isinstance(given, LocalSampler) else LocalSampler()
         most = (FLOAT8_NATS if local.cache_dtype else rounding(self._dtype)) / 10
         distinct = () if config.is_encoder_decoder else dict.fromkeys(attention_heads(config))
         for heads in distinct:
             trial = train(GRPO, self._machine, heads=heads, sampler=LocalSampler(local.draft_tokens, local.cache_dtype))
-            gap = max(metrics["train/logprob_gap"] for metrics in trial.metrics)
+            gap = trial.logprob_gap
             yield Finding(
                 f"{heads.queries} heads of {heads.key_size}, {heads.keys} of them with keys: sampled and scored "
                 f"log-probabilities differ by {gap:.1e} nats (at most {most:.0e})",
@@ -122,6 +123,7 @@ class Checks:
         return self._runs[algorithm]
 
     def _same_updates(self, what: str, found: Tensor, expected: Tensor) -> Finding:
-        error, most = ((found - expected).norm() / expected.norm()).item(), rounding(self._dtype) / 5
-        most *= 4 if self._machine.precision.endswith("16-true") else 1  # which rounds the weights themselves
+        error = ((found - expected).norm() / expected.norm()).item()
+        most = rounding(self._dtype) / 5
+        most *= 4 if self._machine.precision.endswith("16-true") else 1  # That rounds the weights themselves.
         return Finding(f"{what} differ by {error:.1e} of their size (at most {most:.2g})", error <= most)

@@ -22,9 +22,9 @@ SUMMED_BYTES = 2**26
 
 
 def on_all_devices(machine: Machine, turns: Turns, folder: Path) -> Iterator[tuple[str, float | Trial]]:
-    """The bytes a second of an all-reduce, and then each strategy's run, as each becomes known."""
-    arguments, deadline = (machine, turns, folder), monotonic() + PATIENCE_SECONDS
-    context = torch.multiprocessing.spawn(_work, arguments, nprocs=len(machine.devices), join=False)
+    """Yield the bytes a second of an all-reduce, and then each strategy's run, as each becomes known."""
+    deadline = monotonic() + PATIENCE_SECONDS
+    context = torch.multiprocessing.spawn(_work, (machine, turns, folder), nprocs=len(machine.devices), join=False)
     try:
         for name in ["all-reduce", *_strategies(machine)]:
             while not (folder / name).exists() and not context.join(timeout=1):
@@ -41,7 +41,7 @@ def on_all_devices(machine: Machine, turns: Turns, folder: Path) -> Iterator[tup
 
 
 def _strategies(machine: Machine) -> dict[str, type]:
-    """Lightning refuses 16-mixed under FSDP2."""
+    """Return the strategies to try. Lightning refuses 16-mixed under FSDP2."""
     return {"DDP": DDPStrategy} | ({} if machine.precision == "16-mixed" else {"FSDP2": ModelParallelStrategy})
 
 
@@ -51,7 +51,7 @@ def _work(rank: int, machine: Machine, turns: Turns, folder: Path) -> None:
             (folder / "partial").write_bytes(pickle.dumps(result))
             (folder / "partial").rename(folder / name)
 
-    os.environ["LOCAL_RANK"] = str(rank)  # so that Lightning starts no processes of its own
+    os.environ["LOCAL_RANK"] = str(rank)  # Then Lightning starts no processes of its own.
     device, size = machine.devices[rank], len(machine.devices)
     if device.index is not None:
         torch.accelerator.set_device_index(device)

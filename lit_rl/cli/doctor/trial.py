@@ -26,7 +26,7 @@ QUIET: dict[str, Any] = dict.fromkeys(
 )
 STEPS, WORDS = 2, 4096
 HEADS = Heads(queries=4, keys=2, key_size=64, value_size=64)
-PROMPT_TOKENS = 5, 40, 135, 150  # some span two pages of a cache, and two blocks of attention's mask
+PROMPT_TOKENS = 5, 40, 135, 150  # Some span two pages of a cache, and two blocks of attention's mask.
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class Machine:
         return cls(devices, trainer.precision, compile)
 
     def trainer(self, callback: Callback, strategy: Strategy | None) -> Trainer:
-        """On the first device, or with a strategy on all."""
+        """Make a Trainer on the first device, or with a strategy on all."""
         indices = [device.index for device in (self.devices if strategy else self.devices[:1])]
         return Trainer(
             accelerator=self.devices[0].type,
             devices=len(indices) if None in indices else indices,
             strategy=strategy or "auto",
             precision=self.precision,
-            plugins=[LightningEnvironment()],  # whatever SLURM says
+            plugins=[LightningEnvironment()],  # SLURM has no say here.
             callbacks=[callback],
             max_steps=STEPS,
             **QUIET,
@@ -62,14 +62,19 @@ class Trial:
     tokens: list[list[tuple[int, ...]]] = field(default_factory=list)
     metrics: list[dict[str, float]] = field(default_factory=list)
     moved: list[Tensor] = field(default_factory=list)
-    paths: dict[str, str | None] = field(default_factory=dict)  # why each fast path is off, if it is
+    paths: dict[str, str | None] = field(default_factory=dict)  # This says why each fast path is off, if it is.
+
+    @property
+    def logprob_gap(self) -> float:
+        return max(metrics["train/logprob_gap"] for metrics in self.metrics)
 
 
 class Watcher(Callback):
     """Fills a `Trial` in, and may save after the first step."""
 
     def __init__(self, save: Path | None) -> None:
-        self.trial, self._save = Trial(), save
+        self.trial = Trial()
+        self._save = save
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._start = _weights(module)
@@ -110,7 +115,7 @@ def train(
         lr=0.05,
         group_size=4,
         sampling=Sampling(max_new_tokens=16, temperature=0.9),
-        # So small that few shapes compile, and that episodes wait for their place.
+        # These are so small that few shapes compile, and that episodes wait for their place.
         micro_batch_tokens=256,
         cache_gb=0.008 * max(1, heads.cached_numbers / HEADS.cached_numbers),
         compile=machine.compile,
@@ -118,8 +123,8 @@ def train(
         **settings,
     )
     prompts = [" ".join(map(str, Random(length).choices(range(WORDS), k=length))) for length in PROMPT_TOKENS]
-    watcher, data = Watcher(save), RLDataModule(train=prompts, batch_size=len(prompts))
-    machine.trainer(watcher, strategy).fit(module, data, ckpt_path=resume)
+    watcher = Watcher(save)
+    machine.trainer(watcher, strategy).fit(module, RLDataModule(prompts, batch_size=len(prompts)), ckpt_path=resume)
     return watcher.trial
 
 
