@@ -45,7 +45,7 @@ def test_a_run_goes_on_in_its_folder_from_its_users_config(capsys):
     assert [step for step, _ in logged["val/pass_at_2"] + logged["val/pass_at_2/letters"]] == [0, 2, 4]
     assert changes(capsys) == ["trainer.max_steps: 2 -> 4", "model.pass_reward: 1.0 -> None"]
     today = GRPO.load_from_checkpoint("run/checkpoints/last.ckpt")
-    assert (today.lr, today.sampling.max_new_tokens, today.val_sampling.max_new_tokens) == (1e-5, 256, 256)
+    assert (today.lr, today.sampling.max_new_tokens, today.settings.val_sampling.max_new_tokens) == (1e-5, 256, 256)
 
 
 @pytest.mark.slow
