@@ -37,7 +37,7 @@ def read_runs(folders: list[Path]) -> list[ReportedRun]:
     return [
         ReportedRun(
             name=Path(*run.path.parts[-depth:]).as_posix(),
-            settings=_settings(run.config),
+            settings=read_settings(run.config),
             metrics=_metrics(run),
             findings=list(journal.read(run.health)) if run.health.exists() else None,
             episodes=read_episodes(run.episodes),
@@ -56,7 +56,7 @@ def _require_run(folder: Path) -> None:
         raise LitRLError(f"{folder} is not a run's folder: it has no {files}. {cure}")
 
 
-def _settings(path: Path) -> dict[str, str]:
+def read_settings(path: Path) -> dict[str, str]:
     def flatten(value: Any, keys: list[str]) -> Iterator[tuple[str, str]]:
         if not value or not isinstance(value, dict | list):
             yield ".".join(key for key in keys if key != "init_args"), str(value)
