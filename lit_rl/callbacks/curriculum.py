@@ -14,7 +14,7 @@ from lit_rl.data.order import Draw
 from lit_rl.data.splits import Split
 from lit_rl.data.steering import Groups
 from lit_rl.errors import inform, require
-from lit_rl.runs.outcomes import read_outcomes
+from lit_rl.runs.outcomes import PromptOutcome, read_outcomes
 
 CANDIDATES = 64  # for each prompt that is wanted, so that a draw costs the same for any size of data
 SHARPNESS = 3  # the power of its chance to teach by which a prompt is weighed
@@ -36,6 +36,7 @@ class Curriculum(SteeringCallback):
     def __init__(self, by: str | None = None, start: str | Path | None = None) -> None:
         self.by = by
         self.survey = start
+        self._outcomes: list[PromptOutcome] = []
 
     def check(self, module: Any, most_rewards: int) -> None:
         require(

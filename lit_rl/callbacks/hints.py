@@ -16,7 +16,7 @@ from lit_rl.data.steering import Groups
 from lit_rl.envs import Agent
 from lit_rl.errors import require, warn
 from lit_rl.observation import tools_of
-from lit_rl.rollout.passing import is_solved
+from lit_rl.rollout.passing import PassReward, is_solved
 
 TRIES = 8  # the episodes at one length of hint after which it may change
 MORE = 1 / 4  # of the solution, added when they all failed
@@ -38,11 +38,12 @@ class Hints(SteeringCallback):
 
     def __init__(self, column: str) -> None:
         self.column = column
+        self._pass_reward: PassReward = None
 
     def check(self, module: Any, most_rewards: int) -> None:
-        self._settings = module.settings
+        self._pass_reward = module.settings.pass_reward
         require(
-            not isinstance(self._settings.environment, Agent),
+            not isinstance(module.settings.environment, Agent),
             "Hints start the policy's first turn, and an Agent decides for itself what that turn is for. Remove Hints.",
         )
         require(
@@ -50,7 +51,7 @@ class Hints(SteeringCallback):
             "An encoder-decoder policy can't be sampled from the middle of its turn. Remove Hints.",
         )
         require(
-            most_rewards == 1 or self._settings.pass_reward is not None,
+            most_rewards == 1 or self._pass_reward is not None,
             "Hints must know which episodes fail, and these have several rewards, of which an environment is one. Set "
             "pass_reward to the total that passes, or to a dict such as {correct: 1}.",
         )
@@ -72,7 +73,7 @@ class Hints(SteeringCallback):
     def learn(self, step: int, groups: Groups) -> dict[str, float]:
         hinted_passes = []
         for draw, episodes in groups:
-            passes = [is_solved(episode, self._settings.pass_reward) for episode in episodes]
+            passes = [is_solved(episode, self._pass_reward) for episode in episodes]
             self._any_passed |= any(passes)
             hinted_passes += passes if draw.hint else []
             if draw.source in self._ledgers:

@@ -130,9 +130,9 @@ class RLDataModule(LightningDataModule):
         if starts or (loaded is not None and loaded is not self._followed):
             self._take_history(loaded)
         for needed in filter(self.has_data, SOURCES) if stage is None else [FIRST_STAGE[stage]]:
-            self._splits_of(needed)
+            self.splits(needed)
         if stage == "fit" and self.has_data("val"):
-            self._splits_of("val")
+            self.splits("val")
             self._history.check_overlap(self.read_so_far("train"), self.read_so_far("val"))
         elif stage == "fit":
             inform("Training on every row, with no validation. To validate, set the data's val or val_split.")
@@ -182,7 +182,7 @@ class RLDataModule(LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader:
         state = self._loader.state_dict() if self._loader and self._module else self._restored  # It may be a reload.
-        splits = self._splits_of("train")
+        splits = self.splits("train")
         read = self.read_so_far("train"), self.read_so_far("val")
         self._history.note_versions(*read, resumed=self._restored["step"] > 0)
         self._history.check_overlap(*read)  # A checkpoint may by now have said what else was trained on.
@@ -300,7 +300,8 @@ class RLDataModule(LightningDataModule):
             self._prompts[origin, name] = prompts
         return self._prompts[origin, name]
 
-    def _splits_of(self, stage: Stage) -> dict[Name, Split]:
+    def splits(self, stage: Stage) -> dict[Name, Split]:
+        """Read a stage's data, and return the rows that it uses of each source."""
         origin = self._origin(stage)
         require(self._sources[origin], f"There is no {origin} data. Set {origin}{' or val_split' * (origin == 'val')}.")
         return {name: self._split(stage, name) for name in self._sources[origin]}
@@ -332,7 +333,7 @@ class RLDataModule(LightningDataModule):
 
     def _evaluation_loader(self, stage: Stage) -> Any:
         """Return one loader, or a dict of them by name."""
-        splits = self._splits_of(stage)
+        splits = self.splits(stage)
         loaders = {
             name: EvaluationLoader(split.rows, partial(_named_batch, splits, name), self.val_batch_size)
             for name, split in splits.items()

@@ -247,10 +247,10 @@ def test_a_prompt_that_plain_grpo_never_solves_is_learned_through_hints_and_then
         return [float(text == wanted) for text, wanted in zip(completions, solution, strict=True)]
 
     def run(*callbacks):
-        module = make_module(rewards=exact, group_size=16, kl_coef=0, lr=2e-3, sampling=Sampling(10))
-        rows = [{"prompt": "h", "solution": "cafebadg"}]
+        module = make_module(rewards=exact, group_size=32, kl_coef=0, lr=2e-3, sampling=Sampling(6))
+        rows = [{"prompt": "h", "solution": "cafeb"}]
         return fit(
-            module, RLDataModule(rows, val=rows, batch_size=2), *callbacks, max_steps=150, val_check_interval=150
+            module, RLDataModule(rows, val=rows, batch_size=2), *callbacks, max_steps=110, val_check_interval=110
         )
 
     plain, helped = run(), run(Hints("solution"))

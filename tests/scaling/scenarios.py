@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
-from lit_rl.callbacks import RefreshReference
+from lit_rl.callbacks import Curriculum, Hints, RefreshReference
 from lit_rl.envs import Agent
 from lit_rl.losses import Distillation, RouterBalance, Supervised
 from tests.support import families
@@ -151,6 +151,17 @@ def supervised():
     return make_module(losses=[Supervised()], rewards=None), make_data(train=rows, val=rows)
 
 
+def steered():
+    """Both ranks must learn the same from each step, and so choose the same prompts and hints."""
+    rows = [{"prompt": prompt, "solution": "hg fe"} for prompt in PROMPTS[:3]]
+    return (
+        make_module(group_size=8, pass_reward=9),
+        make_data(train=rows, batch_size=2),
+        Curriculum(),
+        Hints("solution"),
+    )
+
+
 def preset(name):
     """The file's choice of algorithm, on a tiny model."""
     base = {"model": {"init_args": {"sampling": {"max_new_tokens": 5}}}}
@@ -165,6 +176,6 @@ def preset(name):
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
 SLOW = [multi_turn_ppo, agent, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed]
-SLOW += [routed, shared_keys, sinks, hybrid, distilled, supervised, forfeits]
+SLOW += [routed, shared_keys, sinks, hybrid, distilled, supervised, forfeits, steered]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded, own_parts, sources]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}
