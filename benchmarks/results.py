@@ -8,7 +8,7 @@ from lit_rl.errors import import_extra
 from lit_rl.runs import atomic
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-BLUE, ORANGE, GREY = "#2f5fdb", "#d9730d", "#8a94a6"
+BLUE, ORANGE, GREEN, GREY = "#2f5fdb", "#d9730d", "#1a936f", "#8a94a6"
 
 
 def remembered(path, function, *arguments):
@@ -30,13 +30,13 @@ def print_table(columns, rows):
 
 
 @contextmanager
-def picture(path, **settings):
-    """Axes to draw on."""
+def picture(path, panels=1, **settings):
+    """Axes to draw on, or an array of them, side by side. The last has the legend."""
     figure = import_extra("matplotlib.figure", "plot").Figure(figsize=(7, 3), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    yield axes
-    axes.set(**settings)
-    axes.spines[["top", "right"]].set_visible(False)
+    yield figure.subplots(ncols=panels)
+    for axes in figure.axes:
+        axes.set(**settings)
+        axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(path)
     print(f"The picture is in {path}")
