@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,21 +15,54 @@ from typing import Any
 from lit_rl.envs.failures import Failure
 from lit_rl.envs.instance import Instance
 from lit_rl.envs.process import ProcessInstance
-from lit_rl.envs.quota import Quota
 from lit_rl.runtime.background import bypass_loop_if_blocked
 from lit_rl.runtime.threads import SerialThread
 from lit_rl.types import StopReason
+
+
+class Quota:
+    """A first-come, first-served semaphore that blocks no thread: it calls a waiter back when its turn comes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: OrderedDict[Hashable, tuple[float, Callable[[], None]]] = OrderedDict()
+        self._holders: set[Hashable] = set()
+
+    def join(self, starts: Mapping[Hashable, Callable[[], None]], limit: float) -> None:
+        """Queue these waiters together. Each is started, on any thread, once there are fewer than `limit` holders."""
+        with self._lock:
+            self._waiting.update((waiter, (limit, start)) for waiter, start in starts.items())
+            self._grant()
+
+    def withdraw(self, waiter: Hashable) -> bool:
+        """Take a waiter out of the queue, and return whether it was still there."""
+        with self._lock:
+            waited = self._waiting.pop(waiter, None) is not None
+            self._grant()
+            return waited
+
+    def release(self, holder: Hashable) -> None:
+        """Free a holder's place. Doing so again has no effect."""
+        with self._lock:
+            self._holders.discard(holder)
+            self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting:
+            waiter, (limit, start) = next(iter(self._waiting.items()))
+            if len(self._holders) >= limit:
+                return
+            del self._waiting[waiter]
+            self._holders.add(waiter)
+            start()
+
 
 _RUNNING = Quota()  # the calls of all pools, for limits.concurrency
 
 
 @dataclass(eq=False)
 class Slot:
-    """An environment in a pool, and the thread that calls it.
-
-    Attributes:
-        cancellations: How often its last call was cancelled, most recently at `cancelled_at`.
-    """
+    """An environment in a pool, the thread that calls it, and how often and when its last call was cancelled."""
 
     place: int
     instance: Instance | ProcessInstance
@@ -51,12 +85,8 @@ class Slot:
 class CallQueue:
     """Runs one pool's calls. Each gets one answer, unless it is dropped: its result, or a `Failure`.
 
-    A watchdog thread keeps the time, so a late call is given up on even while nobody asks for answers.
-
-    Args:
-        concurrency: A call starts once fewer than this many run in the process.
-        timeout: Seconds that a call may run, or `None` for no limit.
-        patience: Seconds to wait, after a time-out, for an event loop that the late call may be blocking.
+    A call starts once fewer than `concurrency` run in the process. A watchdog thread keeps the time, so a late call is
+    given up on even while nobody asks for answers. It then has `patience` seconds to stop blocking the event loop.
     """
 
     def __init__(self, concurrency: float, timeout: float | None, patience: float) -> None:

@@ -12,12 +12,11 @@ from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent import Agent
 from lit_rl.envs.agent.instance import AgentInstance
 from lit_rl.envs.agent.privacy import bypass_proxy, disable_tracing
-from lit_rl.envs.call_queue import CallQueue, Slot
+from lit_rl.envs.call_queue import CallQueue, Quota, Slot
 from lit_rl.envs.failures import Failure
 from lit_rl.envs.instance import Instance
 from lit_rl.envs.process import ForkServer, ProcessInstance
 from lit_rl.envs.protocol import EnvironmentFactory, EpisodeLimits, asks_for_own_process
-from lit_rl.envs.quota import Quota
 from lit_rl.errors import require, warn
 from lit_rl.runtime.open_files import most_agents
 from lit_rl.runtime.threads import SerialThread
@@ -37,12 +36,8 @@ class EnvironmentPool:
     result, which comes from `answers`. Pools share `limits.max_open`, so one may wait for room until another's
     `answers` has seen an environment closed.
 
-    Args:
-        factory: Makes one environment.
-        limits: Says how many may be open or running, for how long, and where.
-        chat: Turns an agent's calls into tokens.
-        poll: Called often while waiting. It may raise, to abandon the rollout.
-        positions: The model's limit on the tokens of one of an agent's calls.
+    `poll` is called often while waiting, and may raise to abandon the rollout. `chat` turns an agent's calls into
+    tokens, of which the model takes `positions`.
     """
 
     def __init__(

@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -13,8 +13,7 @@ from lit_rl.chat.messages import TEXT_ONLY
 from lit_rl.chat.parsing import calls_in, read_text
 from lit_rl.envs.failures import InfrastructureError
 from lit_rl.envs.protocol import StepResult, asks_for_own_process
-from lit_rl.envs.schemas import describe
-from lit_rl.errors import require
+from lit_rl.errors import LitRLError, require
 from lit_rl.runtime.background import resolve
 from lit_rl.types import Message, Prompt
 
@@ -49,13 +48,42 @@ class Tools:
             self._functions = {function.__name__: function for function in tools}
             require(len(self._functions) == len(tools), "Two tools have the same name. Rename one.")
         require(self._functions, "Tools got no tool. Give it functions, or a class with public methods.")
-        self.schemas = [describe(name, function) for name, function in self._functions.items()]
+        self.schemas = [_schema_of(name, function) for name, function in self._functions.items()]
 
     def __call__(self) -> "ToolEnvironment":
         if self._make_owner is None:
             return ToolEnvironment(self._functions, self.schemas, owner=None)
         owner = self._make_owner()
         return ToolEnvironment({name: getattr(owner, name) for name in self._functions}, self.schemas, owner)
+
+
+def _schema_of(name: str, function: Callable) -> dict:
+    """Return the schema that chat templates take, from the function's type hints and whatever docstring it has."""
+    from transformers.utils.chat_template_utils import (
+        TypeHintParsingException,
+        get_json_schema,
+        parse_google_format_docstring,
+    )
+
+    parameters = inspect.signature(function).parameters.values()
+    require(
+        all(each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters),
+        f"The tool {name} has *args, **kwargs or a positional-only argument. Give it named arguments only.",
+    )
+    summary, described, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
+
+    # get_json_schema refuses a function with an undescribed argument, so it reads a stand-in with a full docstring.
+    @wraps(function)
+    def stand_in() -> None: ...
+
+    lines = [f"    {each.name}: {(described or {}).get(each.name) or each.name}" for each in parameters]
+    stand_in.__doc__ = "\n".join([summary or name, "", "Args:", *lines])
+    stand_in.__annotations__ = {key: hint for key, hint in stand_in.__annotations__.items() if key != "return"}
+    stand_in.__name__ = name
+    try:
+        return get_json_schema(stand_in)
+    except (TypeHintParsingException, NameError) as error:
+        raise LitRLError(f"The tool {name} needs a JSON-like type hint on every argument: {error}") from error
 
 
 def _public_methods(cls: type) -> dict[str, Callable]:

@@ -29,31 +29,18 @@ class Verdicts:
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
 
+@dataclass
 class Grading:
-    """Writes one reward's results for a batch into `verdicts`: `start` submits the calls, and `finish` awaits them.
+    """Writes one reward's results for a batch into `verdicts`: `start` submits the calls, and `finish` awaits them."""
 
-    Args:
-        columns: The data's columns, which the function may name as arguments.
-        warned: The names of the rewards whose first failure the user has been told of. This adds to it.
-    """
+    reward: Reward
+    runner: Runner
+    batch: Batch
+    verdicts: Verdicts
+    warned: set[str]  # the rewards whose first failure the user has been told of
 
-    def __init__(
-        self,
-        reward: Reward,
-        runner: Runner,
-        batch: Batch,
-        columns: Collection[str],
-        verdicts: Verdicts,
-        warned: set[str],
-    ) -> None:
-        self._reward = reward
-        self._runner = runner
-        self._batch = batch
-        self._verdicts = verdicts
-        self._warned = warned
-        self._keywords = choose_keywords(reward, columns, batch.environments is not None)
-
-    def start(self, rows: list[int]) -> None:
+    def start(self, rows: list[int], columns: Collection[str]) -> None:
+        self._keywords = choose_keywords(self.reward, columns, self.batch.environments is not None)
         self._calls = [(part, self._submit(part)) for part in self._split(rows)]
 
     def finish(self) -> None:
@@ -62,23 +49,23 @@ class Grading:
 
     def _split(self, rows: list[int]) -> list[list[int]]:
         """Return the rows of each call."""
-        if self._reward.per_group:
+        if self.reward.per_group:
             groups: dict[int, list[int]] = {}
             for row in rows:
-                groups.setdefault(self._batch.episodes[row].group, []).append(row)
+                groups.setdefault(self.batch.episodes[row].group, []).append(row)
             return list(groups.values())
-        return [[row] for row in rows] if self._reward.is_bounded and not self._reward.whole_batch else [rows]
+        return [[row] for row in rows] if self.reward.is_bounded and not self.reward.whole_batch else [rows]
 
     def _submit(self, rows: list[int]) -> Callable[[], Outcome]:
-        return self._runner.submit(RewardCall(self._batch.arguments(self._keywords, rows), len(rows)))
+        return self.runner.submit(RewardCall(self.batch.arguments(self._keywords, rows), len(rows)))
 
     def _take(self, rows: list[int], outcome: Outcome) -> None:
         if isinstance(outcome, Reply):
             self._record(rows, outcome)
         elif len(rows) == 1:
             self._record(rows, Reply([outcome]))
-        elif self._reward.whole_batch or self._reward.per_group:
-            whole = "group" if self._reward.per_group else "batch"
+        elif self.reward.whole_batch or self.reward.per_group:
+            whole = "group" if self.reward.per_group else "batch"
             self._report(outcome, f"the {whole} that starts with {self._describe(rows[0])}")
             self._record(rows, Reply([outcome] * len(rows)))
         else:
@@ -89,31 +76,31 @@ class Grading:
             self._report(outcome, f"no single completion, but on the batch that starts with {self._describe(rows[0])}")
 
     def _record(self, rows: list[int], reply: Reply) -> None:
-        name, on_failure = self._reward.name, self._reward.on_failure
+        name, on_failure = self.reward.name, self.reward.on_failure
         for row, result in zip(rows, reply.results, strict=True):
             if isinstance(result, RewardFailure):
                 self._report(result, self._describe(row))
-                self._verdicts.failures[name] += 1
+                self.verdicts.failures[name] += 1
                 result = None if isinstance(on_failure, str) else EvaluateResult(float(on_failure))
-            self._verdicts.results[name][row] = result
+            self.verdicts.results[name][row] = result
         for metric, value in reply.metrics:
-            self._verdicts.metrics.setdefault(metric, []).append(value)
+            self.verdicts.metrics.setdefault(metric, []).append(value)
         for column, values in reply.extras.items():
             for row, extra in zip(rows, values, strict=True):
-                self._verdicts.extras[row][column] = extra
+                self.verdicts.extras[row][column] = extra
 
     def _report(self, failure: RewardFailure, where: str) -> None:
         """Stop the run, or warn of the reward's first failure."""
-        name, on_failure = self._reward.name, self._reward.on_failure
+        name, on_failure = self.reward.name, self.reward.on_failure
         message = f"The reward {name!r} failed on {where}: it {failure.problem.rstrip('.')}."
         if on_failure == "stop":
             cure = 'Mend it, or carry on past failures with Reward(function, on_failure="unscored" or a score).'
             raise RewardError(f"{message} {cure}") from failure.cause
-        if name not in self._warned:
-            self._warned.add(name)
+        if name not in self.warned:
+            self.warned.add(name)
             warn(f"{message} The run goes on (on_failure={on_failure!r}), counting in train/reward_failures/{name}.")
 
     def _describe(self, row: int) -> str:
-        episode = self._batch.episodes[row]
+        episode = self.batch.episodes[row]
         action = episode.steps[-1].action
         return f"sample {episode.sample.id!r} (completion {action if len(action) <= 80 else '…' + action[-80:]!r})"

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.rewards.arguments import Batch, TrainerState, choose_keywords
@@ -11,9 +11,6 @@ from lit_rl.rewards.grading import Grading, Verdicts
 from lit_rl.rewards.reward import Reward, Rewards, is_finite_number
 from lit_rl.rewards.runners import Runner, start_runner
 from lit_rl.types import Episode
-
-if TYPE_CHECKING:
-    import torch
 
 
 class RewardSet:
@@ -52,7 +49,7 @@ class RewardSet:
         naming = {name for name, term in self.terms.items() if keyword in inspect.signature(term.function).parameters}
         return self._subset(naming), self._subset(self.terms.keys() - naming)
 
-    def setup(self, device: "str | torch.device", offload: bool = False) -> None:
+    def setup(self, device: object, offload: bool = False) -> None:
         """Load reward models and start workers. With `offload`, the models wait on the CPU between calls."""
         self.close()
         self._device = str(device)
@@ -85,12 +82,11 @@ class RewardSet:
         columns = self._columns.union(*(episode.sample.metadata for episode in episodes))
         try:
             gradings = [
-                Grading(term, self._runner(name), batch, columns, verdicts, self._warned)
-                for name, term in self.terms.items()
+                Grading(term, self._runner(name), batch, verdicts, self._warned) for name, term in self.terms.items()
             ]
             # All start before any is awaited, so that the rewards overlap.
             for grading in gradings:
-                grading.start(rows)
+                grading.start(rows, columns)
             for grading in gradings:
                 grading.finish()
         except BaseException:

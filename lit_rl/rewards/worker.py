@@ -10,8 +10,7 @@ from functools import partial
 from lit_rl.errors import LitRLError, require
 from lit_rl.rewards.call import Outcome, RewardCall, RewardFailure
 from lit_rl.rewards.reward import RewardFunction
-from lit_rl.runtime.process_calls import ProcessEnded, RemoteError, Unsendable
-from lit_rl.runtime.processes import Subprocess
+from lit_rl.runtime.processes import ProcessEnded, RemoteError, Subprocess, Unsendable
 
 
 class Worker:
@@ -34,11 +33,13 @@ class Worker:
                 return
             self.close()
             self._process = Subprocess()
-        try:
-            self._load_function()
-        except BaseException:
+        failure = self._call(self._load, None, "Open connections, files and locks inside the function.")
+        if isinstance(failure, RewardFailure):
             self._process.kill()
-            raise
+            raise LitRLError(
+                f"The reward {self._name!r} can't be loaded in a worker process: it {failure.problem}. Define it in "
+                "a module that can be imported, or remove its timeout and concurrency."
+            ) from failure.cause
 
     def run(self, call: RewardCall, timeout: float | None) -> Outcome:
         self.start()
@@ -56,14 +57,6 @@ class Worker:
         if self._process is not None:
             self._process.close()
             self._process = None
-
-    def _load_function(self) -> None:
-        failure = self._call(self._load, None, "Open connections, files and locks inside the function.")
-        if isinstance(failure, RewardFailure):
-            raise LitRLError(
-                f"The reward {self._name!r} can't be loaded in a worker process: it {failure.problem}. Define it in "
-                "a module that can be imported, or remove its timeout and concurrency."
-            ) from failure.cause
 
     def _call(self, function: Callable, timeout: float | None, cure_if_unsendable: str) -> Outcome:
         assert self._process is not None

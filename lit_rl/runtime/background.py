@@ -1,32 +1,59 @@
-"""Where users' async code runs: one event loop for all rewards and environments.
+"""Event loops on threads of their own, and the one of them on which all users' async rewards and environments run.
 
-It has its own thread, because a notebook's thread already runs a loop. It lasts as long as the process, because the
+That loop has a thread because a notebook's thread already runs one. It lasts as long as the process, because the
 clients and semaphores that users keep between calls are bound to the first loop that they meet. Every thread here is a
 daemon, since Python would wait at exit for any other that hangs.
 """
 
+import asyncio
 import inspect
 import os
 import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from lit_rl.runtime.event_loop import EventLoopThread
-
 THREADS_A_JOB = min(32, (os.cpu_count() or 1) + 4)  # for `asyncio.to_thread`; as many as asyncio gives a whole loop
 
 _thread_slots: ContextVar[threading.Semaphore] = ContextVar("thread_slots")
 
 
+class EventLoopThread(threading.Thread):
+    """Runs `loop` from when it is made until it is closed. It counts as blocked while `answered` is not set."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(_DaemonThreads())
+        self.answered = threading.Event()
+        self.answered.set()
+        self._closed = False
+        self.start()
+
+    def submit(self, coroutine: Coroutine) -> Future:
+        """Start the coroutine on the loop. Cancelling the future cancels it."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def close(self) -> None:
+        self._closed = True
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.join()
+        self.loop.close()
+
+    def run(self) -> None:
+        while not self._closed:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a user's own task, whose awaiter gets it too
+                self.loop.run_forever()
+
+
 class Job:
-    """An awaitable under way on the loop. `future` gets its value, or whatever it raises."""
+    """An awaitable under way on the users' loop. `future` gets its value, or whatever it raises."""
 
     def __init__(self, awaitable: Awaitable) -> None:
         self.future: Future = Future()
@@ -111,16 +138,6 @@ def bypass_loop_if_blocked(patience: float) -> None:
             each.answered = answered
 
 
-class _SharedLoop(EventLoopThread):
-    """A loop for users' code. It counts as blocked while `answered` is not set."""
-
-    def __init__(self) -> None:
-        super().__init__("lit_rl-event-loop")
-        self.loop.set_default_executor(_DaemonThreads())
-        self.answered = threading.Event()
-        self.answered.set()
-
-
 class _DaemonThreads(ThreadPoolExecutor):
     def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
         future: Future = Future()
@@ -136,15 +153,15 @@ class _DaemonThreads(ThreadPoolExecutor):
 
 
 # These are kept by process, because a forked one has lost its parent's threads, even one that held the lock.
-_loops: defaultdict[int, list[_SharedLoop]] = defaultdict(list)
+_loops: defaultdict[int, list[EventLoopThread]] = defaultdict(list)
 _locks: dict[int, threading.Lock] = {}
 
 
-def _free_loop() -> _SharedLoop:
+def _free_loop() -> EventLoopThread:
     with _locks.setdefault(os.getpid(), threading.Lock()):
         loops = _loops[os.getpid()]
         for each in loops:
             if each.answered.is_set() and each is not threading.current_thread():  # a loop can't wait for itself
                 return each
-        loops.append(_SharedLoop())
+        loops.append(EventLoopThread("lit_rl-event-loop"))
         return loops[-1]

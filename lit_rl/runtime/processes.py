@@ -1,4 +1,4 @@
-"""A process for users' code, which can be killed in mid-call with all that it started.
+"""Calls to a process for users' code, which can be killed in mid-call with all that it started.
 
 It is a fresh interpreter: forking a trainer isn't safe, and multiprocessing's "spawn" would import the user's script,
 and torch with it. It splits in two at once. The child serves calls. The parent only waits on its standard input, so
@@ -7,36 +7,128 @@ whatever the child is stuck in, it can end it and all its descendants, when told
 
 import ctypes
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import threading
+import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pkgutil import resolve_name
 from typing import Any
 
+import cloudpickle
 import psutil
 
-from lit_rl.runtime.process_calls import ProcessCaller, answer_call, serve_calls
+from lit_rl.runtime.background import ending_forks
 
+POLL_SECONDS = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 _MAIN = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(int(sys.argv[1]), sys.argv[2])"
 
 
-class Subprocess(ProcessCaller):
-    """The trainer's end of such a process. The first call takes no argument, and makes the object that it holds.
+class Unsendable(Exception):
+    """A call could not be pickled, so it was not made."""
 
-    Args:
-        serve: A module's function, which then takes over the process's connection and that object.
-        variables: The process's environment variables. By default, the trainer's.
+
+class ProcessEnded(Exception):
+    """The process crashed, or was killed, before it answered."""
+
+
+class RemoteError(Exception):
+    """An exception in the other process, whose text is the traceback there. The exception itself might not travel."""
+
+    pickled = b""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "RemoteError":
+        remote = cls("\n" + "".join(traceback.format_exception(error)))
+        with suppress(Exception):
+            remote.pickled = cloudpickle.dumps(error)
+        return remote
+
+    def original(self) -> BaseException:
+        """Return a copy of the exception, without its causes, or else a `RuntimeError` that names it."""
+        try:
+            return pickle.loads(self.pickled)
+        except Exception:
+            return RuntimeError(str(self).splitlines()[-1])
+
+
+class ProcessCaller(ABC):
+    """The trainer's end of a connection to a process that answers calls, one at a time."""
+
+    _connection: Connection
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End the process and all that it started. Any thread may do this, and a call in progress then fails."""
+
+    def call(self, function: Callable, timeout: float | None = None, poll: Callable[[], None] | None = None) -> Any:
+        """Return what the function returns in the process, where it is given the object that the process holds.
+
+        The wait ends with a `TimeoutError` after `timeout` seconds, or else with whatever `poll` raises. Any other
+        failure is an `Unsendable`, a `ProcessEnded` or a `RemoteError`.
+        """
+        try:
+            request = cloudpickle.dumps(function)
+        except Exception as error:
+            raise Unsendable(error) from error
+        with self._lock:
+            try:
+                reply = self._exchange(request, timeout, poll)
+            except BaseException:
+                self.kill()  # else a late answer would be taken for the next call's
+                raise
+        if isinstance(result := pickle.loads(reply), RemoteError):
+            raise result
+        return result
+
+    def _exchange(self, request: bytes, timeout: float | None, poll: Callable[[], None] | None) -> bytes:
+        with suppress(ConnectionError):  # a process that has ended is noticed below
+            self._connection.send_bytes(request)
+        if timeout is not None and not self._connection.poll(timeout):
+            raise TimeoutError
+        while poll and not self._connection.poll(POLL_SECONDS):
+            poll()
+        try:
+            return self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise ProcessEnded("The process crashed.") from None
+
+
+def serve_calls(connection: Connection, held: Any) -> None:
+    """Answer a `ProcessCaller`'s calls on this object, until the connection is lost."""
+    while True:
+        _answer_call(connection, lambda function: function(held))
+
+
+def _answer_call(connection: Connection, run: Callable[[Callable], Any]) -> None:
+    """Receive one function, and send back what `run` returns or raises for it."""
+    request = connection.recv_bytes()
+    try:
+        with ending_forks():
+            reply = cloudpickle.dumps(run(pickle.loads(request)))
+    except BaseException as error:
+        reply = cloudpickle.dumps(RemoteError.of(error))
+    connection.send_bytes(reply)
+
+
+class Subprocess(ProcessCaller):
+    """The trainer's end of a new process. The first call takes no argument, and makes the object that it holds.
+
+    In the process, the module-level function `serve` then takes over the connection and that object.
     """
 
-    def __init__(
-        self, serve: Callable[[Connection, Any], None] = serve_calls, variables: Mapping[str, str] | None = None
-    ) -> None:
-        ours, theirs = Pipe()
-        super().__init__(ours)
+    def __init__(self, serve: Callable = serve_calls, variables: Mapping[str, str] | None = None) -> None:
+        super().__init__()
+        self._connection, theirs = Pipe()
         with theirs:
             arguments = [str(theirs.fileno()), f"{serve.__module__}:{serve.__name__}", *map(str, sys.path)]
             self._process = subprocess.Popen(
@@ -83,15 +175,12 @@ def main(descriptor: int, serve: str) -> None:
     else:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        connection = private_connection(descriptor)
+        loaded: list[Any] = []
         with suppress(EOFError, ConnectionError):  # the trainer has gone
-            _load_and_serve(private_connection(descriptor), resolve_name(serve))
-
-
-def _load_and_serve(connection: Connection, serve: Callable[[Connection, Any], None]) -> None:
-    loaded: list[Any] = []
-    answer_call(connection, lambda load: loaded.append(load()))
-    if loaded:
-        serve(connection, loaded[0])
+            _answer_call(connection, lambda load: loaded.append(load()))
+            if loaded:
+                resolve_name(serve)(connection, loaded[0])
 
 
 def _kill_descendants() -> None:

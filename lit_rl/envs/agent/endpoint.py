@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 
 from lit_rl.envs.agent.privacy import HOST
 from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
-from lit_rl.runtime.event_loop import EventLoopThread
+from lit_rl.runtime.background import EventLoopThread
 
 LARGEST_BODY = 2**24  # bytes, which is room for some millions of tokens
 

@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 
 from lit_rl.errors import LitRLError, inform
-from lit_rl.runtime.event_loop import EventLoopThread
+from lit_rl.runtime.background import EventLoopThread
 
 GENERATE = "/inference/v1/generate"
 FIRST_WAIT = 2.0  # seconds before the first retry. Each later one waits twice as long

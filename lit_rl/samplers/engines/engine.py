@@ -73,6 +73,7 @@ class Engine(Sampler):
     """A sampler over vLLM. A subclass says how weights and requests get there, and how replies come back."""
 
     _link: Link
+    _engine_count = 1
 
     def setup(self, run: RunInfo) -> None:
         require(
@@ -120,10 +121,6 @@ class Engine(Sampler):
 
     def teardown(self) -> None:
         vars(self).pop("_link", None)
-
-    @property
-    def _engine_count(self) -> int:
-        return 1
 
     @abstractmethod
     def _transfer(self, policy: PolicyCopy, label: Label) -> None:

@@ -70,6 +70,7 @@ class VLLMServer(Engine, RemoteSampler):
 
     def setup(self, run: RunInfo) -> None:
         super().setup(run)
+        self._engine_count = len(self.urls)
         self._adapter = self._link.label.run if is_adapted(run.model) else None
         self._folder = Path(self.folder or run.folder).expanduser().resolve() / self._link.label.run
         self._client = Client(self.timeout, self.retries, self.concurrency)
@@ -96,10 +97,6 @@ class VLLMServer(Engine, RemoteSampler):
         self._client.close()
         del self._client, self._jobs, self._answered
         super().teardown()
-
-    @property
-    def _engine_count(self) -> int:
-        return len(self.urls)
 
     def _begin_session(self) -> None:
         self._open = 0
