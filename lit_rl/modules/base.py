@@ -46,7 +46,8 @@ from lit_rl.modules.settings import Settings
 from lit_rl.modules.statistics import EvaluationStatistics, TrainingStatistics
 from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import RewardSet, TrainerState
+from lit_rl.rewards.arguments import TrainerState
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.rewarding import counted
 from lit_rl.rollout.scheduler import Scheduler

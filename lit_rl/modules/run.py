@@ -36,7 +36,7 @@ from lit_rl.modules.settings import Settings
 from lit_rl.modules.sizing import Sizing, most_tokens
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import RewardSet
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.rollout.collection import Collection
 from lit_rl.rollout.rewarding import Rewarder, rewarders_for
 from lit_rl.rollout.scheduler import Scheduler

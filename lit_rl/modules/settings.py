@@ -19,7 +19,7 @@ from lit_rl.functional import KLKind, canonical_kl
 from lit_rl.losses import LossTerm, Supervised
 from lit_rl.models.lora import LoRA, from_peft
 from lit_rl.objectives import Clipped, Objective
-from lit_rl.rewards import Rewards
+from lit_rl.rewards.reward import Rewards
 from lit_rl.samplers import LocalSampler, RemoteSampler, Sampler
 from lit_rl.samplers.engines.engine import Engine
 from lit_rl.types import Sampling
