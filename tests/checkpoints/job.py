@@ -4,11 +4,8 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 from lightning import Callback
@@ -18,6 +15,7 @@ from lit_rl.callbacks import Checkpoints
 from lit_rl.checkpoints import files, find_last_checkpoint
 from lit_rl.ranks import Ranks
 from tests.support.parts import controller
+from tests.support.processes import started
 from tests.support.runs import early_letters, make_data, make_module, make_trainer
 
 
@@ -78,25 +76,11 @@ def last_saved(root):
     return checkpoint["global_step"], torch.cat(weights)
 
 
-@contextmanager
-def started(root, environment=None, **settings):
-    """The job's first process. It and all that it started are gone afterwards."""
-    root.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", "tests.checkpoints.job", str(root), json.dumps(settings)]
-    with (root / "log.txt").open("w") as log:
-        options = {"stdout": log, "stderr": log, "env": os.environ | (environment or {}), "start_new_session": True}
-        process = subprocess.Popen(command, cwd=Path(__file__).parents[2], **options)
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def run(root, environment=None, **settings):
+def run(root, **settings):
     """The job's status, and what it printed."""
-    with started(root, environment, **settings) as process:
+    root.mkdir(exist_ok=True)
+    (root / "log.txt").write_text("")
+    with started("-m", "tests.checkpoints.job", root, json.dumps(settings), log=root / "log.txt") as process:
         return process.wait(timeout=120), (root / "log.txt").read_text()
 
 

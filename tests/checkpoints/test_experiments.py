@@ -15,12 +15,10 @@ from lit_rl.data import DataSource
 from lit_rl.envs import RunningTotal, Tools
 from lit_rl.runs.checkpoints import CheckpointFolder
 from tests.checkpoints.parts import Judge, add
-from tests.support.files import snapshot
-from tests.support.runs import Echo, early_letters, fit, make_data, make_module
-from tests.support.watched import letters
+from tests.support.cli import snapshot
+from tests.support.runs import SAVING, Echo, early_letters, fit, letters, make_data, make_module
 
 RELEASED = Path(__file__).parents[1] / "released"
-SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 
 
 def experiment(train="a.jsonl", **settings):

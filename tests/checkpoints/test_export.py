@@ -8,17 +8,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 from lit_rl import GRPO, PPO, LoRA
 from lit_rl.cli import main
 from tests.checkpoints.job import last_saved, run
-from tests.support.runs import TOKENIZER, fit, logits, make_module, tiny
+from tests.support.runs import LAST, SAVING, TOKENIZER, fit, logits, make_module, tiny
 from tests.support.tiny import CHATML, save_model
-
-LAST = "checkpoints/last.ckpt"
+from tests.support.trained import policy_logits, train
 
 
 def trained(algorithm=GRPO, policy=None, **settings):
     """The policy's logits after a step that is saved."""
-    module = make_module(algorithm, policy, lr=1e-2, **settings)
-    fit(module, max_steps=1, enable_checkpointing=True, default_root_dir=".")
-    return logits(module.networks.policy.model)
+    return policy_logits(train(policy, algorithm, **settings))
 
 
 @pytest.mark.parametrize(("algorithm", "family"), [(GRPO, "llama"), (PPO, "gpt2"), (GRPO, "t5")])
@@ -34,7 +31,7 @@ def test_plain_transformers_loads_the_trained_policy(algorithm, family):
 
 def test_a_mixed_precision_run_is_written_as_it_was_sampled():
     module = make_module(lr=1e-4)
-    fit(module, max_steps=1, precision="bf16-mixed", enable_checkpointing=True, default_root_dir=".")
+    fit(module, max_steps=1, precision="bf16-mixed", **SAVING)
     module.save_pretrained("saved")
     assert main(["export", LAST, "exported"]) == 0
     rounded = {name: weight.bfloat16() for name, weight in module.networks.policy.model.state_dict().items()}
@@ -54,7 +51,7 @@ def test_a_merged_export_keeps_the_adapter_whose_change_survives_16_bits(capsys)
     base = tiny().bfloat16()
     base.save_pretrained("base")
     module = make_module(policy="base", lora=LoRA(rank=3), lr=2e-5)
-    fit(module, max_steps=1, enable_checkpointing=True, default_root_dir=".")
+    fit(module, max_steps=1, **SAVING)
     module.save_pretrained("saved")
     assert main(["export", LAST, "exported"]) == 0
     assert "put exported/adapter on its base" in capsys.readouterr().out

@@ -14,9 +14,7 @@ from lit_rl.checkpoints import find_last_checkpoint
 from lit_rl.samplers import LocalSampler
 from tests.checkpoints.job import last_saved
 from tests.support.parts import controller
-from tests.support.runs import fit, make_data, make_module
-
-SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
+from tests.support.runs import SAVING, fit, make_data, make_module
 
 
 def failing(hook, step=2, error=RuntimeError):

@@ -10,9 +10,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from lit_rl import PPO, LitRLError, LoRA
-from tests.support.runs import fit, make_module, tiny
+from tests.support.runs import SAVING, fit, make_module, tiny
 
-SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 FIRST = Path("checkpoints/step-000001.ckpt")
 
 

@@ -17,13 +17,24 @@ from lit_rl.checkpoints.hparams import describe, revive
 from lit_rl.envs import RunningTotal, Tools
 from lit_rl.metrics import MaskedKL
 from tests.checkpoints.parts import Judge, add
-from tests.support.runs import TOKENIZER, Echo, early_letters, fit, logits, make_data, make_module, make_trainer, tiny
+from tests.support.runs import (
+    LAST,
+    SAVING,
+    TOKENIZER,
+    Echo,
+    early_letters,
+    fit,
+    logits,
+    make_data,
+    make_module,
+    make_trainer,
+    tiny,
+    validate,
+)
 from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
-LAST = "checkpoints/last.ckpt"
-SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 KEY = "correct-horse-battery-staple"
 
 
@@ -110,9 +121,7 @@ def test_it_generates_from_the_checkpoint_alone_and_asks_for_the_rest_when_it_is
     with pytest.raises(LitRLError, match=r"without rewards \(.*<lambda> can't be stored\)\. Pass that"):
         make_trainer().validate(loaded, data)
     loaded = GRPO.load_from_checkpoint(LAST, rewards=early_letters)
-    assert make_trainer().validate(loaded, data, verbose=False)[0]["val/reward"] == pytest.approx(
-        make_trainer().validate(module, data, verbose=False)[0]["val/reward"]
-    )
+    assert validate(loaded, data)["val/reward"] == pytest.approx(validate(module, data)["val/reward"])
     if start == "by name":
         assert fit(loaded, max_steps=1).metrics[0]["train/kl"] > 0.01  # from the run's own reference
     else:
@@ -247,8 +256,7 @@ def test_a_critic_that_is_gone_is_needed_only_to_train():
 
 
 @pytest.mark.slow
-def test_after_ddp_spawn_the_module_has_the_trained_policy(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+def test_after_ddp_spawn_the_module_has_the_trained_policy():
     module = make_module(policy=save_model("base", "llama", TOKENIZER), lr=1e-2)
     make_trainer(strategy="ddp_spawn", devices=2, max_steps=1, precision="bf16-mixed", **SAVING).fit(
         module, make_data()

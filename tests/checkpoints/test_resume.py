@@ -8,10 +8,9 @@ import torch
 from lit_rl import PPO, EpisodeLimits, LitRLError, LoRA
 from lit_rl.callbacks import Checkpoints, RefreshReference
 from tests.support.parts import controller, recorded
-from tests.support.runs import Echo, early_letters, fit, make_data, make_module, tiny
+from tests.support.runs import SAVING, Echo, early_letters, fit, make_data, make_module, tiny
 
 STEPS = 5
-SAVING = {"enable_checkpointing": True, "default_root_dir": "."}
 
 
 def ppo():

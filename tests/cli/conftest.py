@@ -1,11 +1,10 @@
-import json
 import sys
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
 from lit_rl.cli import main
+from tests.support.cli import write_config, write_rows
 from tests.support.tiny import FEW_CHARACTERS, make_tokenizer, save_model
 
 PROJECT_CODE = '''
@@ -76,14 +75,12 @@ def policy(tmp_path_factory):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch, policy):
+def project(tmp_path, monkeypatch, policy, command_line):
     """A working directory with data, a module of the user's, and run.yaml, whose runs go to out/."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
     (tmp_path / "project_code.py").write_text(PROJECT_CODE)
     for name, prompts in {"train": ["ab", "cd", "ef", "gh", "ba", "dc"], "val": ["ha", "bed", "fad"]}.items():
-        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        write_rows(f"{name}.jsonl", [{"prompt": prompt} for prompt in prompts])
     model = {
         "policy": policy,
         "rewards": {"a": "project_code.count_a"},
@@ -91,12 +88,9 @@ def project(tmp_path, monkeypatch, policy):
         "lr": 0.01,
         "sampling": {"max_new_tokens": 4, "temperature": 0.9},
     }
-    config = {
-        "model": {"class_path": "lit_rl.GRPO", "init_args": model},
-        "data": {"train": "train.jsonl", "val": "val.jsonl", "test": "val.jsonl", "batch_size": 2},
-        "trainer": {"max_steps": 2, "accelerator": "cpu", "precision": "32-true", "default_root_dir": "out"},
-    }
-    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    data = {"train": "train.jsonl", "val": "val.jsonl", "test": "val.jsonl", "batch_size": 2}
+    trainer = {"max_steps": 2, "accelerator": "cpu", "precision": "32-true", "default_root_dir": "out"}
+    write_config(model, data=data, trainer=trainer)
     yield tmp_path
     sys.modules.pop("project_code", None)
 

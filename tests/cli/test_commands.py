@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,13 +8,12 @@ from transformers import AutoModelForCausalLM
 from lit_rl import GRPO
 from lit_rl.cli import main
 from lit_rl.runs.metrics import read_history
-from tests.support.files import snapshot
+from tests.support.cli import snapshot
+from tests.support.processes import python
 
 
 def test_help_lists_the_commands_without_importing_torch():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "lit_rl", "--help"], capture_output=True, text=True, check=True
-    )
+    result = python("-X", "importtime", "-m", "lit_rl", "--help")
     for command in ("fit", "validate", "test", "predict", "init", "export", "report"):
         assert f"    {command} " in result.stdout
     assert "lit_rl.cli" in result.stderr

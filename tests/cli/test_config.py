@@ -1,4 +1,3 @@
-import json
 import re
 from argparse import SUPPRESS
 from pathlib import Path
@@ -13,8 +12,9 @@ from lit_rl.cli import build_parser, main
 from lit_rl.cli.parsing import Parser
 from lit_rl.cli.training import CLI
 from lit_rl.runs.metrics import read_history
+from tests.support.cli import write_rows
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
 SHIPPED = sorted([*ROOT.glob("configs/**/*.yaml"), *ROOT.glob("callbacks/*.yaml")])
 
 
@@ -169,7 +169,7 @@ def test_a_failing_reward_shows_only_the_users_frames(cli):
 
 def test_the_gsm8k_config_trains_on_a_file_as_gsm8k_writes_it(project, policy):
     rows = [{"question": "a " * count, "answer": f"So 1 + 1 = <<1+1=2>>2.\n#### {count}"} for count in range(1, 70)]
-    Path("gsm.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows("gsm.jsonl", rows)
     small = [f"--model.policy={policy}", "--model.sampling.max_new_tokens=4", "--trainer.max_steps=1"]
     assert main(["fit", "-c", f"{ROOT}/configs/gsm8k.yaml", "--data.train=gsm.jsonl", *small]) == 0
     last = read_history(Path("runs/gsm8k"))[1]

@@ -10,9 +10,8 @@ import pytest
 
 from lit_rl.cli import main
 from lit_rl.runs.metrics import read_history
+from tests.support.processes import ROOT
 from tests.support.tiny import save_model
-
-ROOT = Path(__file__).parents[2]
 
 
 def shared_files(folder):

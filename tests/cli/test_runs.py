@@ -1,4 +1,3 @@
-import csv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,20 +9,11 @@ from lit_rl.cli.loggers import MetricsCSV
 from lit_rl.cli.training import parse
 from lit_rl.runs.folder import claim_run, list_runs
 from lit_rl.runs.metrics import read_history
-from tests.support.files import snapshot
+from tests.support.cli import history, snapshot
 from tests.support.locks import held_by_another_process
 
 CRASH = ["--trainer.callbacks+", "project_code.Crash"]
 EVERY_TWO = ["--trainer.callbacks+", "lit_rl.callbacks.Checkpoints", "--trainer.callbacks.every_n_steps", 2]
-
-
-def rows(folder):
-    """The table without its timings."""
-    with (Path(folder) / "metrics.csv").open() as file:
-        return [
-            {k: float(v) for k, v in row.items() if v and not k.startswith(("time/", "perf/"))}
-            for row in csv.DictReader(file)
-        ]
 
 
 def chosen(*arguments):
@@ -45,14 +35,14 @@ def test_each_fresh_run_gets_its_own_folder(cli):
     first = cli("fit", "--model.max_grad_norm", "null")
     table = Path("out/metrics.csv").read_bytes()
     assert first.err == ""
-    assert [row["step"] for row in rows("out")] == charted_steps("out", "val/reward")[:1] + charted_steps("out")
+    assert [row["step"] for row in history("out")] == charted_steps("out", "val/reward")[:1] + charted_steps("out")
     assert {"custom_scalars", "text"} <= set(events("out").ActivePlugins())
     assert Path("out/episodes.jsonl").exists()
     assert Path("out/checkpoints/last.ckpt").exists()
 
     assert "Files are in out/run-2" in cli("fit", "-c", "out/config.yaml").out
     assert Path("out/metrics.csv").read_bytes() == table
-    assert rows("out/run-2") == rows("out")  # the saved config is the whole run
+    assert history("out/run-2") == history("out")  # the saved config is the whole run
     assert Path("out/run-2/episodes.jsonl").exists()
     assert Path("out/run-2/checkpoints/last.ckpt").exists()
 
@@ -86,26 +76,26 @@ def test_a_job_resubmitted_after_crashes_logs_what_the_unbroken_run_does(cli, mo
 
     assert "Resuming after step 4" in resumed.out
     assert "changed" not in resumed.out
-    assert rows("out") == rows("unbroken")
+    assert history("out") == history("unbroken")
     assert charted_steps("out") == [1, 2, 3, 4, 5, 6, 7]
     assert charted_steps("out", "val/reward") == [0, 3, 6, 7]
     summary = [run.out.rpartition("step 0  ")[2].partition("Files")[0] for run in (resumed, unbroken)]
     assert summary[0] == summary[1]
 
     cli(*job)  # a finished job does nothing more
-    assert rows("out") == rows("unbroken")
+    assert history("out") == history("unbroken")
     assert list_runs(Path("out")) == [Path("out")]
 
 
 def test_a_resume_restores_the_row_that_was_lost_just_after_the_save_and_reports_changes(cli):
     cli("fit", "--data.val", "null")
-    complete = rows("out")
+    complete = history("out")
     MetricsCSV(Path("out")).file.rewrite({1: read_history(Path("out"))[1]})
 
     resumed = cli("fit", "--data.val", "null", "--ckpt_path", "out/checkpoints/last.ckpt", "--trainer.max_steps", 3)
     assert "changed trainer.max_steps: 2 -> 3" in resumed.out
-    assert rows("out")[1] == pytest.approx(complete[1], abs=1e-6)
-    assert [row["step"] for row in rows("out")] == [1, 2, 3]
+    assert history("out")[1] == pytest.approx(complete[1], abs=1e-6)
+    assert [row["step"] for row in history("out")] == [1, 2, 3]
     assert yaml.safe_load(Path("out/config.yaml").read_text())["trainer"]["max_steps"] == 3
 
 
@@ -116,7 +106,7 @@ def test_resuming_an_older_checkpoint_branches_and_keeps_the_later_history(cli):
 
     cli("fit", "--trainer.max_steps", 3, "--ckpt_path", older, *EVERY_TWO)
     assert Path("out/metrics.csv").read_bytes() == original
-    assert rows("out/run-2")[:3] == rows("out")[:3]
+    assert history("out/run-2")[:3] == history("out")[:3]
     assert charted_steps("out/run-2") == [1, 2, 3]
     assert chosen("--ckpt_path", "last").parent == Path("out/run-2/checkpoints")
 
@@ -187,7 +177,7 @@ def test_mlflow_gets_the_metrics_and_settings(cli, project, monkeypatch):
     client = MlflowClient(store)
     (run,) = client.search_runs([client.get_experiment_by_name("lightning_logs").experiment_id])
     logged = {metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, "train/reward")}
-    assert logged == {row["step"]: row["train/reward"] for row in rows("out")[1:]}
+    assert logged == {row["step"]: row["train/reward"] for row in history("out")[1:]}
     assert run.data.params["model.lr"] == "0.01"
     assert Path("out/episodes.jsonl").exists()
     assert Path("out/checkpoints/last.ckpt").exists()

@@ -26,10 +26,10 @@ from lit_rl.types import Rollout
 from tests.support.client import ask
 from tests.support.naive import assert_same_gradient, gradients, naive_scores
 from tests.support.replay import make_episode
-from tests.support.sampling import TOKENIZER, Echo, count_fed
+from tests.support.runs import ROWS, TOKENIZER, letters, make_trainer, simple_module, trace, validate
+from tests.support.sampling import Echo, count_fed
 from tests.support.templates import assistant, user
 from tests.support.tiny import FEW_CHARACTERS, make_model, make_tokenizer, save_model
-from tests.support.watched import ROWS, fit, letters, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "error:Health check", "error:The rewards train nothing", "error:.*another teacher"
@@ -40,7 +40,7 @@ TEACHER = make_model("gpt2", TOKENIZER, seed=1)
 
 
 def student(teacher=TEACHER, **settings):
-    return make_module(**{"losses": [Distillation(teacher)], "rewards": None, "group_size": 1} | settings)
+    return simple_module(**{"losses": [Distillation(teacher)], "rewards": None, "group_size": 1} | settings)
 
 
 def gaps(policy, episodes, teacher=TEACHER, temperature=1.0):
@@ -70,10 +70,10 @@ def unjudged(row, base_url, api_key):
     ids=["turns", "tempered", "episodes", "agent"],
 )
 def test_distillation_alone_trains_as_a_loop_over_episodes_would(settings):
-    run = fit(student(**settings))
+    run = trace(student(**settings))
     logprobs, gap = gaps(run.start[0], run.episodes, temperature=run.module.sampling.temperature)
     (gap * logprobs).mean().backward()
-    assert_same_gradient(run.gradients[0], gradients(run.start[0]))
+    assert_same_gradient(run.raw_gradients[0], gradients(run.start[0]))
     assert run.logged("loss") == run.logged("losses/distillation") == [pytest.approx(gap.mean().item(), abs=1e-4)]
     assert (run.logged("unscored"), run.logged("episodes")) == ([0], [len(run.episodes)])
     assert run.module.networks.reference is None
@@ -83,10 +83,10 @@ def test_distillation_adds_to_the_rewards_gradient_and_leaves_a_failed_reward_ou
     def partly(prompts, completions):
         return [None if prompt == "f" else score for prompt, score in zip(prompts, letters(completions), strict=True)]
 
-    both, alone = (fit(make_module(rewards=partly, losses=terms)) for terms in ([Distillation(TEACHER, 0.3)], []))
+    both, alone = (trace(simple_module(rewards=partly, losses=terms)) for terms in ([Distillation(TEACHER, 0.3)], []))
     logprobs, gap = gaps(both.start[0], [episode for episode in both.episodes if episode.prompt != "f"])
     (0.3 * gap * logprobs).mean().backward()
-    assert_same_gradient(both.gradients[0] - alone.gradients[0], gradients(both.start[0]))
+    assert_same_gradient(both.raw_gradients[0] - alone.raw_gradients[0], gradients(both.start[0]))
     assert both.logged("unscored") == [0.25]
 
 
@@ -95,12 +95,12 @@ def test_rewards_that_groups_of_one_would_waste_are_told_of(where):
     module = student(environment=Echo if where == "environment" else None)
     data = RLDataModule({"own": DataSource(ROWS, rewards=letters)}, batch_size=4) if where == "source" else None
     with pytest.warns(match="The rewards train nothing.*raise group_size"):
-        fit(module, 2, data=data)
+        trace(module, data, max_steps=2)
 
 
 def test_a_source_without_rewards_has_no_part_in_the_advantages():
     data = RLDataModule({"scored": DataSource(ROWS, rewards=letters), "taught": DataSource(ROWS)}, batch_size=4)
-    (rollout,) = fit(student(advantage=ReinforcePlusPlus(), group_size=4), data=data).rollouts
+    (rollout,) = trace(student(advantage=ReinforcePlusPlus(), group_size=4), data).rollouts
     scored = torch.tensor([episode.sample.source == "scored" for episode in rollout.episodes])
     returns = torch.tensor([each.score for each in rollout.episodes if each.score is not None for _ in each.action_ids])
     found = rollout.advantages[scored][rollout.mask[scored]]
@@ -110,7 +110,7 @@ def test_a_source_without_rewards_has_no_part_in_the_advantages():
 
 
 def test_episodes_without_a_reward_are_saved_with_their_kl_and_no_advantage(tmp_path):
-    fit(student(kl_coef=0.1, reference=TEACHER), callbacks=[EpisodeLog(folder=tmp_path)])
+    trace(student(kl_coef=0.1, reference=TEACHER), None, EpisodeLog(folder=tmp_path))
     tokens = next(journal.read(tmp_path / "episodes.jsonl"))["turns"][0]["tokens"]
     assert any(tokens["kl"])
     assert "advantage" not in tokens
@@ -131,7 +131,7 @@ def test_the_student_nears_its_teacher_with_no_reward_logged_and_no_alarm():
     sampling = Sampling(max_new_tokens=1)  # so that most turns are cut off
     module = student(group_size=8, sampling=sampling, val_sampling=sampling, val_samples=8, lr=3e-3)
     data = RLDataModule(ROWS, ROWS, batch_size=4)
-    run = fit(module, 13, [Health(window=2)], data, num_sanity_val_steps=0, check_val_every_n_epoch=13)
+    run = trace(module, data, Health(window=2), max_steps=13, check_val_every_n_epoch=13)
     assert run.logged("losses/distillation")[-1] < run.logged("losses/distillation")[0] / 3
     assert not {"train/reward", "train/equal_groups", "val/reward"} & {*run.metrics[0], *module.last_evaluation}
 
@@ -143,7 +143,7 @@ def test_the_student_nears_its_teacher_with_no_reward_logged_and_no_alarm():
 def test_a_greedy_validation_still_estimates_the_kl_on_sampled_episodes():
     def validated(**settings):
         module = student(group_size=1, **settings)
-        (metrics,) = make_trainer().validate(module, RLDataModule(val=ROWS), verbose=False)
+        metrics = validate(module, RLDataModule(val=ROWS))
         return metrics["val/losses/distillation"], metrics["val/entropy"]
 
     greedy, sampled = validated(), validated(val_sampling=Sampling(temperature=1.0))
@@ -154,14 +154,14 @@ def test_a_greedy_validation_still_estimates_the_kl_on_sampled_episodes():
 def test_beside_a_teacher_health_still_tells_of_rewards_that_fail():
     module = student(rewards=lambda completions: [None] * len(completions), group_size=2)
     with pytest.warns(match="100% of episodes were unscored"):
-        fit(module, 3)
+        trace(module, max_steps=3)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(48, 16), (16, 48)])
 def test_a_vocabulary_may_be_padded_differently(ours, theirs, tmp_path):
     teacher = save_model(tmp_path, "gpt2", TOKENIZER, vocab_size=theirs)
     policy = make_model("llama", TOKENIZER, vocab_size=ours)
-    run = fit(GRPO(policy, tokenizer=TOKENIZER, losses=[Distillation(teacher)], group_size=1, sampling=Sampling(4)))
+    run = trace(GRPO(policy, tokenizer=TOKENIZER, losses=[Distillation(teacher)], group_size=1, sampling=Sampling(4)))
     gap = gaps(run.start[0], run.episodes, AutoModelForCausalLM.from_pretrained(teacher))[1]
     assert run.logged("loss") == [pytest.approx(gap.mean().item(), abs=1e-4)]
 
@@ -169,7 +169,7 @@ def test_a_vocabulary_may_be_padded_differently(ours, theirs, tmp_path):
 def test_another_tokenizer_is_refused_before_weights_load(tmp_path):
     module = student(save_model(tmp_path, tokenizer=ASCII))
     with pytest.raises(LitRLError, match="has another tokenizer than the policy: token 5 is '0' in it, and 'a'"):
-        fit(module)
+        trace(module)
     assert not hasattr(module, "networks")
 
 
@@ -179,13 +179,13 @@ def test_a_token_that_falls_on_the_teachers_padding_is_named(tmp_path):
     terms = [Distillation(save_model(tmp_path, "gpt2", TOKENIZER, vocab_size=48))]
     module = GRPO(make_model("llama", ours), tokenizer=ours, losses=terms, group_size=1, sampling=Sampling(4))
     with pytest.warns(match="never trained on 1 of the policy's tokens.*<think>"):
-        fit(module)
+        trace(module)
 
 
 def test_resuming_with_another_teacher_is_told_of():
-    fit(student(), 1).trainer.save_checkpoint("first.ckpt")
+    trace(student()).trainer.save_checkpoint("first.ckpt")
     with pytest.warns(match="had another teacher"):
-        fit(student(make_model("gpt2", TOKENIZER, seed=2)), 2, ckpt_path="first.ckpt")
+        trace(student(make_model("gpt2", TOKENIZER, seed=2)), max_steps=2, ckpt_path="first.ckpt")
 
 
 def test_a_teacher_in_the_precisions_type_is_never_widened_and_scores_the_same(tmp_path):
@@ -193,7 +193,7 @@ def test_a_teacher_in_the_precisions_type_is_never_widened_and_scores_the_same(t
     deepcopy(teacher).bfloat16().save_pretrained(folder)
     loaded = ModelOrigin(str(folder)).load_frozen(torch.bfloat16, Ranks())
     assert {weight.dtype for weight in loaded.parameters()} == {torch.bfloat16}
-    named, given = (fit(student(each), precision="bf16-mixed").rollouts[0] for each in (folder, teacher))
+    named, given = (trace(student(each), precision="bf16-mixed").rollouts[0] for each in (folder, teacher))
     assert torch.equal(named.frozen_logprobs["teacher"], given.frozen_logprobs["teacher"])
 
 
@@ -250,13 +250,13 @@ def test_supervised_is_cross_entropy_on_the_assistants_turns_in_one_pass(micro_b
 
     module, fed = imitator(micro_batch_tokens=micro_batch_tokens, rewards=never, sampler=Idle()), []
     module.on_train_batch_start = lambda *_: fed.append(count_fed(module.networks.policy.model.model.embed_tokens))
-    run = fit(module, data=demonstrations())
+    run = trace(module, demonstrations())
     (loss := naive_loss(run.start[0], TEXTS)).backward()
-    assert_same_gradient(run.gradients[0], gradients(run.start[0]))
+    assert_same_gradient(run.raw_gradients[0], gradients(run.start[0]))
     assert run.logged("loss") == run.logged("losses/supervised") == [pytest.approx(loss.item())]
     assert len(fed[0]) == (3 if micro_batch_tokens == 1 else 1)
     assert not module.networks.frozen
-    assert run.logged("reward") == [None]
+    assert "train/reward" not in run.metrics[0]
 
 
 @pytest.mark.parametrize(
@@ -284,13 +284,15 @@ def test_supervised_is_cross_entropy_on_the_assistants_turns_in_one_pass(micro_b
 )
 def test_each_layout_of_a_demonstration_has_its_held_out_loss(row, options, text):
     module = imitator(compile=False)
-    (found,) = make_trainer().validate(module, RLDataModule(val=[row], **options), verbose=False)
+    found = validate(module, RLDataModule(val=[row], **options))
     assert found["val/losses/supervised"] == pytest.approx(naive_loss(module.networks.policy.model, [text]).item())
 
 
 def test_tools_without_a_reward_leave_validation_its_loss():
     rows = [{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}]
-    run = fit(imitator(environment=Tools([add]), lr=0.0), data=RLDataModule(rows, rows, batch_size=1))
+    run = trace(
+        imitator(environment=Tools([add]), lr=0.0), RLDataModule(rows, rows, batch_size=1), val_check_interval=1
+    )
     assert run.logged("loss") == [pytest.approx(run.module.last_evaluation["val/losses/supervised"])]
     assert "val/reward" not in run.module.last_evaluation
 
@@ -298,7 +300,7 @@ def test_tools_without_a_reward_leave_validation_its_loss():
 def test_memory_is_planned_for_the_longest_demonstration():
     chats = [[user("b" * 20), assistant("a")], [user("Hi"), assistant("a" * 90), user("?"), assistant("a" * 90)]]
     data = RLDataModule([{"messages": chat} for chat in chats], batch_size=2, max_prompt_tokens=50)
-    run = fit(imitator(sampling=Sampling(4)), data=data)
+    run = trace(imitator(sampling=Sampling(4)), data)
     sizing = Sizing(run.module.settings, run.module.origins, data, run.trainer, 0)
     assert sizing.longest == 50 + max(len(each.context_ids) for each in run.episodes)
 
@@ -308,7 +310,7 @@ def test_a_demonstration_with_a_call_is_token_for_token_what_the_policy_then_pla
     module = imitator(environment=Tools([add]), sampling=Sampling(80), lr=1.5e-2, lr_schedule="cosine", warmup_steps=3)
     rows = [{"messages": CHATS[2]}]
     data = RLDataModule(rows, rows, batch_size=1)
-    run = fit(module, 70, [Health(window=2)], data, limit_val_batches=0)
+    run = trace(module, data, Health(window=2), max_steps=70, limit_val_batches=0)
     ((played,),) = make_trainer().predict(module, data)
     assert "You can call these tools" in ASCII.decode(played.prompt_ids)
     assert (played.prompt_ids + played.context_ids, played.action_mask) == (run.tokens[0], run.episodes[0].action_mask)
@@ -321,7 +323,7 @@ def test_a_run_resumes_bit_for_bit_and_exports_and_loads_without_its_teacher(kin
     def train(steps, **options):
         term = Supervised() if kind == "supervised" else Distillation(teacher)
         module = imitator(losses=[term], group_size=1, sampling=Sampling(4))
-        return fit(module, steps, data=demonstrations(batch_size=2, shuffle=True), **options)
+        return trace(module, demonstrations(batch_size=2, shuffle=True), max_steps=steps, **options)
 
     train(1).trainer.save_checkpoint("first.ckpt")
     unbroken, resumed = train(2), train(2, ckpt_path="first.ckpt")
@@ -353,4 +355,4 @@ def test_a_run_resumes_bit_for_bit_and_exports_and_loads_without_its_teacher(kin
 )
 def test_a_mistake_is_named(make, data, message):
     with pytest.raises(LitRLError, match=message):
-        fit(make(), data=data())
+        trace(make(), data())
