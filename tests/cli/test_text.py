@@ -126,7 +126,7 @@ def test_a_setting_that_takes_no_text_still_reads_a_string(project):
     config = parse("fit", "", ["-c", "run.yaml", "-c", "more.yaml", *flags]).config
     model = config.model.init_args
     assert (model.lr, model.max_grad_norm, model.reward_weights, list(model.rewards)) == (1e-3, None, {"b": 2}, ["b"])
-    assert model.settings.lora.rank == 3
+    assert model.lora.rank == 3
     assert config.trainer.max_time == {"hours": 3}
     assert config.trainer.strategy.class_path.endswith("SingleDeviceStrategy")
 

@@ -84,7 +84,8 @@ class Run(Callback):
         self.gradients, self.validated, self.evaluations = [], [], []
 
     def __getstate__(self):
-        return {name: value for name, value in vars(self).items() if name not in ("trainer", "module", "rollouts")}
+        left_out = "trainer", "module", "rollouts", "log", "log_dict"  # Lightning adds the module's last two
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     @property
     def episodes(self):
