@@ -46,7 +46,10 @@ class Encoder:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of the tokens, special ones included."""
-        return cast(str, self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        import numpy as np  # Imported here, since the processes of rewards and environments import this module.
+
+        # transformers checks the type of each item of a list, which takes longer than decoding it.
+        return cast(str, self.tokenizer.decode(np.array(ids), clean_up_tokenization_spaces=False))
 
     def decode_plain(self, ids: Sequence[int], end_ids: Collection[int]) -> str:
         """Return the text without special tokens, and without the ends of turns, which need not be special."""

@@ -13,7 +13,7 @@ from lit_rl.chat.encoder import Encoder
 from lit_rl.chat.limit import PromptLimit
 from lit_rl.chat.messages import as_messages, needs_template, normalise, with_named_results
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
-from lit_rl.chat.probes import FUNCTION, QUESTION
+from lit_rl.chat.probes import FUNCTION, QUESTION, Probes
 from lit_rl.chat.segments import TAG, TAGS, without_opener
 from lit_rl.chat.template import Template
 from lit_rl.errors import LitRLError, require, warn
@@ -73,7 +73,10 @@ class ChatFormat:
     def encode_prompt(self, prompt: Prompt, tools: list[dict] | None = None) -> list[int]:
         """Return the tokens that open an episode, through the generation prompt."""
         if isinstance(prompt, str) and not tools:
-            return self._limit.encode_text(prompt) or [self._start_id]
+            starts = [i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None]
+            ids = self._limit.encode_text(prompt) or starts[:1]
+            require(ids, "A prompt is empty, and the tokenizer has no BOS or EOS to start from. Give it some text.")
+            return ids
         messages = as_messages(prompt)
         require(messages, "A chat prompt needs at least one message.")
         ids = self._limit.encode_messages(messages, partial(self._template.render, tools=tools))
@@ -101,11 +104,11 @@ class ChatFormat:
         tokens, only a start is given, which is still over it.
         """
         if isinstance(history, str) and not tools:
-            if not isinstance(observation, str):
-                raise LitRLError(
-                    "The episode opened with text, but the environment replied with messages. "
-                    "Reply with text, or open with messages."
-                )
+            require(
+                isinstance(observation, str),
+                "The episode opened with text, but the environment replied with messages. "
+                "Reply with text, or open with messages.",
+            )
             return self._encode.continuation(self._encode.clip(self._template.markers.escape(observation), limit))
         reply = with_named_results(as_messages(observation), message or {})
         text = self._template.after_turn(as_messages(history), reply, tools)
@@ -121,7 +124,7 @@ class ChatFormat:
             return self._encode.continuation(text + (self.tokenizer.eos_token or ""))
         if not needs_template(message):
             # Not rendered, because templates drop or add reasoning blocks.
-            text = without_opener(message["content"], template.generation_prompt)
+            text = without_opener(message["content"], template.probes.generation_prompt)
             closes = any(closer in text for closer in TAGS.values())
             start = "" if closes else template.turn_start  # It may close a block that the text closes.
             return self._encode.continuation(start + text + (template.turn_end or self.tokenizer.eos_token or ""))
@@ -143,11 +146,8 @@ class ChatFormat:
     ) -> ParsedTurn:
         """Read a sampled turn into what a `Step` keeps of it: its text, and an assistant message.
 
-        Args:
-            ids: The turn.
-            before: The tokens that it follows, which may open it: its prompt, or just the last observation's.
-            tools: The schemas that the model was shown. They give the arguments their types.
-            calls_made: How many calls the episode has had. Their ids count on from there.
+        The tokens `before` it, its prompt or just the last observation's, may open it. The `tools` give its calls'
+        arguments their types, and the calls' ids count on from `calls_made`.
         """
         return self._parser.parse(list(ids), before, tools or [], calls_made)
 
@@ -161,7 +161,7 @@ class ChatFormat:
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self.tokenizer, self.template_kwargs)
+        return Template(Probes(self.tokenizer, self.template_kwargs))
 
     @cached_property
     def _encode(self) -> Encoder:
@@ -173,13 +173,7 @@ class ChatFormat:
 
     @cached_property
     def _parser(self) -> TurnParser:
-        return TurnParser(self._encode, self._template, self.turn_end_ids)
-
-    @cached_property
-    def _start_id(self) -> int:
-        starts = [i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None]
-        require(starts, "A prompt is empty, and the tokenizer has no BOS or EOS to start from. Give it some text.")
-        return starts[0]
+        return TurnParser(self._encode, self._template.probes, self.turn_end_ids)
 
     @cached_property
     def _unreadable_calls(self) -> str:

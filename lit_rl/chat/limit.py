@@ -11,8 +11,6 @@ from lit_rl.chat.messages import content_of
 from lit_rl.errors import LitRLError
 from lit_rl.types import Message
 
-Render = Callable[[list[Message]], str]
-
 
 class PromptTooLong(LitRLError):
     """A prompt has more than `max_prompt_tokens` tokens, and may not or cannot be cut to fit."""
@@ -43,12 +41,10 @@ class PromptLimit:
         cut = set(words[:excess] if self.overlong == "cut_left" else words[-excess:])
         return [token for place, token in enumerate(ids) if place not in cut]
 
-    def encode_messages(self, messages: list[Message], render: Render) -> list[int]:
-        ids = self.encode(self._clip_prompt(render(messages)))
-        return self._cut_messages(messages, render) if self._excess(ids) else ids
-
-    def _cut_messages(self, messages: list[Message], render: Render) -> list[int]:
-        """Shorten the contents and render again, so that the template's markers can't be harmed."""
+    def encode_messages(self, messages: list[Message], render: Callable[[list[Message]], str]) -> list[int]:
+        """Encode a chat. A cut shortens the contents and renders again, so that no marker can be harmed."""
+        if not self._excess(ids := self.encode(self._clip_prompt(render(messages)))):
+            return ids
         side = 1 if self.overlong == "cut_left" else -1
         texts = [content_of(message) for message in messages]
         order = sorted(range(len(messages))[::side], key=lambda index: messages[index]["role"] == "system")

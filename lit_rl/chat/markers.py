@@ -6,22 +6,29 @@ message gets a `BREAK` after its first character, and the `Encoder` tokenises th
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from lit_rl.chat.encoder import BREAK
 from lit_rl.chat.messages import is_result
-from lit_rl.chat.probes import ANSWER, MARK, QUESTION, RESULT, Probes, calling
+from lit_rl.chat.probes import ANSWER, CALLED, MARK, QUESTION, SYSTEM, Probes
 from lit_rl.chat.segments import TAGS
 from lit_rl.types import Message
 
 
-@dataclass(frozen=True)
 class Markers:
-    """The tokens that give one model's conversations their structure."""
+    """Escapes the tokens that give one model's conversations their structure."""
 
-    probes: Probes
+    def __init__(self, probes: Probes) -> None:
+        tokenizer = probes.tokenizer
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        named = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
+        chats = [QUESTION, ANSWER, QUESTION], [SYSTEM, QUESTION, ANSWER]
+        texts = (probes.attempt(chat, prompt=prompt) for chat in chats for prompt in (True, False))
+        around_results = set(probes.markers_in(probes.attempt(CALLED, prompt=True).rpartition(MARK)[2]))
+        # Only what opens and ends turns is escaped anywhere. A prompt may well name other tokens, such as <think>.
+        of_turns = {*probes.markers_in("".join(texts)), *named, *(around_results & special)} - {*TAGS, *TAGS.values()}
+        self._anywhere = _first_characters(of_turns)
+        self._in_results = _first_characters(of_turns | around_results | special)
 
     def escape_message(self, message: Message) -> Message:
         """Escape a message, unless it is the assistant's, whose reasoning and calls are written in markers."""
@@ -32,32 +39,6 @@ class Markers:
     def escape(self, value: Any) -> Any:
         """Escape text, or all the text inside lists and dicts, such as tools' schemas."""
         return _escape(value, self._anywhere)
-
-    @cached_property
-    def _of_turns(self) -> set[str]:
-        """Return the tokens that open and end turns. A prompt may well name others, such as <think>."""
-        chats = [QUESTION, ANSWER, QUESTION], [{"role": "system", "content": MARK}, QUESTION, ANSWER]
-        texts = (self.probes.attempt(chat, prompt=prompt) for chat in chats for prompt in (True, False))
-        written = self.probes.markers_in("".join(texts))
-        named = [token for token in self.probes.tokenizer.special_tokens_map.values() if isinstance(token, str)]
-        return {*written, *named, *(self._around_results & self._special)} - {*TAGS, *TAGS.values()}
-
-    @cached_property
-    def _around_results(self) -> set[str]:
-        chat = self.probes.attempt([QUESTION, calling([RESULT]), RESULT], prompt=True)
-        return set(self.probes.markers_in(chat.rpartition(MARK)[2]))
-
-    @cached_property
-    def _special(self) -> set[str]:
-        return {token.content for token in self.probes.tokenizer.added_tokens_decoder.values() if token.special}
-
-    @cached_property
-    def _anywhere(self) -> re.Pattern | None:
-        return _first_characters(self._of_turns)
-
-    @cached_property
-    def _in_results(self) -> re.Pattern | None:
-        return _first_characters(self._of_turns | self._around_results | self._special)
 
 
 def _first_characters(markers: Iterable[str]) -> re.Pattern | None:

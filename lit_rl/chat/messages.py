@@ -62,13 +62,10 @@ def _read_part(part: Any) -> str:
 
 
 def _refuse_media(fields: Mapping[str, Any]) -> None:
-    given = (key for key, value in fields.items() if key in MEDIA and not _is_blank(value))
+    values = {key: fields[key] for key in MEDIA if fields.get(key) is not None}
+    given = (key for key, value in values.items() if not isinstance(value, str | list) or value)
     kind = MEDIA.get(str(fields.get("type"))) or MEDIA.get(next(given, ""))
     require(not kind, f"A message's content must be text, not {kind} input: {TEXT_ONLY} Remove it.")
-
-
-def _is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str | list) and not value)
 
 
 def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import dropwhile, groupby, takewhile
 from typing import Any, NamedTuple
 
-from lit_rl.chat.arguments import typed
-from lit_rl.chat.calls import Calls, ToolCall
+from lit_rl.chat.calls import Calls, Malformed, ToolCall, from_record
 from lit_rl.chat.encoder import Encoder
-from lit_rl.chat.response_template import ResponseTemplate
-from lit_rl.chat.segments import CLOSERS, OPENER, TAG, Segment, is_closer, split
-from lit_rl.chat.template import Template
+from lit_rl.chat.messages import REASONING_KEYS
+from lit_rl.chat.probes import Probes
+from lit_rl.chat.schemas import typed
+from lit_rl.chat.segments import CLOSERS, ENDING, OPENER, TAG, Segment, split
 from lit_rl.types import Message
 
 
@@ -24,24 +24,30 @@ class ParsedTurn(NamedTuple):
     reward_content: str | None
 
 
-@dataclass(frozen=True)
 class TurnParser:
-    """Reads the turns of one model, whose chat template is `template`."""
+    """Reads the turns of one model, which `end_ids` end."""
 
-    encoder: Encoder
-    template: Template
-    end_ids: frozenset[int]
+    def __init__(self, encoder: Encoder, probes: Probes, end_ids: frozenset[int]) -> None:
+        self._encoder = encoder
+        self._probes = probes
+        self._end_ids = end_ids
+        tokenizer = probes.tokenizer
+        special = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
+        unshown = {*special, *tokenizer.all_special_ids, *end_ids}  # Plain text leaves these tokens out.
+        self._unshown = {token: str(tokenizer.convert_ids_to_tokens(token)) for token in unshown}
+        described = getattr(tokenizer, "response_template", None)
+        self._response_template = ResponseTemplate(probes, end_ids) if described else None
 
     def parse(self, ids: list[int], before: Sequence[int], tools: list[dict], calls_made: int) -> ParsedTurn:
         begun = self._begun(before)
         body = ids[:-1] if ids and self._only_ends(ids[-1]) else ids
-        text = self.encoder.decode(body)
+        text = self._encoder.decode(body)
         tokens = {*ids, *before} if begun else set(ids)
         unshown = [self._unshown[token] for token in tokens & self._unshown.keys()]
         segments = self._split(begun + text, bool(tools))
         if all(segment.kind == "words" and not segment.keeps_markers for segment in segments):
-            is_plain = self._unshown.keys().isdisjoint(body) and self.end_ids.issuperset(ids[len(body) :])
-            action = text if is_plain else self.encoder.decode_plain(ids, self.end_ids)
+            is_plain = self._unshown.keys().isdisjoint(body) and self._end_ids.issuperset(ids[len(body) :])
+            action = text if is_plain else self._encoder.decode_plain(ids, self._end_ids)
             message: Message = {"role": "assistant", "content": _without(begun, unshown) + action}
         else:
             action = _action(segments, len(begun), unshown)
@@ -51,7 +57,7 @@ class TurnParser:
         if response := self._response_template:
             described, described_calls = response.read(ids, before, tools)
             content = described["content"]
-            if self._prefers(described_calls, segments):
+            if described_calls and response.adds_calls and _may_hide_calls(segments):
                 message = {"role": "assistant", **described}
                 calls = described_calls
             elif not (calls or described_calls) and all(segment.closed for segment in segments):
@@ -64,18 +70,10 @@ class TurnParser:
                 message[response.reasoning.name] = message["reasoning_content"]
         return ParsedTurn(action, _with_calls(message, calls, tools, calls_made), content)
 
-    def _prefers(self, described: Calls, segments: list[Segment]) -> bool:
-        """Tell whether to take the calls that the response template found. Our grammars are exact, so go first."""
-        own_call = self.template.probes.own_call
-        if not described or (self._response_template and self._response_template.opens_call(own_call)):
-            return False
-        only_thinks = all(segment.kind == "thought" or not segment.text.strip() for segment in segments)
-        return not only_thinks and not any(isinstance(call, ToolCall) for segment in segments for call in segment.calls)
-
     def _begun(self, before: Sequence[int]) -> str:
         """Return what the prompt wrote of the turn: an opening tag, or its first words."""
-        last = list(takewhile(lambda token: token not in self.end_ids, reversed(before)))[::-1]
-        text = self.encoder.decode(last)
+        last = list(takewhile(lambda token: token not in self._end_ids, reversed(before)))[::-1]
+        text = self._encoder.decode(last)
         starts = [text.rindex(header) + len(header) for header in self._headers if header in text]
         if not starts:
             opening = re.search(rf"(?:{OPENER})\s*\Z", text)
@@ -96,21 +94,21 @@ class TurnParser:
         return [thought, *split(text[end:], bare_calls)]
 
     def _only_ends(self, token: int) -> bool:
-        if token not in self._unshown or token in self.end_ids:
+        if token not in self._unshown or token in self._end_ids:
             return token in self._unshown
         text = self._unshown[token]
         closer = self._own_tags and self._own_tags[1]
-        return not (is_closer(text) or (closer and closer.search(text)))
+        return not (ENDING.fullmatch(text) or (closer and closer.search(text)))
 
     @cached_property
     def _headers(self) -> list[str]:
         """Return the texts that lead to a turn from a question and from a result, without end markers or tags."""
         headers = []
-        for prompt in (self.template.generation_prompt, self.template.result_prompt):
+        for prompt in (self._probes.generation_prompt, self._probes.result_prompt):
             header = re.split(TAG, prompt)[0]
             if self._own_tags and (tag := self._own_tags[0].search(header)) and tag[0].strip():
                 header = header[: tag.start()]
-            for end in self.end_ids:
+            for end in self._end_ids:
                 header = header.rpartition(self._unshown[end])[2]
             headers.append(header.strip())
         return list(filter(None, headers))
@@ -118,24 +116,54 @@ class TurnParser:
     @cached_property
     def _own_tags(self) -> tuple[re.Pattern, re.Pattern | None] | None:
         """Return the tags around a thought: the chat template's if they are unknown, else the response template's."""
-        if (tags := self.template.probes.reasoning_tags) and not any(tags[0] in known for known in CLOSERS):
+        if (tags := self._probes.reasoning_tags) and not any(tags[0] in known for known in CLOSERS):
             return re.compile(re.escape(tags[0])), re.compile(re.escape(tags[1]))
         field = self._response_template and self._response_template.reasoning
         return (field.open_re, field.close_re) if field else None
 
-    @cached_property
-    def _unshown(self) -> dict[int, str]:
-        """Return the tokens that plain text leaves out."""
-        tokenizer = self.template.tokenizer
-        added = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
-        tokens = {*added, *tokenizer.all_special_ids, *self.end_ids}
-        return {token: str(tokenizer.convert_ids_to_tokens(token)) for token in tokens}
 
-    @cached_property
-    def _response_template(self) -> ResponseTemplate | None:
-        tokenizer = self.template.tokenizer
-        described = getattr(tokenizer, "response_template", None)
-        return ResponseTemplate(tokenizer, self.end_ids) if described else None
+class ResponseTemplate:
+    """A tokenizer's response template. `end_ids` end a turn, and `reasoning` is its field for thoughts, if any."""
+
+    def __init__(self, probes: Probes, end_ids: frozenset[int]) -> None:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        self._tokenizer = probes.tokenizer
+        self._end_ids = end_ids
+        self._template: Any = load_response_template(self._tokenizer.response_template)
+        fields = self._template.fields
+        self._calls = fields.get("tool_calls")
+        # If it knows the calls that the chat template writes and we can read, it has none to add.
+        self.adds_calls = not (self._calls and self._calls.open_re and self._calls.open_re.search(probes.own_call))
+        self.reasoning = next((fields[key] for key in REASONING_KEYS if key in fields and fields[key].open_re), None)
+
+    def read(self, ids: list[int], before: Sequence[int], tools: list[dict]) -> tuple[Message, Calls]:
+        """Return the message that TRL would give, with its reasoning as `reasoning_content`, and its calls apart."""
+        tokenizer = self._tokenizer
+        # Without its anchor, all of the prefix would be taken for a part of the turn.
+        prefix = list(before) if self._template.start_anchor_re.search(tokenizer.decode(list(before))) else []
+        try:
+            message = tokenizer.parse_response(ids or "", self._template, prefix=prefix, tools=[*tools] or None)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            problems: Calls = [Malformed(str(error).partition("\n")[0])] if self._calls else []
+            return {"content": tokenizer.decode(ids, skip_special_tokens=True)}, problems
+        records = message.pop("tool_calls", None) or []
+        calls = list(map(from_record, records if isinstance(records, list) else [records]))
+        if calls and not self._closes_last_call(ids):
+            calls[-1] = Malformed("it was cut off")
+        message["content"] = str(message.get("content") or "").removesuffix(tokenizer.eos_token or "")
+        if reasoning := next(filter(None, [message.pop(key, None) for key in REASONING_KEYS]), None):
+            message["reasoning_content"] = reasoning
+        return message, calls
+
+    def _closes_last_call(self, ids: list[int]) -> bool:
+        """Tell whether the last call is closed. transformers takes the end of the text for any closing marker."""
+        field = self._calls
+        if not (field and field.open_re and field.close_re):
+            return bool(ids) and ids[-1] in {*self._end_ids, *self._tokenizer.all_special_ids}
+        text = self._tokenizer.decode(ids)
+        start = max((opening.end() for opening in field.open_re.finditer(text)), default=0)
+        return any(token in self._end_ids for token in ids[-1:]) or bool(field.close_re.search(text, start))
 
 
 def read_text(text: str, tools: list[dict], calls_made: int = 0) -> Message:
@@ -160,6 +188,12 @@ def calls_in(message: Message) -> list[dict[str, Any]]:
     """Return a parsed turn's calls, the invalid ones too, as they were written."""
     calls = [*message.get("tool_calls", ()), *message.get("invalid_tool_calls", ())]
     return sorted(calls, key=lambda call: (len(call["id"]), call["id"]))
+
+
+def _may_hide_calls(segments: list[Segment]) -> bool:
+    """Tell whether a turn has text outside its thoughts, and no call that our own, exact grammars have read."""
+    only_thinks = all(segment.kind == "thought" or not segment.text.strip() for segment in segments)
+    return not only_thinks and not any(isinstance(call, ToolCall) for segment in segments for call in segment.calls)
 
 
 def _says_nothing(segment: Segment) -> bool:

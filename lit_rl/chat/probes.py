@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, cast
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MARK = "Zq7mark7qZ"  # Letters and digits survive a template's trimming and escaping.
+SYSTEM: Message = {"role": "system", "content": MARK}
 QUESTION: Message = {"role": "user", "content": "Zq7question7qZ"}
 ANSWER: Message = {"role": "assistant", "content": MARK}
 RESULT: Message = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": "Zq7result7qZ"}
@@ -27,12 +27,41 @@ HISTORIES = list(accumulate(([ANSWER, reply] for reply in REPLIES), initial=[QUE
 TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
-@dataclass(frozen=True)
-class Probes:
-    """Calls the chat template of `tokenizer` with `arguments`, and with no stand-ins for what it lacks."""
+def calling(results: list[Message]) -> Message:
+    """Return a marked assistant turn with a call for each result."""
+    calls = [
+        {"type": "function", "id": each["tool_call_id"], "function": {"name": each["name"], "arguments": {"x": MARK}}}
+        for each in (RESULT | result for result in results)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
-    tokenizer: PreTrainedTokenizerBase
-    arguments: Mapping[str, Any]
+
+CALLED = [QUESTION, calling([RESULT]), RESULT]
+
+
+class Probes:
+    """Calls the chat template of `tokenizer` with `arguments`, and with no stand-ins for what it lacks.
+
+    Attributes:
+        generation_prompt: All that comes between a question and the assistant's first token.
+        result_prompt: The same after a tool's result, where it often names no role.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any]) -> None:
+        self.tokenizer = tokenizer
+        self.arguments = arguments
+        # DeepSeek's templates refuse a call unless its arguments are JSON text.
+        self._wants_json = False
+        self._wants_json = not self.attempt(CALLED[:2])
+        self.shows_system = MARK in self.attempt([SYSTEM, QUESTION])
+        self.shows_tools = "Zq7tool7qZ" in self.attempt([QUESTION], TOOLS)
+        self.shows_flat_tools = "Zq7tool7qZ" in self.attempt([QUESTION], [FUNCTION])
+        self.shows_calls = MARK in self.attempt(CALLED[:2])
+        self.shows_several_calls = MARK in self.attempt([QUESTION, calling([RESULT, RESULT])])
+        self.shows_results = RESULT["content"] in self.attempt([QUESTION, ANSWER, RESULT])
+        self.shows_called_results = self.shows_calls and RESULT["content"] in self.attempt(CALLED)
+        self.generation_prompt = self.attempt([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+        self.result_prompt = self.attempt(CALLED, prompt=True).partition(RESULT["content"])[2]
 
     def markers_in(self, text: str) -> list[str]:
         markers = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in text]
@@ -41,9 +70,6 @@ class Probes:
     def apply(self, messages: list[Message], tools: list[dict] | None, **ending: bool | str) -> str:
         if any("tool_calls" in message for message in messages) and self._wants_json:
             messages = list(map(with_arguments_as_json, messages))
-        return self._call_template(messages, tools, **ending)
-
-    def _call_template(self, messages: list[Message], tools: list[dict] | None = None, **ending: bool | str) -> str:
         arguments: dict[str, Any] = {**self.arguments, "add_generation_prompt": False, "continue_final_message": False}
         arguments |= {**ending, "tokenize": False}
         if tools:
@@ -55,43 +81,6 @@ class Probes:
             return self.apply(messages, tools, add_generation_prompt=prompt)
         except Exception:  # Refusing is one way of not showing.
             return ""
-
-    @cached_property
-    def _wants_json(self) -> bool:
-        """Tell whether the template takes a call's arguments only as JSON text, as DeepSeek's do."""
-        try:
-            self._call_template([QUESTION, calling([RESULT])])
-        except Exception:
-            return True
-        return False
-
-    @cached_property
-    def shows_system(self) -> bool:
-        return MARK in self.attempt([{"role": "system", "content": MARK}, QUESTION])
-
-    @cached_property
-    def shows_tools(self) -> bool:
-        return "Zq7tool7qZ" in self.attempt([QUESTION], TOOLS)
-
-    @cached_property
-    def shows_flat_tools(self) -> bool:
-        return "Zq7tool7qZ" in self.attempt([QUESTION], [FUNCTION])
-
-    @cached_property
-    def shows_calls(self) -> bool:
-        return MARK in self.attempt([QUESTION, calling([RESULT])])
-
-    @cached_property
-    def shows_several_calls(self) -> bool:
-        return MARK in self.attempt([QUESTION, calling([RESULT, RESULT])])
-
-    @cached_property
-    def shows_results(self) -> bool:
-        return RESULT["content"] in self.attempt([QUESTION, ANSWER, RESULT])
-
-    @cached_property
-    def shows_called_results(self) -> bool:
-        return self.shows_calls and RESULT["content"] in self.attempt([QUESTION, calling([RESULT]), RESULT])
 
     @cached_property
     def own_call(self) -> str:
@@ -116,16 +105,3 @@ class Probes:
         if not (openers and closers) or (openers[0] in plain and closers[0] not in plain):
             return None
         return openers[0], closers[0]
-
-
-def calling(results: list[Message]) -> Message:
-    """Return a marked assistant turn with a call for each result."""
-    calls = [
-        {
-            "type": "function",
-            "id": result.get("tool_call_id", RESULT["tool_call_id"]),
-            "function": {"name": result.get("name", "tool"), "arguments": {"x": MARK}},
-        }
-        for result in results
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -32,7 +32,7 @@ _MARKER = "|".join([TAG, *(each.opener for each in FORMATS), _OTHER_HEADERS])
 _NEXT_MARKER = re.compile(rf"(?=[<\[◁]| ?to=)(?:{_MARKER})")
 _NEXT_TAG = re.compile(TAG)
 MAX_MALFORMED = 32  # Later attempts are just words. Each may be read to the turn's end, and a policy can loop on one.
-_ENDING = re.compile("|".join([*map(re.escape, CLOSERS.values()), *(each.closer for each in FORMATS if each.closer)]))
+ENDING = re.compile("|".join([*map(re.escape, CLOSERS.values()), *(each.closer for each in FORMATS if each.closer)]))
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,6 @@ def without_opener(text: str, before: str) -> str:
     if not opened or not text.lstrip().startswith(opened[1]):
         return text
     return text.lstrip().removeprefix(opened[1]).removeprefix(opened[2])
-
-
-def is_closer(token: str) -> bool:
-    return bool(_ENDING.fullmatch(token))
 
 
 def _scan(text: str, bare_calls: bool) -> Iterator[Segment]:

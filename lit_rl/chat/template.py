@@ -1,25 +1,17 @@
 """Renders a chat template, finds what it writes around a turn, and stands in for what it lacks."""
 
-from __future__ import annotations
-
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise, takewhile
-from typing import TYPE_CHECKING, Any
 
 from lit_rl.chat.markers import Markers
 from lit_rl.chat.messages import is_result, normalise, with_wrapped_calls
-from lit_rl.chat.probes import ANSWER, FUNCTION, HISTORIES, MARK, QUESTION, RESULT, TOOLS, Probes, calling
+from lit_rl.chat.probes import ANSWER, CALLED, FUNCTION, HISTORIES, MARK, QUESTION, RESULT, TOOLS, Probes, calling
 from lit_rl.chat.segments import OPENER, without_opener
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 TOOLS_INSTRUCTION = "You can call these tools:\n<tools>\n{}\n</tools>\nTo call one, write:\n{}"
 HERMES_CALL = """\
@@ -28,24 +20,14 @@ HERMES_CALL = """\
 </tool_call>"""
 
 
-@dataclass(frozen=True)
 class Template:
-    """The chat template of `tokenizer`, called with `arguments`."""
+    """Renders conversations with the chat template that `probes` has tried out."""
 
-    tokenizer: PreTrainedTokenizerBase
-    arguments: Mapping[str, Any]
-
-    @cached_property
-    def probes(self) -> Probes:
-        return Probes(self.tokenizer, self.arguments)
-
-    @cached_property
-    def markers(self) -> Markers:
-        return Markers(self.probes)
-
-    @property
-    def exists(self) -> bool:
-        return bool(self.tokenizer.chat_template or self.arguments.get("chat_template"))
+    def __init__(self, probes: Probes) -> None:
+        self.probes = probes
+        self.markers = Markers(probes)
+        self.exists = bool(probes.tokenizer.chat_template or probes.arguments.get("chat_template"))
+        self._continues: bool | str = probes.arguments.get("continue_final_message", True)
 
     def render(self, messages: list[Message], tools: list[dict] | None = None, *, prompt: bool = True) -> str:
         """Return the conversation's text. Nothing about tools is left out, and no message can forge a marker.
@@ -64,17 +46,6 @@ class Template:
         return self._after_turn(history, reply, tools if tools and self._needs_tools else None)
 
     @cached_property
-    def generation_prompt(self) -> str:
-        """Return all that comes between a question and the assistant's first token."""
-        return self.probes.attempt([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
-
-    @cached_property
-    def result_prompt(self) -> str:
-        """Return all that comes between a tool's result and the assistant's first token. It often names no role."""
-        text = self.probes.attempt([QUESTION, calling([RESULT]), RESULT], prompt=True)
-        return text.partition(RESULT["content"])[2]
-
-    @cached_property
     def turn_start(self) -> str:
         """Return what the model itself must write between the generation prompt and its words, mostly nothing."""
         prompt = self.render([QUESTION])
@@ -86,7 +57,7 @@ class Template:
         """Return what follows the assistant's words, through the token that ends its turn, if there is one."""
         last = self.render([QUESTION, ANSWER], prompt=False).partition(MARK)[2]
         inner = self._after_turn([QUESTION], [QUESTION], None).partition(QUESTION["content"])[0]
-        eos = self.tokenizer.eos_token
+        eos = self.probes.tokenizer.eos_token
         if eos and eos in last and eos in inner:
             return last[: last.index(eos)] + eos
         for text in (last, inner):  # Some templates close a turn only by opening the next.
@@ -104,15 +75,9 @@ class Template:
             return next((marker for marker in self.probes.markers_in(text) if text.startswith(marker)), "")
         if not self.probes.shows_called_results:
             return ""
-        turn = [QUESTION, calling([RESULT])]
-        last, inner = (
-            self.probes.markers_in(self.probes.attempt(each).rpartition(MARK)[2]) for each in (turn, [*turn, RESULT])
-        )
+        last = self.probes.markers_in(self.probes.attempt(CALLED[:2]).rpartition(MARK)[2])
+        inner = self.probes.markers_in(self.probes.attempt(CALLED).rpartition(MARK)[2])
         return next(iter(inner[len(last) - 1 :]), "") if last else ""
-
-    @property
-    def _continues(self) -> bool | str:
-        return self.arguments.get("continue_final_message", True)
 
     def _render(self, messages: list[Message], tools: list[dict] | None, prompt: bool, continues: bool | str) -> str:
         require(
@@ -123,16 +88,14 @@ class Template:
         messages = [self.markers.escape_message(with_wrapped_calls(normalise(each))) for each in messages]
         tools = self.markers.escape(tools)
         instructed = tools and not self.probes.shows_tools
-        if any("tool_calls" in m for m in messages) and not (
-            self.probes.own_call if instructed else self.probes.shows_calls
-        ):
+        if not (self.probes.own_call if instructed else self.probes.shows_calls):
             messages = [_with_calls_as_text(message) for message in messages]
-        if any(map(is_result, messages)) and not self.probes.shows_results:
+        if not self.probes.shows_results:
             messages = _with_results_as_text(messages, unless_called=self.probes.shows_called_results)
         if tools and instructed:
             messages = self._with_instruction(messages, tools)
             tools = None
-        elif tools and any("function" not in tool for tool in tools) and not self.probes.shows_flat_tools:
+        elif tools and not self.probes.shows_flat_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         try:
             if continues and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
@@ -149,12 +112,11 @@ class Template:
             field = "reasoning_content"
         elif not words or re.match(rf"\s*(?:{OPENER})", words):  # Templates drop, close or repeat a thought's tags.
             prompt = self.probes.apply(earlier, tools, add_generation_prompt=True)
-            return prompt + without_opener(words, self.generation_prompt)
+            return prompt + without_opener(words, self.probes.generation_prompt)
         return self.probes.apply(messages, tools, continue_final_message=field)
 
     def _after_turn(self, history: list[Message], reply: list[Message], tools: list[dict] | None) -> str:
-        opening, replies = _exchanges(_with_ids(history))
-        messages = list(opening)
+        messages, replies = _exchanges(_with_ids(history))
         reply = _with_ids(reply)
         for earlier in replies:
             if earlier or not self._continues:  # Otherwise they were the next turn's first words.
@@ -176,7 +138,7 @@ class Template:
     @cached_property
     def _end_of_calls(self) -> str:
         """Return the marker between a turn's calls and their results, if the template writes one."""
-        between, shown, _ = self.probes.attempt([QUESTION, calling([RESULT]), RESULT]).partition(RESULT["content"])
+        between, shown, _ = self.probes.attempt(CALLED).partition(RESULT["content"])
         end = self.call_end or self.turn_end
         return end if shown and MARK in between and end in between.rpartition(MARK)[2] else ""
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from lit_rl.chat.messages import as_messages, needs_template
-from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.formats.conversations import (
     is_action,
     is_conversation,
@@ -14,6 +13,7 @@ from lit_rl.data.formats.conversations import (
     read_demonstration,
     read_messages,
 )
+from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.layouts import find_question
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Transcripts

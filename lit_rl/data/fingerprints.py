@@ -20,9 +20,7 @@ MOST_INSTRUCTIONS, FEWEST_PROBLEMS_EACH = 16, 4
 class Fingerprints:
     """Two fingerprints for each row of a table. Rows that share either one pose the same problem.
 
-    Attributes:
-        rows: Of all its columns.
-        prompts: Of its prompt. Where an environment makes the prompt, this is the whole row's again.
+    `rows` covers all of a row's columns. `prompts` covers its prompt, or the whole row if an environment makes that.
     """
 
     def __init__(self, count: int) -> None:

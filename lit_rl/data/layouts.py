@@ -9,8 +9,8 @@ from typing import Any
 
 from lit_rl.chat.messages import TEXT_ONLY, as_messages, content_of
 from lit_rl.chat.schemas import read_schemas
-from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.formats.conversations import read_messages
+from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.table import Row, Table
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
@@ -58,15 +58,7 @@ def find_question(table: Table) -> str | None:
 
 
 class OtherColumns:
-    """Adds a table's other columns to its prompts and demonstrations.
-
-    Args:
-        prompt_columns: Those that the prompt is made of.
-        reference_columns: Those that the user named as references.
-
-    Attributes:
-        needs_chat: Whether some row has what only a chat can hold. Then all are chats, so that they look alike.
-    """
+    """Adds to a table's prompts and demonstrations from the columns that are neither its prompt nor its references."""
 
     def __init__(self, table: Table, prompt_columns: Collection[str], reference_columns: Collection[str]) -> None:
         found = {name: column for name in KNOWN if (column := table.find_column(name))}
@@ -78,7 +70,8 @@ class OtherColumns:
             unused |= set(PREFERENCES)
         self._columns = {name: column for name, column in found.items() if name not in unused and column not in named}
         of_chats = [name for name in (*SYSTEMS, *TOOLS, "history") if name in self._columns]
-        self.needs_chat = bool(of_chats) and any(self._filled(table[index], of_chats) for index in range(len(table)))
+        # If some row has what only a chat can hold, all are chats, so that they look alike.
+        self._needs_chat = bool(of_chats) and any(self._filled(table[index], of_chats) for index in range(len(table)))
 
     def check(self, row: Row) -> None:
         for name in self._filled(row, REFUSED):
@@ -122,7 +115,7 @@ class OtherColumns:
 
     def complete(self, row: Row, prompt: Prompt, rest: list[Message]) -> tuple[Prompt, list[Message]]:
         """Return a demonstration's prompt and what follows it, with the row's system message and earlier turns."""
-        if not (prompt and self.needs_chat):
+        if not (prompt and self._needs_chat):
             return prompt, rest
         messages = as_messages(prompt)
         opening, messages = (messages[:1], messages[1:]) if messages[0]["role"] == "system" else ([], messages)

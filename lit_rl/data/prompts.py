@@ -5,8 +5,6 @@ template adds, and that bound clears most rows. The others are suspects, and are
 as far as a budget allows. Any left over are judged when they are drawn.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from dataclasses import replace

@@ -27,12 +27,9 @@ MAX_GROWTH, ALWAYS_HELD = 1000, 512 * 2**20
 
 
 def read_table(data: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
-    """Read every row.
+    """Read every row of a built-in task, a file, a list of files, a data set (`name[:config][@split]`), or an object.
 
-    Args:
-        data: A built-in task's name, a file, a list of files, a data set (`name[:config][@split]`), or rows.
-        stage: "train", "val" or "test", which picks the split of a task or a data set.
-        wanted: The columns that the prompt is made of. They tell a table's header from a title above it.
+    The `stage` picks the split. The columns `wanted` for the prompt tell a table's header from a title above it.
     """
     if isinstance(data, Mapping):
         data = _pick_split(data, SPLIT_NAMES[stage], f"The {stage} data")
@@ -102,24 +99,17 @@ def _read_file(path: Path, wanted: Sequence[str]) -> Table:
             rows, unit = read_json_lines(path, wanted)
         case ".json":
             rows, unit = read_json(path, wanted)
-        case ".csv":
-            rows = read_csv(path, wanted, ",")
-        case ".tsv":
-            rows = read_csv(path, wanted, "\t")
+        case ".csv" | ".tsv":
+            rows = read_csv(path, wanted, "," if suffix == ".csv" else "\t")
         case ".txt":
-            rows = _text_rows(path, wanted[0] if wanted else "prompt")
+            column = wanted[0] if wanted else "prompt"
+            rows = ((place, {column: line.rstrip()}) for place, line in enumerate(read_lines(path), 1) if line.strip())
         case ".parquet":
             rows, unit = enumerate(_parquet_rows(path), 1), "row"
         case _:
             raise LitRLError(f"The format of {path} is unknown. Save it as one of {', '.join(SUFFIXES)} (.gz is fine).")
     max_bytes = max(ALWAYS_HELD, MAX_GROWTH * path.stat().st_size)
     return Table(str(path), rows, unit, text_cells=suffix in (".csv", ".tsv"), max_bytes=max_bytes)
-
-
-def _text_rows(path: Path, column: str) -> Iterator[tuple[int, Row]]:
-    for number, line in enumerate(read_lines(path), 1):
-        if line.strip():
-            yield number, {column: line.rstrip()}
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

@@ -42,7 +42,8 @@ class RecordedBatch(Immutable):
     @property
     def action_mask(self) -> Tensor:
         """Return a mask that is true on the assistant's tokens."""
-        rows = [[False] * self._lead(index) + list(episode.action_mask) for index, episode in enumerate(self.episodes)]
+        start = self.observation.decoder_start_token_id is not None
+        rows = [[False] * (len(episode.prompt_ids) + start) + list(episode.action_mask) for episode in self.episodes]
         return left_pad(rows, False, torch.bool)
 
     @property
@@ -52,10 +53,6 @@ class RecordedBatch(Immutable):
         rewards = [reward for episode in self.episodes for reward in episode.action_rewards]
         values = torch.tensor(rewards, dtype=torch.float32, device=mask.device)
         return torch.zeros_like(mask, dtype=torch.float32).masked_scatter(mask, values)
-
-    def _lead(self, index: int) -> int:
-        """Count the tokens before an episode's first action."""
-        return len(self.observation.prompt_tokens(index)) + (self.observation.decoder_start_token_id is not None)
 
 
 class Transcripts(ABC):
@@ -101,9 +98,9 @@ class Transcripts(ABC):
         )
         return RecordedBatch(episodes, observation)
 
-    @abstractmethod
     def _row(self, index: int) -> Row:
         """Return the row, with the whole conversation as `messages`."""
+        return self.table[index]
 
     @abstractmethod
     def _check(self, row: Row, steps: list[Step]) -> None: ...
@@ -157,9 +154,6 @@ class Recordings(Transcripts):
         require(unscored < len(table), f"{table.name} has no episode with a valid score. Evaluate the rows first.")
         if unscored:
             warn(f"{table.name}: {unscored:,} of {len(table):,} episodes have no valid score, and teach nothing.")
-
-    def _row(self, index: int) -> Row:
-        return self.table[index]
 
     def _check(self, row: Row, steps: list[Step]) -> None:
         result = _result(row)

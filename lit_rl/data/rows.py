@@ -1,4 +1,4 @@
-"""Batches from a loader of the user's own."""
+"""Makes batches from a loader of the user's own."""
 
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -27,7 +27,7 @@ class RowBatch:
 
 
 def keeping_rows(loader: Any) -> Any:
-    """The loader without torch's own collation, which would transpose messages and refuse uneven rows."""
+    """Return the loader without torch's own collation, which would transpose messages and refuse uneven rows."""
     require(
         not isinstance(loader, str | Mapping),
         "The Trainer takes a list of rows for a list of loaders. Give RLDataModule(train=rows) or DataLoader(rows).",
@@ -58,7 +58,7 @@ def rows_of(batch: Any) -> list[Any]:
 
 
 def observation_of(rows: Sequence[Any], needs: DataNeeds, **template: Any) -> Observation:
-    """As `RLDataModule` would make it with its default settings."""
+    """Return the batch that `RLDataModule` would make of these rows with its default settings."""
     samples = Samples(read_rows(rows, "batch's"), PromptOptions(), needs.has_environment)
     require(not samples.recorded, "Recorded episodes are grouped over all their rows. Give them to an RLDataModule.")
     chat = ChatFormat(needs.tokenizer, template, needs.max_prompt_tokens, "error", needs.limit_cause)

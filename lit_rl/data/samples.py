@@ -8,8 +8,8 @@ from typing import Any
 from lit_rl.chat.messages import as_messages
 from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.fingerprints import words_of
-from lit_rl.data.formats.cells import parse_cell
 from lit_rl.data.formats.conversations import is_conversation, is_sharegpt, opening_length, read_messages
+from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.layouts import CHATS, QUESTIONS, OtherColumns, refuse_images
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn

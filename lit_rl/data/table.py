@@ -34,13 +34,8 @@ class Table:
     """Rows with the line or place that each came from.
 
     Rows are kept pickled. That takes a fraction of the memory of dictionaries, and whoever gets a row gets a copy.
-
-    Args:
-        name: What error messages call the data.
-        rows: Each row after its number.
-        unit: What the numbers count.
-        text_cells: Whether the file could hold nothing but text, as a CSV.
-        max_bytes: The most memory that the rows may take.
+    `rows` gives each row after its number, which counts `unit`s. With `text_cells`, their file could hold nothing but
+    text, as a CSV. They may take `max_bytes` of memory.
     """
 
     def __init__(

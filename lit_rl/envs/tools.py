@@ -8,9 +8,9 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
-from lit_rl.chat.arguments import fit_arguments
 from lit_rl.chat.messages import TEXT_ONLY
 from lit_rl.chat.parsing import calls_in, read_text
+from lit_rl.chat.schemas import fit_arguments
 from lit_rl.envs.failures import InfrastructureError
 from lit_rl.envs.protocol import StepResult, asks_for_own_process
 from lit_rl.errors import LitRLError, require

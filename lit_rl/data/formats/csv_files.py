@@ -1,6 +1,8 @@
 """Reads CSV and TSV as spreadsheets and people write them. Cells stay text, exactly as typed."""
 
+import ast
 import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from lit_rl.data.formats.text_files import line_error, read_lines
 from lit_rl.data.table import MAX_ROW_SIZE, TOO_LARGE, Row, fold
@@ -22,6 +24,14 @@ MAX_CELLS = 100_000
 # Only a program that quotes cells puts quotes around a column's name, or doubles them inside a cell.
 QUOTED_CELL, ESCAPED_CELL = re.compile(r'".*"'), re.compile(r'"[^"]*+(?:""[^"]*+)++"')
 QUOTING = 'Put a cell that holds a separator, a quote or a line break in "quotes", and double the quotes inside it.'
+CONSTANTS = {"None": "null", "nan": "null", "True": "true", "False": "false"}
+# Where Python's and numpy's spelling differs from JSON's. numpy puts no commas between an array's objects.
+PYTHON = re.compile(
+    r"""(?P<text>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)"""
+    r"|(?P<gap>\}(?=\s++\{))"
+    r"|\b(?:None|nan|True|False)\b"
+    r"|\b(?:array|np\.\w++)\(|(?:,\s*+dtype=[^()]{1,20})?\)"
+)
 
 
 @dataclass(frozen=True)
@@ -131,12 +141,10 @@ def _records(
 
 
 class _StrayQuote(LitRLError):
-    def __init__(self, path: Path, line: int) -> None:
-        super().__init__(path, line)
-        self.path, self.line = path, line
+    """A record's quotes can't be read. The arguments are the file and the line."""
 
     def __str__(self) -> str:
-        return f"{self.path}, line {self.line}: a quote is out of place or never closed. {QUOTING}"
+        return f"{self.args[0]}, line {self.args[1]}: a quote is out of place or never closed. {QUOTING}"
 
 
 def _quotes_enclose_cells(path: Path, header: _Header, spaced: bool) -> bool:
@@ -146,7 +154,7 @@ def _quotes_enclose_cells(path: Path, header: _Header, spaced: bool) -> bool:
         doubt = next((line for line, _, lines in records if _are_rows(lines, header)), None)
         stray = False
     except _StrayQuote as error:
-        doubt, stray = error.line, True
+        doubt, stray = error.args[1], True
     if doubt is None:
         return True
     plain = header.needed > 1 and all(
@@ -200,3 +208,21 @@ def _candidates(head: list[str], delimiter: str) -> list[_Header]:
                 records.append(_Header(line, delimiter, [fold(cell) for cell in cells], spaced))
             line = reader.line_num + 1
     return records
+
+
+def parse_cell(text: str) -> Any:
+    """Return the list or dictionary that the text spells in JSON or Python, or else `None`."""
+    text = text.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}"):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, RecursionError):
+        return json.loads(PYTHON.sub(_as_json, text))  # Python's own parser takes gigabytes for a long list.
+    return None
+
+
+def _as_json(match: re.Match[str]) -> str:
+    if match["text"]:
+        return json.dumps(ast.literal_eval(match[0]))
+    return "}," if match["gap"] else CONSTANTS.get(match[0], "")

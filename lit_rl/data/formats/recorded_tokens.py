@@ -15,13 +15,8 @@ def action_tokens(
 ) -> tuple[tuple[int, ...], tuple[float, ...] | None]:
     """Return a turn's tokens, and their log-probabilities if they are known.
 
-    Args:
-        row: The recorded row.
-        place: The turn's place among all messages.
-        ordinal: Its place among the assistant's messages.
-        encoded: The turn as this tokenizer encodes it, which is used unless the row has ids.
-        chat: The policy's format.
-        name: What warnings call the data.
+    The turn is the row's message at `place`, and the assistant's at `ordinal`. Its `encoded` text is used unless the
+    row has ids. Warnings call the data by `name`.
     """
     ids, texts, logprobs = _read(row, place, ordinal)
     if ids and not _spell(ids, read_messages([row["messages"][place]])[0]["content"], chat):

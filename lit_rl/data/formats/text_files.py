@@ -46,16 +46,8 @@ def check_expansion(path: Path) -> None:
             )
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Yield the file's lines, each ending in a line feed but for the last."""
-    for number, line in enumerate(read_pieces(path), 1):
-        if len(line) > MAX_ROW_SIZE:
-            raise line_error(path, number, TOO_LARGE)
-        yield line
-
-
-def read_pieces(path: Path) -> Iterator[str]:
-    """Yield the file's text line by line, with a line beyond the size limit in several pieces."""
+def read_lines(path: Path, longest: int = MAX_ROW_SIZE) -> Iterator[str]:
+    """Yield the file's lines, each ending in a line feed but for the last. Refuse one of over `longest` characters."""
     encoding = "utf-8"  # chardet names none for text with many control characters.
     with open_bytes(path) as file, suppress(*DAMAGED):  # Damage is reported below, with its line.
         found = chardet.detect(file.read(), max_bytes=sys.maxsize, include_encodings=ENCODINGS, compat_names=False)
@@ -65,19 +57,21 @@ def read_pieces(path: Path) -> Iterator[str]:
     try:
         with open_bytes(path) as file:
             text = io.TextIOWrapper(file, encoding)
-            while piece := text.readline(MAX_ROW_SIZE + 1):
-                if "\0" in piece:
+            while line := text.readline(longest + 1):
+                if len(line) > longest:
+                    raise line_error(path, number, TOO_LARGE)
+                if "\0" in line:
                     raise line_error(path, number, "this is not text (it holds NUL bytes). Save the file as UTF-8.")
-                if not announced and (accent := NOT_ASCII.search(piece)):
+                if not announced and (accent := NOT_ASCII.search(line)):
                     announced = True
-                    sample = piece[max(0, accent.start() - 20) : accent.end() + 20].strip()
+                    sample = line[max(0, accent.start() - 20) : accent.end() + 20].strip()
                     warn(
                         f"{path} is not UTF-8, so it was read as Windows-1252. Line {number} reads {sample!r}. "
                         "If that looks wrong, save the whole file as UTF-8."
                     )
                 # Files joined by `cat` have a byte-order mark wherever one of them began.
-                yield piece.lstrip("\ufeff")
-                number += piece.endswith("\n")
+                yield line.lstrip("\ufeff")
+                number += 1
     except UnicodeDecodeError as error:
         cause = f"this is not {encoding}, so the file is cut short, mixed or in another encoding. Save it all as UTF-8."
         raise line_error(path, number + error.object.count(b"\n", 0, error.start), cause) from None
