@@ -21,7 +21,7 @@ from statistics import median
 from unittest.mock import patch
 
 from lightning import Callback, Trainer
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from benchmarks.measure import peak_gb
@@ -131,8 +131,11 @@ class Clock(Callback):
 
 def make_policy():
     """A model that is too small to matter, and a byte-level BPE tokenizer with a chat template."""
-    core, special = ByteLevelBPETokenizer(), ["<|im_start|>", "<|im_end|>"]
-    core.train_from_iterator([" ".join(PROSE)], vocab_size=2048, special_tokens=special, show_progress=False)
+    core, special = Tokenizer(models.BPE()), ["<|im_start|>", "<|im_end|>"]
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    options = {"special_tokens": special, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    core.train_from_iterator([" ".join(PROSE)], trainers.BpeTrainer(vocab_size=2048, show_progress=False, **options))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[1], chat_template=CHATML)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=2 * LONGEST, eos_token_id=1, **sizes)
