@@ -80,9 +80,6 @@ class FixedKLController(KLController):
         init_kl_coef: The coefficient. None takes the module's `kl_coef`.
     """
 
-    def __init__(self, init_kl_coef: float | None = None) -> None:
-        super().__init__(init_kl_coef)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         asked = self._value
         super().load_state_dict(state_dict)

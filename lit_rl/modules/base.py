@@ -176,10 +176,7 @@ class RLModule(Attachable):
         return build_optimizer(self.settings, groups, scaled=self.trainer.precision == "16-mixed")
 
     def start_fit(self) -> None:
-        def rates() -> list[float]:
-            return [lr for _, lr in self._parameter_groups()]
-
-        self.open_run().start_learner(self._terms(), rates, **self._update_rules)
+        self.open_run().start_learner(self._terms(), self._parameter_groups, **self._update_rules)
 
     # Steps, and the end of a run.
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.advantages import GAE, Advantage
 from lit_rl.aggregations import Aggregation
@@ -42,7 +43,7 @@ class PPO(RLModule):
         policy: str | Path | nn.Module,
         *,
         revision: str | None = None,
-        tokenizer: Any = None,
+        tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
         rewards: Rewards | None = None,
         reward_weights: dict[str, float] | list[float] | None = None,
         environment: EnvironmentFactory | None = None,

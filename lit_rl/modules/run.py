@@ -170,9 +170,11 @@ class Run:
             )
         )
 
-    def start_learner(self, terms: Sequence[LossTerm], wanted_rates: Callable[[], list[float]], **rules: Any) -> None:
-        """Make the `Learner`, with these `rules`, once the Trainer has its optimizer."""
-        rates = Rates(self._trainer, self._settings, wanted_rates)
+    def start_learner(
+        self, terms: Sequence[LossTerm], groups: Callable[[], list[tuple[Any, float]]], **rules: Any
+    ) -> None:
+        """Make the `Learner` once the Trainer has its optimizer. `groups` gives weights with their present rates."""
+        rates = Rates(self._trainer, self._settings, lambda: [lr for _, lr in groups()])
         self.learner = Learner(
             self._trainer.lightning_module, self.networks, self._settings, rates, self.ranks, **rules
         )

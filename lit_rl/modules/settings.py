@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.advantages import Advantage
 from lit_rl.aggregations import Aggregation, TokenMean
@@ -56,7 +57,7 @@ class Settings:
 
     policy: str | Path | nn.Module
     revision: str | None
-    tokenizer: Any
+    tokenizer: str | Path | PreTrainedTokenizerBase | None
     rewards: Rewards | None
     reward_weights: dict[str, float] | list[float] | None
     environment: EnvironmentFactory | None
