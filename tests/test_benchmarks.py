@@ -1,9 +1,6 @@
-import os
-import subprocess
 import sys
 import time
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +12,8 @@ from benchmarks.bandwidth import decoding_bytes
 from benchmarks.flops import forward_flops
 from benchmarks.processes import JobFailed, run_job
 from benchmarks.synthetic import random_rows, save_policy
+from tests.support.processes import python
 from tests.support.tiny import make_model
-
-ROOT = Path(__file__).parent.parent
 
 
 def table(text):
@@ -81,7 +77,7 @@ def test_a_job_says_why_it_gave_no_result():
     with pytest.raises(JobFailed, match=r"status 1; .*missing\.log ends: .*No module named"):
         run_job("missing", "missing", {})
     with pytest.raises(JobFailed, match="stopped at its limit"):
-        run_job("run_lit_rl", "slow", {}, {"PYTHONPATH": str(ROOT)}, seconds=0.1)
+        run_job("run_lit_rl", "slow", {}, seconds=0.1)
 
 
 def test_a_slow_or_short_peer_costs_only_its_own_row(monkeypatch, capsys):
@@ -120,9 +116,7 @@ def test_without_a_gpu_it_points_to_the_toy(monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_toy_size_fills_every_row():
-    command = [sys.executable, "-m", "benchmarks.gpu", "--toy", "--minutes=28"]  # so that a busy machine stops nothing
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
+    output = python("-m", "benchmarks.gpu", "--toy", "--minutes=28").stdout  # so that a busy machine stops nothing
     assert "Measured limits" in output
     rows = table(output)
     assert list(rows) == [run[:2] for run in gpu.RUNS]

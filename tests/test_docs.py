@@ -14,9 +14,9 @@ from lightning import Trainer
 
 from lit_rl.cli import main
 from lit_rl.cli.training import CLI
+from tests.support.processes import ROOT
 from tests.support.tiny import save_model
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WALK_THROUGH = ROOT / "docs/walkthrough.md"
 DEMO_POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,9 +77,8 @@ def test_a_pages_python_runs_from_top_to_bottom(page, policy, fits):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("command_line")
 def test_the_walk_through_ends_with_a_model_and_an_adapter(policy, fits, monkeypatch):
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for program, *arguments in map(shlex.split, "".join(blocks(WALK_THROUGH, "sh")).splitlines()):
         if program == "cd":
             monkeypatch.chdir(*arguments)

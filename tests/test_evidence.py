@@ -46,9 +46,8 @@ def with_tiny_models(name, policy):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("name", "rows"), [("optimum", 1), ("skill", 4), ("teacher", 3), ("beside_trl", 2)])
-def test_an_experiment_prints_its_table_and_repeats_no_finished_run(name, rows, capsys, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
+@pytest.mark.usefixtures("command_line")
+def test_an_experiment_prints_its_table_and_repeats_no_finished_run(name, rows, capsys):
     script, arguments = with_tiny_models(name, save_model("policy", max_position_embeddings=2048))
 
     def run():

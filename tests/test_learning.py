@@ -1,8 +1,6 @@
 """The shipped configs teach real models, run as a user runs them."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean
 
@@ -11,22 +9,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from lit_rl.data.tasks import arithmetic
 from lit_rl.rewards import last_number
-from tests.support.files import history
+from tests.support.cli import history, lit_rl
+from tests.support.processes import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)
 def _with_every_core(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
-
-
-def lit_rl(*arguments):
-    done = subprocess.run([sys.executable, "-m", "lit_rl", *map(str, arguments)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def train(*files, settings=()):

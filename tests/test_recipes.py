@@ -1,10 +1,6 @@
 """The recipes for each size of card run with a tiny model of their family, and quote the package's own estimate."""
 
-import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,21 +9,20 @@ from lit_rl.cli import main
 from lit_rl.cli.doctor.memory import memory_findings
 from lit_rl.cli.training import parse
 from tests.support import families
-from tests.support.files import history
+from tests.support.cli import history, lit_rl, write_rows
+from tests.support.processes import ROOT
 from tests.support.recipes import RECIPES
 
-ROOT = Path(__file__).parents[1]
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")]
-
-
-@pytest.fixture(autouse=True)
-def _restoring_the_seed(monkeypatch):
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning"),
+    pytest.mark.usefixtures("command_line"),
+]
 
 
 def arguments(recipe, policy):
     rows = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(6)]
-    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_rows("rows.jsonl", rows)
     given = [f"--model.policy={policy}", "--data.train=rows.jsonl", "--trainer.accelerator=cpu"]
     given += ["--trainer.precision=bf16-mixed"]  # a GPU's default
     return ["-c", f"{ROOT}/configs/{recipe}.yaml", *given]
@@ -62,7 +57,7 @@ def test_it_trains_a_tiny_model_of_its_family(recipe):
     small += [f"--model.tokenizer={families.save_model('tokenizer', 'Llama')}", "--model.entropy_coef=0.1"]
     command = ["fit", *arguments(recipe, "tiny"), *small, "--trainer.default_root_dir=run"]
     if recipe == "gpu_8x80gb":
-        subprocess.run([sys.executable, "-m", "lit_rl", *command, "--trainer.devices=2"], check=True)
+        lit_rl(*command, "--trainer.devices=2")
     else:
         assert main(command) == 0
     assert [row["train/grad_norm"] > 0 for row in history("run") if "train/grad_norm" in row] == [True]

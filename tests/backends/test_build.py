@@ -1,8 +1,6 @@
 """Building the CPU kernels: the cache on disk, and every way of doing without one."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +8,7 @@ import pytest
 from lit_rl import LitRLWarning
 from lit_rl.backends.cpu import kernels
 from lit_rl.backends.cpu.kernels import build
+from tests.support.processes import python
 from tests.support.runs import Echo, assert_same, fit, make_module
 
 pytestmark = pytest.mark.skipif(not kernels.can_build(), reason="needs Linux and g++")
@@ -42,7 +41,7 @@ def _forgotten(monkeypatch):
 def test_processes_that_build_at_once_leave_one_file_for_later_ones(compiles, tmp_path):
     script = f"import runpy; runpy.run_path({build.__file__!r})['load']('softmax', []).draw"
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: subprocess.run([sys.executable, "-c", script], check=True), range(3)))
+        list(pool.map(lambda _: python("-c", script), range(3)))
     before = compiles()
     assert build.load("softmax", []).draw
     assert compiles() == before
@@ -58,7 +57,7 @@ def test_a_build_serves_only_its_own_macros_sources_and_processor(compiles, monk
 
 
 def test_a_damaged_file_is_built_again(compiles, tmp_path):
-    subprocess.run([sys.executable, "-c", f"import runpy; runpy.run_path({build.__file__!r})['load']('softmax', [])"])
+    python("-c", f"import runpy; runpy.run_path({build.__file__!r})['load']('softmax', [])")
     (file,) = (tmp_path / "cache" / "lit_rl").iterdir()
     file.write_bytes(b"")
     assert build.load("softmax", []).draw

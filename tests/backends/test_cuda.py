@@ -23,7 +23,7 @@ from lit_rl.samplers import LocalSampler
 from lit_rl.types import ModelInput
 from tests.support.naive import CPU, make_network, random_episodes
 from tests.support.networks import VOCABULARY, assert_matches_naive, build
-from tests.support.runs import Echo, Recorder, assert_same, fit, make_data, make_module, tiny
+from tests.support.runs import Echo, Run, assert_same, fit, make_data, make_module, tiny
 from tests.support.sampling import assert_records_the_models_numbers, limited, requests, sample, tokens_of
 
 slow = pytest.mark.slow
@@ -150,7 +150,7 @@ def test_a_capture_that_fails_costs_only_speed(monkeypatch, replays):
     assert tokens_of(found) == tokens_of(sample(tiny(), requests(), tuned=False))
 
 
-class Compilations(Recorder):
+class Compilations(Run):
     def on_train_start(self, trainer, module):
         super().on_train_start(trainer, module)
         self.counts, self.lengths = [], set()
@@ -196,7 +196,7 @@ def test_rollouts_of_random_lengths_compile_nothing_after_the_warm_up_and_equal_
     assert backend.off == NO_GPU
     assert found.lengths == {128, 256}
     assert found.counts == found.counts[:1] * 4
-    assert_same(found.record, run(plain=True)[1].record)
+    assert_same(found, run(plain=True)[1])
 
 
 def test_episodes_beyond_a_micro_batch_take_few_lengths_and_little_padding():
@@ -314,7 +314,7 @@ def test_a_tiny_model_learns():
         return [text.count("a") / 4 for text in completions]
 
     module = make_module(rewards=share_of_a, sampling=Sampling(4), kl_coef=0, lr=1e-2, group_size=8)
-    rewards = [metrics["train/reward"] for metrics in fit(module, max_steps=14).metrics]
+    rewards = fit(module, max_steps=14).logged("reward")
     assert module.networks.backend.off == NO_GPU
     assert rewards[0] < 0.2
     assert rewards[-1] > 0.8

@@ -1,12 +1,8 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.backends import simulated
+from tests.support.processes import python
 from tests.support.runs import TOKENIZER, assert_same
 from tests.support.tiny import save_model
 
@@ -16,10 +12,7 @@ def test_whole_runs_on_an_accelerator_equal_the_cpus_from_the_base_install(tmp_p
     for family in ("llama", "gemma2"):
         save_model(tmp_path / family, family, TOKENIZER)
     base_install = "import sys; sys.modules |= dict.fromkeys(['accelerate', 'peft', 'datasets'])"
-    command = [sys.executable, "-c", f"{base_install}; from {simulated.__name__} import main; main({str(tmp_path)!r})"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-5000:]
+    result = python("-c", f"{base_install}; from {simulated.__name__} import main; main({str(tmp_path)!r})")
     assert "slower" not in result.stderr
 
     found = torch.load(tmp_path / "records.pt", weights_only=False)

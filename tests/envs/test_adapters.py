@@ -16,7 +16,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 from lit_rl import GRPO, EpisodeLimits, LitRLError, RLDataModule, Sampling, StopReason
 from lit_rl.advantages import ReinforcePlusPlus
@@ -30,9 +29,10 @@ from lit_rl.envs.pool import EnvironmentPool
 from lit_rl.runtime.background import resolve
 from lit_rl.types import Step
 from tests.envs.calling import reset, step, wait_for
+from tests.support.cli import lit_rl, write_config
+from tests.support.runs import trace
 from tests.support.templates import user
 from tests.support.tiny import make_model, make_tokenizer, save_model
-from tests.support.watched import fit
 
 slow = pytest.mark.slow
 
@@ -82,21 +82,16 @@ def train(environment, prompts=4, group_size=4, rewards=None, advantage=None, **
     settings = {"group_size": group_size, "sampling": Sampling(4), "limits": EpisodeLimits(**limits), "seed": 0}
     settings |= {"advantage": advantage} if advantage else {}
     module = GRPO(model, rewards=rewards, tokenizer=tokenizer, environment=environment, **settings)
-    return fit(module, data=RLDataModule(train="seeds", batch_size=prompts))
+    return trace(module, RLDataModule(train="seeds", batch_size=prompts))
 
 
 def fit_from_yaml(folder, policy, environment, hash_seed, **limits):
     """The episodes that the command line logs."""
     module = {"policy": policy, "environment": environment, "limits": limits, "group_size": 3}
-    config = {
-        "seed_everything": 0,
-        "model": {"class_path": "lit_rl.GRPO", "init_args": module | {"sampling": {"max_new_tokens": 4}}},
-        "data": {"train": "seeds", "batch_size": 2},
-        "trainer": {"max_steps": 2, "default_root_dir": folder, "accelerator": "cpu"},
-    }
-    Path("config.yaml").write_text(yaml.safe_dump(config))
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])} | {"PYTHONHASHSEED": hash_seed}
-    subprocess.run([sys.executable, "-m", "lit_rl", "fit", "-c", "config.yaml"], env=variables, check=True)
+    trainer = {"max_steps": 2, "default_root_dir": folder, "accelerator": "cpu"}
+    sections = {"seed_everything": 0, "data": {"train": "seeds", "batch_size": 2}, "trainer": trainer}
+    write_config(module | {"sampling": {"max_new_tokens": 4}}, **sections)
+    lit_rl("fit", "-c", "run.yaml", env={"PYTHONHASHSEED": hash_seed})
     (path,) = Path(folder).rglob("episodes.jsonl")
     (checkpoint,) = Path(folder).rglob("last.ckpt")
     return path.read_text(encoding="utf-8"), torch.load(checkpoint)["state_dict"]

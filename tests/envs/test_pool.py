@@ -1,7 +1,6 @@
 import asyncio
 import math
 import sqlite3
-import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -19,6 +18,7 @@ from lit_rl.runtime.background import resolve
 from lit_rl.types import Step, StopReason
 from tests.envs.calling import reset, step
 from tests.support.judging import judge, make_episodes, scores_of
+from tests.support.processes import python
 
 
 @pytest.fixture(autouse=True)
@@ -281,7 +281,7 @@ from tests.envs.calling import reset
 with EnvironmentPool(lambda: time.sleep(1000), EpisodeLimits(timeout=0.1), None) as pool:
     print(reset(pool, [({}, 0)])[0].reason)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100, check=True)
+    done = python("-c", script, timeout=100)
     assert done.stdout == "environment_timeout\n"
 
 
@@ -316,7 +316,7 @@ release.set()
 while resolve(current()) is not first:  # to which users' clients are bound
     pass
 """
-    subprocess.run([sys.executable, "-c", script], timeout=30, check=True)
+    python("-c", script, timeout=30)
 
 
 def test_what_a_poll_raises_while_environments_close_waits_for_them():

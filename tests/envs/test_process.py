@@ -22,6 +22,7 @@ from lit_rl.runtime.background import resolve
 from lit_rl.types import Step, StopReason
 from tests.envs.apart import Apart
 from tests.envs.calling import reset, step, wait_for
+from tests.support.processes import assert_gone
 from tests.support.tiny import make_tokenizer
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="forks")
@@ -72,19 +73,6 @@ def run(pool, *turns):
     return list(step(pool, {place: Step(0, action=turn) for place, turn in enumerate(turns)}).values())
 
 
-def wait_until_gone(*pids):
-    def running(pid):
-        try:
-            return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 20
-    while any(map(running, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 DAEMON = "subprocess.Popen(['sleep', '1000'], start_new_session=True).pid"
 
 
@@ -93,10 +81,10 @@ def test_a_hang_or_a_crash_costs_its_episode_alone_and_leaves_nothing_running(tm
         pids = [opening.prompt for opening in reset(pool, [({"folder": tmp_path}, 0)] * 4)]
         daemons = [result.observation for result in run(pool, *[DAEMON] * 4)]
         hung, crashed, raised, fine = run(pool, "9**9**9**9", "os._exit(3)", "1 / 0", "6 * 7")
-        wait_until_gone(pids[0], daemons[0])
+        assert_gone(pids[0], daemons[0])
         pool.reward_at_limit(3, StopReason.MAX_TURNS)
         assert wait_for(pool) == {3: len("max_turns")}
-    wait_until_gone(*pids, *daemons)
+    assert_gone(*pids, *daemons)
     assert (hung.reason, crashed.reason) == (StopReason.ENVIRONMENT_TIMEOUT, StopReason.ENVIRONMENT_ERROR)
     assert "process has ended" in crashed.traceback
     assert raised.traceback.endswith("ZeroDivisionError: division by zero\n")
@@ -185,7 +173,7 @@ def test_an_abandoned_rollout_kills_what_hangs_and_closes_the_rest(tmp_path, mon
     with pool_of(shell(), timeout=None) as pool:
         hung, idle = (opening.prompt for opening in reset(pool, [({"folder": tmp_path}, 0)] * 2))
         pool.step(0, Step(0, action="9**9**9**9"))
-    wait_until_gone(hung, idle)
+    assert_gone(hung, idle)
     assert [path.name for path in tmp_path.iterdir()] == [idle]
 
 
@@ -206,7 +194,7 @@ reset(EnvironmentPool(make, EpisodeLimits(own_process=True), None).__enter__(), 
         pids = trainer.stdout.readline().split()
         trainer.kill()
     assert len(pids) == 3
-    wait_until_gone(*pids)
+    assert_gone(*pids)
 
 
 class Unloadable:

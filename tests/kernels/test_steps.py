@@ -14,8 +14,8 @@ from lit_rl.samplers import batching
 from tests.kernels.card import CARDS, INTERPRETING, Driver
 from tests.support import families
 from tests.support.naive import gradients, make_network, random_episodes
-from tests.support.runs import assert_same, fit, make_data, make_module, tiny
-from tests.support.sampling import TOKENIZER, make_sampler, polls, requests
+from tests.support.runs import TOKENIZER, assert_same, fit, make_data, make_module, tiny
+from tests.support.sampling import make_sampler, polls, requests
 
 assert INTERPRETING, "These tests need TRITON_INTERPRET=1, as `make test-kernels` sets it."
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of numbers that a kernel then masks

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from lit_rl import GRPO, LitRLError, LoRA
 from lit_rl.models.origin import ModelOrigin
 from tests.support import families
-from tests.support.runs import TOKENIZER, fit, logits, make_data, make_module, tiny
+from tests.support.runs import LAST, TOKENIZER, fit, logits, make_data, make_module, tiny
 from tests.support.tiny import FEW_CHARACTERS, make_tokenizer, save_model
-from tests.support.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
+from tests.support.trained import assert_logits, both_exports, policy_logits, slow, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning", "ignore:::peft")
 MIXTURES = ["gpt-oss", "Qwen3-MoE", "Mixtral", "DeepSeek-V3", "Qwen3.5-MoE", "Gemma 4 MoE"]

@@ -14,9 +14,9 @@ from lit_rl import GRPO, LitRLError, LitRLWarning, LoRA, Sampling
 from lit_rl.callbacks import RefreshReference
 from lit_rl.cli import main
 from tests.support import families
-from tests.support.runs import TOKENIZER, fit, logits, make_data, make_module, tiny
+from tests.support.runs import LAST, TOKENIZER, fit, logits, make_data, make_module, tiny
 from tests.support.tiny import CHATML, FEW_CHARACTERS, make_tokenizer, save_model
-from tests.support.trained import LAST, assert_logits, both_exports, policy_logits, train
+from tests.support.trained import assert_logits, both_exports, policy_logits, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning", "ignore:::peft")
 

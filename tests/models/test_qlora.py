@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from lit_rl import GRPO, PPO, LitRLError, LoRA
 from lit_rl.models.origin import ModelOrigin
 from tests.support import families
-from tests.support.runs import TOKENIZER, assert_same, fit, logits, make_module, tiny
+from tests.support.runs import LAST, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.support.tiny import save_model
-from tests.support.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
+from tests.support.trained import assert_logits, both_exports, policy_logits, slow, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 QLORA = LoRA(2, base_dtype="nf4")

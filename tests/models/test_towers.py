@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from lit_rl import GRPO, PPO, LoRA
 from tests.support import families
-from tests.support.runs import TOKENIZER, logits, make_module
-from tests.support.trained import LAST, assert_logits, both_exports, policy_logits, slow, train
+from tests.support.runs import LAST, TOKENIZER, logits, make_module
+from tests.support.trained import assert_logits, both_exports, policy_logits, slow, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 load = AutoModelForImageTextToText.from_pretrained

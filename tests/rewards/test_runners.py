@@ -9,9 +9,8 @@ import textwrap
 import threading
 import time
 import warnings
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -20,22 +19,9 @@ from lit_rl.rewards import Reward, RewardError
 from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.runtime.background import THREADS_A_JOB
 from tests.support.judging import STATE, judge, make_episodes, scores, scores_of
+from tests.support.processes import assert_gone
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
-
-
-def assert_gone(pid):
-    """A zombie counts: whether orphans are reaped is up to the machine's init."""
-    for _ in range(400):
-        try:
-            os.kill(int(pid), 0)
-        except ProcessLookupError:
-            return
-        with suppress(OSError):
-            if ") Z " in Path(f"/proc/{int(pid)}/stat").read_text():
-                return
-        time.sleep(0.05)
-    pytest.fail(f"process {pid} is still running")
 
 
 async def lengths(completions):
@@ -211,8 +197,7 @@ def test_a_scripts_worker_needs_no_main_guard_or_torch_and_dies_with_the_script(
         judge(Reward(stuck, timeout=100), make_episodes("a"))
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, env=environment) as trainer:
+    with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE) as trainer:
         try:
             assert trainer.stdout.readline() == b"False\n"
             worker = int(trainer.stdout.readline())

@@ -8,7 +8,8 @@ from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.rewarding import Rewarder
 from lit_rl.rollout.scheduler import Scheduler
 from lit_rl.samplers import Completion, Progress, Sampler
-from tests.support.sampling import CHAT, TOKENIZER
+from tests.support.runs import TOKENIZER
+from tests.support.sampling import CHAT
 
 TURN = tuple(TOKENIZER.encode("a"))
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from lit_rl import EpisodeLimits, LitRLError, LitRLWarning
 from lit_rl.checkpoints import find_last_checkpoint
 from lit_rl.samplers import VLLMServer
-from tests.support.engines import logged, save_policy
+from tests.support.engines import save_policy
 from tests.support.runs import Echo, early_letters, fit, make_data, make_module, make_trainer
 from tests.support.stand_in import GENERATE, StandIn
 
@@ -50,9 +50,9 @@ def test_rollouts_are_sampled_during_earlier_updates_and_corrected_for_it(server
         return early_letters(completions)
 
     record = fit(ahead(server, 2, lr=0.02, rewards=reward), make_data(batch_size=2), Waiting(), max_steps=4)
-    assert logged(record, "staleness") == [0, 1, 2, 2]
-    assert logged(record, "logprob_gap")[0] < 1e-5 < logged(record, "logprob_gap")[1]
-    assert logged(record, "capped_tokens")[0] == 0 < sum(logged(record, "capped_tokens"))
+    assert record.logged("staleness") == [0, 1, 2, 2]
+    assert record.logged("logprob_gap")[0] < 1e-5 < record.logged("logprob_gap")[1]
+    assert record.logged("capped_tokens")[0] == 0 < sum(record.logged("capped_tokens"))
     assert threads == {threading.main_thread()}
     assert len(server.bodies(GENERATE)) == 4 + 4 * 4  # the start-up check's, and none beyond the last step
 
@@ -87,7 +87,7 @@ def test_max_open_holds_over_the_rollouts_ahead_and_validation(server):
 
     module = ahead(server, 2, environment=Counted, rewards=is_alive, limits=EpisodeLimits(max_open=3))
     record = fit(module, make_data(batch_size=3, validate=True), max_steps=5, val_check_interval=2)
-    assert (max(counts), alive, logged(record, "rewards/is_alive")) == (3, set(), [1] * 5)
+    assert (max(counts), alive, record.logged("rewards/is_alive")) == (3, set(), [1] * 5)
     assert len(record.evaluations) >= 2
 
 

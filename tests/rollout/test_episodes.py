@@ -13,7 +13,8 @@ from lit_rl.envs import EpisodeLimits, StepResult, Tools
 from tests.support.episodes import TEXT, play, play_batch, replying
 from tests.support.naive import make_network, naive_scores
 from tests.support.networks import build
-from tests.support.sampling import CHAT, TOKENIZER, Echo, count_fed, make_sampler
+from tests.support.runs import TOKENIZER
+from tests.support.sampling import CHAT, Echo, count_fed, make_sampler
 from tests.support.templates import OWN_FORMAT
 from tests.support.tiny import make_tokenizer
 from tests.support.turns import Script

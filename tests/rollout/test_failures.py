@@ -22,8 +22,8 @@ from lit_rl.rollout.floor import floored_by_group
 from lit_rl.rollout.rewarding import Rewarder
 from tests.rollout.parts import collect
 from tests.support.client import ask
+from tests.support.runs import make_trainer, simple_module, trace
 from tests.support.templates import user
-from tests.support.watched import fit, make_module, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 
@@ -56,14 +56,14 @@ def rows(*groups):
 
 
 def validate(val, batch_size=3, limits=None, **settings):
-    module = make_module(**{"rewards": None} | scripted(**limits or {}) | settings)
+    module = simple_module(**{"rewards": None} | scripted(**limits or {}) | settings)
     return make_trainer().validate(module, RLDataModule(val=val, val_batch_size=batch_size), verbose=False)[0]
 
 
 def test_in_training_a_failure_gets_the_lesser_of_0_and_its_own_groups_lowest():
     groups = [1, 2, "crash"], [-1, -3, "crash"], [-2, "outage", "lost"], [-2, 1, "unopened"], ["crash"] * 3, [1, 2, 3]
     data = RLDataModule(train=rows(*groups), batch_size=6, shuffle=False)
-    run = fit(make_module(rewards=None, **scripted()), data=data)
+    run = trace(simple_module(rewards=None, **scripted()), data)
     totals = [episode.total_reward for episode in run.episodes]
     assert totals == [1, 2, 0, -1, -3, -3, -2, None, None, -2, 1, None, 0, 0, 0, 1, 2, 3]
     assert run.rollouts[0].advantages[[2, 5], 0].max() < 0
@@ -115,8 +115,8 @@ def test_an_agent_that_raises_at_a_limit_does_no_better_than_one_that_finishes_b
         return -1
 
     members = count()
-    module = make_module(environment=Agent(agent), rewards=None, limits=EpisodeLimits(max_turns=1, max_open=1))
-    run = fit(module, data=RLDataModule(train=["a"], batch_size=1))  # most give up, and the run goes on
+    module = simple_module(environment=Agent(agent), rewards=None, limits=EpisodeLimits(max_turns=1, max_open=1))
+    run = trace(module, RLDataModule(train=["a"], batch_size=1))  # most give up, and the run goes on
     assert [(each.forfeited, each.total_reward) for each in run.episodes] == [(False, -1), (True, -1), (True, -1)]
     assert not run.rollouts[0].advantages.any()
 

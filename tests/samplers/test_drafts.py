@@ -16,12 +16,12 @@ from lit_rl.backends.portable import Portable
 from lit_rl.envs import StepResult
 from lit_rl.samplers import LocalSampler
 from lit_rl.samplers.drafts import LONGEST, NGrams, PassCost
-from tests.support import promises, watched
+from tests.support import promises
 from tests.support.episodes import play
 from tests.support.naive import CPU
 from tests.support.networks import build
 from tests.support.recipes import GPT_OSS_20B
-from tests.support.runs import assert_same, fit, make_module, tiny
+from tests.support.runs import assert_same, fit, make_module, simple_module, tiny, trace
 from tests.support.sampling import Echo, count_fed, limited, make_sampler, polls, requests, sample, tokens_of
 
 
@@ -120,10 +120,10 @@ def test_the_promises_hold():
     def train(drafts=3, **settings):
         sampling = Sampling(max_new_tokens=8, temperature=0.5, top_p=0.9)
         settings |= {"environment": Echo, "sampling": sampling, "optimizer": torch.optim.SGD}
-        return watched.fit(watched.make_module(GRPO, "llama", sampler=LocalSampler(drafts), **settings), nudge=0.03)
+        return trace(simple_module(GRPO, "llama", sampler=LocalSampler(drafts), **settings), nudge=0.03)
 
     usual = train()
-    assert usual.metrics[0]["perf/tokens_per_pass"] > 1
+    assert usual.timings[0]["perf/tokens_per_pass"] > 1
     promises.assert_padding_changes_nothing(train, usual)
     promises.assert_what_is_sampled_is_scored(usual)
     promises.assert_same_run(train(cache_gb=2e-5), usual)
@@ -162,10 +162,10 @@ def test_smollm2_gives_the_same_tokens_in_fewer_passes():
         module = GRPO("HuggingFaceTB/SmolLM2-135M-Instruct", sampler=LocalSampler(drafts), cache_gb=0.3, **settings)
         asks = "Tom has 12 apples and gives 5 to Ann. How many are left?", "A pen costs 3 dollars. What do 7 pens cost?"
         rows = [{"prompt": [{"role": "user", "content": ask}]} for ask in asks]
-        return watched.fit(module, data=RLDataModule(train=rows, batch_size=2))
+        return trace(module, RLDataModule(train=rows, batch_size=2))
 
     plain, drafted = run(0), run(3)
     assert drafted.tokens == plain.tokens
-    assert plain.metrics[0]["perf/tokens_per_pass"] == 1
-    assert drafted.metrics[0]["perf/tokens_per_pass"] > 1.3
+    assert plain.timings[0]["perf/tokens_per_pass"] == 1
+    assert drafted.timings[0]["perf/tokens_per_pass"] > 1.3
     assert drafted.logged("logprob_gap")[0] < 1e-4

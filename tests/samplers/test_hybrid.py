@@ -9,7 +9,8 @@ import torch
 from lit_rl.envs import StepResult
 from tests.support.episodes import play, replying
 from tests.support.naive import make_networks, naive_scores
-from tests.support.sampling import PROMPTS, TOKENIZER, count_fed, hybrid, make_sampler, polls, requests, sample
+from tests.support.runs import TOKENIZER
+from tests.support.sampling import PROMPTS, count_fed, hybrid, make_sampler, polls, requests, sample
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.usefixtures("unchecked")

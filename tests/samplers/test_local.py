@@ -14,11 +14,11 @@ from lit_rl.samplers import decoders
 from lit_rl.types import Sampling
 from tests.support.naive import naive_outputs
 from tests.support.networks import TUNED, build
+from tests.support.runs import TOKENIZER
 from tests.support.sampling import (
     CHAT,
     PROMPTS,
     STOP_TOKENS,
-    TOKENIZER,
     assert_records_the_models_numbers,
     count_fed,
     limited,

@@ -16,8 +16,8 @@ from lit_rl.envs import Agent
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers import VLLM, VLLMServer
 from tests.support.agents import PARENTS, rewriting
-from tests.support.engines import logged, save_policy
-from tests.support.runs import TOKENIZER, fit, make_data, make_module, make_trainer, tiny
+from tests.support.engines import save_policy
+from tests.support.runs import TOKENIZER, fit, make_data, make_module, make_trainer, tiny, validate
 from tests.support.sampling import TOKENIZER as AGENTS_TOKENIZER
 from tests.support.stand_in import GENERATE, StandIn
 from tests.support.tiny import save_model
@@ -206,7 +206,7 @@ def test_several_servers_share_the_groups_and_each_version_has_its_salt(server, 
 def test_validation_takes_one_transfer_and_the_trainers_entropy(server):
     def validated(sampler):
         module, data = make_module(policy=server.name, sampler=sampler), make_data(validate=True, val_batch_size=2)
-        return make_trainer().validate(module, data, verbose=False)[0]
+        return validate(module, data)
 
     assert validated(VLLMServer(server.url)) == pytest.approx(validated(None), abs=1e-5)
     assert len(server.bodies("/collective_rpc")) == 1
@@ -227,7 +227,7 @@ def test_ids_that_name_no_token_are_drawn_again(tmp_path):
         record = run(server, steps=1)
     assert max(token for _, tokens in record.samples[0] for token in tokens) < len(TOKENIZER)
     assert len(server.bodies(GENERATE)) > 8
-    assert logged(record, "logprob_gap")[0] < 1e-5
+    assert record.logged("logprob_gap")[0] < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_a_checkpoint_does_not_choose_where_weights_are_sent(server, tmp_path):
     run(server, steps=1, max_staleness=1, trainer={"default_root_dir": tmp_path, "enable_checkpointing": True})
     server.calls.clear()
     module = GRPO.load_from_checkpoint(find_last_checkpoint(tmp_path), trusted=True)
-    make_trainer().validate(module, make_data(validate=True), verbose=False)
+    validate(module)
     assert not server.calls
 
 

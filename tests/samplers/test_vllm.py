@@ -11,7 +11,7 @@ from lit_rl import PPO, LitRLError, Sampling
 from lit_rl.samplers import VLLM, VLLMServer
 from lit_rl.samplers.engines.client import GENERATE
 from lit_rl.types import StopReason
-from tests.support.engines import SMALL, logged, real_server, save_policy
+from tests.support.engines import SMALL, real_server, save_policy
 from tests.support.runs import TOKENIZER, Echo, fit, make_data, make_module, make_trainer, samples
 from tests.support.stand_in import StandIn
 
@@ -47,9 +47,9 @@ def server(kind, lora, policy, tmp_path_factory):
 def assert_samples_what_it_scores(policy, sampler, lora, steps=5):
     module = make_module(policy=policy, sampler=sampler, lora=lora, lr=1e-2, group_size=3)
     record = fit(module, make_data(LONG, batch_size=2), max_steps=steps)
-    assert max(logged(record, "logprob_gap")) < 1e-4
-    assert logged(record, "kl")[-1] != pytest.approx(0, abs=1e-2)  # so stale weights would have shown
-    assert logged(record, "staleness") == [0] * steps
+    assert max(record.logged("logprob_gap")) < 1e-4
+    assert record.logged("kl")[-1] != pytest.approx(0, abs=1e-2)  # so stale weights would have shown
+    assert record.logged("staleness") == [0] * steps
 
 
 def assert_skipped_transfer_stops(policy, sampler, lora):
@@ -132,8 +132,8 @@ def test_a_turn_that_meets_new_weights_says_which_drew_each_token(policy, server
 def test_ppo_plays_environments_ahead_on_a_server(policy, server, lora):
     module = make_module(PPO, policy, sampler=VLLMServer(server), lora=lora, environment=Echo, max_staleness=2)
     record = fit(module, make_data(validate=True, batch_size=2), max_steps=4, val_check_interval=2)
-    assert logged(record, "staleness")[0] == 0
-    assert 0 < max(logged(record, "staleness")) <= 2
+    assert record.logged("staleness")[0] == 0
+    assert 0 < max(record.logged("staleness")) <= 2
     assert len(record.evaluations) == 2
 
 
@@ -158,6 +158,6 @@ def test_a_transfer_that_an_engine_in_the_process_misses_stops_the_run(policy, i
 def test_an_engine_in_the_process_serves_ppo_environments_validation_and_predict(policy, in_process):
     module, data = make_module(PPO, policy, sampler=in_process, environment=Echo), make_data(validate=True)
     record = fit(module, data, max_steps=2, val_check_interval=2)
-    assert max(logged(record, "logprob_gap")) < 1e-4
+    assert max(record.logged("logprob_gap")) < 1e-4
     assert record.evaluations[0]["val/entropy"] > 0
     assert samples(make_trainer().predict(module, data)[0]) == record.validated

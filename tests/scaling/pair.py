@@ -4,7 +4,6 @@ A job is a scenario or one of the functions below. It runs under each strategy, 
 """
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -33,6 +32,7 @@ from tests.support import families
 from tests.support.backends import use_backend
 from tests.support.engines import ON_ENGINES, SMALL, save_policy
 from tests.support.parts import Between
+from tests.support.processes import started
 from tests.support.runs import (
     TOKENIZER,
     early_letters,
@@ -242,18 +242,9 @@ class Pair:
 
     def __init__(self, folder, jobs, timeout):
         self.folder = folder
-        command = [sys.executable, "-m", "tests.scaling.pair", str(folder), *jobs]
-        with (folder / "log.txt").open("w") as log:
-            process = subprocess.Popen(
-                command, cwd=Path(__file__).parents[2], stdout=log, stderr=log, start_new_session=True
-            )
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        pair = started("-m", "tests.scaling.pair", folder, *jobs, log=folder / "log.txt")
+        with pair as process, suppress(subprocess.TimeoutExpired):
+            process.wait(timeout)
 
     def results(self, job, strategy):
         """One for each rank."""

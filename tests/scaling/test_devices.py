@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import AdaptiveKLController, RefreshReference
-from tests.support.runs import Echo, Run, assert_same, fit, make_data, make_module, make_trainer, tiny
+from tests.support.runs import Echo, Run, assert_same, fit, make_data, make_module, tiny, validate
 from tests.support.sampling import requests, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
@@ -135,7 +135,7 @@ def test_bf16_true_warns_and_runs(algorithm, device):
 
 def test_a_later_trainer_brings_its_own_precision():
     module = make_module()
-    make_trainer().validate(module, make_data(validate=True), verbose=False)
+    validate(module)
     assert fit(module, max_steps=1, precision="bf16-mixed").metrics[0]["train/logprob_gap"] > 1e-5
 
 

@@ -13,7 +13,7 @@ from lit_rl.samplers import VLLMServer
 from tests.released.runs import assert_logs
 from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, in_4_bits, mixed, play, saved, with_tower
 from tests.scaling.scenarios import FAST, SCENARIOS
-from tests.support.engines import ON_ENGINES, logged, save_policy
+from tests.support.engines import ON_ENGINES, save_policy
 from tests.support.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.support.stand_in import StandIn
 
@@ -54,7 +54,7 @@ def test_two_ranks_make_the_run_of_one(pair, name, strategy):
 
 def test_the_scenarios_reach_their_corners():
     def column(name, metric):
-        return [metrics[f"train/{metric}"] for metrics in alone(name).metrics]
+        return alone(name).logged(f"{metric}")
 
     assert len(set(alone("grpo").kl_coefs)) == 3
     assert min(column("grpo", "grad_norm")) > 0.1  # clipped
@@ -205,4 +205,4 @@ def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strat
 def test_each_rank_has_an_engine_that_samples_what_it_scores(pair, strategy):
     pytest.importorskip("vllm")
     for records in pair("colocated").results("colocated", strategy):
-        assert max(gap for record in records for gap in logged(record, "logprob_gap")) < 1e-4
+        assert max(gap for record in records for gap in record.logged("logprob_gap")) < 1e-4

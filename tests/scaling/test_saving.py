@@ -20,9 +20,9 @@ from lit_rl.models.origin import ModelOrigin
 from tests.support import families
 from tests.support.naive import assert_same_gradient, gradients, make_network, naive_scores, random_episodes
 from tests.support.networks import assert_matches_naive, build
-from tests.support.runs import TOKENIZER, assert_same, fit, make_data, make_module, make_trainer, tiny
+from tests.support.runs import LAST, SAVING, TOKENIZER, assert_same, fit, make_data, make_module, make_trainer, tiny
 from tests.support.tiny import QWEN3
-from tests.support.trained import LAST, SAVING, slow
+from tests.support.trained import slow
 
 EPISODES = random_episodes(len(TOKENIZER), turns=2, prompts=(17, 3), group_size=2)
 NOTHING_FITS = 0, 0, 0
