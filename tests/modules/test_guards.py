@@ -11,7 +11,7 @@ from lit_rl import GRPO, PPO, EpisodeLimits, LitRLError, LitRLWarning, RLDataMod
 from lit_rl.advantages import GAE, GDPO
 from lit_rl.callbacks import RefreshReference
 from lit_rl.envs import StepResult
-from lit_rl.modules.strategies import check_trainer
+from lit_rl.modules.checks import check_trainer
 from lit_rl.objectives import GSPO, Clipped
 from tests.support.runs import ROWS, letters, make_trainer, simple_module, trace
 from tests.support.sampling import Echo
