@@ -121,7 +121,7 @@ def _message(given: Any, where: str) -> Message:
         message = normalise(given | {"tool_calls": list(map(_call, calls))})
     except LitRLError:
         raise ApiError(f"The content of {where} must be text, or parts that are all text.", param=where) from None
-    fields = {key: message[key] for key in ("content", "tool_calls") if key in message}
+    fields: Message = {key: message[key] for key in ("content", "tool_calls") if key in message}
     return {"role": ROLES[given["role"]], **fields, **_texts(message, "name", "tool_call_id", "reasoning_content")}
 
 
