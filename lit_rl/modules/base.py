@@ -46,7 +46,8 @@ from lit_rl.modules.settings import Settings
 from lit_rl.modules.statistics import EvaluationStatistics, TrainingStatistics
 from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
-from lit_rl.rewards import RewardSet, TrainerState
+from lit_rl.rewards.arguments import TrainerState
+from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.rewarding import counted
 from lit_rl.rollout.scheduler import Scheduler
@@ -175,10 +176,7 @@ class RLModule(Attachable):
         return build_optimizer(self.settings, groups, scaled=self.trainer.precision == "16-mixed")
 
     def start_fit(self) -> None:
-        def rates() -> list[float]:
-            return [lr for _, lr in self._parameter_groups()]
-
-        self.open_run().start_learner(self._terms(), rates, **self._update_rules)
+        self.open_run().start_learner(self._terms(), self._parameter_groups, **self._update_rules)
 
     # Steps, and the end of a run.
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.advantages import Advantage
 from lit_rl.aggregations import Aggregation, TokenMean
@@ -19,7 +20,7 @@ from lit_rl.functional import KLKind, canonical_kl
 from lit_rl.losses import LossTerm, Supervised
 from lit_rl.models.lora import LoRA, from_peft
 from lit_rl.objectives import Clipped, Objective
-from lit_rl.rewards import Rewards
+from lit_rl.rewards.reward import Rewards
 from lit_rl.samplers import LocalSampler, RemoteSampler, Sampler
 from lit_rl.samplers.engines.engine import Engine
 from lit_rl.types import Sampling
@@ -56,7 +57,7 @@ class Settings:
 
     policy: str | Path | nn.Module
     revision: str | None
-    tokenizer: Any
+    tokenizer: str | Path | PreTrainedTokenizerBase | None
     rewards: Rewards | None
     reward_weights: dict[str, float] | list[float] | None
     environment: EnvironmentFactory | None
