@@ -17,7 +17,7 @@ from lit_rl.errors import inform, require
 from lit_rl.runs.outcomes import PromptOutcome, read_outcomes
 
 CANDIDATES = 64  # for each prompt that is wanted, so that a draw costs the same for any size of data
-SHARPNESS = 3  # the power of its chance to teach by which a prompt is weighed
+SHARPNESS = 2  # the power of its chance to teach by which a prompt is weighed
 SHARED_HALF_LIFE = 20  # steps, for the evidence of a source or of a value of `by`
 OWN_HALF_LIFE = 3  # passes over the data, for a prompt's own evidence
 OWN_MEMORY = 0.7  # the share of a prompt's evidence that outlasts its next group

@@ -93,6 +93,9 @@ class Hints(SteeringCallback):
             metrics["hints/pass_rate"] = fmean(hinted_passes)
         return metrics
 
+    def outdates(self, draw: Draw) -> bool:
+        return draw.source in self._ledgers and len(self._hint(draw)) > len(draw.hint)
+
     def save(self) -> dict[str, Any]:
         return {"any_passed": self._any_passed, "ledgers": {n or "": each.save() for n, each in self._ledgers.items()}}
 

@@ -40,6 +40,10 @@ class Steering(ABC):
     def learn(self, step: int, groups: Groups) -> dict[str, float]:
         """Take a step's results, and return numbers to log."""
 
+    def outdates(self, draw: Draw) -> bool:
+        """Whether this prompt will get more help than it had, so that earlier stages should not judge it yet."""
+        return False
+
     @abstractmethod
     def save(self) -> dict[str, Any]:
         """Return all that it has learned, in a form that outlasts changes to the data."""
@@ -87,8 +91,10 @@ class SteeredOrder:
             if episode.total_reward is not None:
                 scored[episode.group].append(episode)
         metrics: dict[str, float] = {}
-        for callback in self._callbacks.values():
-            metrics |= callback.learn(step, [(draws[place], group) for place, group in sorted(scored.items())])
+        groups = [(draws[place], group) for place, group in sorted(scored.items())]
+        for callback in reversed(self._callbacks.values()):
+            metrics |= callback.learn(step, groups)
+            groups = [(draw, group) for draw, group in groups if not callback.outdates(draw)]
         for place in filter(scored.__contains__, np.flatnonzero(self._plain(step))):
             self._plain_rewards.append(fmean(episode.total_reward or 0.0 for episode in scored[place]))
         del self._plain_rewards[: -len(draws)]  # A batch's worth is as noisy as one step's reward without steering.
