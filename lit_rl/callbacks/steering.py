@@ -13,7 +13,7 @@ from lit_rl.data.splits import Split
 from lit_rl.data.steering import Steering
 from lit_rl.errors import LitRLError, require
 from lit_rl.integration.attaching import callbacks_of
-from lit_rl.rewards import RewardSet
+from lit_rl.rewards.reward_set import RewardSet
 
 
 @runtime_checkable
