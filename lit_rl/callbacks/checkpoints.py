@@ -154,6 +154,14 @@ class Checkpoints(LastFinder):
         candidates = self._first_folder(trainer).versions()
         return resuming.last(candidates, _experiment(trainer), fitting=trainer.state.fn == "fit")
 
+    def find_best(self, trainer: Trainer) -> Path | None:
+        if self.best_model_path:  # This Trainer has run, and Lightning takes that.
+            return None
+        if (newest := self.find_last(trainer)) is None:
+            folder = self._first_folder(trainer).path
+            raise LitRLError(f"There is no checkpoint in {folder}. Set default_root_dir, or give ckpt_path a path.")
+        return resuming.best(newest)
+
     def find_requeued(self, trainer: Trainer) -> Path | None:
         if trainer.global_step:  # this Trainer goes on with its own fit
             return None

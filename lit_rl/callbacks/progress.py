@@ -3,14 +3,17 @@
 import sys
 import time
 from collections.abc import Callable, Mapping
-from math import inf
+from datetime import timedelta
+from math import ceil, inf
 from typing import Any, Protocol, cast
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import ProgressBar, Timer
 from tqdm import tqdm
 
 from lit_rl.errors import require
+from lit_rl.integration.attaching import callbacks_of
+from lit_rl.runs.outcomes import PromptOutcome
 
 SHOWN = {
     "train/reward": "reward {:.3f}",
@@ -31,10 +34,34 @@ class Reports(Protocol):
 
     on_progress: list[Callable[[int, int, int], None]]
     last_evaluation: dict[str, float]
+    last_outcomes: list[PromptOutcome]
+
+
+class Pace:
+    """Estimates how long the rest of some steps or batches will take. `total` is `None` if nothing ends them."""
+
+    def __init__(self, done: int, total: int | None) -> None:
+        self._left = total and total - done
+        self._times = [time.monotonic()]  # of the start, and of each one's end
+
+    def advance(self) -> None:
+        self._times.append(time.monotonic())
+
+    def seconds_left(self) -> float:
+        """Return the estimate, which is infinite while there is none."""
+        done = len(self._times) - 1
+        if not done or self._left is None:
+            return inf
+        # The first one also warms up, and the latest say most about those to come.
+        recent = self._times[min(done - 1, max(1, done // 2)) :]
+        each = (recent[-1] - recent[0]) / (len(recent) - 1)
+        return each * (self._left - done) - min(each, time.monotonic() - recent[-1])
 
 
 class Progress(ProgressBar):
     """Prints a line for each step and each validation, above a live bar if the output is a terminal.
+
+    Without a terminal, the lines say how much time is left.
 
     Args:
         heartbeat: Without a terminal, say how far sampling has got after this many seconds of silence.
@@ -46,6 +73,7 @@ class Progress(ProgressBar):
         self.heartbeat = heartbeat
         self._enabled = True
         self._bar: tqdm | None = None
+        self._pace = Pace(0, None)
         self._activity = ""
         self._shown_at = 0.0
 
@@ -81,7 +109,7 @@ class Progress(ProgressBar):
         last = _last_step(trainer)
         step = f"{trainer.global_step:>{len(str(last))}}/{last}" if last else trainer.global_step
         self._advance()
-        self.print(f"step {step}  {_describe(outputs['metrics'], SHOWN)}")
+        self.print(f"step {step}  {_describe(outputs['metrics'], SHOWN)}{self._time_left()}")
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close_bar()
@@ -131,12 +159,20 @@ class Progress(ProgressBar):
         silence = time.monotonic() - self._shown_at
         if self._bar is None:
             if silence >= self.heartbeat:
-                self.print(status)
+                self.print(status + self._time_left())
         elif silence >= REDRAW_SECONDS or finished == episodes:
             self._bar.set_postfix_str(status)
             self._shown_at = time.monotonic()
 
+    def _time_left(self) -> str:
+        """Return the end of a line for a log. A terminal's bar has an estimate of its own."""
+        timers = [each for each in callbacks_of(self.trainer) if isinstance(each, Timer) and self._in_training]
+        limits = [limit for timer in timers if (limit := timer.time_remaining()) is not None]
+        seconds = min([self._pace.seconds_left(), *limits])
+        return f"  {timedelta(seconds=ceil(seconds))} left" if self._bar is None and 0 < seconds < inf else ""
+
     def _open_bar(self, done: int, total: int | None) -> None:
+        self._pace = Pace(done, total)
         if self._enabled and sys.stdout.isatty():
             layout = "{bar:16} {elapsed}<{remaining}{postfix}"
             self._bar = tqdm(
@@ -144,6 +180,7 @@ class Progress(ProgressBar):
             )
 
     def _advance(self) -> None:
+        self._pace.advance()
         if self._bar is not None:
             self._bar.update()
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,16 +10,21 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_rl.callbacks.progress import Reports
 from lit_rl.credentials import redact
 from lit_rl.errors import printable, require
+from lit_rl.runs.comparison import Validation, difference, prefix_of
 from lit_rl.runs.folder import RunFolder
+from lit_rl.runs.outcomes import PromptOutcome
+from lit_rl.tables import table
 from lit_rl.types import Episode
 
 EXCERPT = 200  # characters
 MISHAPS = re.compile(r"_failures|/unscored|/forfeited")  # shown only if there were any
+ESTIMATED = re.compile(r"[^/]+(/(?!(?:rewards|metrics|losses|reward_failures)/)[^/]+)?/(reward|pass_at_\d+(/.+)?)")
 
 
 class Summary(Callback):
     """Validates after the last step, and prints the result beside the one from before the first.
 
+    It also prints what the same prompts have gained, with a 95% interval.
     The result from before is the sanity check's, if that covers all the data (`num_sanity_val_steps=-1`). It is logged
     at step 0. After `validate` and `test`, the summary has their one result.
 
@@ -44,7 +50,7 @@ class Summary(Callback):
         if not trainer.enable_validation:
             self._completions = []
             self._collect(outputs)
-            self.after = self._result(trainer, {})
+            self.after = self._result(trainer, {}, [])
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
             trainer.should_stop = True  # Lightning then validates, once, whether or not one was due
@@ -58,10 +64,11 @@ class Summary(Callback):
         self._collect(outputs)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        result = self._result(trainer, cast(Reports, pl_module).last_evaluation)
+        module = cast(Reports, pl_module)
+        result = self._result(trainer, module.last_evaluation, module.last_outcomes)
         if not trainer.sanity_checking:
             self.after = result
-        elif trainer.num_sanity_val_steps == float("inf") and trainer.global_step == 0:
+        elif is_whole_validation(trainer):
             self.before = result
             for logger in trainer.loggers:
                 logger.log_metrics(result["metrics"], step=0)
@@ -79,7 +86,7 @@ class Summary(Callback):
         else:
             results = {"result": self.after} if self.after else {}
         files = _files(RunFolder(trainer.default_root_dir)) if stage == "fit" else []
-        sections = [_table(results), _completions(results), files]
+        sections = [_table(results), list(_gains(results)), _completions(results), files]
         print("".join("\n" + "\n".join(lines) + "\n" for lines in sections if lines), end="", flush=True)
 
     def _collect(self, outputs: Any) -> None:
@@ -88,8 +95,19 @@ class Summary(Callback):
         wanted = sorted(groups)[: self.samples - len(self._completions)]
         self._completions += [_excerpts(groups[group]) for group in wanted]
 
-    def _result(self, trainer: Trainer, metrics: dict[str, float]) -> dict[str, Any]:
-        return {"step": trainer.global_step, "metrics": dict(metrics), "completions": self._completions}
+    def _result(self, trainer: Trainer, metrics: dict[str, float], outcomes: list[PromptOutcome]) -> dict[str, Any]:
+        kept = ("fingerprint", "rewards", "source", "relative")  # Checkpoints hold plain values, and no row's text.
+        return {
+            "step": trainer.global_step,
+            "metrics": dict(metrics),
+            "completions": self._completions,
+            "outcomes": [{name: getattr(outcome, name) for name in kept} for outcome in outcomes],
+        }
+
+
+def is_whole_validation(trainer: Trainer) -> bool:
+    """Whether this validation counts as a result. A sanity check does if it covers all the data, at step 0."""
+    return not trainer.sanity_checking or (trainer.num_sanity_val_steps == float("inf") and trainer.global_step == 0)
 
 
 def _excerpts(episode: Episode) -> dict[str, Any]:
@@ -108,20 +126,42 @@ def _table(results: dict[str, dict[str, Any]]) -> list[str]:
     names = list(dict.fromkeys(name for name, value in values if value or not MISHAPS.search(name)))
     if not names:
         return []
+    estimated = set(filter(ESTIMATED.fullmatch, names))
     rows = [["", *columns]] + [
         [name, *(_cell(metrics, name) for metrics in columns.values())]
         for name in names
-        if not (name.endswith("_se") and name.removesuffix("_se") in names)
+        if not ((part := re.fullmatch("(.+)_(se|low|high)", name)) and part[1] in estimated)
     ]
-    width = max(len(row[0]) for row in rows)
-    return [row[0].ljust(width) + "".join(cell.rjust(18) for cell in row[1:]) for row in rows]
+    return table(rows) + ["In brackets are 95% intervals."] * bool(estimated)
 
 
 def _cell(metrics: dict[str, float], name: str) -> str:
     if name not in metrics:
         return "-"
-    value = f"{metrics[name]:.0f}" if name.endswith("/episodes") else f"{metrics[name]:.3f}"
-    return f"{value} +- {metrics[f'{name}_se']:.3f}" if f"{name}_se" in metrics else value
+    if ESTIMATED.fullmatch(name):
+        return f"{Validation(metrics).logged(name)}"
+    return f"{metrics[name]:.0f}" if name.endswith("/episodes") else f"{metrics[name]:.3f}"
+
+
+def _gains(results: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """Say what the reward has gained, over all the validation sets and in each of several."""
+    if len(results) < 2:
+        return
+    before, after = (
+        Validation(result["metrics"], [PromptOutcome(**each) for each in result.get("outcomes", ())])
+        for result in results.values()
+    )
+    if after.relative:
+        yield "val/reward includes a reward that only ranks completions, so its change says nothing of the policy."
+        return
+    for source in [None, *after.sets] if len(after.sets) > 1 else [None]:
+        if found := difference(before, after, source):
+            basis = "The prompts could not be paired, so this compares two means."
+            if found.paired:
+                basis = f"Of {found.paired:,} paired prompts, {found.better:,} rose and {found.worse:,} fell."
+                if unpaired := before.prompts(source) + after.prompts(source) - 2 * found.paired:
+                    basis += f" {unpaired:,} more were scored only once."
+            yield f"{prefix_of(source)}/reward changed by {found.gain:+}: {found.verdict}. {basis}"
 
 
 def _completions(results: dict[str, dict[str, Any]]) -> list[str]:

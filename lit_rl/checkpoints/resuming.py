@@ -48,6 +48,34 @@ def last(candidates: list[CheckpointFolder], experiment: Experiment, fitting: bo
     return closest
 
 
+def best(newest: Path) -> Path:
+    """Return the best checkpoint of the run whose newest is this one."""
+    folder = CheckpointFolder(newest.parent)
+    # The checkpoint knows better than the link, which a kill can leave behind and some file systems can't make.
+    noted = files.read(newest).get("callbacks", {}).get("Checkpoints", {}).get("best")
+    found = folder.of_step(noted["step"]) if noted else folder.best
+    require(
+        found.exists(),
+        f"{folder.path} has no best checkpoint. A run keeps one only if its validation logs what Checkpoints "
+        "monitors, which is val/reward by default. Set ckpt_path to 'last'.",
+    )
+    inform(f"The best checkpoint is {found}")
+    return found
+
+
+def of_run(path: Path, which: str | None) -> Path:
+    """Return the "best" or the "last" checkpoint of a run's folder, or without `which`, a checkpoint's own path."""
+    newest = RunFolder(path).checkpoints.newest()
+    if which is None:
+        require(not newest, f"{path} is a run's folder. Add --ckpt_path best, or --ckpt_path last.")
+        unplaced = str(path) in ("best", "last") and not path.exists()
+        require(not unplaced, f"Name the run's folder in place of '{path}', and add --ckpt_path {path}.")
+        return path
+    if newest is None:
+        raise LitRLError(f"{path} is no run's folder with a checkpoint. Name one, or a checkpoint without --ckpt_path.")
+    return best(newest) if which == "best" else newest
+
+
 def note_slurm_job(folder: CheckpointFolder) -> None:
     """Mark a folder of checkpoints as taken by this start of this job."""
     if "SLURM_JOB_ID" in os.environ:

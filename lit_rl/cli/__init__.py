@@ -24,6 +24,7 @@ TRAINER_COMMANDS = {
 OTHER_COMMANDS = {
     "init": "Start a project: configs, sample data and a reward function to edit.",
     "export": "Write a checkpoint as a Hugging Face folder.",
+    "compare": "Say whether runs or validations differ by more than chance, or rank a folder of runs.",
     "report": "Write one HTML page about one or more runs.",
     "serve": "Start a vLLM server for a config's policy.",
     "doctor": "Check that this machine trains correctly, and whether a config fits its memory.",
@@ -94,12 +95,18 @@ def build_parser() -> argparse.ArgumentParser:
     init.set_defaults(action=lambda options: create_project(local_path(options.folder)))
 
     export = commands["export"]
-    export.add_argument("checkpoint", metavar="CKPT", type=Path, help="A checkpoint: a file, or a sharded folder.")
+    export.add_argument("checkpoint", metavar="CKPT", type=Path, help="A checkpoint, or a run's folder.")
     export.add_argument("folder", metavar="DIR", help="Where to write the weights and the tokenizer.")
+    export.add_argument("--ckpt_path", choices=["best", "last"], help="Which checkpoint, if CKPT is a run's folder.")
     export.add_argument("--adapter", action="store_true", help="Write LoRA as a peft adapter instead of merging it.")
     export.add_argument("--base", help="Where LoRA's frozen weights are now. Default: where the run got them.")
     export.add_argument("--trust_remote_code", action="store_true", help="Let the model run code of its own.")
     export.set_defaults(action=_export)
+
+    compare = commands["compare"]
+    compare.add_argument("paths", metavar="PATH", type=Path, nargs="+", help="A run, or a file of `validate --output`.")
+    compare.epilog = "Several are compared with the first, one run with its start, and the runs in a folder are ranked."
+    compare.set_defaults(action=_compare)
 
     report = commands["report"]
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="A run's folder. Several are overlaid.")
@@ -121,15 +128,24 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _export(options: argparse.Namespace) -> None:
     from lit_rl.checkpoints import export
+    from lit_rl.checkpoints.resuming import of_run
     from lit_rl.cli.noise import quiet_libraries
     from lit_rl.models.publishing import ADAPTER
 
     with quiet_libraries():
-        trust = options.trust_remote_code
-        export(options.checkpoint, options.folder, options.adapter, base=options.base, trust_remote_code=trust)
+        checkpoint = of_run(options.checkpoint.expanduser(), options.ckpt_path)
+        export(
+            checkpoint, options.folder, options.adapter, base=options.base, trust_remote_code=options.trust_remote_code
+        )
     print(f"Wrote {options.folder}")
     if (adapter := local_path(options.folder) / ADAPTER).is_dir():
         print(f"To serve it in 16 bits, put {adapter} on its base. Rounding the merged weights loses small changes.")
+
+
+def _compare(options: argparse.Namespace) -> None:
+    from lit_rl.cli.compare import compare
+
+    print(*compare(options.paths), sep="\n")
 
 
 def _report(options: argparse.Namespace) -> None:

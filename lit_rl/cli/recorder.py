@@ -1,4 +1,4 @@
-"""The callback that gives a run its folder, and keeps its config and metrics there across resumes."""
+"""The callback that gives a run its folder, and keeps its config, metrics and validations there across resumes."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -8,6 +8,7 @@ from typing import Any, cast
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_rl.callbacks.summary import is_whole_validation
 from lit_rl.checkpoints import resuming
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.checkpoints.migrations import CHANGED_DEFAULTS
@@ -20,6 +21,7 @@ from lit_rl.runs import atomic
 from lit_rl.runs.folder import RunFolder, claim_run, run_to_continue
 from lit_rl.runs.lock import FolderLock, in_use
 from lit_rl.runs.metrics import read_history
+from lit_rl.runs.outcomes import write_outcomes
 
 
 class Recorder(Callback):
@@ -87,6 +89,7 @@ class Recorder(Callback):
         if origin and self.claimed:
             self.folder.copy_journals(origin)  # their callbacks cut them short
         atomic.write_text(self.folder.config, self.config_file)
+        self.folder.rewind_validations(origin or self.folder, trainer.global_step)
         if self.wants_csv:
             self._rewind(trainer, origin or self.folder)
 
@@ -109,6 +112,11 @@ class Recorder(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self.last_metrics = {name: float(value) for name, value in outputs["metrics"].items() if name != "step"}
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        outcomes = cast(RLModule, pl_module).last_outcomes
+        if trainer.is_global_zero and is_whole_validation(trainer) and any(outcome.rewards for outcome in outcomes):
+            write_outcomes(self.folder.validation(trainer.global_step), outcomes)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.lock.release()

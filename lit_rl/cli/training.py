@@ -1,6 +1,7 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI, with defaults that suit reinforcement learning."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.parsing import Parser, shorten
 from lit_rl.cli.predictions import PredictionWriter, begins_predictions
 from lit_rl.cli.recorder import Recorder
+from lit_rl.cli.survey import SurveyWriter
 from lit_rl.credentials import hide
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import SOURCES
@@ -30,6 +32,7 @@ from lit_rl.modules.base import RLModule
 from lit_rl.modules.checks import check_strategy_name
 from lit_rl.paths import local_path, output_file
 from lit_rl.runs.folder import RunFolder, checkpoint_folders
+from lit_rl.runs.outcomes import begins_outcomes
 
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs/default",
@@ -95,11 +98,15 @@ class CLI(LightningCLI):
         parser.add_argument(
             "--ckpt_path",
             type=str | None,
-            help="A checkpoint, or 'last' for this experiment's newest under trainer.default_root_dir. With "
-            "'last' and no checkpoint yet, fit starts afresh.",
+            help="A checkpoint, or 'last' or 'best' for that of this experiment's newest run under "
+            "trainer.default_root_dir. With 'last' and no checkpoint yet, fit starts afresh.",
         )
         if self.command == "predict":
             parser.add_argument("-o", "--output", type=str, default="predictions.jsonl", help="The file to write.")
+        elif self.command in ("validate", "test"):
+            parser.add_argument(
+                "-o", "--output", type=str | None, help="A file for each prompt's episodes and pass rate."
+            )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)  # Lightning's warns whenever `args` is given
@@ -137,14 +144,14 @@ class CLI(LightningCLI):
         experiment = Experiment.of(self.model, self.datamodule)
         if fitting and (checkpoint := resuming.requeued(folders, experiment)):
             return checkpoint
-        if given != "last":
+        if given not in ("last", "best"):
             return None if given is None else _named_checkpoint(given)
         checkpoint = resuming.last(folders, experiment, fitting)
         require(
-            checkpoint or fitting,
+            checkpoint or (fitting and given == "last"),
             f"There is no checkpoint under {root}. Set --trainer.default_root_dir, or give --ckpt_path a path.",
         )
-        return checkpoint
+        return resuming.best(checkpoint) if checkpoint and given == "best" else checkpoint
 
     def _callbacks(self, root: Path, settings: dict[str, Any]) -> list[Callback]:
         given = _as_list(settings["callbacks"])
@@ -164,7 +171,9 @@ class CLI(LightningCLI):
             newest = self.config.ckpt_path in (None, "last")
             return [Recorder(root, self.saved_config(), shown, self.checkpoint, newest), *callbacks]
         if self.command == "predict":
-            return [*callbacks, PredictionWriter(self._output())]
+            return [*callbacks, PredictionWriter(self._output("predictions", begins_predictions))]
+        if self.config.get("output"):
+            return [*callbacks, SurveyWriter(self._output("validation results", begins_outcomes))]
         return callbacks
 
     def saved_config(self) -> str:
@@ -177,7 +186,7 @@ class CLI(LightningCLI):
         config.pop("ckpt_path")
         return config
 
-    def _output(self) -> Path:
+    def _output(self, kind: str, begins_one: Callable[[bytes], bool]) -> Path:
         output = local_path(self.config.output)
         given = (source.data for stage in SOURCES for source in self.datamodule.sources(stage).values())
         names = (name for each in given for name in (each if isinstance(each, list) else [each]))
@@ -185,7 +194,7 @@ class CLI(LightningCLI):
             Path(name).expanduser().resolve() for name in names if isinstance(name, str | Path) and Path(name).suffix
         ]
         require(output.resolve() not in data, f"--output would overwrite the data in {output}. Name another file.")
-        return output_file(self.config.output, "predictions", begins_predictions)
+        return output_file(self.config.output, kind, begins_one)
 
     def run(self) -> None:
         options = {"fit": {}, "predict": {"return_predictions": False}}.get(self.command, {"verbose": False})
@@ -195,7 +204,7 @@ class CLI(LightningCLI):
 
 def _named_checkpoint(ckpt_path: str) -> Path:
     path = Path(ckpt_path).expanduser()
-    require(path.exists(), f"There is no checkpoint at {path}. Give --ckpt_path a checkpoint's path, or 'last'.")
+    require(path.exists(), f"There is no checkpoint at {path}. Give --ckpt_path a checkpoint's path, 'last' or 'best'.")
     run = RunFolder(path)
     require(not run.is_taken(), f"{path} is a run's folder, not a checkpoint. Try --ckpt_path {run.checkpoints.last}")
     return path

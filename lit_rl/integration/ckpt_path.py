@@ -9,10 +9,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 
 class LastFinder(ModelCheckpoint):
-    """A callback that `ckpt_path="last"` asks."""
+    """A callback that `ckpt_path="last"` and `"best"` ask."""
 
     def find_last(self, trainer: Trainer) -> Path | None:
         raise NotImplementedError
+
+    def find_best(self, trainer: Trainer) -> Path | None:
+        """Return the best checkpoint of an earlier run. Lightning knows only those of this Trainer."""
+        return None
 
     def find_requeued(self, trainer: Trainer) -> Path | None:
         """Return a checkpoint that a fit resumes from, whatever its `ckpt_path`."""
@@ -23,8 +27,16 @@ class LastFinder(ModelCheckpoint):
 
 
 def note_checkpoints(trainer: Trainer) -> None:
-    """Let a `LastFinder` choose a fit's checkpoint, and `coming_checkpoint` answer before `configure_model`."""
+    """Let a `LastFinder` choose the checkpoint, and `coming_checkpoint` answer before `configure_model`."""
     vars(trainer)["_run"] = partial(_run_noting_checkpoint, trainer)
+    vars(trainer._checkpoint_connector)["_parse_ckpt_path"] = partial(_parse_with_finders, trainer)
+
+
+def _parse_with_finders(trainer: Any, stage: Any, ckpt_path: Any, **options: bool) -> Any:
+    if ckpt_path == "best" and isinstance(trainer.checkpoint_callback, LastFinder):
+        ckpt_path = str(trainer.checkpoint_callback.find_best(trainer) or ckpt_path)
+    connector = trainer._checkpoint_connector
+    return type(connector)._parse_ckpt_path(connector, stage, ckpt_path, **options)
 
 
 def _run_noting_checkpoint(trainer: Any, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:

@@ -51,6 +51,7 @@ from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.rewarding import counted
 from lit_rl.rollout.scheduler import Scheduler
+from lit_rl.runs.outcomes import PromptOutcome
 from lit_rl.samplers import LocalSampler
 from lit_rl.types import Episode, Prompt, Rollout, Sampling, StepReport
 
@@ -87,6 +88,7 @@ class RLModule(Attachable):
         collecting: Whether the step has changed nothing yet, so that a run that fails can still be saved.
         last_evaluation: The metrics of the latest validation or test.
         relative_metrics: Those of them whose scores rank completions, and so can't compare two policies.
+        last_outcomes: How each of its prompts went.
         lacking: The arguments that `load_from_checkpoint` could not give back, and why.
     """
 
@@ -119,6 +121,7 @@ class RLModule(Attachable):
         self.collecting = False
         self.last_evaluation: dict[str, float] = {}
         self.relative_metrics: set[str] = set()
+        self.last_outcomes: list[PromptOutcome] = []
         self.lacking: dict[str, str] = {}
         self.data_state: dict[str, Any] | None = None
         self._update_rules: dict[str, Any] = {}  # These are options of the `Learner`.
@@ -229,6 +232,7 @@ class RLModule(Attachable):
         run = self.open_run()
         self.last_evaluation = run.evaluator.results()
         self.relative_metrics = run.evaluator.relative_metrics
+        self.last_outcomes = run.evaluator.outcomes()
         run.log(self.last_evaluation)
 
     def close_run(self) -> None:

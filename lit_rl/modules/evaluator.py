@@ -1,7 +1,7 @@
 """Validation, testing and prediction."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import nan
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from lit_rl.rollout.floor import Floor
 from lit_rl.rollout.plan import Batch, RolloutPlan
 from lit_rl.rollout.rewarding import Rewarder, counted
 from lit_rl.rollout.scheduler import Scheduler
+from lit_rl.runs.outcomes import PromptOutcome
 from lit_rl.types import Episode, Rollout
 
 
@@ -38,6 +39,9 @@ class Evaluator:
 
     Args:
         statistics: The module's metrics by stage. With several loaders, each gets its own there, beside the stage's.
+
+    Attributes:
+        on_final: A function that gets each batch's episodes once their rewards are final, in the order of `outcomes`.
     """
 
     def __init__(self, planner: Planner, scheduler: Scheduler, networks: Networks, statistics: nn.ModuleDict) -> None:
@@ -46,6 +50,7 @@ class Evaluator:
         self._networks = networks
         self._settings = planner.settings
         self._tallies = [] if planner.trainer.predicting else self._start_tallies(statistics)
+        self.on_final: Callable[[Sequence[Episode]], None] | None = None
         self._prompts = Counter[int]()  # played so far, by loader
         self._episodes = 0
         self._failed = Collection()
@@ -86,6 +91,10 @@ class Evaluator:
             self._record(rollout.with_flat(entropy=entropy.to(rollout.group_ids.device)), collection, loader)
         used = [tally for tally in self._tallies if tally.statistics.reward.update_called]
         return {f"{tally.prefix}/{name}": value for tally in used for name, value in tally.statistics.compute().items()}
+
+    def outcomes(self) -> list[PromptOutcome]:
+        """Return how each prompt of the stage went. It comes after `results`."""
+        return self._tallies[0].statistics.outcomes(self._tallies[0].ranking.found)
 
     @property
     def relative_metrics(self) -> set[str]:
@@ -141,3 +150,5 @@ class Evaluator:
     def _record(self, rollout: Rollout, collection: Collection, loader: int) -> None:
         for tally in self._tallies_of(loader):
             tally.statistics.update(rollout, collection)
+        if self.on_final:
+            self.on_final(rollout.episodes)

@@ -1,15 +1,20 @@
 """The torchmetrics of one stage, from which every logged statistic of episodes comes."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import compress
 from math import inf, isnan, nan
+from statistics import fmean
 from typing import Any
+from zlib import crc32
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lit_rl import intervals
 from lit_rl.advantages import equal_groups
 from lit_rl.errors import require
 from lit_rl.functional.evaluation import explained_variance
@@ -18,7 +23,8 @@ from lit_rl.metrics.base import NamedMeans, NamedSums
 from lit_rl.modules.settings import Settings
 from lit_rl.rollout.collection import Collection
 from lit_rl.rollout.episode import FAILURE, finished
-from lit_rl.rollout.passing import USUAL_PASS_REWARD
+from lit_rl.rollout.passing import passing_bar
+from lit_rl.runs.outcomes import PromptOutcome
 from lit_rl.types import Episode, Rollout
 
 # What a user's metric can name. `logits_or_entropy` is MaskedEntropy's word for the entropy.
@@ -183,14 +189,15 @@ class EvaluationStatistics(Statistics):
         self._passing: list[str | None] = []  # the reward that each of those is for, or `None` for the total
         self._judges: set[str] = set()
         self._several = False  # whether any episode had several rewards
+        self._outcomes: list[PromptOutcome] = []
         super().reset()
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
         super().update(rollout, collection)
-        for episode in filter(finished, rollout.episodes):
-            judges = {name for name, reward in episode.rewards.items() if reward is not None} - {FAILURE}
+        for judges in map(_judges_of, filter(finished, rollout.episodes)):
             self._judges.update(judges)
             self._several |= len(judges) > 1
+        self._outcomes += map(self._outcome, by_prompt(rollout.episodes))
         for name in dict.fromkeys([None, *(name for episode in rollout.episodes for name in episode.rewards)]):
             if name not in self._passing:
                 self._add_pass_at_k(name)
@@ -201,28 +208,76 @@ class EvaluationStatistics(Statistics):
     def compute(self) -> dict[str, float]:
         return dict(sorted(super().compute().items(), key=lambda item: not item[0].startswith(("reward", "pass"))))
 
+    def outcomes(self, relative: bool) -> list[PromptOutcome]:
+        """Return how each prompt went, with a pass rate for whatever has a pass@k."""
+        shown = self._shown()
+        return [
+            replace(
+                outcome,
+                pass_rate=outcome.pass_rate if None in shown else None,
+                pass_rates={name: rate for name, rate in outcome.pass_rates.items() if name in shown},
+                relative=relative,
+            )
+            for outcome in self._outcomes
+        ]
+
     def _results(self) -> Iterator[tuple[str, Any]]:
         yield from super()._results()
         yield "reward_se", self.reward.standard_error()
-        # A total of several rewards can reach 1 on format alone, so only the user can say what passes there.
-        given = self._settings.pass_reward
-        shown: set[str | None] = {None}
-        if self._several or isinstance(given, dict):
-            shown = {*self._judges, None} if isinstance(given, int | float) else {*self._judges}
+        if groups := [outcome.rewards for outcome in self._outcomes if outcome.rewards]:
+            _, low, high = intervals.mean(groups)
+            yield from {"reward_low": low, "reward_high": high}.items()
+        shown = self._shown()
         for name, metric in zip(self._passing, self.pass_at_k, strict=True):
             if name in shown:
                 label = f"pass_at_{metric.k}" if name is None else f"pass_at_{metric.k}/{name}"
                 yield label, metric.compute()
                 yield f"{label}_se", metric.standard_error()
 
+    def _shown(self) -> set[str | None]:
+        """Return the rewards whose passes are counted, with `None` for the total."""
+        # A total of several rewards can reach 1 on format alone, so only the user can say what passes there.
+        given = self._settings.pass_reward
+        if self._several or isinstance(given, dict):
+            return {*self._judges, None} if isinstance(given, int | float) else {*self._judges}
+        return {None}
+
+    def _outcome(self, episodes: list[Episode]) -> PromptOutcome:
+        sample = episodes[0].sample
+        names = dict.fromkeys(name for episode in episodes for name in episode.rewards)
+        return PromptOutcome(
+            # A sample of the user's own making has no fingerprint.
+            fingerprint=crc32(ascii(sample.prompt).encode()) if sample.fingerprint is None else sample.fingerprint,
+            rewards=[float(episode.total_reward) for episode in episodes if episode.total_reward is not None],
+            id=sample.id if isinstance(sample.id, int) else str(sample.id),
+            source=sample.source,
+            pass_rate=self._pass_rate(episodes, None),
+            pass_rates={name: rate for name in names if (rate := self._pass_rate(episodes, name)) is not None},
+            played=len(episodes),
+            cut_off=sum(episode.truncated for episode in episodes),
+            judges=sorted({name for episode in filter(finished, episodes) for name in _judges_of(episode)}),
+        )
+
+    def _pass_rate(self, episodes: list[Episode], name: str | None) -> float | None:
+        bar = np.float32(passing_bar(self._settings.pass_reward, name))  # Pass@k compares in fp32 too.
+        scores = [np.float32(_passing_score(episode, name)) for episode in episodes]
+        passed = [bool(score >= bar) for score in scores if not isnan(score)]
+        return fmean(passed) if passed else None
+
     def _add_pass_at_k(self, name: str | None) -> None:
-        samples, given = self._settings.val_samples, self._settings.pass_reward
-        thresholds: dict[Any, Any] = given if isinstance(given, dict) else {None: given}
-        passing = USUAL_PASS_REWARD if thresholds.get(name) is None else thresholds[name]
+        samples, passing = self._settings.val_samples, passing_bar(self._settings.pass_reward, name)
         for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else []:
             self._passing.append(name)
             with self.reward.device:
                 self.pass_at_k.append(PassAtK(k, passing, sync_on_compute=False))
+
+
+def by_prompt(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    """Return the groups of one batch."""
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return list(groups.values())
 
 
 def arguments_of(metric: Any) -> dict[str, bool]:
@@ -241,6 +296,10 @@ def _input(rollout: Rollout, name: str) -> Any:
 def _scores(rollout: Rollout) -> Tensor:
     totals = [nan if episode.total_reward is None else episode.total_reward for episode in rollout.episodes]
     return torch.tensor(totals, dtype=torch.float32, device=rollout.group_ids.device)
+
+
+def _judges_of(episode: Episode) -> set[str]:
+    return {name for name, reward in episode.rewards.items() if reward is not None} - {FAILURE}
 
 
 def _passing_score(episode: Episode, name: str | None) -> float:

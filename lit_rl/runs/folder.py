@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lit_rl.runs import journal
+from lit_rl.runs import atomic, journal
 from lit_rl.runs.checkpoints import CheckpointFolder
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.csv"
         self.episodes = self.path / "episodes.jsonl"
         self.health = self.path / "health.jsonl"
+        self.validations = self.path / "validations"
         self.checkpoints = CheckpointFolder(self.path / "checkpoints")
 
     @classmethod
@@ -46,11 +47,19 @@ class RunFolder:
         run = cls(os.path.normpath(checkpoint / ".." / ".."))
         return run if checkpoint.parent.name == run.checkpoints.path.name and run.config.exists() else None
 
+    def validation(self, step: int) -> Path:
+        """Return the file of each prompt's outcome in the validation after a step."""
+        return self.validations / f"step-{step:06d}.jsonl"
+
+    def validated_steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-([0-9]{6,})\.jsonl", path.name) for path in self.validations.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
     def is_taken(self) -> bool:
         return self.config.exists() or self.has_results()
 
     def has_results(self) -> bool:
-        return self.metrics.exists() or any(self.checkpoints.path.glob("[!.]*"))
+        return self.metrics.exists() or self.validations.exists() or any(self.checkpoints.path.glob("[!.]*"))
 
     def has_events(self) -> bool:
         return any(self.path.glob("events.out.tfevents.*"))
@@ -62,6 +71,15 @@ class RunFolder:
         for theirs, ours in ((origin.episodes, self.episodes), (origin.health, self.health)):
             if theirs.exists():
                 journal.append(ours, journal.read(theirs))
+
+    def rewind_validations(self, origin: "RunFolder", step: int) -> None:
+        """Keep the validations that a run had made by a step, and no later ones. The run may be this one."""
+        for later in (each for each in self.validated_steps() if each > step):
+            self.validation(later).unlink()
+        for earlier in (each for each in origin.validated_steps() if each <= step):
+            if not self.validation(earlier).exists():
+                with atomic.writing(self.validation(earlier)) as file:
+                    file.write(origin.validation(earlier).read_bytes())
 
     def give_back(self) -> None:
         """Undo `claim_run` if the run has no results, so that a mistake at start-up doesn't use a folder up."""

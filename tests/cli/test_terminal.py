@@ -19,7 +19,7 @@ def test_a_log_has_a_plain_line_a_step_and_ends_with_before_and_after(cli):
         (str(step), f"{history[step]['train/reward']:.3f}") for step in (1, 2)
     ]
     before, after = (f"{history[step]['val/reward']:.3f}" for step in (0, 2))
-    assert re.search(rf"^val/reward +{before} \+- \S+ +{after} ", out, re.M)
+    assert re.search(rf"^val/reward +{before} \[\S+, \S+\] +{after} \[", out, re.M)
     assert re.search(r"^> bed\n  step 0  reward .*\n  step 2  reward ", out, re.M)
     assert "lit-rl report out\n" in out
 

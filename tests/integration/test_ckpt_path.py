@@ -22,6 +22,13 @@ def test_ckpt_path_last_asks_a_finder():
     assert trainer.ckpt_path == "elsewhere.ckpt", "`_find_last_checkpoints` is no longer asked"
 
 
+def test_ckpt_path_best_asks_a_finder():
+    run()[0].save_checkpoint("elsewhere.ckpt")
+    finder = type("Finder", (LastFinder,), {"find_best": lambda *_: Path("elsewhere.ckpt")})(save_top_k=0)
+    trainer, _ = run(finder, ckpt_path="best", prepare=note_checkpoints, enable_checkpointing=True)
+    assert trainer.ckpt_path == "elsewhere.ckpt", "`_parse_ckpt_path` no longer looks the name up"
+
+
 def test_the_coming_checkpoint_is_known_during_setup():
     run(max_steps=2)[0].save_checkpoint("saved.ckpt")
     steps = []
