@@ -161,7 +161,7 @@ def _gains(results: dict[str, dict[str, Any]]) -> Iterator[str]:
                 basis = f"Of {found.paired:,} paired prompts, {found.better:,} rose and {found.worse:,} fell."
                 if unpaired := before.prompts(source) + after.prompts(source) - 2 * found.paired:
                     basis += f" {unpaired:,} more were scored only once."
-            yield f"{prefix_of(source)}/reward changed by {found.gain:+}: {found.verdict}. {basis}"
+            yield f"{prefix_of(source)}/reward moved by {found.gain:+}: {found.verdict}. {basis}"
 
 
 def _completions(results: dict[str, dict[str, Any]]) -> list[str]:

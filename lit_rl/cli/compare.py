@@ -108,7 +108,7 @@ def _section(entries: list[Entry], source: str | None, ranked: bool) -> Iterator
     settings = _differing(entries)[:MOST_SETTINGS] if source is None else []
     against = "against the best" if ranked else "against the first"
     rows = [["", "step", "prompts", f"{prefix_of(source)}/reward", against, "rose", "fell", "", *settings]]
-    notes = []
+    notes: list[str] = []
     for place, (entry, reward) in enumerate(scored):
         found = difference(first.validation, entry.validation, source) if place else None
         own = [_text(entry.step), f"{entry.validation.prompts(source):,}", f"{reward}"]

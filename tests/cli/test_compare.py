@@ -57,7 +57,7 @@ def test_the_summary_the_log_and_compare_agree_also_across_a_resume(fit, compare
     out = re.sub(" +", " ", fit(4, "--ckpt_path", "last"))
     assert "val/reward 0.000 [0.000, 0.242] 1.000 [0.758, 1.000]\n" in out
     gain = f"{intervals.paired_difference([[0]] * 12, [[1]] * 12):+}"
-    assert f"val/reward changed by {gain}: better. Of 12 paired prompts, 12 rose and 0 fell." in out
+    assert f"val/reward moved by {gain}: better. Of 12 paired prompts, 12 rose and 0 fell." in out
     assert f"out 4 12 1.000 [0.758, 1.000] {gain} 12 0 better" in compare("out")
     last = read_history(Path("out"))[4]
     assert (last["val/reward_low"], last["val/reward_high"], last["val/reward_se"]) == pytest.approx(
@@ -84,8 +84,8 @@ def test_a_resume_drops_the_validations_beyond_its_checkpoint():
 def test_named_sets_have_their_own_intervals_and_gains(fit, compare):
     write_rows("hard.jsonl", [{"prompt": "hhhhh"}, {"prompt": "hhhhhh"}])
     out = fit(2, "--data.val", '{"easy": "val.jsonl", "hard": "hard.jsonl"}', "--model.val_samples", 2)
-    assert re.search(r"val/easy/reward changed by \+0.500 .*Of 12 paired prompts, 6 rose", out)
-    assert re.search(r"val/hard/reward changed by \+0.000 .*could be chance", out)
+    assert re.search(r"val/easy/reward moved by \+0.500 .*Of 12 paired prompts, 6 rose", out)
+    assert re.search(r"val/hard/reward moved by \+0.000 .*could be chance", out)
     assert re.search(r"val/hard/pass_at_2 +0.000 \[0.000, 0.658\]", out)
     assert read_history(Path("out"))[2]["val/hard/reward_high"] == pytest.approx(0.6576, abs=1e-4)
     assert re.search(r"val/hard/reward.*\nout 0 2 .*\nout 2 2 0.000 \[0.000, 0.658\]", compare("out"))
