@@ -8,14 +8,15 @@ from pathlib import Path
 from lit_rl.errors import printable, require
 from lit_rl.report.runs import read_settings
 from lit_rl.runs.comparison import Difference, Validation, difference, prefix_of
-from lit_rl.runs.folder import RunFolder
+from lit_rl.runs.folder import RunFolder, list_runs
 from lit_rl.runs.metrics import read_events, read_history
 from lit_rl.runs.outcomes import begins_outcomes, read_outcomes
 from lit_rl.tables import table
 
 MOST_SETTINGS = 4  # Each takes a column.
 MOST_CHARACTERS = 24  # of a setting's value
-NO_SETTINGS = "trainer.default_root_dir", "trainer.logger"  # They differ, but don't change what is learned.
+# These settings don't change what is learned.
+NO_SETTINGS = "trainer.default_root_dir", "trainer.logger", "trainer.enable_"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ def compare(paths: Sequence[Path]) -> Iterator[str]:
         yield ""
     yield "In brackets are 95% intervals. They allow for the choice of prompts, and not for the luck of a seed."
     notes = [*_cautions(entries), *(f"{name} is left out, as it has no val/reward." for name in lacking)]
+    for path in () if alone else paths:
+        if later := [run for run in list_runs(path) if run not in found and run != path]:
+            notes.append(f"{path} stands for its first run. The newest that was left out is {later[0]}.")
     yield from map(printable, notes)
 
 
@@ -160,7 +164,8 @@ def _differing(entries: list[Entry]) -> list[str]:
     for entry in entries:
         for key, value in entry.settings.items():
             values.setdefault(key, set()).add(value)
-    return [key for key, found in values.items() if len(found) > 1 and not key.startswith(NO_SETTINGS)]
+    keys = [key for key, found in values.items() if len(found) > 1 and not key.startswith(NO_SETTINGS)]
+    return sorted(keys, key=lambda key: key.startswith("trainer."))
 
 
 def _text(value: object) -> str:

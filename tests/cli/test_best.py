@@ -48,6 +48,7 @@ def test_without_a_best_checkpoint_the_error_says_why(cli):
     assert "has no best checkpoint" in cli("validate", "--ckpt_path", "best", status=1).err
 
 
+@pytest.mark.filterwarnings("ignore:.*also in train")
 def test_a_new_trainer_finds_an_earlier_runs_best():
     def validate():
         trainer = make_trainer(**SAVING)

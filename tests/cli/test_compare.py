@@ -113,7 +113,7 @@ def test_a_folder_is_ranked_with_the_settings_that_differ(compare):
     assert rows[1].endswith("0 1 could be chance 0.3")
     assert rows[2].endswith("0 12 worse 0.1")
     assert "runs/new is left out" in compare("runs")
-    assert "run-2" not in compare("runs/b", "runs/a")
+    assert re.search(r"\nruns/a 5 20 0.150 .*left out is runs/a/run-2", compare("runs/b", "runs/a"), re.S)
     assert "no val/reward in runs/new" in compare("runs/b", "runs/a", "runs/new", status=1)
 
 
