@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from math import nan
+from math import isfinite, nan
 from typing import Literal
 
 import torch
@@ -14,7 +14,7 @@ from lit_rl.functional.masks import masked_mean, masked_whiten, zero_padding
 from lit_rl.functional.returns import flat_gae, token_returns, turn_returns
 from lit_rl.types.rollout import Rollout, padding_result
 
-__all__ = ["GAE", "GDPO", "RLOO", "Advantage", "GroupNormalized", "ReinforcePlusPlus"]
+__all__ = ["GAE", "GDPO", "RLOO", "Advantage", "GroupNormalized", "MaxRL", "ReinforcePlusPlus"]
 
 Credit = Literal["episode", "turn", "token"]
 
@@ -98,6 +98,49 @@ class RLOO(Advantage):
     def __call__(self, rollout: Rollout) -> Tensor:
         groups = group_statistics(_returns(rollout, self.credit), rollout.group_ids)
         return _spread(groups.centered * groups.size / (groups.size - 1).clamp(min=1), rollout, self.credit)
+
+
+@dataclass
+class MaxRL(Advantage):
+    """An episode's total less its group's mean, over that mean, so that a rare success counts for most.
+
+    It climbs the logarithm of each prompt's expected reward. A KL penalty in the reward is centred, but not divided.
+
+    Args:
+        lowest: The least that an episode can earn, from which rewards are measured. A lower total is refused.
+    """
+
+    lowest: float = 0.0
+
+    needs_groups = True
+
+    def __post_init__(self) -> None:
+        require(isfinite(self.lowest), f"lowest must be a finite number, not {self.lowest}.")
+
+    @padding_result
+    def __call__(self, rollout: Rollout) -> Tensor:
+        flat = rollout.flat
+        earned = flat.rewards if flat.unpenalised_rewards is None else flat.unpenalised_rewards
+        gains = self._gains(rollout.with_flat(rewards=earned))
+        centered = group_statistics(gains, rollout.group_ids).centered
+        advantages = (centered / (gains - centered)).where(centered != 0, 0)  # The divisor is the group's mean.
+        penalties = _returns(rollout.with_flat(rewards=flat.rewards - earned), self.credit)
+        return _spread(advantages + group_statistics(penalties, rollout.group_ids).centered, rollout, self.credit)
+
+    def _gains(self, rollout: Rollout) -> Tensor:
+        """Return how far each episode's total is above `lowest`."""
+        gains = _returns(rollout, self.credit) - self.lowest
+        # Turn rewards that cancel, as a forfeit's do, leave a rounding error, which would pass for a rare success.
+        sizes = _returns(rollout.with_flat(rewards=rollout.flat.rewards.abs()), self.credit)
+        gains = gains.masked_fill(gains.abs() <= 4 * torch.finfo(gains.dtype).eps * sizes, 0)
+        if (gains < 0).any():
+            episode = rollout.episodes[int(gains.nan_to_num().argmin())]
+            raise LitRLError(
+                f"MaxRL needs totals of at least {self.lowest:g}, but an episode of sample {episode.sample.id!r} has "
+                f"{episode.total_reward:g}, from {dict(episode.rewards)}. Remove the penalty, set MaxRL(lowest=...) to "
+                "the least that an episode can earn, or use GroupNormalized."
+            )
+        return gains
 
 
 @dataclass

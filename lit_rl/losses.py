@@ -139,13 +139,14 @@ class Policy(LossTerm):
 
     def __call__(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         rollout, old, advantages, mask = batch.rollout, batch.old_logprobs, batch.advantages, batch.mask
-        rules = self.cap, self.max_token_ratio, self.max_sequence_ratio
-        weights, shares = importance(old - batch.take_flat(rollout.flat.sampler_logprobs), mask, *rules)
-        losses = self.objective(batch.logprobs, old, advantages, mask) * weights
+        sampled = batch.take_flat(rollout.flat.sampler_logprobs)
+        weights, shares = importance(old - sampled, mask, self.cap, self.max_token_ratio, self.max_sequence_ratio)
+        anchor = sampled.where(~sampled.isnan(), old) if self.objective.against_sampler else old
+        losses = self.objective(batch.logprobs, anchor, advantages, mask) * weights
         if rollout.entropy_threshold is not None:
             losses = losses.where(batch.take_flat(rollout.flat.entropy) >= rollout.entropy_threshold, 0)
         present = batch.logprobs.detach()
-        clipped = self.objective.clipped(present, old, advantages, mask)
+        clipped = self.objective.clipped(present, anchor, advantages, mask)
         return losses, {"clip_fraction": clipped, "policy_kl": kl_penalty(old, present, "low_var_kl"), **shares}
 
     @padding_result

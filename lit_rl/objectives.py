@@ -5,6 +5,7 @@ Below, r is a token's new probability over its old one, and A is its advantage.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from lit_rl.errors import require
 from lit_rl.functional.losses import sequence_ratio, token_ratio
 from lit_rl.functional.masks import zero_padding
 
-__all__ = ["CISPO", "GSPO", "SAPO", "Clipped", "Objective"]
+__all__ = ["CISPO", "DPPO", "GSPO", "SAPO", "Clipped", "Objective"]
+
+USUAL_DELTAS = {"tv": 0.15, "kl": 0.05}
 
 
 class Objective(ABC):
@@ -21,9 +24,12 @@ class Objective(ABC):
 
     Attributes:
         sequence_level: Whether an episode's tokens share one gradient, which erases per-turn and per-token credit.
+        against_sampler: Whether `old_logprobs` are those that each token was drawn with, where they are known, and not
+            the policy's at the step's start. Its ratio then corrects for the sampler, so no importance weight does.
     """
 
     sequence_level: bool = False
+    against_sampler: bool = False
 
     @abstractmethod
     def __call__(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
@@ -135,3 +141,47 @@ class SAPO(Objective):
         ratio = token_ratio(logprobs, old_logprobs, mask)
         tau = torch.full_like(ratio, self.tau_negative).masked_fill(advantages > 0, self.tau_positive)
         return -4 / tau * torch.sigmoid(tau * (ratio - 1)) * advantages
+
+
+@dataclass
+class DPPO(Objective):
+    """−min(r, cap)·A·logprob with no gradient through r, or 0 once a token's probability has moved too far A's way.
+
+    Both r and the move are measured from the policy that drew the token, so they include a stale or rounded sampler.
+
+    Args:
+        delta: How far a token with a negative advantage may fall. None takes 0.15 for "tv" and 0.05 for "kl".
+        delta_high: How far one with a positive advantage may rise. None takes delta.
+        divergence: Measure the move as the change of probability, or as the KL divergence of "this token or another".
+        cap: The most that r may weigh a token by, since a rare token's ratio can be huge inside the region.
+    """
+
+    delta: float | None = None
+    delta_high: float | None = None
+    divergence: Literal["tv", "kl"] = "tv"
+    cap: float = 20.0
+
+    against_sampler = True
+
+    def __post_init__(self) -> None:
+        require(self.divergence in USUAL_DELTAS, f"divergence must be tv or kl, not {self.divergence!r}.")
+        for name, delta in (("delta", self.delta), ("delta_high", self.delta_high)):
+            require(delta is None or delta > 0, f"{name} must be above 0, or None for its default, not {delta}.")
+        require(self.cap >= 1, f"cap bounds the ratio itself, so it must be at least 1, not {self.cap}.")
+
+    def __call__(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
+        dropped = self.clipped(logprobs.detach(), old_logprobs, advantages, mask)
+        return CISPO(self.cap)(logprobs, old_logprobs, advantages.masked_fill(dropped, 0), mask)
+
+    def clipped(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
+        new, old, advantages = (zero_padding(each, mask) for each in (logprobs, old_logprobs, advantages))
+        moved = (new.exp() - old.exp()).abs() if self.divergence == "tv" else _binary_kl(old, new)
+        delta = self.delta or USUAL_DELTAS[self.divergence]
+        too_far = torch.where(advantages > 0, moved > (self.delta_high or delta), moved > delta)
+        return too_far & (advantages.sign() * (new - old) > 0)
+
+
+def _binary_kl(old: Tensor, new: Tensor) -> Tensor:
+    """Return KL(old ‖ new) between drawing the token and drawing any other, from the token's log-probabilities."""
+    old_rest, new_rest = ((-each.expm1()).clamp(min=1e-8) for each in (old, new))  # A probability can round to 1.
+    return old.exp() * (old - new) + old_rest * (old_rest / new_rest).log()

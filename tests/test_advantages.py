@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_rl.advantages import GAE, GDPO, RLOO, GroupNormalized, ReinforcePlusPlus, equal_groups
+from lit_rl.advantages import GAE, GDPO, RLOO, GroupNormalized, MaxRL, ReinforcePlusPlus, equal_groups
 from lit_rl.aggregations import FixedLength
 from lit_rl.errors import LitRLError
 from lit_rl.objectives import Clipped
@@ -87,7 +87,7 @@ def test_equal_totals_are_an_equal_group_only_under_credit_by_episode():
     assert not equal_groups(rollout, "turn").any()
 
 
-@pytest.mark.parametrize("estimator", [GroupNormalized(), RLOO(), ReinforcePlusPlus(), GDPO()], ids=repr)
+@pytest.mark.parametrize("estimator", [GroupNormalized(), RLOO(), ReinforcePlusPlus(), GDPO(), MaxRL()], ids=repr)
 def test_equal_scores_give_exactly_zero(estimator):
     rollout = rollout_of(*(play(None, score=0.7, tokens=n, rewards={"a": 0.7}) for n in range(1, 8)))
     assert not estimator(rollout).any()
@@ -109,6 +109,49 @@ def test_totals_that_differ_by_rounding_are_equal():
 def test_rloo_reference_values():
     rollout = rollout_of(*(play(score + 1, group=score // 3) for score in range(6)), play(9, score=None))
     assert_equals(RLOO()(rollout)[:, 0], [-1.5, 0, 1.5, -1.5, 0, 1.5, 0], 1e-6)
+
+
+@given(rollout=rollouts, below=st.sampled_from([0, 0.5]))
+def test_maxrl_matches_a_loop(rollout, below):
+    scored = [e for e in rollout.episodes if e.score is not None and e.steps]
+    lowest = min((e.total_reward for e in scored), default=0) - below
+    expected = []
+    for episode in scored:
+        usual = mean(e.total_reward - lowest for e in scored if e.group == episode.group)
+        expected += [(episode.total_reward - lowest - usual) / usual if usual else 0] * episode.action_length
+    assert_equals(MaxRL(lowest)(rollout)[rollout.mask], expected)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+def test_maxrl_gives_a_lone_success_the_most_at_any_scale_and_a_hopeless_group_nothing(scale):
+    rollout = rollout_of(*(play(scale * (n == 0), group=n // 4) for n in range(8)), play(-9, score=None))
+    assert_equals(MaxRL()(rollout)[:, 0], [3, -1, -1, -1, 0, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("earned", [(0.1, 0.2), (0.7, 0.1), (10.1, 20.2)])
+def test_maxrl_takes_a_forfeit_that_pays_back_its_turns_as_zero(earned):
+    rollout = rollout_of(play(*earned, None, score=-sum(earned)), play(0))
+    assert rollout.scores[0] != 0
+    assert not MaxRL()(rollout).any()
+
+
+def test_maxrl_refuses_a_total_below_the_lowest_and_names_its_rewards():
+    rollout = rollout_of(play(9, score=None), play(-1, 2), play(None, score=-0.1, rewards={"stop": -0.1}))
+    with pytest.raises(LitRLError, match=r"at least 0, but .* has -0.1, from \{'stop': -0.1\}.*MaxRL\(lowest="):
+        MaxRL()(rollout)
+    assert_equals(MaxRL(lowest=-0.1)(rollout)[:, 0], [0, 1, -1])
+
+
+@pytest.mark.parametrize("size", [2, 3, 6])
+def test_maxrls_expected_gradient_is_that_of_the_log_pass_rates_series(size):
+    """log p is −Σ (1 − p)ᵏ / k, and a group of G gives the gradient of the first G − 1 terms."""
+    logit = torch.tensor(-1.3, requires_grad=True)
+    groups = torch.tensor([*product([0.0, 1.0], repeat=size)])
+    logprobs = torch.distributions.Bernoulli(logits=logit).log_prob(groups)
+    rollout = rollout_of(*(play(reward, group=i) for i, group in enumerate(groups.tolist()) for reward in group))
+    expected = logprobs.sum(dim=1).exp().detach() @ (MaxRL()(rollout).view(-1, size) * logprobs).mean(dim=1)
+    series = -sum((1 - logit.sigmoid()) ** k / k for k in range(1, size))
+    torch.testing.assert_close(*(torch.autograd.grad(each, logit) for each in (expected, series)))
 
 
 def whiten(values):
@@ -149,7 +192,9 @@ def test_gae_whitens_advantages_but_not_value_targets():
 
 
 @pytest.mark.parametrize(
-    "estimator", [GroupNormalized(), RLOO(), ReinforcePlusPlus(), ReinforcePlusPlus(True), GDPO(), GAE()], ids=repr
+    "estimator",
+    [GroupNormalized(), RLOO(), ReinforcePlusPlus(), ReinforcePlusPlus(True), GDPO(), GAE(), MaxRL(-7)],
+    ids=repr,
 )
 @given(rollout=rollouts)
 def test_padding_changes_nothing(estimator, rollout):

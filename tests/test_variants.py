@@ -3,10 +3,10 @@
 import pytest
 from jsonargparse import ArgumentParser
 
-from lit_rl.advantages import GAE, GDPO, RLOO, Advantage, GroupNormalized, ReinforcePlusPlus
+from lit_rl.advantages import GAE, GDPO, RLOO, Advantage, GroupNormalized, MaxRL, ReinforcePlusPlus
 from lit_rl.aggregations import Aggregation, FixedLength, SequenceMean, TokenMean
 from lit_rl.errors import LitRLError
-from lit_rl.objectives import CISPO, GSPO, SAPO, Clipped, Objective
+from lit_rl.objectives import CISPO, DPPO, GSPO, SAPO, Clipped, Objective
 
 
 @pytest.mark.parametrize(
@@ -16,11 +16,13 @@ from lit_rl.objectives import CISPO, GSPO, SAPO, Clipped, Objective
         (Objective, GSPO, {"epsilon_high": 4e-4}),
         (Objective, CISPO, {"cap": 2.0}),
         (Objective, SAPO, {"tau_negative": 1.1}),
+        (Objective, DPPO, {"divergence": "kl", "delta_high": 0.1}),
         (Aggregation, TokenMean, {}),
         (Aggregation, SequenceMean, {}),
         (Aggregation, FixedLength, {"length": 20}),
         (Advantage, GroupNormalized, {"scale": "none", "credit": "episode"}),
         (Advantage, RLOO, {}),
+        (Advantage, MaxRL, {"lowest": -1.0}),
         (Advantage, ReinforcePlusPlus, {"baseline": True}),
         (Advantage, GDPO, {"epsilon": 1e-4}),
         (Advantage, GAE, {"lam": 0.9, "whiten": False}),
@@ -46,6 +48,11 @@ def test_it_loads_by_class_path_and_survives_a_dump(base, variant, arguments):
         (CISPO, "cap", 0.2),
         (SAPO, "tau_positive", 0),
         (SAPO, "tau_negative", 0),
+        (DPPO, "delta", 0),
+        (DPPO, "delta_high", -1),
+        (DPPO, "divergence", "js"),
+        (DPPO, "cap", 0.5),
+        (MaxRL, "lowest", float("-inf")),
         (FixedLength, "length", 0),
         (GroupNormalized, "scale", "std"),
         (GroupNormalized, "credit", "token"),

@@ -154,6 +154,8 @@ class Settings:
 
     def importance_cap_for(self, dtype: torch.dtype, recorded: bool) -> float | None:
         """Return the cap on importance weights for a policy that computes in this type, or None for no weights."""
+        if self.objective.against_sampler:
+            return None
         if self.importance_cap is not None:
             return self.importance_cap or None
         # An engine reports its probabilities after top-p and top-k, and LocalSampler before them.
@@ -196,10 +198,11 @@ class Settings:
             "Set sampler to a LocalSampler or a VLLMServer, or max_staleness to 0.",
         )
         corrected = self.max_staleness or self.importance_cap or self.max_token_ratio or self.max_sequence_ratio
+        truncated = self.sampling.truncates and isinstance(self.sampler, Engine)
         require(
-            not (corrected and self.sampling.truncates and isinstance(self.sampler, Engine)),
+            not (truncated and (corrected or self.objective.against_sampler)),
             "vLLM reports probabilities after top_p and top_k, which would bias the importance weights that "
-            "max_staleness, importance_cap and the two ratios use. Set sampling.top_p to 1 and top_k to 0.",
+            "max_staleness, importance_cap, the two ratios and DPPO use. Set sampling.top_p to 1 and top_k to 0.",
         )
 
     def _check_kinds(self) -> None:
@@ -256,6 +259,11 @@ class Settings:
         require(
             self.advantage.uses_token_rewards or self.kl_in == "loss",
             f"{_name(self.advantage)} would not see a KL penalty in the reward. Set kl_in='loss'.",
+        )
+        require(
+            not (self.objective.against_sampler and self.importance_cap),
+            f"{_name(self.objective)}'s ratio is already against the sampler, so importance_cap would correct for it "
+            "twice. Unset importance_cap, and bound the ratio in the objective, as with DPPO(cap=2).",
         )
         taught_alone = bool(self.teaching) and not self.rewards
         require(

@@ -13,7 +13,7 @@ from tests.support.promises import assert_padding_changes_nothing, assert_same_r
 from tests.support.runs import ROWS, TOKENIZER, trace
 from tests.support.tiny import make_model
 
-PRESETS = ["dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"]
+PRESETS = ["dapo", "dr_grpo", "gspo", "cispo", "dppo", "rloo", "reinforce_pp", "maxrl"]
 
 
 def starts_with_a_or_b(completions):

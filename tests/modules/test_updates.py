@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lit_rl import GRPO, PPO, EvaluateResult, RLDataModule, Sampling, StepOutput
-from lit_rl.advantages import GAE
+from lit_rl import GRPO, PPO, EvaluateResult, LitRLError, LitRLWarning, RLDataModule, Sampling, StepOutput
+from lit_rl.advantages import GAE, MaxRL
+from lit_rl.envs import StepResult
 from lit_rl.modules.split import minibatches
-from lit_rl.objectives import Clipped
-from lit_rl.samplers import LocalSampler
+from lit_rl.objectives import DPPO, Clipped
+from lit_rl.samplers import LocalSampler, VLLMServer
 from tests.support.naive_learner import check
 from tests.support.runs import TOKENIZER, letters, simple_module, trace
 from tests.support.sampling import Echo
@@ -95,21 +96,87 @@ def test_truncated_episodes_can_be_masked(algorithm):
     assert 0 < check(algorithm, mask_truncated=True).logged("truncated")[0] < 1
 
 
-def test_the_importance_weight_is_capped_and_masked():
-    class Astray(LocalSampler):
-        def poll(self):
-            progress = super().poll()
-            turns = [
-                replace(turn, logprobs=tuple(x + (-0.6, 0.6, -0.2)[place % 3] for place, x in enumerate(turn.logprobs)))
-                for turn in progress.completions
-            ]
-            return replace(progress, completions=turns)
+class Astray(LocalSampler):
+    def poll(self):
+        progress = super().poll()
+        turns = [
+            replace(turn, logprobs=tuple(x + (-0.6, 0.6, -0.2)[place % 3] for place, x in enumerate(turn.logprobs)))
+            for turn in progress.completions
+        ]
+        return replace(progress, completions=turns)
 
+
+def test_the_importance_weight_is_capped_and_masked():
     assert check(GRPO, module={"sampler": Astray()}, importance_cap=1.5).logged("logprob_gap")[0] > 0.4
     check(GRPO, module={"sampler": Astray()})
     for name, bound in {"token": 1.5, "sequence": 1.15}.items():
         run = check(GRPO, module={"sampler": Astray()}, importance_cap=1.5, **{f"max_{name}_ratio": bound})
         assert 0 < run.logged(f"masked_{name}s")[0] < 1
+
+
+@pytest.mark.parametrize(("algorithm", "divergence", "delta"), [(GRPO, "tv", 0.01), (PPO, "kl", 0.001)])
+def test_dppos_whole_update(algorithm, divergence, delta):
+    module = {"objective": DPPO(delta, 2 * delta, divergence), "environment": Echo}
+    run = check(algorithm, epochs=2, parts=2, module=module, naive={"dppo": (divergence, delta, 2 * delta, 20)})
+    assert 0 < run.logged("clip_fraction")[0] < 1
+
+
+@pytest.mark.parametrize(
+    "module", [{"sampler": Astray()}, {"max_staleness": 1}], ids=["another sampler", "a stale sampler"]
+)
+def test_with_one_update_dppo_measures_from_the_sampler_and_weighs_for_it_once(module):
+    module = module | {"objective": DPPO(0.005, cap=1.5)}
+    run = check(GRPO, steps=2, module=module, naive={"dppo": ("tv", 0.005, 0.005, 1.5)}, max_token_ratio=1.7)
+    assert 0 < run.logged("clip_fraction")[-1] < 1
+
+
+@pytest.mark.parametrize("logprob", [None, -3.2])
+def test_dppo_measures_recorded_turns_from_their_own_logprobs_if_they_have_any(logprob):
+    def row(text):
+        turn = {"role": "assistant", "content": text} | ({"logprobs": [logprob] * (len(text) + 1)} if logprob else {})
+        return {"messages": [{"role": "user", "content": "c"}, turn], "evaluation_result": {"score": len(text)}}
+
+    data = RLDataModule(train=[row("a"), row("bd"), row("efga")], batch_size=1)
+    module = {"rewards": None, "objective": DPPO(0.01)}
+    check(GRPO, epochs=2, data=data, module=module, naive={"dppo": ("tv", 0.01, 0.01, 20)})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"importance_cap": 2.0}, "correct for it twice"),
+        ({"sampler": VLLMServer("http://127.0.0.1:1"), "sampling": Sampling(top_p=0.9)}, "DPPO use.*top_p to 1"),
+    ],
+)
+def test_what_would_bias_dppos_ratio_is_refused(settings, message):
+    with pytest.raises(LitRLError, match=message):
+        simple_module(objective=DPPO(), **settings)
+
+
+@pytest.mark.parametrize("kl_in", ["loss", "reward"])
+def test_maxrls_whole_update(kl_in):
+    def rare(completions, prompts):
+        scores = [float("a" in text and prompt != "f") for text, prompt in zip(completions, prompts, strict=True)]
+        return [None, *scores[1:]]
+
+    module = {"advantage": MaxRL(), "rewards": rare, "group_size": 6}
+    run = check(GRPO, epochs=2, module=module, naive={"maxrl": True}, kl_in=kl_in, kl_estimator="mse")
+    assert 0 < run.logged("equal_groups")[0] < 1
+
+
+def test_maxrl_over_several_turns_with_forfeits():
+    class Brittle:
+        def reset(self, row, seed):
+            self.turns = 0
+
+        def step(self, text):
+            self.turns += 1
+            assert self.turns < 3 or "b" not in text
+            return StepResult("c", 0.1 * self.turns + text.count("a"), done=self.turns == 3)
+
+    with pytest.warns(LitRLWarning):
+        run = check(GRPO, module={"advantage": MaxRL(), "environment": Brittle, "rewards": None}, naive={"maxrl": True})
+    assert 0 < run.logged("forfeited")[0] < 1
 
 
 @BOTH

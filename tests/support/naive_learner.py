@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
-from math import exp, inf, sqrt
+from math import exp, inf, log, sqrt
 from statistics import fmean, geometric_mean, stdev, variance
 
 import numpy as np
@@ -16,6 +16,16 @@ from tests.support.naive import assert_same_gradient, naive_scores, naive_values
 from tests.support.runs import simple_module, tiny, trace
 
 ESTIMATORS = {"kl": lambda d: d, "abs": abs, "mse": lambda d: d * d / 2, "low_var_kl": lambda d: torch.e**-d + d - 1}
+
+
+def naive_dppo(logprob, sampled, advantage, divergence, low, high, cap):
+    """One token's loss, where `logprob` is a tensor and the rest are numbers."""
+    p, q = exp(logprob.item()), exp(sampled)
+    moved = abs(p - q)
+    if divergence == "kl":
+        moved = q * log(q / p) + (1 - q) * log(max(1 - q, 1e-8) / max(1 - p, 1e-8))
+    dropped = (advantage > 0 and p > q and moved > high) or (advantage < 0 and p < q and moved > low)
+    return -(not dropped) * min(p / q, cap) * advantage * logprob
 
 
 @dataclass
@@ -59,6 +69,8 @@ class NaiveLearner:
     max_token_ratio: float = inf
     max_sequence_ratio: float = inf
     max_grad_norm: float | None = 1.0
+    dppo: tuple | None = None  # the last four arguments of `naive_dppo`
+    maxrl: bool = False
 
     def __post_init__(self):
         self.policy, self.critic, self.head = deepcopy((self.policy, self.critic, self.head))
@@ -72,7 +84,7 @@ class NaiveLearner:
     def learn(self, episodes, minibatches):
         """Update on each minibatch, a set of groups. Give the mean loss and gradient norm, and the episodes' KL."""
         played = [(episode, self._tokens(episode)) for episode in episodes if episode.score is not None]
-        (self._group_advantages if self.head is None else self._gae)(played)
+        (self._maxrl if self.maxrl else self._group_advantages if self.head is None else self._gae)(played)
         entropies = [token.entropy for _, tokens in played for token in tokens]
         threshold = np.quantile(entropies, 1 - self.top_entropy_fraction)
         counted = [(e, tokens) for e, tokens in played if not (self.mask_truncated and e.truncated)]
@@ -132,6 +144,17 @@ class NaiveLearner:
                 for token in tokens:
                     token.advantage = (returns[token.turn][member] - fmean(returns[token.turn])) / scale
 
+    def _maxrl(self, played):
+        def penalty(episode, tokens):
+            return sum(token.reward for token in tokens) - episode.total_reward
+
+        for episode, tokens in played:
+            peers = [each for each in played if each[0].group == episode.group]
+            mean = fmean(peer.total_reward for peer, _ in peers)
+            advantage = episode.total_reward / mean - 1 if mean else 0.0
+            for token in tokens:
+                token.advantage = advantage + penalty(episode, tokens) - fmean(penalty(*peer) for peer in peers)
+
     def _update(self, played, threshold):
         losses = [
             self._token_loss(token, *scores, threshold)
@@ -148,6 +171,9 @@ class NaiveLearner:
     def _token_loss(self, token, logprob, entropy, value, threshold):
         ratio = (logprob - token.old).exp()
         loss = -min(ratio * token.advantage, ratio.clamp(1 - self.epsilon, 1 + self.epsilon) * token.advantage)
+        if self.dppo:
+            sampled = token.old if token.sampled is None else token.sampled
+            loss = naive_dppo(logprob, sampled, token.advantage, *self.dppo)
         if self.importance_cap and token.sampled is not None:
             loss = loss * min(exp(token.old - token.sampled), self.importance_cap)
         if token.entropy < threshold or token.masked:
