@@ -15,8 +15,10 @@ from lit_rl.cli.help import Formatter
 from lit_rl.cli.setting import Setting
 from lit_rl.errors import did_you_mean
 from lit_rl.modules import GRPO, PPO
+from lit_rl.trl_names import in_a_config
 
 SOURCES = "data.train", "data.val", "data.test"
+OUR_PARSERS = {"data.train", "kl_coef", "max_new_tokens"}  # They have one of these. To an optimizer, `beta` is a typo.
 UNKNOWN_KEY = re.compile(
     r"unrecognized arguments: --(?P<flag>[^\s=]+)"
     r"|Option '(?P<key>[^']+)' is not accepted"
@@ -116,6 +118,8 @@ class Parser(LightningArgumentParser):
 
     def _suggest(self, key: str) -> str:
         names = [action.dest for action in self._actions]
+        if OUR_PARSERS & set(names) and (answer := in_a_config(key.rpartition(".")[2])):
+            return answer
         if "model" in names:  # a parser of their own reads the model's settings
             names += [f"model.{name}" for kind in (GRPO, PPO) for name in inspect.signature(kind).parameters]
         misplaced = [name for name in names if name.endswith(f".{key}")]

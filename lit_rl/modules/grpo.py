@@ -21,6 +21,7 @@ from lit_rl.modules.settings import USUAL_SAMPLING
 from lit_rl.objectives import Objective
 from lit_rl.rewards.reward import Rewards
 from lit_rl.samplers import Sampler
+from lit_rl.trl_names import answering_trl
 from lit_rl.types import Sampling
 
 
@@ -84,6 +85,7 @@ class GRPO(RLModule):
         seed: Keys every random draw. By default, the seed given to `seed_everything`, or 0.
     """
 
+    @answering_trl
     def __init__(
         self,
         policy: str | Path | nn.Module,

@@ -22,6 +22,7 @@ from lit_rl.modules.settings import USUAL_SAMPLING
 from lit_rl.objectives import Objective
 from lit_rl.rewards.reward import Rewards
 from lit_rl.samplers import Sampler
+from lit_rl.trl_names import answering_trl
 from lit_rl.types import Sampling
 
 
@@ -38,6 +39,7 @@ class PPO(RLModule):
         stop_kl: End a rollout's updates once the policy is this far, in nats a token, from where it began.
     """
 
+    @answering_trl
     def __init__(
         self,
         policy: str | Path | nn.Module,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from lit_rl.errors import require
+from lit_rl.trl_names import answering_trl
 
 UNSET: Any = SUPPRESS  # the default that the config parser leaves out, where it would fill in any other
 
@@ -30,6 +31,7 @@ class Sampling:
     top_k: int = 0
     stop: str | list[str] | None = None
 
+    @answering_trl
     def __init__(
         self,
         max_new_tokens: int = UNSET,
