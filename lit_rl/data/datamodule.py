@@ -24,6 +24,7 @@ from lit_rl.data.samples import PromptOptions, Samples, is_recorded
 from lit_rl.data.splits import Split, batch_of
 from lit_rl.data.steering import SteeredOrder, Steering
 from lit_rl.errors import Ignoring, LitRLError, inform, require
+from lit_rl.trl_names import answering_trl
 
 Stage = Literal["train", "val", "test", "predict"]
 Overlong = Literal["error", "drop", "cut_left", "cut_right"]
@@ -61,6 +62,7 @@ class RLDataModule(LightningDataModule):
         tokenizer: A tokenizer or its name, to use the data without a module. By default, the module's.
     """
 
+    @answering_trl
     def __init__(
         self,
         train: Sources | None = None,
@@ -175,6 +177,10 @@ class RLDataModule(LightningDataModule):
     def read_so_far(self, stage: Stage) -> dict[Name, Prompts]:
         """Return the sources of `train`, `val` or `test` that have been read, by name. It reads no more."""
         return {name: prompts for (origin, name), prompts in self._prompts.items() if origin == stage}
+
+    def longest_prompt(self) -> int:
+        """Estimate the tokens of the longest prompt that has been read and kept, or return 0 if there is none."""
+        return max((split.prompts.longest(split.rows) for split in self._splits.values()), default=0)
 
     def longest_transcript(self) -> int:
         """Count the tokens after the prompt in the longest recorded episode or demonstration that has been read."""

@@ -21,6 +21,7 @@ from lit_rl.observation import Observation, encode_sample
 from lit_rl.types import Message, Prompt
 
 UP_FRONT_BYTES = 4_000_000  # These take a few seconds to tokenise.
+MEASURED_ROWS, MEASURED_BYTES = 256, 1_000_000
 MARGIN = 4  # A message gets these spare tokens, for tokenizers that add a space or split differently at a marker.
 OVERLONG_CHOICES = "overlong can be drop, cut_left or cut_right."
 
@@ -94,6 +95,19 @@ class Prompts:
         if len(self.dropped).bit_length() > known.bit_length():  # The count has doubled.
             warn(f"{self.samples.table.name}: {len(self.dropped):,} overlong prompts have been dropped so far.")
         return fits
+
+    def longest(self, rows: NDArray[np.int64]) -> int:
+        """Estimate the most tokens in these prompts, by tokenising those that have the most bytes."""
+        most = spent = 0
+        for index in rows[np.argsort(-self._bounds[rows], kind="stable")[:MEASURED_ROWS]].tolist():
+            if self._bounds[index] <= most or spent > MEASURED_BYTES:
+                break
+            spent += self._bounds[index]
+            try:
+                most = max(most, len(self.tokens(index)))
+            except PromptTooLong:  # It is judged when it is drawn, and those that stay may reach the limit.
+                return self.chat.max_prompt_tokens or most
+        return most
 
     def observation(self, rows: Iterable[int]) -> Observation:
         indices = list(rows)

@@ -53,6 +53,7 @@ class Samples:
         recorded: Whether the rows are scored conversations. A sample's prompt is then its conversation's opening.
         imitated: Whether they are demonstrations instead.
         columns: The keys of every sample's metadata.
+        reference_columns: Those that the references are read from.
     """
 
     imitated = False
@@ -75,6 +76,7 @@ class Samples:
         self._fields = {field: self._path(field, "prompt_template") for field in options.fields if templated}
         self._prompt_path = () if templated else self._find_prompt()
         self._reference_paths = self._find_references()
+        self.reference_columns = [path[0] for path in self._reference_paths]
         # Beside a `prompt`, as in TRL's and verl's layouts, or a template, all other columns are only metadata.
         self._is_laid_out = fold(".".join(self._prompt_path)) in (*CHATS, *QUESTIONS) and not self.recorded
         # A column that has the prompt inside it may have more that rewards need.
@@ -143,8 +145,8 @@ class Samples:
     @cached_property
     def _layout(self) -> OtherColumns:
         prompt_columns = [path[0] for path in (self._prompt_path, *self._fields.values()) if path]
-        reference_columns = [path[0] for path in self._reference_paths if self._options.reference_column]
-        return OtherColumns(self.table, prompt_columns, reference_columns)
+        named_references = self.reference_columns if self._options.reference_column else []
+        return OtherColumns(self.table, prompt_columns, named_references)
 
     def _cells(self, index: int) -> Row:
         return self.table[index]

@@ -92,15 +92,26 @@ class Sizing:
         return max(needs.peaks(plan, self.longest)) <= USABLE * self.memory
 
     @cached_property
+    def measured_prompt(self) -> int:
+        """The tokens of the data's longest prompt, or 0 if none has been read."""
+        return self._data.longest_prompt() if self._data else 0
+
+    @property
+    def prompt(self) -> int:
+        """The tokens to allow for a prompt. They are assumed where a loader or an environment has yet to give it."""
+        if self.measured_prompt and self._settings.environment is None:
+            return self.measured_prompt
+        return max(self.measured_prompt, (self._data and self._data.max_prompt_tokens) or USUAL_PROMPT_TOKENS)
+
+    @cached_property
     def longest(self) -> int:
         """The tokens of the longest episode that memory should allow for."""
         settings, data = self._settings, self._data
         turns = settings.limits.turns_for(settings.environment)
         limit = settings.limits.max_tokens
-        prompt = (data and data.max_prompt_tokens) or USUAL_PROMPT_TOKENS
-        sampled = limit if limit and turns > 1 else prompt + turns * settings.sampling.max_new_tokens
+        sampled = limit if limit and turns > 1 else self.prompt + turns * settings.sampling.max_new_tokens
         given = data.longest_transcript() if data else 0
-        longest = max(min(sampled, limit or sampled), given and prompt + given)
+        longest = max(min(sampled, limit or sampled), given and self.prompt + given)
         return min(longest, self._origins.positions or longest)
 
     def _estimate(self, choice: Choice, trained: list[Any], **facts: Any) -> tuple[Footprint, Plan]:

@@ -110,10 +110,10 @@ def test_it_checks_the_kernels_at_each_head_size_of_the_policy(examine, monkeypa
 
 @pytest.mark.usefixtures("project")
 @pytest.mark.slow
-def test_it_names_settings_that_fit_and_they_do(examine):
+def test_it_names_settings_that_fit_and_they_do(examine, policy):
     Qwen3Config(**QWEN3["8B"]).save_pretrained("large")
     given = ["-c", "run.yaml", "--model.policy=large", "--model.kl_coef=0.1", "--trainer.precision=bf16-mixed"]
-    given += ["--model.cache_gb=30", "--memory_gb=40"]
+    given += ["--model.cache_gb=30", "--memory_gb=40", f"--model.tokenizer={policy}"]
     status, output = examine(*given, only=())
     assert status == 1
     assert "8.19B weights" in output

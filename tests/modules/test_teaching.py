@@ -302,7 +302,8 @@ def test_memory_is_planned_for_the_longest_demonstration():
     data = RLDataModule([{"messages": chat} for chat in chats], batch_size=2, max_prompt_tokens=50)
     run = trace(imitator(sampling=Sampling(4)), data)
     sizing = Sizing(run.module.settings, run.module.origins, data, run.trainer, 0)
-    assert sizing.longest == 50 + max(len(each.context_ids) for each in run.episodes)
+    assert sizing.prompt == max(len(each.prompt_ids) for each in run.episodes)
+    assert sizing.longest == sizing.prompt + max(len(each.context_ids) for each in run.episodes)
 
 
 @pytest.mark.slow

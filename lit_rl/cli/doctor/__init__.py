@@ -1,5 +1,6 @@
-"""`lit-rl doctor`: whether this machine trains correctly, and how fast. Its output is plain text, for a bug report."""
+"""`lit-rl doctor`: whether this machine trains correctly and a config's task is sound, as text for a bug report."""
 
+import logging
 import os
 import platform
 import traceback
@@ -16,20 +17,26 @@ from lit_rl import backends
 from lit_rl.backends import hardware
 from lit_rl.cli.doctor.checks import Checks, Finding
 from lit_rl.cli.doctor.memory import memory_findings
+from lit_rl.cli.doctor.rewards import reward_findings
+from lit_rl.cli.doctor.task import data_findings
 from lit_rl.cli.doctor.trial import QUIET, Machine
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.training import parse
 from lit_rl.credentials import hide
-from lit_rl.errors import LitRLError, require, summarise
+from lit_rl.errors import NOTES, LitRLError, printable, require, summarise
 
 PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetrics", "peft", "bitsandbytes", "numpy"
 VARIABLES = "CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # Their names begin like this.
 
 
-def examine(arguments: list[str], memory_gb: float | None) -> None:
+def examine(arguments: list[str], memory_gb: float | None, reward_rows: int | None = None) -> None:
     """Print the report. `arguments` are those of `fit`, if any. Their Trainer has the devices and precision to try."""
     require(memory_gb is None or (arguments and memory_gb > 0), "--memory_gb must be above 0, and needs -c CONFIG.")
+    require(
+        reward_rows is None or (arguments and reward_rows >= 0), "--reward_rows must be 0 or more, and needs -c CONFIG."
+    )
     with quiet_libraries(), TemporaryDirectory() as folder:
+        NOTES.setLevel(logging.WARNING)  # A run's notes would stand among the findings.
         cli = parse("doctor", "", arguments) if arguments else None
         trainer = cli.trainer if cli else Trainer(precision=hardware.default_precision(), **QUIET)
         machine = Machine.of(trainer, compile=cli is None or cli.model.settings.compile)
@@ -38,6 +45,8 @@ def examine(arguments: list[str], memory_gb: float | None) -> None:
             "Devices": lambda: _devices(machine),
         }
         if cli:
+            sections["Data"] = partial(data_findings, cli.model, cli.datamodule, trainer)
+            sections["Rewards"] = partial(reward_findings, cli.model, cli.datamodule, trainer.max_steps, reward_rows)
             memory = memory_gb * 1e9 if memory_gb else backends.choose(machine.devices[0]).memory()
             sections["Memory, estimated"] = partial(memory_findings, cli.model, cli.datamodule, trainer, memory or 0)
         warnings.filterwarnings("ignore", "The fast path")  # A section lists them.
@@ -54,7 +63,7 @@ def _show(title: str, section: Callable[[], Iterator[Finding]]) -> bool:
     sound = True
     for finding in _guarded(section):
         mark = {None: "", True: "ok", False: "FAULT"}[finding.sound]
-        print(f"  {mark:<6}{finding.text}".replace("\n", "\n" + " " * 8), flush=True)
+        print(printable(f"  {mark:<6}{finding.text}").replace("\n", "\n" + " " * 8), flush=True)
         sound &= finding.sound is not False
     print()
     return sound

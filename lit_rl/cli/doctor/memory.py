@@ -1,4 +1,4 @@
-"""Whether a config fits a GPU's memory, and which settings would. Only the models' configs are read."""
+"""Whether a config fits a GPU's memory, and which settings would. No weights are read."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -32,7 +32,11 @@ def memory_findings(module: RLModule, data: RLDataModule, trainer: Trainer, memo
     _, saving = plan.largest_pass(sizing.longest)
     weights = sum(x.numel() * (1 if x.is_floating_point() else 2) for x in sizing.outlines(None)[0].parameters())
     yield Finding(f"{module.origin.name} has {weights / 1e9:.2f}B weights. Reward models are not counted")
-    yield Finding(f"On each of {sizing.given.ranks} device(s), for episodes of up to {sizing.longest:,} tokens:")
+    prompt = "the longest prompt has" if sizing.prompt == sizing.measured_prompt else "a prompt is assumed to have"
+    yield Finding(
+        f"On each of {sizing.given.ranks} device(s), for episodes of up to {sizing.longest:,} tokens, as {prompt} "
+        f"{sizing.prompt:,}:"
+    )
     yield Finding(f"{needs.resident / 1e9:6.1f} GB for weights, reference and optimizer")
     yield Finding(f"{sampling / 1e9:6.1f} GB while sampling, at cache_gb {plan.cache_bytes / 1e9:g}")
     yield Finding(

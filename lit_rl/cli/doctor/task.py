@@ -1,0 +1,90 @@
+"""What a config's data holds: its rows, their duplicates, and what validation shares with training."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from lightning import Trainer
+
+from lit_rl.cli.doctor.answers import agree, quote
+from lit_rl.cli.doctor.checks import Finding
+from lit_rl.data import RLDataModule
+from lit_rl.data.datamodule import Stage
+from lit_rl.data.prompts import Prompts
+from lit_rl.errors import LitRLError
+from lit_rl.modules.base import RLModule
+
+STAGES: tuple[Stage, ...] = ("train", "val")
+MOST_COMPARED = 50_000  # The references of this many repeated rows take a few seconds to compare.
+
+
+def data_findings(module: RLModule, data: RLDataModule, trainer: Trainer) -> Iterator[Finding]:
+    """Read the data as a fit would, which leaves it in the DataModule for the later sections."""
+    if not data.has_data("train"):
+        yield Finding("The config has no training data")
+        return
+    try:
+        _ = data.tokenizer or module.tokenizer
+    except LitRLError as error:  # A model's config.json alone still does for the memory.
+        yield Finding(f"It was not read, for lack of a tokenizer. {error}")
+        return
+    trainer.strategy.connect(module)
+    data.trainer = trainer
+    for stage in filter(data.has_data, STAGES):
+        for name, split in data.splits(stage).items():
+            where = split.prompts.samples.table.name
+            yield Finding(f"{split_name(stage, name)}: {len(split.rows):,} prompts from {where}")
+    train, val = (list(data.read_so_far(stage).values()) for stage in STAGES)
+    for prompts in train + val:
+        yield from _duplicates(prompts)
+    distinct = np.concatenate([np.unique(each.fingerprints.prompts[each.rows]) for each in train])
+    if repeats := len(distinct) - len(np.unique(distinct)):
+        yield Finding(f"{repeats:,} prompts repeat one of another source of train")
+    yield from (_overlap(prompts, train) for prompts in val)
+
+
+def split_name(stage: Stage, source: str | None) -> str:
+    return f"{stage}.{source}" if source else stage
+
+
+def _duplicates(prompts: Prompts) -> Iterator[Finding]:
+    samples, rows, prints = prompts.samples, prompts.rows, prompts.fingerprints
+    table = samples.table
+    _, firsts, kinds = np.unique(prints.prompts[rows], return_index=True, return_inverse=True)
+    firsts = rows[firsts][kinds]  # For each row, this is the first one with its prompt.
+    if not (repeats := np.flatnonzero(firsts != rows)).size:
+        yield Finding(f"{table.name}: no prompt is repeated", True)
+        return
+    yield Finding(f"{table.name}: {len(repeats):,} of {len(rows):,} rows repeat an earlier row's prompt")
+    # A prompt may well have several demonstrations, and under an environment it may be only an instruction.
+    if samples.imitated or samples.has_environment or not samples.reference_columns:
+        return
+    differing = repeats[prints.rows[rows[repeats]] != prints.rows[firsts[repeats]]]
+    pairs = zip(firsts[differing].tolist(), rows[differing[:MOST_COMPARED]].tolist(), strict=False)
+    conflicts = [(a, b) for a, b in pairs if _conflict(samples[a].references, samples[b].references)]
+    among = f", among the first {MOST_COMPARED:,} that are no exact copies" * (len(differing) > MOST_COMPARED)
+    if not conflicts:
+        yield Finding(f"None of those has a conflicting reference{among}", True)
+        return
+    first, second = (f"{table.where(row)} has {quote(samples[row].references[0])}" for row in conflicts[0])
+    yield Finding(
+        f"{len(conflicts):,} of those have a conflicting reference{among}: {first}, and {second}. Mend the wrong ones. "
+        "If both are right, list both in one row",
+        False,
+    )
+
+
+def _conflict(some: Sequence[str], others: Sequence[str]) -> bool:
+    return bool(some and others) and not any(agree(one, other) for one in some for other in others)
+
+
+def _overlap(val: Prompts, train: list[Prompts]) -> Finding:
+    table, prints = val.samples.table, val.fingerprints
+    rows = prints.distinct(val.rows)
+    shared = rows[prints.among(rows, np.concatenate([each.fingerprints.of(each.rows) for each in train]))]
+    if not len(shared):
+        return Finding(f"{table.name}: none of its prompts is also in train", True)
+    return Finding(
+        f"{table.name}: {len(shared):,} of its {len(rows):,} prompts are also in train, such as "
+        f"{table.where(int(shared.min()))}. Remove them, or use val_split",
+        False,
+    )
