@@ -27,7 +27,7 @@ OTHER_COMMANDS = {
     "compare": "Say whether runs or validations differ by more than chance, or rank a folder of runs.",
     "report": "Write one HTML page about one or more runs.",
     "serve": "Start a vLLM server for a config's policy.",
-    "doctor": "Check that this machine trains correctly, and whether a config fits its memory.",
+    "doctor": "Check that this machine trains correctly, and a config's data, rewards and memory.",
 }
 
 
@@ -65,7 +65,7 @@ def _dispatch(argv: list[str]) -> None:
         options, settings = build_parser().parse_known_args(argv)
         from lit_rl.cli.doctor import examine
 
-        examine(settings, options.memory_gb)
+        examine(settings, options.memory_gb, options.reward_rows)
     elif command == "serve":
         ours = argv[: argv.index("--")] if "--" in argv else argv
         options, settings = build_parser().parse_known_args(ours)
@@ -120,9 +120,12 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, help="Default: that of the config's sampler, or 8000.")
 
     doctor = commands["doctor"]
-    doctor.usage = "%(prog)s [-c CONFIG ...] [--SETTING VALUE ...] [--memory_gb GB]"
+    doctor.usage = "%(prog)s [-c CONFIG ...] [--SETTING VALUE ...] [--memory_gb GB] [--reward_rows N]"
     doctor.epilog = "Configs and settings are those of `fit`. Their devices and precision are the ones checked."
     doctor.add_argument("--memory_gb", metavar="GB", type=float, help="Size for a card with this much memory.")
+    doctor.add_argument(
+        "--reward_rows", metavar="N", type=int, help="Try each reward on this many rows, three answers each. 0 is off."
+    )
     return parser
 
 

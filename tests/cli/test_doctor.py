@@ -131,6 +131,7 @@ def test_it_names_settings_that_fit_and_they_do(examine, policy):
     ("arguments", "message"),
     [
         (["--memory_gb=24"], "needs -c CONFIG"),
+        (["-c", "run.yaml", "--reward_rows=-1"], "--reward_rows must be 0 or more"),
         (["-c", "run.yaml", "--model.lrr=1"], "no setting 'lrr'"),
         (["-c", "run.yaml", "--model.policy=."], "Can't load the policy"),
     ],

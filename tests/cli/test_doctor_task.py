@@ -9,10 +9,10 @@ import pytest
 from transformers import Qwen3Config
 
 from lit_rl import RLDataModule
-from lit_rl.cli.doctor import answers, examine, rewards, task
+from lit_rl.cli import main
+from lit_rl.cli.doctor import answers, rewards, task
 from lit_rl.cli.doctor.checks import Checks
 from lit_rl.data.prompts import MEASURED_ROWS, Prompts
-from lit_rl.errors import LitRLError
 from lit_rl.modules.sizing import Sizing
 from lit_rl.rewards import texts
 from tests.support.cli import write_config, write_rows
@@ -88,13 +88,11 @@ def doctor(reader, capsys, monkeypatch, command_line):
         files = {"train": "train.jsonl", "val": val and "val.jsonl"}
         reward = f"mine.{reward.__name__}" if callable(reward) else reward
         write_config({"policy": reader, "rewards": reward} | model, data=files | (data or {}))
-        try:
-            examine(["-c", "run.yaml"], memory_gb, reward_rows)
-        except LitRLError as error:
-            print(error)
-        output = capsys.readouterr().out
+        flags = {"memory_gb": memory_gb, "reward_rows": reward_rows}
+        status = main(["doctor", "-c", "run.yaml", *(f"--{name}={x}" for name, x in flags.items() if x is not None)])
+        output = "".join(capsys.readouterr())
         assert "Traceback" not in output
-        assert ("FAULT" in output) == ("There are faults under" in output) != ("No faults." in output), output
+        assert status == ("FAULT" in output), output
         return output
 
     return run
@@ -110,7 +108,7 @@ def test_a_sound_task_has_no_fault_though_rows_share_answers(doctor, as_chat):
     output = doctor(train=rows, val=sums(range(5)), data={"as_chat": as_chat})
     assert not faults(output)
     assert output.count("ok    Every reference passes, and no empty or wrong answer does") == 2
-    for line in ("on train: tried 60 of 60 rows", "on val: tried 5 of 5", "no prompt is repeated", "none of its prom"):
+    for line in ("on train: tried 60 of 60 rows", "on val: tried 5 of 5", "No prompt is repeated", "No prompt of val"):
         assert line in output
     assert sorted(path.name for path in Path().iterdir()) == ["run.yaml", "train.jsonl", "val.jsonl"]
 
@@ -211,7 +209,7 @@ def test_repeats_are_counted_and_only_different_answers_conflict(doctor, monkeyp
 
 def test_validation_prompts_that_are_trained_on_are_a_fault(doctor):
     (found,) = faults(doctor(val=sums([70, 71, 3, 4, 4])))
-    assert found.startswith("val.jsonl: 2 of its 4 prompts are also in train, such as val.jsonl, line 3.")
+    assert found.startswith("2 of the 4 prompts of val are also in train, such as val.jsonl, line 3.")
 
 
 def test_data_that_a_run_would_refuse_is_one_fault(doctor):

@@ -29,7 +29,7 @@ PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetri
 VARIABLES = "CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # Their names begin like this.
 
 
-def examine(arguments: list[str], memory_gb: float | None, reward_rows: int | None = None) -> None:
+def examine(arguments: list[str], memory_gb: float | None, reward_rows: int | None) -> None:
     """Print the report. `arguments` are those of `fit`, if any. Their Trainer has the devices and precision to try."""
     require(memory_gb is None or (arguments and memory_gb > 0), "--memory_gb must be above 0, and needs -c CONFIG.")
     require(
@@ -53,7 +53,7 @@ def examine(arguments: list[str], memory_gb: float | None, reward_rows: int | No
         warnings.filterwarnings("ignore", "for .*: copying from a non-meta")  # An adapter loads into an outline.
         sections |= Checks(machine, Path(folder), cli.model if cli else None).sections()
         faulty = [title for title, section in sections.items() if not _show(title, section)]
-    require(not faulty, f"There are faults under: {'; '.join(faulty)}. In a bug report, include all of this output.")
+    require(not faulty, f"There are faults under: {'; '.join(faulty)}. If one is a bug, report all of this output.")
     print("No faults.")
 
 

@@ -67,7 +67,8 @@ class Examiner:
                 break
             chosen = list(filter(prompts.fits, rows[start : min(start + ROWS_A_CALL, count)]))
             right = {row: references[row][0] for row in chosen if references[row]}
-            others = [text for row in rows[start:][:NEIGHBOURS] + rows[:NEIGHBOURS] for text in references[row][:1]]
+            near = rows[start : start + NEIGHBOURS] + rows[:NEIGHBOURS]
+            others = [text for row in near for text in references[row][:1]]
             if right and not self.form:
                 self.form = self._find_form(split, source, right)
             wrong = {row: _wrong_answer(references[row], others) for row in chosen}

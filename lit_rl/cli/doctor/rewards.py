@@ -16,7 +16,7 @@ from lit_rl.modules.base import RLModule
 from lit_rl.modules.checks import check_rewards
 from lit_rl.rewards import Classifier, Reward, RewardError, answers, form, overlap
 from lit_rl.rewards.arguments import TrainerState
-from lit_rl.rollout.passing import USUAL_PASS_REWARD, PassReward
+from lit_rl.rollout.passing import PassReward, passing_bar
 from lit_rl.rollout.rewarding import rewarders_for
 
 FREE_ROWS, PAID_ROWS = 1000, 16  # Any function but our own answer checkers may be a paid judge.
@@ -61,7 +61,7 @@ def _bar(reward: Reward, pass_reward: PassReward, alone: bool) -> float:
     """Return the unweighted score at which a reward passes. A number as `pass_reward` is for the weighted total."""
     if alone and isinstance(pass_reward, int | float) and reward.weight > 0:
         return pass_reward / reward.weight
-    return (pass_reward if isinstance(pass_reward, dict) else {}).get(reward.name, USUAL_PASS_REWARD)
+    return passing_bar(pass_reward, reward.name)
 
 
 def _reason_to_skip(reward: Reward) -> str | None:
@@ -100,10 +100,10 @@ def _examine(
 
 def _verdicts(tried: list[Tried], bar: float, reads_references: bool) -> Iterator[Finding]:
     """Fault only what would teach the wrong thing. A reward that merely passes at another score gets a note."""
-    scored = [row for row in tried if max(map(_score, (row.right, row.empty, row.wrong))) > -inf]
+    scored = [row for row in tried if max(_scores(row)) > -inf]
     if len(scored) < len(tried):
         sound = False if reads_references and not scored else None
-        first = next(row for row in tried if row not in scored)
+        first = next(row for row in tried if max(_scores(row)) == -inf)
         yield Finding(f"It gives no score on {len(tried) - len(scored):,} rows, such as {first.where}", sound)
     rows = [row for row in scored if row.right]
     if len(rows) < len(scored):
@@ -113,7 +113,7 @@ def _verdicts(tried: list[Tried], bar: float, reads_references: bool) -> Iterato
         yield Finding(f"{len(bare):,} rows have no reference. An empty answer passes {empty:,}, and nonsense {wrong:,}")
     if not rows:
         return
-    right, empty_ones, wrong_ones = zip(*(map(_score, (row.right, row.empty, row.wrong)) for row in rows), strict=True)
+    right, empty_ones, wrong_ones = zip(*map(_scores, rows), strict=True)
     means = f"References average {_mean(right)}, empty answers {_mean(empty_ones)} and wrong ones {_mean(wrong_ones)}"
     if not reads_references and 2 * sum(a >= bar > b for a, b in zip(right, wrong_ones, strict=True)) < len(rows):
         yield Finding(f"It names no reference and doesn't single them out, so it may judge something else. {means}")
@@ -144,12 +144,16 @@ def _score(answer: Answer | None) -> float:
     return -inf if answer is None or answer.score is None else answer.score
 
 
+def _scores(row: Tried) -> tuple[float, float, float]:
+    return _score(row.right), _score(row.empty), _score(row.wrong)
+
+
 def _mean(scores: Sequence[float]) -> str:
     known = [score for score in scores if score > -inf]
     return f"{fmean(known):.3g}" if known else "no score"
 
 
-def _some(found: list[tuple[Tried, Answer | None]], rows: list[Tried]) -> str:
+def _some(found: Sequence[tuple[Tried, Answer | None]], rows: list[Tried]) -> str:
     row, answer = found[0]
     assert answer is not None
     score = "no score" if answer.score is None else f"{answer.score:g}"

@@ -31,15 +31,15 @@ def data_findings(module: RLModule, data: RLDataModule, trainer: Trainer) -> Ite
     data.trainer = trainer
     for stage in filter(data.has_data, STAGES):
         for name, split in data.splits(stage).items():
-            where = split.prompts.samples.table.name
-            yield Finding(f"{split_name(stage, name)}: {len(split.rows):,} prompts from {where}")
-    train, val = (list(data.read_so_far(stage).values()) for stage in STAGES)
-    for prompts in train + val:
-        yield from _duplicates(prompts)
+            title = split_name(stage, name)
+            yield Finding(f"{title}: {split.prompts.samples.table.name} gives {len(split.rows):,} prompts")
+            if name in data.read_so_far(stage):  # Otherwise they are held out of `train`, which covered them.
+                yield from _duplicates(split.prompts)
+    train = list(data.read_so_far("train").values())
     distinct = np.concatenate([np.unique(each.fingerprints.prompts[each.rows]) for each in train])
     if repeats := len(distinct) - len(np.unique(distinct)):
         yield Finding(f"{repeats:,} prompts repeat one of another source of train")
-    yield from (_overlap(prompts, train) for prompts in val)
+    yield from (_overlap(split_name("val", name), val, train) for name, val in data.read_so_far("val").items())
 
 
 def split_name(stage: Stage, source: str | None) -> str:
@@ -52,9 +52,9 @@ def _duplicates(prompts: Prompts) -> Iterator[Finding]:
     _, firsts, kinds = np.unique(prints.prompts[rows], return_index=True, return_inverse=True)
     firsts = rows[firsts][kinds]  # For each row, this is the first one with its prompt.
     if not (repeats := np.flatnonzero(firsts != rows)).size:
-        yield Finding(f"{table.name}: no prompt is repeated", True)
+        yield Finding("No prompt is repeated", True)
         return
-    yield Finding(f"{table.name}: {len(repeats):,} of {len(rows):,} rows repeat an earlier row's prompt")
+    yield Finding(f"{len(repeats):,} of {len(rows):,} rows repeat an earlier row's prompt")
     # A prompt may well have several demonstrations, and under an environment it may be only an instruction.
     if samples.imitated or samples.has_environment or not samples.reference_columns:
         return
@@ -77,14 +77,14 @@ def _conflict(some: Sequence[str], others: Sequence[str]) -> bool:
     return bool(some and others) and not any(agree(one, other) for one in some for other in others)
 
 
-def _overlap(val: Prompts, train: list[Prompts]) -> Finding:
+def _overlap(title: str, val: Prompts, train: list[Prompts]) -> Finding:
     table, prints = val.samples.table, val.fingerprints
     rows = prints.distinct(val.rows)
     shared = rows[prints.among(rows, np.concatenate([each.fingerprints.of(each.rows) for each in train]))]
     if not len(shared):
-        return Finding(f"{table.name}: none of its prompts is also in train", True)
+        return Finding(f"No prompt of {title} is also in train", True)
     return Finding(
-        f"{table.name}: {len(shared):,} of its {len(rows):,} prompts are also in train, such as "
+        f"{len(shared):,} of the {len(rows):,} prompts of {title} are also in train, such as "
         f"{table.where(int(shared.min()))}. Remove them, or use val_split",
         False,
     )
