@@ -41,19 +41,15 @@ CHATML = (
 
 @dataclass(frozen=True)
 class Case:
-    """Every turn has `tokens`, except that a step's first has `longest`, if that is set."""
+    """An episode's turns share its `tokens`. A step's first turn has `longest` instead, if that is set."""
 
-    turns: int
-    tokens: int
+    turns: int = 1
     longest: int | None = None
+    tokens: int = 512
     episodes: int = 2048
 
 
-CASES = {
-    "single": Case(turns=1, tokens=512),
-    "four_turns": Case(turns=4, tokens=128),
-    "long_tail": Case(turns=1, tokens=512, longest=LONGEST),
-}
+CASES = {"single": Case(), "four_turns": Case(turns=4), "long_tail": Case(longest=LONGEST)}
 
 
 def prose(words, seed):
@@ -77,7 +73,7 @@ class Reciter(Sampler):
         self.version, self.longest = version, self.case.longest
 
     def submit(self, request):
-        length, self.longest = self.longest or self.case.tokens, None
+        length, self.longest = self.longest or self.case.tokens // self.case.turns, None
         start = self.draw.randrange(len(self.ids) - length)
         span = slice(start, start + length)
         turn = self.ids[span][:-1] + (self.end,), self.logprobs[span], self.numbers[span]  # noqa: RUF005
@@ -175,11 +171,12 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--episodes", type=int, default=Case.episodes)
+    parser.add_argument("--tokens", type=int, default=Case.tokens, help="that an episode samples")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--profile", type=Path, help="a folder for each case's cProfile file")
     options, rows = parser.parse_args(arguments), []
     for name in options.cases:
-        case = replace(CASES[name], episodes=options.episodes)
+        case = replace(CASES[name], episodes=options.episodes, tokens=options.tokens)
         profile = options.profile and options.profile / f"{name}.prof"
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             tokens, seconds, memory = process.submit(measure, case, options.steps, profile).result()

@@ -136,10 +136,8 @@ def test_the_staleness_benchmark_runs(capsys):
     assert capsys.readouterr().out.count("steps a minute") == 3
 
 
-@pytest.mark.parametrize(
-    ("case", "expected"), [(host.Case(4, 5, episodes=8), 8 * 4 * 5), (host.Case(1, 5, 40, episodes=8), 7 * 5 + 40)]
-)
-def test_the_host_benchmark_plays_every_turn_at_its_length(case, expected):
-    tokens, seconds, _ = host.measure(case, steps=2)
+@pytest.mark.parametrize(("options", "expected"), [({"turns": 4}, 8 * 20), ({"longest": 40}, 7 * 20 + 40)])
+def test_the_host_benchmark_plays_every_turn_at_its_length(options, expected):
+    tokens, seconds, _ = host.measure(host.Case(tokens=20, episodes=8, **options), steps=2)
     assert tokens == expected
     assert seconds > 0

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 BREAK = "\ufdd0"  # Unicode keeps this for a program's own use. No token spans it, and it becomes no token itself.
 PIECE = 2**16  # A longer text is tokenised in pieces of this many characters, to see if it is over a limit.
 SEAM = 256  # This is far more tokens than splitting a text in two can add.
+CODING = "__call__", "_encode_plus", "decode", "_decode"
+STOCK_MODULES = {"transformers.tokenization_utils_base", "transformers.tokenization_utils_tokenizers"}
 
 
 class Encoder:
@@ -24,13 +26,17 @@ class Encoder:
         has_state = getattr(backend, "truncation", None) or getattr(backend, "padding", None)
         self.tokenizer = copy.deepcopy(tokenizer) if has_state else tokenizer
         self._is_fast = getattr(tokenizer, "is_fast", False)
+        # Going straight to the backend saves a third of the time, but would skip whatever a subclass adds.
+        owners = {each.__module__ for each in type(tokenizer).__mro__ if not vars(each).keys().isdisjoint(CODING)}
+        is_stock = backend and owners <= STOCK_MODULES and not tokenizer.split_special_tokens
+        self._backend = self.tokenizer.backend_tokenizer if is_stock else None
         self._last: tuple[str, list[int]] = "", []  # A group's episodes open with the same text, one after another.
 
     def __call__(self, text: str) -> list[int]:
         last_text, ids = self._last
         if text != last_text:
             first, *rest = text.split(BREAK)
-            ids = self.tokenizer(first, add_special_tokens=False, verbose=False)["input_ids"]
+            ids = self._encode(first)
             ids += [token for piece in rest for token in self.continuation(piece)]
             self._last = text, ids
         return list(ids)
@@ -46,10 +52,9 @@ class Encoder:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of the tokens, special ones included."""
-        import numpy as np  # Imported here, since the processes of rewards and environments import this module.
-
-        # transformers checks the type of each item of a list, which takes longer than decoding it.
-        return cast(str, self.tokenizer.decode(np.array(ids), clean_up_tokenization_spaces=False))
+        if self._backend:
+            return self._backend.decode(ids, skip_special_tokens=False)
+        return cast(str, self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def decode_plain(self, ids: Sequence[int], end_ids: Collection[int]) -> str:
         """Return the text without special tokens, and without the ends of turns, which need not be special."""
@@ -78,6 +83,13 @@ class Encoder:
             return [(place, place + 1) for place in range(len(text))]
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return encoded["offset_mapping"]
+
+    def _encode(self, text: str) -> list[int]:
+        backend = self._backend
+        # Another caller may have left settings in the backend, which only the tokenizer's own call puts right.
+        if not backend or backend.truncation or backend.padding or backend.encode_special_tokens:
+            return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @cached_property
     def _anchors(self) -> dict[str, list[int]]:

@@ -1,5 +1,6 @@
 """The scheduler turns plans into rewarded episodes. Each rank plays and rewards its share, and all get the whole."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -83,7 +84,8 @@ class Scheduler:
         """Play and reward the prompts at these places. Return their episodes in order, the same on every rank."""
         share: Collection | Exception
         try:
-            share = self._collect_share(plan, places, timer)
+            with _fewer_garbage_collections():
+                share = self._collect_share(plan, places, timer)
         except (LitRLError, RolloutAbandoned) as error:
             share = error  # Every rank raises it, so that together they can still save a checkpoint.
         try:
@@ -190,6 +192,17 @@ class Scheduler:
             self._poll()
             self._on_progress(dispatcher.tokens - tokens, sum(len(group.episodes) for group in groups), total)
         return Collection(tokens=dispatcher.tokens - tokens, passes=dispatcher.passes - passes)
+
+
+@contextmanager
+def _fewer_garbage_collections() -> Iterator[None]:
+    """Playing makes many objects that last, so Python would search all of the process's several times a step."""
+    usual = gc.get_threshold()
+    gc.set_threshold(30 * usual[0])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _equal_groups(episodes: list[Episode], credit: Credit) -> list[int]:

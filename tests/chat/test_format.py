@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from lit_rl.chat import ChatFormat, PromptTooLong, encoder, extend
+from lit_rl.chat.encoder import Encoder
 from lit_rl.errors import LitRLError
 from tests.support.templates import COUNTS_ROLES, OPENS_A_THOUGHT, assistant, user
 from tests.support.tiny import CHATML, make_tokenizer
@@ -425,3 +426,22 @@ def test_the_tokenizer_is_left_as_it_was():
     assert len(chat.encode_prompt("abcd")) == 4
     chat.encode_observation([user("Hi")], [chat.pad_id], "More")
     assert (tokenizer.backend_tokenizer.to_str(), tokenizer.pad_token) == (before, None)
+
+
+def test_truncation_that_another_caller_left_in_the_tokenizer_cuts_nothing():
+    tokenizer = make_tokenizer()
+    chat = ChatFormat(tokenizer)
+    tokenizer("abcd", truncation=True, max_length=2)
+    assert len(chat.encode_prompt("abcd")) == 4
+
+
+def test_a_tokenizers_own_encoding_and_decoding_are_not_skipped():
+    class Shouting(type(make_tokenizer())):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus(text.upper(), **options)
+
+        def _decode(self, *args, **options):
+            return super()._decode(*args, **options) + "!"
+
+    encoder = Encoder(Shouting(tokenizer_object=make_tokenizer().backend_tokenizer))
+    assert encoder.decode(encoder("ab")) == "AB!"
