@@ -63,7 +63,7 @@ def test_windows_1252_is_read_and_announced(save, name):
 @pytest.mark.parametrize(
     ("content", "sample"),
     [
-        (b"Plain\n" * 50_000 + b"caf\xe9\n", "Line 50001 reads 'café'"),
+        (b"Plain\n" * 50_000 + b"caf\xe9", "Line 50001 reads 'café'"),
         ("Привет".encode("cp1251"), "Line 1 reads 'Ïðèâåò'"),
         ("café\n".encode() + b"caf\xe9\n", "Line 1 reads 'cafÃ©'"),
     ],
@@ -138,6 +138,7 @@ def test_plain_text_has_a_prompt_a_line(save):
         ("a.jsonl", JSONL + '{"prompt": "cut', "line 4: not valid JSON"),
         ("a.jsonl", '\n{"prompt": "a", "prompt": "b"}', "line 2: .*same key twice"),
         ("a.jsonl", JSONL + "7", "line 4: a row must be an object"),
+        ("a.jsonl", JSONL.encode() * 2000 + '"é"'.encode("cp1252"), "line 6001: this is not utf-8.*mixed"),
         ("a.jsonl", (JSONL * 2000 + '"é').encode()[:-1], "line 6001: this is not utf-8.*cut short"),
         ("a.jsonl", JSONL.encode("utf-16")[:-1], "line 3: .*cut short"),
         ("a.jsonl", JSONL + '{"a":' * 33 + "1" + "}" * 33, "line 4: .*32 levels"),

@@ -3,7 +3,6 @@
 import gzip
 import io
 import re
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -48,10 +47,8 @@ def check_expansion(path: Path) -> None:
 
 def read_lines(path: Path, longest: int = MAX_ROW_SIZE) -> Iterator[str]:
     """Yield the file's lines, each ending in a line feed but for the last. Refuse one of over `longest` characters."""
-    encoding = "utf-8"  # chardet names none for text with many control characters.
-    with open_bytes(path) as file, suppress(*DAMAGED):  # Damage is reported below, with its line.
-        found = chardet.detect(file.read(), max_bytes=sys.maxsize, include_encodings=ENCODINGS, compat_names=False)
-        encoding = found["encoding"] or encoding
+    # chardet names no encoding for text with many control characters.
+    encoding = chardet.detect(_sample(path), include_encodings=ENCODINGS, compat_names=False)["encoding"] or "utf-8"
     number = 1
     announced = encoding.startswith("utf")
     try:
@@ -78,3 +75,14 @@ def read_lines(path: Path, longest: int = MAX_ROW_SIZE) -> Iterator[str]:
     except (*DAMAGED, UnicodeError) as error:
         cause = f"the file is damaged or cut short here or soon after ({error}). Save or fetch it again."
         raise line_error(path, number, cause) from None
+
+
+def _sample(path: Path) -> bytes:
+    """Return the file's start and its first bytes that are not ASCII. A stray byte later must not garble the rest."""
+    start = block = after = b""
+    with open_bytes(path) as file, suppress(*DAMAGED):
+        start = file.read(BLOCK)
+        while (block := file.read(BLOCK)) and start.isascii() and block.isascii():
+            pass
+        after = file.read(BLOCK)
+    return start + block + after
