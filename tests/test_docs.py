@@ -111,6 +111,7 @@ def test_a_pages_links_name_what_exists(page):
 
 
 @pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "yaml")], ids=lambda b: b[:20])
+@pytest.mark.usefixtures("command_line")
 def test_a_yaml_snippet_stacks_on_the_demo(block, monkeypatch):
     config = yaml.safe_load(block)
     whole = config.keys() <= {"model", "data", "trainer"}
@@ -118,7 +119,6 @@ def test_a_yaml_snippet_stacks_on_the_demo(block, monkeypatch):
     for module, source in USERS_MODULES.items():
         Path(f"{module}.py").write_text(source)
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the CLI sets is undone
     monkeypatch.setattr(CLI, "instantiate_classes", lambda self: None)
     demo = ["-c", f"{ROOT}/configs/grpo.yaml"]
     assert CLI("fit", "", [*demo, "-c", "snippet.yaml"]).saved_config() != CLI("fit", "", demo).saved_config()

@@ -47,10 +47,6 @@ def _answers(url):
     return False
 
 
-def logged(record, name):
-    return [metrics[f"train/{name}"] for metrics in record.metrics]
-
-
 def _run(algorithm, policy, sampler, **settings):
     return make_module(algorithm, policy, sampler=sampler, group_size=2, **settings), make_data(validate=True)
 

@@ -27,19 +27,21 @@ def started(*arguments, env=None, log="log.txt"):
     """Start Python, which appends all that it prints to the log. Afterwards it and all that it started are gone."""
     command = [sys.executable, *map(str, arguments)]
     with Path(log).open("a") as file:
-        process = subprocess.Popen(
-            command, env=os.environ | (env or {}), stdout=file, stderr=file, start_new_session=True
-        )
+        options = {"env": os.environ | (env or {}), "stdout": file, "stderr": file, "start_new_session": True}
+        process = subprocess.Popen(command, **options)
     try:
         yield process
     finally:
-        with suppress(psutil.NoSuchProcess):  # torchrun's workers have sessions of their own
-            for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
+        for child in _descendants(process):  # torchrun's workers have sessions of their own
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _descendants(process):
+    return psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
 
 
 def launch(*jobs, timeout=250):

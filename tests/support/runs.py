@@ -122,10 +122,6 @@ class Run(Callback):
         self.evaluations.append(logged)
 
 
-class Recorder(Run):
-    record = property(lambda self: self)
-
-
 class Trace(Run):
     """Also records the weights, which takes whole networks in one process.
 

@@ -1,1 +1,0 @@
-from tests.support.cli import history, snapshot  # noqa: F401
