@@ -98,8 +98,8 @@ class Cuda(Portable):
             return super().score(head, shape, hidden, targets, temperature, entropy)
         compiled = CompiledHead(self, shape, temperature, Compiler(self, HEAD))
         spare = -len(hidden) % self._unit
-        padded = pad(hidden, (0, 0, 0, spare)), pad(targets, (0, spare))
-        tiles = zip(*(tensor.split(self._unit) for tensor in padded), strict=True)
+        rows, tokens = pad(hidden, (0, 0, 0, spare)), pad(targets, (0, spare))
+        tiles = zip(rows.split(self._unit), tokens.split(self._unit), strict=True)
         logprobs, entropies = zip(*(compiled.score(head, *tile, entropy) for tile in tiles), strict=True)
         return torch.cat(logprobs)[: len(hidden)], torch.cat(entropies)[: len(hidden)] if entropy else None
 
