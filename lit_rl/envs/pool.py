@@ -82,7 +82,7 @@ class EnvironmentPool:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._close_all()
+            self.close_all()
             self._wait_until_closed()
         finally:
             self._calls.close()
@@ -135,6 +135,16 @@ class EnvironmentPool:
         if not self._try_closing(slot):
             self._to_close.append(slot)
 
+    def close_all(self) -> None:
+        """Give up every call, and begin to close all environments."""
+        left = [slot for slot in self._slots if not slot.closing]
+        for slot in left:
+            slot.closing = self._room.withdraw(slot)  # one that was never made needs no more than this
+        made = [slot for slot in left if not slot.closing]
+        self._calls.drop(made)
+        for slot in made:
+            self.close(slot.place)
+
     def answers(self, wait: bool) -> dict[int, Any]:
         """Return the results and `Failure`s that have come since last time, by place. `wait` waits a moment for one."""
         self._poll()
@@ -171,16 +181,6 @@ class EnvironmentPool:
         if failure is not None and not self._failed_to_close:
             self._failed_to_close = True
             warn(f"An environment could not be closed, so it may still hold resources:\n{failure.traceback}")
-
-    def _close_all(self) -> None:
-        """Give up every call, and begin to close all environments."""
-        left = [slot for slot in self._slots if not slot.closing]
-        for slot in left:
-            slot.closing = self._room.withdraw(slot)  # one that was never made needs no more than this
-        made = [slot for slot in left if not slot.closing]
-        self._calls.drop(made)
-        for slot in made:
-            self.close(slot.place)
 
     def _wait_until_closed(self) -> None:
         """Wait for the environments to close. If `poll` raises meanwhile, wait only briefly, so the run can save."""

@@ -30,6 +30,7 @@ from lit_rl.modules import checks, strategies
 from lit_rl.modules.evaluator import Evaluator
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.origins import Origins
+from lit_rl.modules.phases import Phases
 from lit_rl.modules.planner import Planner
 from lit_rl.modules.rates import Rates
 from lit_rl.modules.settings import Settings
@@ -223,7 +224,7 @@ class Run:
 
     def finish_rollouts_ahead(self) -> None:
         with self.backend.running():
-            self.scheduler.prepare_evaluation(self._trainer.global_step)
+            self.scheduler.prepare_evaluation(self._trainer.global_step, Phases(self.backend, self._trainer))
 
     def start_evaluation(self, statistics: nn.ModuleDict) -> None:
         self.finish_rollouts_ahead()

@@ -68,9 +68,12 @@ class Buffer:
     @contextmanager
     def removing(self, groups: Sequence[Group]) -> Iterator[None]:
         """Take groups out, and close their environments at the end of the block."""
+        pools = dict.fromkeys(group.pool for group in groups if group.pool)
         with ExitStack() as closing:
-            for pool in dict.fromkeys(group.pool for group in groups if group.pool):
+            for pool in pools:
                 closing.push(pool)
+            for pool in pools:  # All give up their calls first, or one's `close` could queue behind another's steps.
+                closing.callback(pool.close_all)
             for group in groups:
                 del self._groups[group.id]
             yield

@@ -48,7 +48,8 @@ class Cohort:
             samples = [batch.samples[group.place] for group in self.groups]
             self._together = plan.rewarder.seen_together(samples, plan.group_size, plan.limits.max_open)
         if plan.environment is not None:
-            self._pool = EnvironmentPool(plan.environment, plan.limits, batch.chat, self._poll, plan.positions)
+            pool = EnvironmentPool(plan.environment, plan.limits, batch.chat, self._poll, plan.positions)
+            self._pool = pool.__enter__()  # One that fails to start has nothing to close.
             self.lockstep = self._sampler.lockstep and not plan.overlaps
         kind = OpenAgentEpisode if self._pool and self._pool.holds_agents else OpenEpisode
         limits = replace(plan.limits, max_turns=plan.limits.turns_for(plan.environment))
@@ -67,7 +68,7 @@ class Cohort:
                 openings += [(row, int(generator(group.id).integers(2**31)))] * plan.group_size
         self._resume(dict.fromkeys(self._courses))
         if self._pool:
-            self._pool.__enter__().open(openings)
+            self._pool.open(openings)
 
     def take(self, completions: Sequence[Completion]) -> None:
         """Keep those of the sampler's completions that are this cohort's, for the next `advance`."""

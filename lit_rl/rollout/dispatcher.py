@@ -28,12 +28,14 @@ class Dispatcher:
         self._sampler = sampler
         self._poll = poll
         self._cohorts: list[Cohort] = []
+        self._running = 0  # the sampler's turns, with those of cohorts that have failed since
 
     def advance(self) -> None:
         """Work, or wait, for a moment."""
         self._begin_waiting()
-        if self._sampling:
+        if self._sampling or self._running:
             progress = self._sampler.poll()
+            self._running = progress.running
             self.tokens += progress.tokens
             self.passes += progress.passes
             for cohort in self._cohorts:
@@ -97,9 +99,9 @@ class BackgroundDispatcher(Dispatcher):
             try:
                 super().advance()
             except BaseException as error:  # The scheduler raises it, at the first step that needs one of these groups.
-                while self._cohorts:
+                while self._cohorts and not self._stopping.is_set():
                     cohort = self._cohorts.pop()
-                    with suppress(RolloutAbandoned):
+                    with suppress(Exception):  # If this thread ended, the scheduler would wait for ever.
                         if cohort.groups[0].under_way:
                             cohort.fail(error)
                 self._sampler.release()

@@ -80,7 +80,7 @@ class Scheduler:
             equal = equal[replaced:]
         return collection
 
-    def collect(self, plan: RolloutPlan, places: Sequence[int], timer: Timer = lambda _: nullcontext()) -> Collection:
+    def collect(self, plan: RolloutPlan, places: Sequence[int], timer: Timer = nullcontext) -> Collection:
         """Play and reward the prompts at these places. Return their episodes in order, the same on every rank."""
         share: Collection | Exception
         try:
@@ -104,10 +104,10 @@ class Scheduler:
             )
         return whole
 
-    def prepare_evaluation(self, version: int) -> None:
+    def prepare_evaluation(self, version: int, timer: Timer = nullcontext) -> None:
         """Finish the rollouts ahead. Evaluation may use other weights, such as an average, and needs their room."""
         if self._ahead:
-            with self.ranks.failing_together(), self._sampling(self._ahead[0], version, lambda _: nullcontext()):
+            with self.ranks.failing_together(), timer("wait"), self._sampling(self._ahead[0], version, timer):
                 self._wait_for(list(self.buffer))
         self._ahead = ()
         self._synced = False

@@ -1,6 +1,7 @@
 """Sampling ahead on the local sampler, whose turns pause for the update."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -139,6 +140,30 @@ def test_a_mistake_in_a_later_batch_ends_the_run_at_its_own_step(tmp_path):
     with pytest.raises(LitRLError, match="third rollout"):
         fit(ahead(2, sampler=Refusing()), default_root_dir=tmp_path, enable_checkpointing=True)
     assert find_last_checkpoint(tmp_path).resolve().name.endswith("2.ckpt")
+
+
+@pytest.mark.timeout(120)
+def test_the_plain_path_finishes_a_wave_that_holds_only_a_failed_rollouts_turns():
+    class Refusing(LocalSampler):
+        def submit(self, request):
+            if request.episode[2:] == (1, 0, 1):
+                raise LitRLError("The second rollout is refused.")
+            super().submit(request if request.episode[2] else replace(request, sampling=Sampling(1)))
+
+    with pytest.raises(LitRLError, match="second rollout"):
+        fit(ahead(sampler=Refusing(), plain=True), make_data(batch_size=1))
+
+
+def test_running_out_of_memory_while_validation_finishes_the_rollouts_ahead_names_the_cure():
+    class Greedy(LocalSampler):
+        def poll(self):
+            if module.trainer.validating:
+                raise torch.OutOfMemoryError
+            return super().poll()
+
+    module = ahead(sampler=Greedy(), environment=Echo, limits=EpisodeLimits(max_open=1))
+    with pytest.raises(LitRLError, match="Out of memory in the wait phase"):
+        fit(module, make_data(batch_size=1, validate=True), val_check_interval=1)
 
 
 def test_a_rollout_whose_settings_changed_is_sampled_again():

@@ -1,5 +1,6 @@
 """Pace, `max_open` and last rewards, through the scheduler."""
 
+import asyncio
 import random
 import threading
 import time
@@ -17,6 +18,11 @@ from lit_rl.rewards import Reward
 from lit_rl.rollout.scheduler import Scheduler
 from lit_rl.samplers import RemoteSampler
 from tests.rollout.parts import Engine, collect, plan_of
+
+
+class Remote(Engine, RemoteSampler):
+    def session(self):
+        return Remote()
 
 
 class Server:
@@ -170,10 +176,6 @@ def test_the_limits_hold_over_rollouts_ahead_none_of_which_is_collected_yet():
         threads.add(threading.current_thread())
         return [0.0] * len(completions)
 
-    class Remote(Engine, RemoteSampler):
-        def session(self):
-            return Remote()
-
     server, scheduler = Server(), Scheduler(Remote(), lambda: None, Ranks())
     plan = plan_of([2, 1, 3], make, [Reward(looking, per_group=True), blind], max_open=3, concurrency=1)
     plans = [replace(plan, key=(step,), overlaps=True) for step in range(4)]
@@ -196,6 +198,39 @@ def test_an_abandoned_rollout_makes_no_more_environments_and_leaves_its_room():
         collect([2] * 9, server, poll=poll, max_open=2)
     assert (server.alive, server.made <= 4) == (set(), True)
     assert len(collect([1], server, max_open=1).episodes) == 2
+
+
+@pytest.mark.parametrize("sampler", [Engine, Remote])
+def test_the_rollouts_ahead_are_closed_though_the_present_ones_calls_take_all_the_concurrency(sampler, monkeypatch):
+    monkeypatch.setattr("lit_rl.envs.pool.CLOSING_SECONDS", 3)
+    stepping, server = threading.Event(), Server()
+
+    async def hang(self, text):
+        stepping.set()
+        await asyncio.Event().wait()
+
+    def poll():
+        if stepping.is_set():
+            raise RolloutAbandoned
+
+    monkeypatch.setattr(Connection, "step", hang)
+    now, later = (replace(plan_of([1], server, concurrency=1), key=(step,), overlaps=True) for step in range(2))
+    with pytest.raises(RolloutAbandoned):
+        Scheduler(sampler(), lambda: None, Ranks(), poll).rollout(now, [later], "episode", lambda _: nullcontext())
+    assert (server.made, server.alive) == (4, set())
+
+
+def test_an_environment_that_cannot_start_its_process_says_why():
+    with pytest.raises(LitRLError, match="can't be sent to a process"):
+        collect([1], partial(Connection, threading.Lock()), own_process=True)
+
+
+def test_a_signal_while_the_environments_process_starts_abandons_the_rollout():
+    def poll():
+        raise RolloutAbandoned
+
+    with pytest.raises(RolloutAbandoned):
+        collect([1], Server(), poll=poll, own_process=True)
 
 
 def test_a_hung_environment_is_closed_before_its_room_is_given_to_the_next(monkeypatch):
