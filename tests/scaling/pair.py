@@ -19,9 +19,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
-from lit_rl import PPO, LitRLError, LoRA
+from lit_rl import PPO, EpisodeLimits, LitRLError, LoRA, Sampling
 from lit_rl.backends.portable import Portable
 from lit_rl.checkpoints import find_last_checkpoint, tensors
+from lit_rl.errors import RolloutAbandoned
 from lit_rl.losses import Distillation
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
@@ -35,6 +36,7 @@ from tests.support.parts import Between
 from tests.support.processes import started
 from tests.support.runs import (
     TOKENIZER,
+    Echo,
     early_letters,
     fit,
     logits,
@@ -211,6 +213,43 @@ def served(folder, **trainer):
         return records, find_last_checkpoint(folder).resolve().stem
 
 
+def ahead_locally(folder, lr=0.0, by=2, **trainer):
+    """Runs with 3 prompts a step, with spares under `max_open`, and with a rank that gets no prompt."""
+    closing = {"environment": Echo, "limits": EpisodeLimits(max_open=3), "spare_prompts": 1}
+    records = []
+    for batch_size, settings in [(3, {}), (3, closing), (1, {})]:
+        module = make_module(max_staleness=by, lr=lr, group_size=2, sampling=Sampling(20), kl_coef=0, **settings)
+        data = make_data(batch_size=batch_size, validate=True)
+        records.append(fit(module, data, max_steps=4, val_check_interval=3, **trainer))
+    return records
+
+
+def ahead_while_learning(folder, **trainer):
+    return ahead_locally(folder, lr=0.02, **trainer)
+
+
+def signal_before_validation(folder, **trainer):
+    """Rank 0 gets a signal while validation finishes its rollout ahead. Rank 1 holds no prompt, and hears of none."""
+    alive = set()
+
+    class Counted(Echo):
+        def __init__(self):
+            alive.add(self)
+
+        def close(self):
+            alive.remove(self)
+
+    def poll():
+        if module.trainer.validating and not dist.get_rank():
+            raise RolloutAbandoned
+
+    module = make_module(max_staleness=1, environment=Counted, limits=EpisodeLimits(max_open=1))
+    module.poll.append(poll)
+    with pytest.raises(RolloutAbandoned) as caught:
+        fit(module, make_data(batch_size=1, validate=True), val_check_interval=1, enable_checkpointing=True, **trainer)
+    return [entry.name for entry in caught.traceback], find_last_checkpoint(folder).resolve().stem, len(alive)
+
+
 def colocated(folder, **trainer):
     name = Ranks.of_process().gather(None if dist.get_rank() else save_policy(folder / "policy"))[0]
     return [fit(*run(name, VLLM(SMALL)), max_steps=2, val_check_interval=2, **trainer) for run in ON_ENGINES[:2]]
@@ -232,7 +271,7 @@ def as_released(folder, strategy, devices, **_):
 
 
 JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code, as_released]
-JOBS += [with_tower, in_4_bits, served, colocated]
+JOBS += [with_tower, in_4_bits, served, colocated, ahead_locally, ahead_while_learning, signal_before_validation]
 JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 

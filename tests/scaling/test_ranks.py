@@ -11,7 +11,19 @@ from lit_rl import PPO
 from lit_rl.checkpoints import export
 from lit_rl.samplers import VLLMServer
 from tests.released.runs import assert_logs
-from tests.scaling.pair import JOBS, STRATEGIES, Pair, by_name, evaluated, in_4_bits, mixed, play, saved, with_tower
+from tests.scaling.pair import (
+    JOBS,
+    STRATEGIES,
+    Pair,
+    ahead_locally,
+    by_name,
+    evaluated,
+    in_4_bits,
+    mixed,
+    play,
+    saved,
+    with_tower,
+)
 from tests.scaling.scenarios import FAST, SCENARIOS
 from tests.support.engines import ON_ENGINES, save_policy
 from tests.support.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
@@ -32,8 +44,8 @@ either_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """Gives the pair of processes that ran a job. The fast jobs share one, and so do most of the slow."""
-    engines = [["served"], ["colocated"]]
-    lots = [FAST_JOBS, *engines, [job for job in JOBS if job not in FAST_JOBS and [job] not in engines]]
+    lots = [FAST_JOBS, ["served"], ["colocated"], ["ahead_locally", "ahead_while_learning", "signal_before_validation"]]
+    lots.append([job for job in JOBS if not any(job in lot for lot in lots)])
 
     @cache
     def run(lot):
@@ -197,6 +209,30 @@ def test_two_ranks_on_a_server_make_the_run_of_one_and_fail_together(pair, strat
                 assert metrics["train/staleness"] <= 1
                 metrics["train/staleness"] = 0  # clocks decide it
             assert_same(found, alone)
+
+
+@pytest.mark.slow
+@either_strategy
+def test_with_weights_that_stay_put_two_ranks_that_sample_ahead_play_the_episodes_of_one(pair, strategy):
+    expected = ahead_locally(None, by=0)
+    for records in pair("ahead_locally").results("ahead_locally", strategy):
+        for found, wanted in zip(records, expected, strict=True):
+            assert (found.samples, found.validated) == (wanted.samples, wanted.validated)
+
+
+@pytest.mark.slow
+@either_strategy
+def test_two_ranks_that_learn_while_they_sample_ahead_agree(pair, strategy):
+    for first, second in zip(*pair("ahead_while_learning").results("ahead_while_learning", strategy), strict=True):
+        assert 0 < max(first.logged("staleness")) <= 2
+        assert_same(second, first, tolerance=0)
+
+
+@pytest.mark.slow
+@either_strategy
+def test_a_signal_while_validation_finishes_the_rollouts_ahead_stops_and_saves_all_ranks(pair, strategy):
+    for calls, last, alive in pair("signal_before_validation").results("signal_before_validation", strategy):
+        assert ("prepare_evaluation" in calls, last, alive) == (True, "step-000001", 0)
 
 
 @pytest.mark.slow
