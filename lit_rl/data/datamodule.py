@@ -17,7 +17,7 @@ from lit_rl.data.history import History, Sides
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, join, named_sources
 from lit_rl.data.needs import DataNeeds, DataReader
-from lit_rl.data.order import FixedOrder, Interleaving, Passes
+from lit_rl.data.order import FixedOrder, Interleaving, Passes, PromptOrder
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
@@ -198,12 +198,17 @@ class RLDataModule(LightningDataModule):
         rows = Interleaving(passes, [source.weight for source in self._sources["train"].values()])
         batches = ceil(sum(len(split.rows) for split in splits.values()) / self.batch_size)
         repeated = min(batches, overfit if isinstance(overfit, int) else int(overfit * batches))
-        order = FixedOrder(rows, self.batch_size, repeated * self.batch_size)
+        order = self.prompt_order(FixedOrder(rows, self.batch_size, repeated * self.batch_size))
         trainer = self.trainer if self._module else None  # Another kind of module may not take one step a batch.
         collate = partial(_training_batch, splits, self._history)
         self._loader = TrainingLoader(order, collate, batches, trainer)
-        self._loader.load_state_dict(self._restored)
+        if self._restored["step"]:
+            self._loader.load_state_dict(self._restored)
         return self._loader
+
+    def prompt_order(self, fixed: FixedOrder) -> PromptOrder:
+        """Return what chooses the training prompts. Override it to wrap or replace the fixed order."""
+        return fixed
 
     def val_dataloader(self) -> Any:
         if self.has_data("val") and (loaders := self._evaluation_loader("val")):

@@ -20,10 +20,10 @@ class AfterTheBest:
         self.first = self.next(step)[best.group][1] + 1
 
     def state_dict(self, step):
-        return {"position": self.first}
+        return {"first": self.first}
 
     def load_state_dict(self, state):
-        self.first = state["position"]
+        self.first = state["first"]
 
 
 class Ordered(RLDataModule):
@@ -31,11 +31,8 @@ class Ordered(RLDataModule):
         super().__init__([{"prompt": prompt} for prompt in PROMPTS], batch_size=2)
         self.order = AfterTheBest()
 
-    def train_dataloader(self):
-        loader = super().train_dataloader()
-        self.order.load_state_dict(loader.state_dict())
-        loader.order = self.order
-        return loader
+    def prompt_order(self, fixed):
+        return self.order
 
 
 def last_row_wins(prompts):
