@@ -33,8 +33,6 @@ class LocalSampler(Sampler):
     """
 
     lockstep = True
-    draft_tokens: int | None = None
-    cache_dtype: Literal["float8"] | None = None
     _policy: PolicyCopy | None = None
     _batcher: Batcher | None = None
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from lit_rl.chat import ChatFormat
 from lit_rl.keys import Key
@@ -38,7 +39,7 @@ class RunInfo:
     model: Any
     device: torch.device
     dtype: torch.dtype
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     max_tokens: int | None
     folder: Path
     ranks: Ranks
