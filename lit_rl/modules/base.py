@@ -27,7 +27,7 @@ from lit_rl.data.history import saved_state
 from lit_rl.data.needs import DataNeeds
 from lit_rl.data.rows import observation_of
 from lit_rl.envs import Tools
-from lit_rl.errors import require
+from lit_rl.errors import require, warn
 from lit_rl.integration.attaching import Attachable, callbacks_of, trainer_of
 from lit_rl.integration.ckpt_path import coming_checkpoint
 from lit_rl.keys import Stream
@@ -333,6 +333,11 @@ class RLModule(Attachable):
         self._load()  # After ddp_spawn, the trained weights come back to a module that has none yet.
         tensors.expand(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_generations" in vars(self) and name in vars(self.settings) and not hasattr(self, name):
+            warn(f"Setting the module's {name} leaves its argument as it was. To change that, set settings.{name}.")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_run": None, "poll": [], "on_progress": []}

@@ -13,7 +13,7 @@ from lit_rl.advantages import GAE, Advantage
 from lit_rl.aggregations import Aggregation
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import require
-from lit_rl.functional import KLKind
+from lit_rl.functional.kl import KLKind
 from lit_rl.losses import LossTerm, Value
 from lit_rl.models.lora import LoRA
 from lit_rl.modules.base import RLModule, trainable

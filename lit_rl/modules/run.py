@@ -99,7 +99,10 @@ class Run:
         rewards: RewardSet,
         val_metrics: RewardSet,
     ) -> None:
-        self._trainer, self._settings, self._origins, self._tokenizer = trainer, settings, origins, tokenizer
+        self._trainer = trainer
+        self._settings = settings
+        self._origins = origins
+        self._tokenizer = tokenizer
         self._fitting = trainer.state.fn == "fit"
         self._postponed: Exception | None = None
         given = getattr(trainer, "datamodule", None)
@@ -139,7 +142,8 @@ class Run:
             "The module's weights were loaded for another strategy, and FSDP2 shards them as they load. "
             "Make a new module for this Trainer.",
         )
-        self.networks, self._contents = networks, contents
+        self.networks = networks
+        self._contents = contents
         networks.run_on(self.backend, strategies.autocast_dtype(trainer))
         contents.keep_policy()
         if origins.needs_reference and networks.reference is None:

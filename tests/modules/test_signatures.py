@@ -5,8 +5,9 @@ import inspect
 import pytest
 from docstring_parser import parse
 
-from lit_rl import GRPO, PPO
+from lit_rl import GRPO, PPO, LitRLWarning
 from lit_rl.modules.settings import Settings
+from tests.support.runs import make_module
 
 SHARED = inspect.signature(GRPO).parameters
 
@@ -30,3 +31,11 @@ def test_every_argument_has_a_type_and_one_description_and_is_stored(algorithm):
     described = [each.arg_name for owner in (algorithm, algorithm.__init__) for each in parse(owner.__doc__).params]
     assert sorted(described) == sorted(parameters)
     assert [*algorithm("absent").hparams] == [name for name in parameters if name != "trust_remote_code"]
+
+
+def test_setting_an_argument_that_is_no_attribute_says_where_it_is(recwarn):
+    module = make_module()
+    module.group_size, module.notes = 2, []
+    assert not [each for each in recwarn if each.category is LitRLWarning]
+    with pytest.warns(LitRLWarning, match=r"set settings\.spare_prompts"):
+        module.spare_prompts = 1
