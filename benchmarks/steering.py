@@ -24,7 +24,7 @@ def main(arguments=None):
     fixed = data.train_dataloader().order
 
     start = time.process_time()
-    order = SteeredOrder(fixed, [Curriculum(by="level"), Hints("solution")], data.splits("train"), seed=0)
+    order = SteeredOrder(fixed, [Curriculum(by="level"), Hints("solution")], data.splits("train"), PROMPTS, seed=0)
     seconds = {"starting": time.process_time() - start, "drawing": 0.0, "learning": 0.0}
     for step in range(STEPS):
         start = time.process_time()

@@ -16,7 +16,7 @@ from lit_rl.data.history import History, Sides
 from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, named_sources
 from lit_rl.data.needs import DataNeeds, DataReader
-from lit_rl.data.order import Draw, FixedOrder, Interleaving, Passes
+from lit_rl.data.order import Draw, FixedOrder, Interleaving, Passes, PromptOrder
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
@@ -199,14 +199,19 @@ class RLDataModule(LightningDataModule):
         rows = Interleaving(passes, [source.weight for source in self._sources["train"].values()])
         batches = ceil(sum(len(split.rows) for split in splits.values()) / self.batch_size)
         repeated = min(batches, overfit if isinstance(overfit, int) else int(overfit * batches))
-        fixed = FixedOrder(rows, self.batch_size, repeated * self.batch_size)
-        steering = [each for each in getattr(self.trainer, "callbacks", ()) if isinstance(each, Steering)]
-        order = SteeredOrder(fixed, steering, splits, seed) if steering else fixed
+        order = self.prompt_order(FixedOrder(rows, self.batch_size, repeated * self.batch_size))
+        if steering := [each for each in getattr(self.trainer, "callbacks", ()) if isinstance(each, Steering)]:
+            order = SteeredOrder(order, steering, splits, self.batch_size, seed)
         trainer = self.trainer if self._module else None  # Another kind of module may not take one step a batch.
         collate = partial(_training_batch, splits, self._history)
         self._loader = TrainingLoader(order, collate, batches, trainer)
-        self._loader.load_state_dict(state)
+        if state["step"]:
+            self._loader.load_state_dict(state)
         return self._loader
+
+    def prompt_order(self, fixed: FixedOrder) -> PromptOrder:
+        """Return what chooses the training prompts. Override it to wrap or replace the fixed order."""
+        return fixed
 
     def val_dataloader(self) -> Any:
         if self.has_data("val") and (loaders := self._evaluation_loader("val")):

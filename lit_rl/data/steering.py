@@ -10,12 +10,12 @@ from zlib import crc32
 import numpy as np
 
 from lit_rl.data.mixture import Name
-from lit_rl.data.order import Draw, FixedOrder
+from lit_rl.data.order import Draw, PromptOrder
 from lit_rl.data.splits import Split
 from lit_rl.keys import Stream, generator
 from lit_rl.types import Episode
 
-PLAIN_SHARE = 0.1  # of the prompts, which stay as the fixed order drew them
+PLAIN_SHARE = 0.1  # of the prompts, which stay as they were drawn
 Groups = Sequence[tuple[Draw, Sequence[Episode]]]  # each prompt of a step, with its episodes that have a reward
 
 
@@ -54,29 +54,30 @@ class Steering(ABC):
 
 
 class SteeredOrder:
-    """A `PromptOrder` in which callbacks change what the fixed order drew.
+    """A `PromptOrder` in which callbacks change what another order drew.
 
     They leave a random share of the prompts alone. So every prompt is still tried now and then without help, and those
     tries give a reward that can be compared over time.
     """
 
     def __init__(
-        self, fixed: FixedOrder, callbacks: Sequence[Steering], sources: Mapping[Name, Split], seed: int
+        self, order: PromptOrder, callbacks: Sequence[Steering], sources: Mapping[Name, Split], size: int, seed: int
     ) -> None:
-        self._fixed = fixed
+        self._order = order
+        self._size = size  # of a batch
         self._seed = seed
         self._callbacks = {type(each).__name__: each for each in sorted(callbacks, key=lambda each: each.stage)}
         self._drawn: dict[int, list[Draw]] = {}  # for the steps that have been asked for, and not yet observed
         self._plain_rewards: list[float] = []
         # Saved draws name rows by their numbers, and so hold only while all this stays the same.
         rows = (np.stack([each.rows, each.prompts.fingerprints.rows[each.rows]]) for each in sources.values())
-        self._signature = [*sources, *(crc32(each.tobytes()) for each in rows), fixed.batch_size, *self._callbacks]
+        self._signature = [*sources, *(crc32(each.tobytes()) for each in rows), size, *self._callbacks]
         for callback in callbacks:
-            callback.start(sources, fixed.batch_size)
+            callback.start(sources, size)
 
     def next(self, step: int) -> list[Draw]:
         if step not in self._drawn:
-            draws = self._fixed.next(step)
+            draws = self._order.next(step)
             rng = generator((self._seed, Stream.STEERING, step, 1))
             places = np.flatnonzero(~self._plain(step)).tolist()
             for callback in self._callbacks.values():
@@ -90,7 +91,7 @@ class SteeredOrder:
         for episode in episodes:
             if episode.total_reward is not None:
                 scored[episode.group].append(episode)
-        metrics: dict[str, float] = {}
+        metrics = self._order.observe(step, episodes)
         groups = [(draws[place], group) for place, group in sorted(scored.items())]
         for callback in reversed(self._callbacks.values()):
             metrics |= callback.learn(step, groups)
@@ -107,10 +108,10 @@ class SteeredOrder:
             "plain_rewards": list(self._plain_rewards),
             "callbacks": {name: callback.save() for name, callback in self._callbacks.items()},
         }
-        return self._fixed.state_dict(step) | {"steering": steering}
+        return self._order.state_dict(step) | {"steering": steering}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._fixed.load_state_dict(state)
+        self._order.load_state_dict(state)
         if saved := state.get("steering"):
             drawn = saved["drawn"] if saved["signature"] == self._signature else {}
             self._drawn = {step: [Draw(*draw) for draw in draws] for step, draws in drawn.items()}
@@ -119,4 +120,4 @@ class SteeredOrder:
                 self._callbacks[name].restore(saved["callbacks"][name])
 
     def _plain(self, step: int) -> np.ndarray:
-        return generator((self._seed, Stream.STEERING, step, 0)).random(self._fixed.batch_size) < PLAIN_SHARE
+        return generator((self._seed, Stream.STEERING, step, 0)).random(self._size) < PLAIN_SHARE

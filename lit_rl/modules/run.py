@@ -30,6 +30,7 @@ from lit_rl.modules import checks, strategies
 from lit_rl.modules.evaluator import Evaluator
 from lit_rl.modules.learner import Learner
 from lit_rl.modules.origins import Origins
+from lit_rl.modules.phases import Phases
 from lit_rl.modules.planner import Planner
 from lit_rl.modules.rates import Rates
 from lit_rl.modules.settings import Settings
@@ -98,7 +99,10 @@ class Run:
         rewards: RewardSet,
         val_metrics: RewardSet,
     ) -> None:
-        self._trainer, self._settings, self._origins, self._tokenizer = trainer, settings, origins, tokenizer
+        self._trainer = trainer
+        self._settings = settings
+        self._origins = origins
+        self._tokenizer = tokenizer
         self._fitting = trainer.state.fn == "fit"
         self._postponed: Exception | None = None
         given = getattr(trainer, "datamodule", None)
@@ -138,7 +142,8 @@ class Run:
             "The module's weights were loaded for another strategy, and FSDP2 shards them as they load. "
             "Make a new module for this Trainer.",
         )
-        self.networks, self._contents = networks, contents
+        self.networks = networks
+        self._contents = contents
         networks.run_on(self.backend, strategies.autocast_dtype(trainer))
         contents.keep_policy()
         if origins.needs_reference and networks.reference is None:
@@ -224,7 +229,7 @@ class Run:
 
     def finish_rollouts_ahead(self) -> None:
         with self.backend.running():
-            self.scheduler.prepare_evaluation(self._trainer.global_step)
+            self.scheduler.prepare_evaluation(self._trainer.global_step, Phases(self.backend, self._trainer))
 
     def start_evaluation(self, statistics: nn.ModuleDict) -> None:
         self.finish_rollouts_ahead()

@@ -1,5 +1,6 @@
 """The scheduler turns plans into rewarded episodes. Each rank plays and rewards its share, and all get the whole."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -79,11 +80,12 @@ class Scheduler:
             equal = equal[replaced:]
         return collection
 
-    def collect(self, plan: RolloutPlan, places: Sequence[int], timer: Timer = lambda _: nullcontext()) -> Collection:
+    def collect(self, plan: RolloutPlan, places: Sequence[int], timer: Timer = nullcontext) -> Collection:
         """Play and reward the prompts at these places. Return their episodes in order, the same on every rank."""
         share: Collection | Exception
         try:
-            share = self._collect_share(plan, places, timer)
+            with _fewer_garbage_collections():
+                share = self._collect_share(plan, places, timer)
         except (LitRLError, RolloutAbandoned) as error:
             share = error  # Every rank raises it, so that together they can still save a checkpoint.
         try:
@@ -102,10 +104,10 @@ class Scheduler:
             )
         return whole
 
-    def prepare_evaluation(self, version: int) -> None:
+    def prepare_evaluation(self, version: int, timer: Timer = nullcontext) -> None:
         """Finish the rollouts ahead. Evaluation may use other weights, such as an average, and needs their room."""
         if self._ahead:
-            with self.ranks.failing_together(), self._sampling(self._ahead[0], version, lambda _: nullcontext()):
+            with self.ranks.failing_together(), timer("wait"), self._sampling(self._ahead[0], version, timer):
                 self._wait_for(list(self.buffer))
         self._ahead = ()
         self._synced = False
@@ -190,6 +192,17 @@ class Scheduler:
             self._poll()
             self._on_progress(dispatcher.tokens - tokens, sum(len(group.episodes) for group in groups), total)
         return Collection(tokens=dispatcher.tokens - tokens, passes=dispatcher.passes - passes)
+
+
+@contextmanager
+def _fewer_garbage_collections() -> Iterator[None]:
+    """Playing makes many objects that last, so Python would search all of the process's several times a step."""
+    usual = gc.get_threshold()
+    gc.set_threshold(30 * usual[0])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _equal_groups(episodes: list[Episode], credit: Credit) -> list[int]:
