@@ -14,8 +14,10 @@ from lit_rl.cli.doctor import answers, rewards, task
 from lit_rl.cli.doctor.checks import Checks
 from lit_rl.data.prompts import MEASURED_ROWS, Prompts
 from lit_rl.modules.sizing import Sizing
-from lit_rl.rewards import texts
+from lit_rl.rewards import Reward, exact_match, texts
+from lit_rl.rewards.arguments import TrainerState
 from tests.support.cli import write_config, write_rows
+from tests.support.real_templates import WITH_CALLS, chat_for
 from tests.support.runs import TOKENIZER, simple_module, trace
 from tests.support.tiny import QWEN3, save_model
 
@@ -163,6 +165,16 @@ def test_what_is_no_fault_gets_a_note(doctor, reward, settings, note):
     output = doctor(reward, **settings)
     assert re.search(note, output), output
     assert not faults(output)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", WITH_CALLS)
+def test_a_bare_reference_reaches_the_reward_through_any_template_also_one_that_opens_a_thought(template):
+    rows = [{"prompt": "Capital?", "answer": "Paris"}]
+    data = RLDataModule(rows, as_chat=True, tokenizer=chat_for(template).tokenizer)
+    examiner = answers.Examiner(Reward(exact_match), 1, TrainerState(0, 1, 0))
+    (row,) = examiner.try_rows(data.splits("train")[None], None, 1, 0)
+    assert (row.right, row.empty.score, row.wrong.score) == (("Paris", 1), 0, 0)
 
 
 def test_a_reward_model_is_never_loaded(doctor, reader):

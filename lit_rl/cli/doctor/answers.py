@@ -2,13 +2,15 @@
 
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import NamedTuple
 
+from lit_rl.chat.turns import TurnEncoder
 from lit_rl.data.splits import Split
 from lit_rl.observation import tools_of
 from lit_rl.rewards.arguments import TrainerState
@@ -27,6 +29,8 @@ SURELY_WRONG = "7319041"
 ROWS_A_CALL = 4
 PATIENCE_SECONDS = 60
 NEIGHBOURS = 20  # A row's wrong answer is sought among the references of this many others.
+
+Play = Callable[[int, str], Episode]  # It makes the episode in which a row is answered with a text.
 
 
 class Answer(NamedTuple):
@@ -61,6 +65,7 @@ class Examiner:
         self.rewards.check_columns(prompts.samples.columns, has_environment=False)
         rows = prompts.fingerprints.distinct(split.rows)[: count + NEIGHBOURS].tolist()
         references = {row: prompts.samples[row].references for row in rows}
+        play = partial(_episode, split, source, TurnEncoder(prompts.chat))
         tried: list[Tried] = []
         for start in range(0, min(count, len(rows)), ROWS_A_CALL):
             if start and monotonic() > deadline:
@@ -70,28 +75,28 @@ class Examiner:
             near = rows[start : start + NEIGHBOURS] + rows[:NEIGHBOURS]
             others = [text for row in near for text in references[row][:1]]
             if right and not self.form:
-                self.form = self._find_form(split, source, right)
+                self.form = self._find_form(play, right)
             wrong = {row: _wrong_answer(references[row], others) for row in chosen}
             kinds = [_written(right, self.form), dict.fromkeys(chosen, ""), _written(wrong, self.form or BARE)]
-            answers = self._score(split, source, kinds)
+            answers = self._score(play, kinds)
             tried += [
                 Tried(prompts.samples.table.where(row), answers[0].get(row), answers[1][row], answers[2][row])
                 for row in chosen
             ]
         return tried
 
-    def _find_form(self, split: Split, source: str | None, references: dict[int, str]) -> str:
+    def _find_form(self, play: Play, references: dict[int, str]) -> str:
         best = {}
         for form in FORMS:
-            (answers,) = self._score(split, source, [_written(references, form)])
+            (answers,) = self._score(play, [_written(references, form)])
             best[form] = max((each.score for each in answers.values() if each.score is not None), default=-inf)
             if best[form] >= self._bar:
                 break
         return max(best, key=best.__getitem__)
 
-    def _score(self, split: Split, source: str | None, kinds: list[dict[int, str]]) -> list[dict[int, Answer]]:
+    def _score(self, play: Play, kinds: list[dict[int, str]]) -> list[dict[int, Answer]]:
         """Score each kind's text for each row, all in one batch."""
-        episodes = [_episode(split, source, row, text) for texts in kinds for row, text in texts.items()]
+        episodes = [play(row, text) for texts in kinds for row, text in texts.items()]
         with _interrupted_after(PATIENCE_SECONDS):
             judged = Rewarder({None: self.rewards}).reward(episodes, None, self._state, _give_up).episodes
         scores = (episode.rewards[self._name] for episode in judged)
@@ -119,11 +124,11 @@ def _written(references: dict[int, str], form: str) -> dict[int, str]:
     return {row: text if form == BARE else form.replace(BARE, final_answer(text)) for row, text in references.items()}
 
 
-def _episode(split: Split, source: str | None, row: int, text: str) -> Episode:
-    """Return the episode in which the policy has written this text and stopped."""
+def _episode(split: Split, source: str | None, encode: TurnEncoder, row: int, text: str) -> Episode:
+    """Return the episode in which the policy has closed any open thought, written this text and stopped."""
     sample, chat = replace(split.prompts.samples[row], source=source), split.prompts.chat
     prompt_ids, tools = split.prompts.tokens(row), tools_of(sample)
-    ids = tuple(chat.encode_action(sample.prompt, {"role": "assistant", "content": text}, tools))
+    ids = tuple(encode(sample.prompt, {"role": "assistant", "content": text}, tools, prompt_ids))
     step = Step(0, 0, sample.prompt, action_ids=ids, **chat.parse_turn(ids, prompt_ids, tools)._asdict())
     return Episode(sample, row, sample.prompt, prompt_ids, (step,))
 
