@@ -1,10 +1,11 @@
 """Saving episodes as JSON Lines."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import isfinite
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from transformers import PreTrainedTokenizerBase
@@ -12,14 +13,19 @@ from transformers import PreTrainedTokenizerBase
 from lit_rl.errors import require
 from lit_rl.paths import local_path
 from lit_rl.runs import journal
+from lit_rl.runs.failures import failures_of
 from lit_rl.runs.folder import RunFolder
 from lit_rl.types import Episode, Rollout
 
 INCOMPLETE = "\ufffd"  # what a part of a character decodes to
+FAILURES_AT_ONCE = 2  # of one kind
+EARLY_FAILURES = 20  # of one kind, after which it is saved only as often as groups are
 
 
 class EpisodeLog(Callback):
     """Save some training episodes to `episodes.jsonl`, token by token, for `lit-rl report` or your own tools.
+
+    It also saves some episodes of each kind of failure, at whatever step or validation they occur.
 
     Args:
         every_n_steps: How often to save. The first and the last step are always saved.
@@ -34,34 +40,83 @@ class EpisodeLog(Callback):
         self.every_n_steps = every_n_steps
         self.episodes = episodes
         self.folder = folder and local_path(folder)
-        self._unsaved: Rollout | None = None
+        self._unsaved: tuple[Rollout, list[int]] | None = None  # the last step, and which of its episodes are saved
+        self._kept: dict[tuple[str, str], list[int]] = {}  # the steps of the saved failures, by stage and kind
+        self._before_training: list[dict[str, Any]] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unsaved = None
+        self._kept = defaultdict(list)
+        self._before_training = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._unsaved = None
         if trainer.is_global_zero:
+            path = self._path(trainer)
             if trainer.global_step == 0:
-                journal.set_aside(self._path(trainer))
-            journal.rewind(self._path(trainer), trainer.global_step)
+                journal.set_aside(path)
+            journal.rewind(path, trainer.global_step)
+            for record in journal.read(path):
+                self._note(record)
+            if self._before_training:
+                journal.append(path, self._before_training)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        self._unsaved = outputs["rollout"]
-        if trainer.global_step == 1 or trainer.global_step % self.every_n_steps == 0:
-            self._save(trainer, pl_module)
+        if not trainer.is_global_zero:
+            return
+        rollout = outputs["rollout"]
+        due = trainer.global_step in (1, trainer.max_steps) or trainer.global_step % self.every_n_steps == 0
+        groups = informative(rollout.episodes, self.episodes) if due else []
+        self._save(trainer, pl_module, rollout, groups)
+        self._unsaved = rollout, groups + self._save_failures(trainer, pl_module, rollout, "train", but=groups)
+        if dropped := [episode for episode in outputs.get("dropped", ()) if failures_of(vars(episode))]:
+            self._save_failures(trainer, pl_module, Rollout.from_episodes(dropped), "train")
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if trainer.is_global_zero and trainer.state.fn == "fit" and isinstance(outputs, dict) and "rollout" in outputs:
+            self._save_failures(trainer, pl_module, outputs["rollout"], "val")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer, pl_module)
+        if self._unsaved:
+            (rollout, saved), self._unsaved = self._unsaved, None
+            rest = [index for index in informative(rollout.episodes, self.episodes) if index not in saved]
+            self._save(trainer, pl_module, rollout, rest)
 
     def _path(self, trainer: Trainer) -> Path:
         run = RunFolder(self.folder) if self.folder else RunFolder.of_trainer(trainer)
         return (run or RunFolder(".")).episodes
 
-    def _save(self, trainer: Trainer, module: LightningModule) -> None:
-        rollout, self._unsaved = self._unsaved, None
-        if rollout is not None and trainer.is_global_zero:
-            tokenizer = cast(PreTrainedTokenizerBase, module.tokenizer)
-            chosen = informative(rollout.episodes, self.episodes)
-            records = [{"step": trainer.global_step, **_token_record(rollout, index, tokenizer)} for index in chosen]
+    def _save_failures(
+        self, trainer: Trainer, module: LightningModule, rollout: Rollout, stage: str, but: Collection[int] = ()
+    ) -> list[int]:
+        """Save the episodes that failed in a way of which more are wanted, and return their indices."""
+        step, saved = trainer.global_step, []
+
+        def wanted(kind: str) -> bool:
+            steps = self._kept[stage, kind]
+            earlier = bisect_left(steps, step)
+            waited = earlier < EARLY_FAILURES or step - steps[earlier - 1] >= self.every_n_steps
+            return waited and len(steps) - earlier < FAILURES_AT_ONCE
+
+        for index, episode in enumerate(rollout.episodes):
+            if index not in but and any(map(wanted, failures_of(vars(episode)))):
+                self._save(trainer, module, rollout, [index], failed_in=stage)
+                saved.append(index)
+        return saved
+
+    def _save(self, trainer: Trainer, module: Any, rollout: Rollout, indices: list[int], **marks: str) -> None:
+        records = [
+            {"step": trainer.global_step, **marks, **_token_record(rollout, i, module.tokenizer)} for i in indices
+        ]
+        for record in records:
+            self._note(record)
+        if trainer.sanity_checking:  # The file may still be an earlier run's.
+            self._before_training += records
+        elif records:
             journal.append(self._path(trainer), records)
+
+    def _note(self, record: Mapping[str, Any]) -> None:
+        for kind in failures_of(record):
+            self._kept[record.get("failed_in", "train"), kind].append(record["step"])
 
 
 def informative(episodes: Sequence[Episode], count: int | None) -> list[int]:
@@ -113,6 +168,8 @@ def episode_record(episode: Episode) -> dict[str, Any]:
             "metadata": episode.sample.metadata,
             "extras": episode.extras,
             "error": episode.error,
+            "forfeited": episode.forfeited,
+            "reward_failures": episode.reward_failures,
         }
     )
 
@@ -137,6 +194,8 @@ def _token_record(rollout: Rollout, index: int, tokenizer: PreTrainedTokenizerBa
 
     record = episode_record(episode)
     record["entropy_threshold"] = threshold
+    if episode.hint_ids:
+        record["hint"] = "".join(token_pieces(tokenizer, episode.hint_ids))
     start = 0
     for turn, step in zip(record["turns"], rollout.steps(index), strict=True):
         end = start + len(step.action_ids)

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogg
 
 from lit_rl.callbacks.episodes import informative
 from lit_rl.errors import printable, require
+from lit_rl.runs.failures import failures_of
 from lit_rl.types import NO_PARENT, Episode, Prompt
 
 
@@ -61,9 +62,12 @@ def _transcript(episode: Episode) -> str:
             lines.append("--- a new context" if step.parent == NO_PARENT else f"--- continuing turn {step.parent}")
         if place:
             lines += _messages(step.observation, "environment")
-        lines.append(("[policy] " if step.reward is None else f"[policy, reward {step.reward:.4g}] ") + step.action)
+        hint = f", its first {len(episode.hint_ids)} tokens given" if episode.hint_ids and not place else ""
+        reward = "" if step.reward is None else f", reward {step.reward:.4g}"
+        lines.append(f"[policy{hint}{reward}] {step.action}")
     if episode.final_observation:
         lines += _messages(episode.final_observation, "environment")
+    lines += [f"[failure: {kind}] {reason}" for kind, reason in failures_of(vars(episode)).items()]
     return printable("\n".join(lines))
 
 

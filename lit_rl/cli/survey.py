@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.callbacks.episodes import episode_record
 from lit_rl.modules.base import RLModule
-from lit_rl.modules.statistics import by_prompt
+from lit_rl.modules.difficulty import by_prompt
 from lit_rl.rollout.passing import PassReward, passing_bar
 from lit_rl.runs.outcomes import PromptOutcome, write_outcomes
 from lit_rl.tables import table

@@ -211,7 +211,7 @@ class RLModule(Attachable):
         metrics = {f"train/{name}": float(value) for name, value in metrics.items()}
         metrics |= phase.metrics(collection, run.ranks)
         run.log(metrics)
-        return {"rollout": rollout, "metrics": metrics}
+        return {"rollout": rollout, "metrics": metrics, "dropped": collection.dropped}
 
     def on_validation_model_eval(self) -> None:
         self.open_run().finish_rollouts_ahead()  # This hook comes before any callback can swap other weights in.

@@ -1,7 +1,7 @@
 """The torchmetrics of one stage, from which every logged statistic of episodes comes."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import compress
 from math import inf, isnan, nan
@@ -20,10 +20,12 @@ from lit_rl.errors import require
 from lit_rl.functional.evaluation import explained_variance
 from lit_rl.metrics import MaskedEntropy, MaskedKL, MeanReward, PassAtK, QuantileThreshold
 from lit_rl.metrics.base import NamedMeans, NamedSums
+from lit_rl.modules.difficulty import by_prompt, difficulty, judges_of
 from lit_rl.modules.settings import Settings
 from lit_rl.rollout.collection import Collection
-from lit_rl.rollout.episode import FAILURE, finished
+from lit_rl.rollout.episode import finished
 from lit_rl.rollout.passing import passing_bar
+from lit_rl.runs.failures import failures_of
 from lit_rl.runs.outcomes import PromptOutcome
 from lit_rl.types import Episode, Rollout
 
@@ -75,6 +77,8 @@ class Statistics(nn.Module):
         for name, values in collection.metrics.items():
             require(name not in self._settings.metrics, f"One of `metrics` and a reward both log {name!r}. Rename one.")
             self.means.update(f"metrics/{name}", values)
+        played = *rollout.episodes, *collection.dropped
+        self.counts.update("episode_failures", [bool(failures_of(vars(episode))) for episode in played])
         self.counts.update("environment_failures", [len(collection.errors)])
         for name, count in collection.failures.items():
             self.counts.update(f"reward_failures/{name}", [count])
@@ -136,6 +140,8 @@ class TrainingStatistics(Statistics):
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
         self._update(rollout, collection)
+        for name, value in difficulty([*rollout.episodes, *collection.dropped], self._settings.pass_reward).items():
+            self.means.update(name, [value])
         for name in dict.fromkeys(filter(None, (episode.sample.source for episode in rollout.episodes))):
             if name not in self._source_names:
                 self._source_names.append(name)
@@ -194,7 +200,7 @@ class EvaluationStatistics(Statistics):
 
     def update(self, rollout: Rollout, collection: Collection) -> None:
         super().update(rollout, collection)
-        for judges in map(_judges_of, filter(finished, rollout.episodes)):
+        for judges in map(judges_of, filter(finished, rollout.episodes)):
             self._judges.update(judges)
             self._several |= len(judges) > 1
         self._outcomes += map(self._outcome, by_prompt(rollout.episodes))
@@ -255,7 +261,7 @@ class EvaluationStatistics(Statistics):
             pass_rates={name: rate for name in names if (rate := self._pass_rate(episodes, name)) is not None},
             played=len(episodes),
             cut_off=sum(episode.truncated for episode in episodes),
-            judges=sorted({name for episode in filter(finished, episodes) for name in _judges_of(episode)}),
+            judges=sorted({name for episode in filter(finished, episodes) for name in judges_of(episode)}),
         )
 
     def _pass_rate(self, episodes: list[Episode], name: str | None) -> float | None:
@@ -270,14 +276,6 @@ class EvaluationStatistics(Statistics):
             self._passing.append(name)
             with self.reward.device:
                 self.pass_at_k.append(PassAtK(k, passing, sync_on_compute=False))
-
-
-def by_prompt(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    """Return the groups of one batch."""
-    groups: dict[int, list[Episode]] = {}
-    for episode in episodes:
-        groups.setdefault(episode.group, []).append(episode)
-    return list(groups.values())
 
 
 def arguments_of(metric: Any) -> dict[str, bool]:
@@ -296,10 +294,6 @@ def _input(rollout: Rollout, name: str) -> Any:
 def _scores(rollout: Rollout) -> Tensor:
     totals = [nan if episode.total_reward is None else episode.total_reward for episode in rollout.episodes]
     return torch.tensor(totals, dtype=torch.float32, device=rollout.group_ids.device)
-
-
-def _judges_of(episode: Episode) -> set[str]:
-    return {name for name, reward in episode.rewards.items() if reward is not None} - {FAILURE}
 
 
 def _passing_score(episode: Episode, name: str | None) -> float:

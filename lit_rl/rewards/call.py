@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lit_rl.credentials import redact
 from lit_rl.errors import require
 from lit_rl.rewards.reward import RewardFunction
 from lit_rl.runtime import background
@@ -93,7 +94,7 @@ class RewardCall:
         """Complete the reply with what the function returned, if that has one result for each completion."""
         returned = _plain(returned)
         if not _is_in_order(returned) or hasattr(returned, "score"):
-            return RewardFailure(f"returned {reprlib.repr(returned)} in place of a list with one result a completion")
+            return RewardFailure(f"returned {_brief(returned)} in place of a list with one result a completion")
         reply.results = [_read_result(result) for result in returned]
         if len(reply.results) != self.size:
             return RewardFailure(f"returned a list of {len(reply.results)} for a batch of {self.size}")
@@ -120,7 +121,7 @@ def _read_result(result: Any) -> EvaluateResult | RewardFailure | None:
     if verdict is None:
         return None
     if not is_reward(verdict.score):
-        return RewardFailure(f"returned {reprlib.repr(verdict.score)} in place of {A_REWARD}, or None")
+        return RewardFailure(f"returned {_brief(verdict.score)} in place of {A_REWARD}, or None")
 
     outputs = [replace(output, step_index=_plain(output.step_index)) for output in verdict.step_outputs or ()]
     for output in outputs:
@@ -130,6 +131,11 @@ def _read_result(result: Any) -> EvaluateResult | RewardFailure | None:
         return RewardFailure("gave two step outputs the same step_index, though a turn takes at most one")
     outputs = [replace(output, base_reward=float(output.base_reward)) for output in outputs]
     return EvaluateResult(float(verdict.score), outputs or None)
+
+
+def _brief(value: Any) -> str:
+    """Quote a value in short. Keys are hidden first, since the parts that a cut leaves of one would go unnoticed."""
+    return reprlib.repr(redact(value, by_looks=True))
 
 
 def _plain(value: Any) -> Any:

@@ -18,15 +18,20 @@ class Verdicts:
 
     Attributes:
         results: For each reward, an unweighted result for each episode. `None` is a dropped term.
-        failures: For each reward, how many episodes it failed on.
+        problems: For each episode, what went wrong with each reward that failed on it.
         metrics: The values given to `log_metric`, by name.
         extras: For each episode, the values given to `log_extra`.
     """
 
     results: dict[str, list[EvaluateResult | None]]
-    failures: dict[str, int]
+    problems: list[dict[str, str]]
     extras: list[dict[str, Any]]
     metrics: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def failures(self) -> dict[str, int]:
+        """For each reward, how many episodes it failed on."""
+        return {name: sum(name in problems for problems in self.problems) for name in self.results}
 
 
 @dataclass
@@ -80,7 +85,7 @@ class Grading:
         for row, result in zip(rows, reply.results, strict=True):
             if isinstance(result, RewardFailure):
                 self._report(result, self._describe(row))
-                self.verdicts.failures[name] += 1
+                self.verdicts.problems[row][name] = result.problem
                 result = None if isinstance(on_failure, str) else EvaluateResult(float(on_failure))
             self.verdicts.results[name][row] = result
         for metric, value in reply.metrics:

@@ -72,7 +72,7 @@ class RewardSet:
         """Judge the episodes. One without a turn is shown to no function, and its results are `None`."""
         verdicts = Verdicts(
             results={name: [None] * len(episodes) for name in self.terms},
-            failures=dict.fromkeys(self.terms, 0),
+            problems=[{} for _ in episodes],
             extras=[{} for _ in episodes],
         )
         rows = [row for row, episode in enumerate(episodes) if episode.steps]

@@ -70,6 +70,8 @@ class Rewarder:
             if self.measures.terms:
                 verdicts = call_interruptibly(partial(_part(self.measures, due), judged, seen, state), poll)
                 whole.add(_measured(judged, verdicts))
+                for row, problems in zip(rows, verdicts.problems, strict=True):
+                    whole.episodes[row] = _with_problems(whole.episodes[row], problems)
         return whole
 
     def seen_together(self, samples: Sequence[Sample], group_size: int, max_open: int | None) -> int:
@@ -133,10 +135,15 @@ def _part(rewards: RewardSet, due: Due) -> RewardSet:
 def _with_verdicts(episode: Episode, rewards: RewardSet, verdicts: Verdicts, place: int) -> Episode:
     if verdicts.extras[place]:
         episode = replace(episode, extras={**episode.extras, **verdicts.extras[place]})
+    episode = _with_problems(episode, verdicts.problems[place])
     for name, results in verdicts.results.items():
         term = rewards.terms[name]
         episode = add_reward(episode, name, results[place], weight=term.weight, score_weight=term.score_weight)
     return episode
+
+
+def _with_problems(episode: Episode, problems: dict[str, str]) -> Episode:
+    return replace(episode, reward_failures={**episode.reward_failures, **problems}) if problems else episode
 
 
 def _measured(episodes: list[Episode], verdicts: Verdicts) -> Collection:

@@ -10,7 +10,7 @@ from lit_rl.credentials import redact
 from lit_rl.errors import require
 
 VERSION = 1
-FROM_USERS_CODE = "error", "extras", "observation", "final_observation"
+FROM_USERS_CODE = "error", "reward_failures", "extras", "observation", "final_observation"
 
 
 def append(path: Path, records: Iterable[dict[str, Any]]) -> None:

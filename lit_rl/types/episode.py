@@ -112,6 +112,7 @@ class Episode:
         forfeited: Whether it broke off through the policy's doing. It then gets the lowest reward, and at most 0.
         prompt_media: What the opening's placeholder tokens stand for.
         hint_ids: The last of `prompt_ids`, if the first turn was given its start. That turn's `action` has their text.
+        reward_failures: What went wrong with each reward function that failed on it, by name, such as "returned nan".
     """
 
     sample: Sample
@@ -129,6 +130,7 @@ class Episode:
     forfeited: bool = False
     prompt_media: tuple[Media, ...] = ()
     hint_ids: tuple[int, ...] = ()
+    reward_failures: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def prompt_input(self) -> ModelInput:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from itertools import chain, repeat
 from math import nan
-from typing import Any, Self, TypedDict, TypeVar
+from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
 import numpy as np
 import torch
@@ -194,6 +194,7 @@ class StepReport(TypedDict):
 
     rollout: Rollout
     metrics: dict[str, float]
+    dropped: NotRequired[list[Episode]]  # those whose groups gave way to spare prompts, in training
 
 
 Owner = TypeVar("Owner")

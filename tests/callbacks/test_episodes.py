@@ -5,6 +5,7 @@ from math import nan
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lit_rl import LitRLError, Sample, StopReason
 from lit_rl.callbacks import EpisodeLog
@@ -76,6 +77,44 @@ def test_a_new_run_in_the_same_folder_keeps_the_earlier_ones_episodes(tmp_path):
 def test_whole_groups_are_chosen_by_their_spread(count, indices):
     scores = [None, None, 1.0, 1.0, 0.0, 0.5]
     assert informative([make_episode(score=x, group=i // 2) for i, x in enumerate(scores)], count) == indices
+
+
+def crash(error="ValueError: no", group=1):
+    return make_episode(score=None, group=group, stop_reason=StopReason.ENVIRONMENT_ERROR, error=error)
+
+
+def test_each_kind_of_failure_is_saved_at_once_and_a_common_one_then_less_often(tmp_path):
+    usual = [make_episode(score=0.0), make_episode(score=1.0), *[crash()] * 5]
+    reports = [make_report(usual)] * 40
+    reports[26] = make_report(
+        [*usual, crash("KeyError: 1"), make_episode(group=1, reward_failures={"a": "returned nan"})]
+    )
+    replay(reports, EpisodeLog(every_n_steps=15, episodes=2), default_root_dir=tmp_path)
+
+    failed = [
+        (each["step"], each["error"] or each["reward_failures"]) for each in saved(tmp_path) if "failed_in" in each
+    ]
+    common = [(step, "ValueError: no") for step in [*range(1, 11), 25, 40] for _ in range(2)]
+    assert failed == [*common[:-2], (27, "KeyError: 1"), (27, {"a": "returned nan"}), *common[-2:]]
+    assert [each["step"] for each in saved(tmp_path) if "failed_in" not in each] == [1, 1, 15, 15, 30, 30, 40, 40]
+
+
+def test_a_resumed_run_saves_the_same_failures(tmp_path):
+    reports = [make_report([make_episode(), crash(), crash()])] * 24
+    replay(reports[:12], EpisodeLog(4, 1), default_root_dir=tmp_path).save_checkpoint(tmp_path / "half.ckpt")
+    replay(reports, EpisodeLog(4, 1), default_root_dir=tmp_path, ckpt_path=tmp_path / "half.ckpt")
+    resumed = saved(tmp_path)
+    replay(reports, EpisodeLog(4, 1), default_root_dir=tmp_path)
+    assert resumed == saved(tmp_path)
+
+
+def test_a_run_that_stops_early_saves_its_last_group_with_no_episode_twice(tmp_path):
+    stop = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step == 2)
+    )
+    replay([make_report([make_episode(), crash(group=0)])] * 5, EpisodeLog(), stop, default_root_dir=tmp_path)
+    found = [(each["step"], each["reward"], each.get("failed_in")) for each in saved(tmp_path)]
+    assert found == [(1, 0, None), (1, None, None), (2, None, "train"), (2, 0, None)]
 
 
 def test_a_record_is_strict_json_whatever_the_row_holds():

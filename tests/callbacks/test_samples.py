@@ -11,7 +11,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from lit_rl import LitRLError
 from lit_rl.callbacks import SampleLog
-from lit_rl.callbacks.samples import _code_block
+from lit_rl.callbacks.samples import _code_block, _transcript
 from tests.support.replay import make_episode, make_report, make_step, replay
 
 MARKUP = "```\n# Title ![image](x.png) <img src=x.png> **bold** &lt;"
@@ -41,6 +41,14 @@ def test_tensorboard_shows_episodes_as_literal_text(tmp_path):
     train, val = (events.Tensors(f"samples/{stage}/text_summary") for stage in ("train", "val"))
     assert ([event.step for event in train], [event.step for event in val]) == ([1, 3], [0, 4])
     assert rendered(train[0].tensor_proto.string_val[0].decode()) == [TRANSCRIPT] * 2
+
+
+def test_a_transcript_names_a_hint_and_a_failure():
+    lines = _transcript(make_episode("ab", hint_ids=(5, 6), reward_failures={"correct": "returned nan"})).splitlines()
+    assert lines[-2:] == [
+        "[policy, its first 2 tokens given] ab",
+        "[failure: the reward correct gave an invalid result] It returned nan",
+    ]
 
 
 @given(st.lists(st.sampled_from(["`", "```", "~~~", "\n", "<b>", "</code>", "<!--", "[a]: b", "|", "&amp;", "*"])))
