@@ -5,13 +5,22 @@ SET = "(?!pass_at_|rewards/|reward_failures/|metrics/|losses/)[^/]+"  # the name
 # section -> chart -> regular expressions, each of which matches a whole metric name
 CHARTS = {
     "Reward": {
-        "Reward": ["train/reward", "val/reward"],
+        "Reward": ["train/reward", "val/reward", "train/comparable_reward"],
         "Reward by function": ["train/rewards/.+", "val/rewards/.+"],
         "Pass@k": [r"val/pass_at_\d+"],
-        "Pass@k by function": [r"val/pass_at_\d+/(?!.*_se$).+"],
+        "Pass@k by function": [r"val/pass_at_\d+/(?!.*_(se|low|high)$).+"],
         "Your metrics": ["train/metrics/.+", "val/metrics/.+"],
         "Spread of reward": ["train/reward_std"],
         "Groups with equal rewards": ["train/equal_groups"],
+        "Prompts by pass rate": [f"train/solved_{often}" for often in ("always", "mostly", "seldom", "never")],
+        "Prompts by mean reward": [f"train/prompt_reward_p{percentile}" for percentile in (50, 10, 90)],
+    },
+    "Curriculum and hints": {
+        "Chance to teach": ["train/curriculum/chance"],
+        "Prompts with evidence": ["train/curriculum/seen"],
+        "Share with a hint": ["train/hints/prompts", "train/hints/groups"],
+        "Tokens of a hint": ["train/hints/tokens"],
+        "Pass rate with a hint": ["train/hints/pass_rate"],
     },
     "Sources and validation sets": {
         "Reward by source": [f"train/{SET}/reward"],
@@ -49,9 +58,10 @@ CHARTS = {
         "Explained variance": ["train/explained_variance"],
     },
     "Failures": {
+        "Failed episodes": ["train/episode_failures", "val/episode_failures"],
         "Unscored episodes": ["train/unscored"],
         "Forfeited episodes": ["train/forfeited", "val/forfeited"],
-        "Failed calls": ["train/reward_failures/.+", "train/environment_failures"],
+        "Failed calls": ["(train|val)/reward_failures/.+", "(train|val)/environment_failures"],
         "Unmatched step rewards": ["train/unmatched_steps"],
         "Skipped updates": ["train/skipped_updates"],
     },

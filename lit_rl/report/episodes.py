@@ -1,29 +1,64 @@
 """Choosing which saved episodes go on the page. It stays small however much was saved, and knows what it left out."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lit_rl.errors import require
+from lit_rl.report.excerpts import Record, excerpt
 from lit_rl.runs import journal
+from lit_rl.runs.failures import failures_of
 
 MAX_STEPS = 12
 MAX_EPISODES = 16  # of each step
+MAX_KINDS = 12
+MAX_EXAMPLES = 4  # of each kind of failure
+PAGE_BYTES = 5_000_000  # for all the runs' groups. Their failures get a fifth as much.
+# What is tried until it fits: the share of the steps or examples, and the tokens that an episode may keep.
+SIZES = (1, 8192), (1, 4096), (1 / 2, 4096), (1 / 2, 2048), (1 / 3, 2048), (1 / 3, 1024), (0, 1024), (0, 256), (0, 64)
 
 T = TypeVar("T")
-Record = dict[str, Any]
 
 
-def read_episodes(path: Path) -> Record:
-    """Return some of the saved steps, and how many there are."""
-    saved = sorted({_checked(record, path)["step"] for record in journal.read(path)})
-    chosen = _spread(saved, MAX_STEPS)
+def read_episodes(path: Path, share: float = 1) -> Record:
+    """Return some of the saved steps and some failures of each kind, within a share of the page's room."""
+    saved = set()
+    lines: dict[str, list[int]] = defaultdict(list)  # of each kind of failure
+    for line, record in enumerate(journal.read(path)):
+        if "failed_in" not in _checked(record, path):
+            saved.add(record["step"])
+        for kind in failures_of(record):
+            lines[kind].append(line)
+
+    chosen = _spread(sorted(saved), MAX_STEPS)
     by_step = groupby(journal.read(path), itemgetter("step"))
-    steps = {step: _step(step, records) for step, records in by_step if step in chosen}
-    return {"steps": [steps[step] for step in sorted(steps)], "saved": len(saved)}
+    steps = [_step(step, list(records)) for step, records in by_step if step in chosen]
+    commonest = sorted(lines, key=lambda kind: -len(lines[kind]))[:MAX_KINDS]
+    examples = {kind: _spread(lines[kind], MAX_EXAMPLES) for kind in commonest}
+    wanted = {line for each in examples.values() for line in each}
+    failed = {
+        n: journal.without_keys(each) for n, each in enumerate(journal.read(path) if wanted else ()) if n in wanted
+    }
+
+    def some_steps(part: float, room: int) -> Iterable[Record]:
+        for step in _spread(steps, max(2, round(part * MAX_STEPS))):
+            yield step | {"groups": [_excerpts(group, room) for group in step["groups"]]}
+
+    def some_failures(part: float, room: int) -> Iterable[Record]:
+        for kind, each in examples.items():
+            shown = [excerpt(failed[line], room) for line in _spread(each, max(2, round(part * MAX_EXAMPLES)))]
+            yield {"kind": kind, "saved": len(lines[kind]), "episodes": shown}
+
+    return {
+        "steps": _fitted(some_steps, share * PAGE_BYTES),
+        "saved": len(saved),
+        "failures": _fitted(some_failures, share * PAGE_BYTES / 5),
+        "kinds": len(lines),
+    }
 
 
 def _checked(record: Record, path: Path) -> Record:
@@ -34,12 +69,12 @@ def _checked(record: Record, path: Path) -> Record:
     return record
 
 
-def _step(step: int, records: Iterable[Record]) -> Record:
+def _step(step: int, records: list[Record]) -> Record:
     """Return a step's first group, and the next ones as long as they fit whole."""
-    groups = defaultdict(list)
+    groups: dict[int, list[Record]] = {record["group"]: [] for record in records if "failed_in" not in record}
     for record in records:
-        record.pop("metadata", None)  # the page shows no data columns, and they can be large or private
-        groups[record["group"]].append(record)
+        if record["group"] in groups and record.get("failed_in") != "val":  # It may have been saved before its group.
+            groups[record["group"]].append(record)
     shown: list[Record] = []
     count = 0
     for members in groups.values():
@@ -47,7 +82,8 @@ def _step(step: int, records: Iterable[Record]) -> Record:
         if shown and count > MAX_EPISODES:
             break
         shown.append(_group(members))
-    return {"step": step, "groups": shown, "saved": len(groups)}
+    threshold = next((each.get("entropy_threshold") for each in records if "failed_in" not in each), None)
+    return {"step": step, "groups": shown, "saved": len(groups), "entropy_threshold": threshold}
 
 
 def _group(members: list[Record]) -> Record:
@@ -57,6 +93,29 @@ def _group(members: list[Record]) -> Record:
     episodes = _spread(scored, MAX_EPISODES - len(unscored)) + unscored
     episodes = [journal.without_keys(each) for each in episodes]  # a page is shared, whoever wrote the file
     return {"episodes": episodes, "rewards": [each["reward"] for each in members]}
+
+
+def _excerpts(group: Record, room: int) -> Record:
+    """Return a group's episodes cut to size. Only the first has the prompt, and any whose own differs."""
+    first, *others = [excerpt(episode, room) for episode in group["episodes"]]
+    for episode in others:
+        if episode["prompt"] == first["prompt"]:
+            episode["prompt"] = None
+    return group | {"episodes": [first, *others]}
+
+
+def _fitted(make: Callable[[float, int], Iterable[Record]], most_bytes: float) -> list[Record]:
+    """Return what is made at the largest of the `SIZES` that fits, or else at the smallest."""
+    for size in SIZES[:-1]:
+        made, used = [], 0
+        for item in make(*size):
+            made.append(item)
+            used += len(json.dumps(item, separators=(",", ":")).replace("<", "\\u003c"))
+            if used > most_bytes:
+                break
+        else:
+            return made
+    return list(make(*SIZES[-1]))
 
 
 def _spread(items: list[T], count: int) -> list[T]:

@@ -4,30 +4,37 @@ import base64
 import hashlib
 import html
 import json
+import os
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from lit_rl.errors import LitRLError
 from lit_rl.paths import output_file
 from lit_rl.report.dashboard import CHARTS, SET
-from lit_rl.report.runs import read_runs
+from lit_rl.report.runs import ReportedRun, read_runs
+from lit_rl.report.series import drawable, with_intervals
+from lit_rl.report.totals import failure_totals, progress, timing
 
-SCRIPTS = "elements.js", "tip.js", "charts.js", "curves.js", "transcript.js", "episodes.js", "time.js", "page.js"
+SCRIPTS = "elements", "tip", "lines", "charts", "curves", "transcript", "episodes", "failures", "time", "page"
 PREFIX = f"(train|val|test)/({SET}/)?"  # of a metric's name, before its statistic
 
 
-def write_report(runs: list[Path], output: str | Path | None = None) -> Path:
+def write_report(runs: str | Path | Iterable[str | Path], output: str | Path | None = None) -> Path:
     """Write one self-contained HTML page about one or more runs, and return its path.
 
     Args:
-        runs: The runs' folders. A run may still be in progress.
+        runs: A run's folder, or several. A run may still be in progress.
         output: The file to write. `None` is `report.html` in the first run's folder. It may replace only an
             HTML page.
     """
-    read = read_runs([Path(run) for run in runs])
-    data = json.dumps({"layout": CHARTS, "prefix": PREFIX, "runs": [vars(run) for run in read]}, separators=(",", ":"))
-    script = "\n".join(map(_asset, SCRIPTS))
+    folders = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    read = read_runs(folders)
+    shown = [_shown(run, 1 / len(read)) for run in read]
+    data = json.dumps({"layout": CHARTS, "prefix": PREFIX, "runs": shown}, separators=(",", ":"))
+    script = "\n".join(_asset(f"{name}.js") for name in SCRIPTS)
     page = Template(_asset("page.html")).substitute(
         title=html.escape(", ".join(run.name for run in read)),
         style=_asset("style.css"),
@@ -35,7 +42,7 @@ def write_report(runs: list[Path], output: str | Path | None = None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    output = output or Path(runs[0], "report.html")
+    output = output or folders[0] / "report.html"
     path = output_file(output, "the report", lambda line: line.lower().startswith(b"<!doctype html"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,6 +50,17 @@ def write_report(runs: list[Path], output: str | Path | None = None) -> Path:
     except OSError as error:
         raise LitRLError(f"Can't write the report to {path}: {error.strerror}. Name another output file.") from error
     return path
+
+
+def _shown(run: ReportedRun, share: float) -> dict[str, Any]:
+    """Return what the page holds of a run that has this share of its room. Totals are of the whole run."""
+    time = timing(run.metrics)
+    return vars(run) | {
+        "metrics": drawable(with_intervals(run.metrics), share, time["rare"] if time else ()),
+        "progress": progress(run.metrics),
+        "failures": failure_totals(run.metrics),
+        "time": time,
+    }
 
 
 def _asset(name: str) -> str:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,10 @@ from lit_rl.runs.metrics import read_events, read_history
 class ReportedRun:
     name: str  # the shortest end of its path that tells it from the other runs
     settings: dict[str, str]  # by dotted key, with credentials hidden
-    metrics: dict[str, list[tuple[int, float]]]  # each one's steps and values, in order
+    metrics: dict[str, list[tuple[int, float]]]  # each one's steps and values, in order, NaN included
     findings: list[dict[str, Any]] | None  # `None` if `Health` didn't watch the run
-    episodes: dict[str, Any]  # some of the saved ones, by step and group
+    episodes: dict[str, Any]  # some of the saved ones, by step and group, and by kind of failure
+    keeps_every_token: bool  # If so, the logged entropy threshold is just the lowest entropy.
 
 
 def read_runs(folders: list[Path]) -> list[ReportedRun]:
@@ -34,16 +34,22 @@ def read_runs(folders: list[Path]) -> list[ReportedRun]:
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    return [
-        ReportedRun(
-            name=Path(*run.path.parts[-depth:]).as_posix(),
-            settings=read_settings(run.config),
-            metrics=_metrics(run),
-            findings=list(journal.read(run.health)) if run.health.exists() else None,
-            episodes=read_episodes(run.episodes),
-        )
-        for run in map(RunFolder, paths)
-    ]
+    return [_read(RunFolder(path), Path(*path.parts[-depth:]).as_posix(), 1 / len(paths)) for path in paths]
+
+
+def _read(run: RunFolder, name: str, share: float) -> ReportedRun:
+    settings = read_settings(run.config)
+    episodes = read_episodes(run.episodes, share)
+    findings = list(journal.read(run.health)) if run.health.exists() else None
+    return ReportedRun(name, settings, _metrics(run), findings, episodes, _keeps_every_token(run, settings, episodes))
+
+
+def _keeps_every_token(run: RunFolder, settings: dict[str, str], episodes: dict[str, Any]) -> bool:
+    """Whether `top_entropy_fraction` is off, by the config, a plain Trainer's hyperparameters or else the episodes."""
+    arguments = settings or read_settings(run.path / "hparams.yaml")
+    if fraction := arguments.get("model.top_entropy_fraction", arguments.get("top_entropy_fraction")):
+        return fraction in ("1", "1.0")
+    return bool(episodes["steps"]) and all(step["entropy_threshold"] is None for step in episodes["steps"])
 
 
 def _require_run(folder: Path) -> None:
@@ -77,6 +83,6 @@ def _metrics(run: RunFolder) -> dict[str, list[tuple[int, float]]]:
     series = defaultdict(list)
     for step, metrics in sorted((read_history(run.path) if run.metrics.exists() else read_events(run.path)).items()):
         for name, value in metrics.items():
-            if name not in ("step", "epoch", "hp_metric") and isfinite(value):
+            if name not in ("step", "epoch", "hp_metric"):
                 series[name].append((step, value))
     return dict(series)

@@ -24,8 +24,8 @@ def test_two_runs_are_drawn_and_their_text_stays_text(browse, tmp_path):
     assert page.locator("script").count() == 2
     assert texts(page, "#curves h3") == ["Reward", "Entropy", "KL from the reference"]
     assert page.locator("#curves polyline.line").count() == 6
-    assert texts(page, ".source") == ["source" + MARKUP] * 2
-    assert texts(page, ".prompt") == ["prompt" + MARKUP] * 2
+    assert texts(page, ".pane .source") == ["source" + MARKUP] * 2
+    assert texts(page, ".pane .prompt") == ["prompt" + MARKUP] * 2
     assert texts(page, ".action")[0] == MARKUP + "turn reward 0.25"
     assert texts(page, ".pane:first-child .reading") == [
         "answer" + MARKUP,
@@ -42,6 +42,33 @@ def test_nothing_is_wider_than_a_phone(browse, tmp_path):
     other = make_table(tmp_path / "b", {f"val/{long}/reward": [1, 2], "time/step": [1, 1]})
     page = browse(make_run(tmp_path / long), other, phone=True)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_settings_break_between_words_on_a_phone(browse, tmp_path):
+    for name, lr in (("a", "1.0e-05"), ("b", "2.5e-06"), ("c", "0.001")):
+        settings = f"{{policy: HuggingFaceTB/SmolLM2, activation_checkpointing: true, lr: {lr}}}"
+        (make_table(tmp_path / name, {"train/reward": [1]}) / "config.yaml").write_text(f"model: {settings}")
+    page = browse(*(tmp_path / name for name in "abc"), phone=True)
+    page.get_by_text("All", exact=True).click()
+    lines_of_each_word = """(cells) => cells.flatMap((cell) => [...cell.childNodes]).map((node) => {
+        const range = document.createRange();
+        range.selectNode(node);
+        return [node.data, range.getClientRects().length];
+    }).filter(([word]) => word)"""
+    lines = page.locator("#settings td").evaluate_all(lines_of_each_word)
+    assert {"activation_checkpointing", "HuggingFaceTB/", "1.0e-05", "0.001"} < {word for word, _ in lines}
+    assert {count for _, count in lines} == {1}
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_with_a_curriculum_the_comparable_reward_shows_progress(browse, tmp_path):
+    metrics = {"train/reward": [0.5] * 20, "train/comparable_reward": [0.1] * 10 + [0.9] * 10}
+    metrics |= {f"train/{name}": [0.5] * 20 for name in ("curriculum/seen", "hints/groups", "hints/pass_rate")}
+    page = browse(make_table(tmp_path, metrics))
+    changes = {label: text for label, text in figures(page, "#runs").items() if "→" in text}
+    assert changes == {"train/comparable_reward, first and last 2 steps": "0.1 → 0.9"}
+    assert texts(chart(page, "Reward"), "figcaption span") == ["train/reward", "train/comparable_reward"]
+    assert texts(page, "#more summary") == ["Curriculum and hints"]
 
 
 def test_a_run_that_has_only_begun(browse, tmp_path):
@@ -81,8 +108,9 @@ def test_a_real_runs_sources_and_validation_sets(browse, tmp_path):
     assert texts(page, "#curves h3")[-2:] == ["Reward by source", "Reward by validation set"]
     assert sorted(texts(page, ".pane:first-child .source")) == ["sourceone", "sourcethree"]
     # What has no chart of its own shares one with the same statistic of the other sets.
-    errors = texts(chart(page, "reward_se"), "figcaption span")
-    assert errors == ["val/one/reward_se", "val/reward_se", "val/three/reward_se"]
+    assert {"val/one/turns", "val/three/turns"} < set(texts(chart(page, "turns"), "figcaption span"))
+    assert page.is_hidden("#failures")
+    assert figures(page, "#runs")["failed episodes"] == "none"
     assert list(figures(page, "#time"))[1:] == ["tokens a second", "while sampling", "peak memory"]
 
 

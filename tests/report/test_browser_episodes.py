@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from lit_rl import Sample
 from tests.report.folders import make_run, save
 from tests.report.pages import styles, texts
-from tests.support.replay import make_episode, make_report, make_step
+from tests.support.replay import TOKENIZER, make_episode, make_report, make_step
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +92,42 @@ def test_reasoning_calls_and_contexts(browse, tmp_path):
     assert texts(agent, ".message")[1] == "tool add2"
     assert texts(agent, ".turn") == ["turn 0", "turn 1: a new context", "turn 2", "turn 3: continuing turn 0"]
     assert texts(other, ".turn, .message") == ["promptMine"]
+
+
+RULES = "Follow the rules. " * 300
+SHOTS = [{"role": role, "content": "An example."} for role in ("user", "assistant") * 20]
+QUESTION = {"role": "user", "content": "What is 6 times 7?"}
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        [{"role": "system", "content": RULES}, QUESTION],
+        [{"role": "system", "content": "Rule.\n" * 40}, *SHOTS, QUESTION],
+        RULES + QUESTION["content"],
+        QUESTION["content"] + RULES,
+    ],
+    ids=["system", "examples", "last", "first"],
+)
+def test_the_question_and_the_reference_are_in_view_however_long_the_prompt(browse, tmp_path, prompt):
+    episode = make_episode(prompt=prompt, sample=Sample(0, prompt, references=["42"]))
+    page = browse(save(tmp_path, [make_report([episode])]))
+    pane = page.locator(".pane:first-child")
+    box = pane.locator(".prompt")
+    assert "What is 6 times 7?" in box.inner_text()
+    assert box.evaluate("(node) => node.scrollHeight === node.clientHeight && node.clientHeight < 130")
+    assert texts(pane, ".reference") == ["reference42"]
+    for control in pane.locator("summary, .more").element_handles():
+        control.click()
+    assert (prompt if isinstance(prompt, str) else prompt[0]["content"]).strip() in box.inner_text()
+
+
+def test_a_hint_starts_its_turn_and_is_marked_as_given(browse, tmp_path):
+    message = {"content": "ok", "reasoning_content": "six is so"}
+    first = make_step(" so</think>ok", message=message)
+    hint = tuple(TOKENIZER.encode("<think>six is"))
+    episode = make_episode(steps=(first, make_step("b", 1, observation="more")), hint_ids=hint)
+    pane = browse(save(tmp_path, [make_report([episode])])).locator(".pane:first-child")
+    assert texts(pane, ".action") == ["given<think>six is so</think>ok", "b"]
+    assert texts(pane, ".hint") == ["given<think>six is"]
+    assert "".join(texts(pane, ".token.reasoning")) == " so"

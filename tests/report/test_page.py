@@ -36,7 +36,7 @@ def test_the_page_holds_the_run(run):
     assert data["metrics"]["train/reward"] == [[step, step / 4] for step in range(1, 31)]
     first = data["episodes"]["steps"][0]["groups"][0]["episodes"][0]
     assert "metadata" not in first
-    assert "mine" not in data["metrics"]  # NaN is not JSON
+    assert data["metrics"]["mine"][0] == [1, "NaN"]  # JSON has no such number
     assert data["settings"]["model.policy"] == first["prompt"] == MARKUP
     assert [finding["check"] for finding in data["findings"]] == ["logprob_gap"]
     steps = [each["step"] for each in data["episodes"]["steps"]]
@@ -67,10 +67,15 @@ def test_a_group_is_whole_or_keeps_its_extremes(tmp_path_factory, groups):
 def test_a_run_of_the_first_release_is_read_whole(tmp_path):
     run = shutil.copytree(Path(__file__).parents[1] / "released" / "run", tmp_path / "run")
     (data,) = shown(run)
-    assert set(data["metrics"]) == set((run / "metrics.csv").read_text().splitlines()[0].split(",")) - {"step"}
+    logged = set((run / "metrics.csv").read_text().splitlines()[0].split(","))
+    assert set(data["metrics"]) == logged - {"step", "val/reward_se"} | {"val/reward_low", "val/reward_high"}
     kept = [each for step in data["episodes"]["steps"] for group in step["groups"] for each in group["episodes"]]
     saved = journal.read(run / "episodes.jsonl")
-    assert sorted(str(each["turns"]) for each in kept) == sorted(str(each["turns"]) for each in saved)
+
+    def tokens(episodes):
+        return sorted(str([(turn["observation"], turn["tokens"]) for turn in each["turns"]]) for each in episodes)
+
+    assert tokens(kept) == tokens(saved)
 
 
 def test_the_page_needs_nothing_else(run, tmp_path):
@@ -97,7 +102,7 @@ def test_lines_still_being_written_are_left_out(run):
     ],
 )
 def test_any_file_may_be_empty_or_missing(run, name, part):
-    nothing = None, [], {}, {"steps": [], "saved": 0}
+    nothing = None, [], {}, {"steps": [], "saved": 0, "failures": [], "kinds": 0}
     (run / name).write_text("")
     assert shown(run)[0][part] in nothing
     (run / name).unlink()
@@ -108,6 +113,11 @@ def test_a_plain_trainers_curves_come_from_tensorboard(tmp_path):
     logger = TensorBoardLogger(tmp_path, name="", version="")
     replay([make_report([make_episode()], {"train/reward": 0.5})] * 2, logger=logger)
     assert shown(tmp_path)[0]["metrics"] == {"train/reward": [[1, 0.5], [2, 0.5]]}
+
+
+@pytest.mark.parametrize("given", [str, Path, lambda run: iter([run])])
+def test_one_path_will_do(run, given):
+    assert write_report(given(run)) == run / "report.html"
 
 
 def test_runs_get_names_that_tell_them_apart(run, tmp_path):

@@ -1,7 +1,5 @@
-// Line charts. One run's metrics differ by colour; several runs differ by colour, and their metrics by dash.
-// The browser does the layout: marks are placed in percent, and labels are ordinary text beside them.
+// Charts. The browser does the layout: marks are placed in percent, and labels are ordinary text beside them.
 
-const DASHES = ["none", "5 3", "1.5 3"];
 const SPARSE = 25; // a line with fewer points than this shows each of them, and is not smoothed
 
 /** Round values that span low to high. */
@@ -14,59 +12,54 @@ function ticks(low, high, smallestGap = 0) {
   return Array.from({ length: Math.ceil(high / gap - 1e-6) - first + 1 }, (_, place) => (first + place) * gap);
 }
 
-/** A centred moving average, so that the smooth line doesn't lag the raw one. */
-function smooth(points, strength) {
-  const reach = Math.round(points.length * strength);
-  const totals = [0];
-  points.forEach(([, value], place) => totals.push(totals[place] + value));
-  return points.map(([step], place) => {
-    const [start, end] = [Math.max(0, place - reach), Math.min(points.length, place + reach + 1)];
-    return [step, (totals[end] - totals[start]) / (end - start)];
-  });
-}
+/** A stretch with the lowest and the highest value of each point that stands for several steps. */
+const extremes = (points) => points.flatMap(([step, value, low, high]) => (low == null ? [[step, value]] : [[step, low], [step, high]]));
+const trace = (points, x, y) => points.map(([step, value]) => `${x(step).toFixed(2)},${y(value).toFixed(2)}`).join(" ");
+const stretched = (...shapes) => svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, shapes);
 
-/** The lines of a chart, and the legend that tells them apart. */
-function styledLines(names, runs) {
-  const several = runs.length > 1;
-  const dash = (metric) => DASHES[several ? metric : 0];
-  const lines = runs
-    .flatMap((run) => names.map((name, m) => ({ run, name, stroke: several ? run.colour : colour(m), dash: dash(m) })))
-    .filter(({ run, name }) => run.metrics[name])
-    .map((line) => ({ ...line, label: several ? `${line.run.name} ${line.name}` : line.name }));
-  const metrics = names.map((name, m) => {
-    const style = { stroke: several ? "currentColor" : colour(m), "stroke-dasharray": dash(m) };
-    return [svg("svg", { width: 16, height: 8 }, svg("path", { class: "line", d: "M0 4h16", ...style })), name];
-  });
-  const drawn = runs.filter((run) => several && lines.some((line) => line.run === run));
-  return { lines, legend: [...drawn.map(runLabel), ...metrics].map((entry) => el("span", {}, entry)) };
-}
-
-/** A line's points between two steps. The `usual` ones set the scale and are smoothed, which a slow step would spoil. */
-function visible(line, from, to) {
-  const points = line.run.metrics[line.name].filter(([step]) => from <= step && step <= to);
-  const usual = /^(time\/|perf\/.*per_second)/.test(line.name) ? points.filter(([step]) => !line.run.slow.has(step)) : points;
-  return { ...line, points, usual: usual.length ? usual : points };
-}
-
-function marks({ name, points, usual, stroke, dash }, x, y, smoothing) {
-  const trace = (path) => path.map(([step, value]) => `${x(step).toFixed(2)},${y(value).toFixed(2)}`).join(" ");
-  const exact = /^(val|test)\//.test(name) || points.length < SPARSE;
-  const line = trace(exact ? points : smooth(usual, smoothing));
+function marks({ name, points, stretches, usual, lows, highs, bounds, stroke, dash }, x, y, smoothing) {
+  const sparse = points.length < SPARSE;
+  const exact = sparse || /^(val|test)\//.test(name);
+  const drawn = exact ? stretches : usual.map((each) => smooth(each, Math.round(points.length * smoothing)));
+  const dots = sparse ? points.filter(isDrawn) : stretches.filter((each) => each.length === 1).flat();
+  const at = (step) => ({ x1: `${x(step)}%`, x2: `${x(step)}%` });
+  const whisker = (step, [low, high]) => svg("line", { class: "whisker", ...at(step), y1: `${y(low)}%`, y2: `${y(high)}%`, stroke });
   return [
-    svg(
-      "svg",
-      { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
-      !exact && svg("polyline", { class: "raw", points: trace(points), stroke }),
-      svg("polyline", { class: "line", points: line, stroke, "stroke-dasharray": dash }),
+    stretched(
+      lows.map((low, n) => svg("polygon", { class: "band", points: trace([...low, ...[...highs[n]].reverse()], x, y), fill: stroke })),
+      !exact && stretches.map((each) => svg("polyline", { class: "raw", points: trace(extremes(each), x, y), stroke })),
+      drawn.map((each) => svg("polyline", { class: "line", points: trace(each, x, y), stroke, "stroke-dasharray": dash })),
     ),
-    points.length < SPARSE &&
-      points.map(([step, value]) => svg("circle", { cx: `${x(step)}%`, cy: `${y(value)}%`, r: 2.4, fill: stroke })),
+    dots.map(([step]) => bounds.has(step) && whisker(step, bounds.get(step))),
+    dots.map(([step, value]) => svg("circle", { cx: `${x(step)}%`, cy: `${y(value)}%`, r: 2.4, fill: stroke })),
+    points.map((point) => !isDrawn(point) && svg("text", { class: "not-finite", x: `${x(point[0])}%`, y: 8, fill: stroke }, "×")),
   ];
 }
 
+/** Shares as areas, each upon the one before. They are logged together, and so have the same stretches. */
+function layers(lines, x, y, smoothing) {
+  const reach = lines[0].points.length < SPARSE ? 0 : Math.round(lines[0].points.length * smoothing);
+  const widened = (points) => (points.length > 1 ? points : [-0.5, 0.5].map((side) => [points[0][0] + side, points[0][1]]));
+  return lines[0].stretches.map((_, n) => {
+    let floor = [];
+    return lines.map(({ stretches, stroke }) => {
+      const top = widened(smooth(stretches[n], reach)).map(([step, share], place) => [step, share + (floor[place]?.[1] ?? 0)]);
+      const bottom = floor.length ? floor : top.map(([step]) => [step, 0]);
+      floor = top;
+      return stretched(svg("polygon", { class: "layer", points: trace([...top, ...bottom.reverse()], x, y), fill: stroke }));
+    });
+  });
+}
+
+/** A tooltip's row about a point of a line. */
+function reading([step, value, low, high, first, last], { stroke, label, bounds }) {
+  const span = (ends) => ends.map((end) => number(end, 4)).join(" to ");
+  const when = low == null ? `step ${step}` : `the mean of steps ${first} to ${last}, which range from ${span([low, high])}`;
+  return [swatch(stroke), el("b", {}, number(value, 4)), ` ${label}, ${when}`, bounds.has(step) && ` (95%: ${span(bounds.get(step))})`];
+}
+
 /** A figure, and what draws it from `view`: the steps `from` and `to`, and the `smoothing`. All charts share one view. */
-function chart(title, names, runs, view, onZoom) {
-  const { lines, legend } = styledLines(names, runs);
+function chart({ title, of, lines, legend, stacked, failures = [] }, view, onZoom) {
   const x = (step) => (100 * (step - view.from)) / (view.to - view.from);
   let shown = [];
   let pressed = null;
@@ -86,12 +79,17 @@ function chart(title, names, runs, view, onZoom) {
     }
     if (!shown.length) return;
     const at = stepAt(event);
-    const closest = shown.map(({ points }) => nearest(points, at, ([step]) => step));
-    const step = nearest(closest.map(([step]) => step), at);
+    // A line that only passes through the view is read at the nearest of its points outside.
+    const closest = shown.map(({ points, run, name }) => nearest(points.length ? points : run.metrics[name], at, ([step]) => step));
+    const step = clamp(nearest(closest.map(([step]) => step), at), view.from, view.to);
     const [start, end] = dragged(event) ?? [step, step];
     area.append(fill(cursor, { style: `left: ${x(start)}%; width: ${x(end) - x(start)}%` }, []));
-    const row = ([step, value], { stroke, label }) => [swatch(stroke), el("b", {}, number(value, 4)), ` ${label}, step ${step}`];
-    showTip(event, plot, shown.map((line, place) => row(closest[place], line)));
+    const near = (first, last) => (first <= step && step <= last) || Math.abs(x(first) - x(at)) < 1;
+    const failed = failures.filter(({ first, last }) => near(first, last)).slice(0, 4);
+    showTip(event, plot, [
+      ...shown.map((line, place) => reading(closest[place], line)),
+      ...failed.map(({ first, last, count, stroke }) => [swatch(stroke), el("b", {}, count), ` failed at ${stepRange(first, last)}`]),
+    ]);
   }
   function release(event) {
     const range = dragged(event);
@@ -104,18 +102,26 @@ function chart(title, names, runs, view, onZoom) {
   const [levelAxis, stepAxis] = [el("div", { class: "levels" }), el("div", { class: "steps" })];
   const plot = el("div", { class: "plot" }, levelAxis, area, stepAxis);
   function draw() {
-    shown = lines.map((line) => visible(line, view.from, view.to)).filter(({ points }) => points.length);
-    const values = shown.flatMap(({ usual }) => valuesOf(usual));
-    const levels = values.length ? ticks(lowest(values), highest(values)) : [];
+    shown = lines.map((line) => visible(line, view.from, view.to)).filter(({ points, stretches }) => points.length + stretches.length);
+    const values = stacked ? [0, 1] : shown.flatMap(({ usual, lows, highs }) => valuesOf(extremes([...usual, ...lows, ...highs].flat())));
+    const levels = stacked ? [0, 0.5, 1] : values.length ? ticks(lowest(values), highest(values)) : [];
     const y = (value) => (100 * (levels.at(-1) - value)) / (levels.at(-1) - levels[0]);
     const steps = ticks(view.from, view.to, 1).filter((step) => view.from <= step && step <= view.to);
-    show(levelAxis, levels.map((level) => el("span", {}, number(level, 8))));
+    show(levelAxis, levels.map((level) => el("span", {}, stacked ? percent(level) : number(level, 8))));
     show(stepAxis, steps.map((step) => el("span", { style: `left: ${x(step)}%` }, step)));
     show(
       drawing,
       levels.map((level) => svg("line", { class: "grid", x2: "100%", y1: `${y(level)}%`, y2: `${y(level)}%` })),
-      shown.map((line) => marks(line, x, y, view.smoothing)),
+      stacked ? shown.length > 0 && layers(shown, x, y, view.smoothing) : shown.map((line) => marks(line, x, y, view.smoothing)),
+      failures
+        .filter(({ first, last }) => view.from <= last && first <= view.to)
+        .map(({ first, stroke }) => svg("text", { class: "failed", x: `${clamp(x(first), 0, 100)}%`, y: "100%", fill: stroke }, "▲")),
     );
   }
-  return { node: el("figure", { class: "card" }, el("h3", {}, title), plot, el("figcaption", {}, legend)), draw };
+  const keys = [
+    lines.some(({ run, name }) => run.metrics[name].some((point) => !isDrawn(point) && point[1] !== "absent")) && "× not finite",
+    failures.length > 0 && el("span", { class: "bad" }, "▲ episodes failed"),
+  ];
+  const caption = el("figcaption", {}, [...legend, ...keys.filter(Boolean)].map((entry) => el("span", {}, entry)));
+  return { node: el("figure", { class: "card" }, el("h3", {}, title, of && `: ${of}`), plot, caption), draw };
 }

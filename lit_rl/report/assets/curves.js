@@ -1,14 +1,17 @@
 // Which charts there are, where they go, and the controls that they share.
 
+const STACKED = "Prompts by pass rate";
 const HEADLINES = [
   ["Reward", "Supervised or distillation loss", "Entropy", "KL from the reference", "Completion length"],
-  ["Reward by source", "Reward by validation set"],
+  [STACKED, "Prompts by mean reward", "Reward by source", "Reward by validation set"],
 ];
 const FOLDED = ["Failures", "Other"];
 
 /** Every chart that has something to show. A statistic that no chart names gets one, for all its stages and sets. */
 function plannedCharts(runs, layout, statistic) {
-  const logged = [...new Set(runs.flatMap((run) => Object.keys(run.metrics)))].sort();
+  const all = new Set(runs.flatMap((run) => Object.keys(run.metrics)));
+  const isBound = (name, centre = name.replace(/_(low|high)$/, "")) => centre !== name && all.has(centre) && hasInterval(centre);
+  const logged = [...all].filter((name) => !isBound(name)).sort();
   const planned = Object.entries(layout).flatMap(([topic, titles]) =>
     Object.entries(titles).map(([title, patterns]) => {
       const names = patterns.flatMap((pattern) => logged.filter((name) => new RegExp(`^${pattern}$`).test(name)));
@@ -19,16 +22,25 @@ function plannedCharts(runs, layout, statistic) {
   const others = [...new Set(rest.map(statistic))]
     .sort()
     .map((title) => ({ topic: "Other", title, names: rest.filter((name) => statistic(name) === title) }));
-  // Several runs take the colours, so a chart is split where its metrics outnumber the dashes.
-  return [...planned, ...others].flatMap((plan) =>
-    chunks(plan.names, runs.length > 1 ? DASHES.length : Infinity).map((names) => ({ ...plan, names })),
-  );
+  const subjects = subjectColours(runs);
+  const plans = [...planned, ...others].flatMap((plan) => {
+    if (plan.title === STACKED) {
+      const own = (run) => ({ ...plan, ...stackedLines(plan.names, run), stacked: true, of: runs.length > 1 && run.name });
+      return runs.filter((run) => plan.names.length && plan.names.every((name) => run.metrics[name])).map(own);
+    }
+    // Several runs take the colours, so a chart is split where its metrics outnumber the dashes.
+    return chunks(plan.names, runs.length > 1 ? DASHES.length : Infinity).map((names) => ({ ...plan, ...styledLines(names, runs, subjects) }));
+  });
+  const stroke = (run) => (runs.length > 1 ? run.colour : "var(--warning)");
+  const failures = runs.flatMap((run) => (run.failures?.marks ?? []).map(([first, last, count]) => ({ first, last, count, stroke: stroke(run) })));
+  const marked = plans.find(({ title }) => HEADLINES[0].includes(title));
+  return plans.map((plan) => (plan === marked ? { ...plan, failures } : plan));
 }
 
 function showCurves(runs, planned) {
-  const logged = runs.flatMap((run) => Object.values(run.metrics));
-  const from = lowest(logged.map((points) => points[0][0]));
-  const whole = { from, to: highest([from + 1, ...logged.map((points) => points.at(-1)[0])]) };
+  const begun = runs.filter((run) => Object.keys(run.metrics).length).map((run) => run.progress);
+  const from = lowest(begun.map(({ first }) => first));
+  const whole = { from, to: highest([from + 1, ...begun.map(({ last }) => last)]) };
   const view = { ...whole, smoothing: 0.03 };
   const drawers = [];
   const zoomOut = el("button", { id: "zoom", click: () => update(whole) });
@@ -40,7 +52,7 @@ function showCurves(runs, planned) {
     drawers.forEach((draw) => draw());
   }
   function grid(plans) {
-    const charts = plans.map(({ title, names }) => chart(title, names, runs, view, (from, to) => update({ from, to })));
+    const charts = plans.map((plan) => chart(plan, view, (from, to) => update({ from, to })));
     drawers.push(...charts.map(({ draw }) => draw));
     return charts.length > 0 && el("div", { class: "charts" }, charts.map(({ node }) => node));
   }

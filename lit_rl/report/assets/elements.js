@@ -36,13 +36,15 @@ const chunks = (items, size) => (items.length ? [items.slice(0, size), ...chunks
 const valuesOf = (points = []) => points.map(([, value]) => value);
 
 function number(value, digits = 3) {
-  if (value == null) return "–";
+  if (typeof value !== "number") return value ?? "–"; // a word, for what is not finite
   const size = Math.abs(value);
   const large = size >= 1e6;
   const rounded = !large && size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits));
   return (large || (size && size < 1e-3) ? rounded.toExponential() : String(rounded)).replaceAll("-", "−");
 }
 
+const counted = (count) => count.toLocaleString("en");
+const stepRange = (first, last) => (first === last ? `step ${first}` : `steps ${first} to ${last}`);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
 function duration(seconds) {

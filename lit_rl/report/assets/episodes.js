@@ -2,8 +2,8 @@
 // so that the focus and the reader's place stay.
 
 /** Where each measure's colours saturate. One limit serves all of a run's steps, so early and late can be compared. */
-function colourLimits(steps) {
-  const turns = steps.flatMap(({ groups }) => groups.flatMap(({ episodes }) => episodes.flatMap(({ turns }) => turns)));
+function colourLimits(groups) {
+  const turns = groups.flatMap(({ episodes }) => episodes.flatMap(({ turns }) => turns));
   const limits = {};
   for (const measure of Object.keys(MEASURES)) {
     const values = turns.flatMap(({ tokens }) => tokens[measure] ?? []).filter((value) => value != null);
@@ -24,14 +24,12 @@ function omission(shown, rewards) {
 }
 
 function groupView({ episodes, rewards }, limits) {
-  const { prompt, source } = episodes[0];
   return el(
     "div",
     { class: rewards.length > 1 ? "group" : "group single" },
-    source && labelled("source", "source", source),
-    el("div", { class: "prompt" }, messages(prompt, "prompt")),
+    task(episodes[0]),
     episodes.length < rewards.length && omission(episodes.length, rewards),
-    el("div", { class: "members" }, episodes.map((episode) => episodeCard(episode, prompt, limits))),
+    el("div", { class: "members" }, episodes.map((episode, place) => episodeCard(episode, limits, place > 0 && episode.prompt))),
   );
 }
 
@@ -41,7 +39,8 @@ function stepPane(label, wanted) {
   const body = el("div");
   function load(steps, limits) {
     const chosen = nearest(steps, wanted, ({ step }) => step);
-    show(picker, steps.map(({ step }) => el("option", {}, `step ${step}`)));
+    const failed = ({ groups }) => groups.some(({ episodes }) => episodes.some(({ failures }) => Object.keys(failures).length));
+    show(picker, steps.map((each) => el("option", {}, `step ${each.step}`, failed(each) && " ▲ with a failure")));
     picker.selectedIndex = steps.indexOf(chosen);
     picker.onchange = () => {
       wanted = steps[picker.selectedIndex].step;
@@ -49,8 +48,7 @@ function stepPane(label, wanted) {
     };
     draw(chosen, limits);
   }
-  function draw({ groups, saved }, limits) {
-    const threshold = groups[0].episodes[0].entropy_threshold;
+  function draw({ groups, saved, entropy_threshold: threshold }, limits) {
     show(
       body,
       threshold != null && note([el("span", { class: "above" }, "underlined"), `: entropy ≥ ${number(threshold)}, the threshold`]),
@@ -89,7 +87,7 @@ function showEpisodes(allRuns) {
     show(scale, `${meaning}: ${number(low, 2)}`, swatch(ramp), number(limit, 2));
   }
   function load({ episodes: { steps, saved } }) {
-    limits = colourLimits(steps);
+    limits = colourLimits(steps.flatMap(({ groups }) => groups));
     early.load(steps, limits);
     late.load(steps, limits);
     late.node.hidden = steps.length < 2;

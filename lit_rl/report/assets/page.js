@@ -1,25 +1,23 @@
 // The page's sections, from top to bottom.
 
 const { layout, prefix, runs } = JSON.parse(section("data").textContent);
-runs.forEach((run, place) => Object.assign(run, { colour: colour(place), slow: slowSteps(run.metrics["time/step"]) }));
+runs.forEach((run, place) => {
+  run.colour = colour(place);
+  if (run.keeps_every_token) delete run.metrics["train/entropy_threshold"];
+});
 
 /** A metric's name without its stage and its set. */
 const statistic = (name) => name.replace(new RegExp(`^${prefix}`), "");
 
 function runCard(run) {
-  function change(name, share) {
-    const values = valuesOf(run.metrics[name]);
-    if (values.length < 2) return values.length > 0 && figure(name, number(values[0]));
-    const ends = Math.max(1, Math.round(values.length * share));
-    const label = ends > 1 ? `${name}, first and last ${ends} steps` : name;
-    return figure(label, `${number(mean(values.slice(0, ends)))} → ${number(mean(values.slice(-ends)))}`);
-  }
-  const sets = Object.keys(run.metrics).filter((name) => /^(val|test)\/.+\//.test(name) && statistic(name) === "reward");
-  const steps = highest([0, ...Object.values(run.metrics).map((points) => points.at(-1)[0])]);
+  const { progress, failures } = run;
+  const change = ({ name, ends, means }) =>
+    figure(ends > 1 ? `${name}, first and last ${ends} steps` : name, means.map((each) => number(each)).join(" → "));
   const planned = Number(run.settings["trainer.max_steps"]);
-  const seconds = sum(valuesOf(run.metrics["time/step"]));
   const health = run.findings ? (run.findings.length ? String(run.findings.length) : "none") : "not watched";
   const about = [run.settings["model.class_path"]?.split(".").at(-1), run.settings["model.policy"]];
+  const failed = failures?.count ? el("a", { class: "bad", href: "#failures" }, counted(failures.count)) : "none";
+  const ways = Object.entries(failures?.ways ?? {});
   return el(
     "div",
     { class: "card run" },
@@ -27,26 +25,31 @@ function runCard(run) {
       "div",
       { class: "figures" },
       el("div", { class: "figure name" }, el("b", {}, runLabel(run)), el("span", {}, about.filter(Boolean).join(" · "))),
-      change("val/reward", 0),
-      change("train/reward", 0.1),
-      ["supervised", "distillation"].map((term) => change(`train/losses/${term}`, 0.1)),
-      figure("steps", planned > steps ? `${steps} of ${planned}` : steps),
-      seconds > 0 && figure("in training steps", duration(seconds)),
+      progress.changes.map(change),
+      figure("steps", planned > progress.last ? `${progress.last} of ${planned}` : progress.last),
+      run.time && figure("in training steps", duration(run.time.all.seconds)),
+      progress.episodes > 0 && figure("training episodes", counted(progress.episodes)),
+      failures && figure("failed episodes", failed),
       figure("health findings", health),
     ),
-    sets.length > 0 && el("div", { class: "figures sets" }, sets.sort().map((name) => change(name, 0))),
+    progress.sets.length > 0 && el("div", { class: "figures row sets" }, progress.sets.map(change)),
+    ways.length > 0 && el("div", { class: "figures row ways" }, ways.map(([way, count]) => figure(way, counted(count)))),
     run.findings?.map(({ step, check, message }) =>
       el("p", { class: "finding" }, el("b", {}, `Step ${step}, ${check}. `), message),
     ),
   );
 }
 
+/** A dotted name or a path, which may break between its parts and never inside a word or a number. */
+const breakable = (text) => text.split(/(?<=\/|\.(?!\d))/).map((part, place) => [place > 0 && el("wbr"), part]);
+
 function showSettings() {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
   const differing = keys.filter((key) => new Set(runs.map((run) => run.settings[key])).size > 1);
   function table(title, rows, attributes) {
     const head = el("tr", {}, el("th"), runs.map((run) => el("th", {}, runLabel(run))));
-    const body = rows.map((key) => el("tr", {}, el("td", {}, key), runs.map((run) => el("td", {}, run.settings[key] ?? "–"))));
+    const cell = (text) => el("td", {}, breakable(text));
+    const body = rows.map((key) => el("tr", {}, cell(key), runs.map((run) => cell(run.settings[key] ?? "–"))));
     return el("details", attributes, el("summary", {}, title), el("div", { class: "card" }, el("table", {}, head, body)));
   }
   show(
@@ -60,5 +63,6 @@ function showSettings() {
 show(section("runs"), runs.map(runCard));
 showCurves(runs, plannedCharts(runs, layout, statistic));
 showEpisodes(runs);
+showFailures(runs);
 showTime(runs);
 showSettings();
