@@ -79,13 +79,14 @@ class Hints(SteeringCallback):
             if draw.source in self._ledgers:
                 self._adjust(draw, passes)
         shares = np.concatenate([ledger.numbers[:, 0] for ledger in self._ledgers.values()])
-        if not self._any_passed and np.count_nonzero(shares == MOST) >= min(HOPELESS, np.count_nonzero(shares)) > 0:
+        helped = int(np.count_nonzero(shares))
+        if helped and not self._any_passed and np.count_nonzero(shares == MOST) >= min(HOPELESS, helped):
             warn(
                 f"No episode has passed, even with {MOST:.0%} of its solution as a hint. Check that the solutions in "
                 f"{self.column!r} get a reward of pass_reward, which is 1 unless you set it.",
                 topic="hopeless hints",
             )
-        metrics = {"hints/prompts": np.count_nonzero(shares) / len(shares)}
+        metrics = {"hints/prompts": helped / len(shares)}
         if groups:
             metrics["hints/groups"] = fmean(bool(draw.hint) for draw, _ in groups)
         if hinted_passes:

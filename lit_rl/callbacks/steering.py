@@ -34,7 +34,8 @@ class SteeringCallback(Callback, Steering):
             raise LitRLError(f"{name} acts on an RLDataModule's prompts. Pass one as `datamodule`, with GRPO or PPO.")
         alike = [callback for callback in callbacks_of(trainer) if isinstance(callback, type(self))]
         require(len(alike) == 1, f"The Trainer has {len(alike)} {name} callbacks. Keep one.")
-        require(not trainer.overfit_batches, f"{name} changes the batches that overfit_batches repeats. Remove one.")
+        overfits = getattr(trainer, "overfit_batches", 0)
+        require(not overfits, f"{name} changes the batches that overfit_batches repeats. Remove one of them.")
         settings = pl_module.settings
         own = [source.rewards for source in data.sources("train").values()]
         counts = [len((pl_module.rewards if rewards is None else RewardSet(rewards)).terms) for rewards in own]

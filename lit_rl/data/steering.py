@@ -96,7 +96,7 @@ class SteeredOrder:
         for callback in reversed(self._callbacks.values()):
             metrics |= callback.learn(step, groups)
             groups = [(draw, group) for draw, group in groups if not callback.outdates(draw)]
-        for place in filter(scored.__contains__, np.flatnonzero(self._plain(step))):
+        for place in filter(scored.__contains__, np.flatnonzero(self._plain(step)).tolist()):
             self._plain_rewards.append(fmean(episode.total_reward or 0.0 for episode in scored[place]))
         del self._plain_rewards[: -len(draws)]  # A batch's worth is as noisy as one step's reward without steering.
         return metrics | ({"comparable_reward": fmean(self._plain_rewards)} if self._plain_rewards else {})
