@@ -4,7 +4,8 @@ Every file is written by `torch.save` and loads with `weights_only`, which torch
 """
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -72,10 +73,6 @@ def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
     folder, prefix = Ranks.of_process().gather((folder, uuid4().hex[:8]))[0]
     names = index["shards"] = [f"shard-{prefix}-{rank}.pt" for rank in range(dist.get_world_size())]
 
-    def write_shard() -> None:
-        _check_replaceable(path)
-        _save(shard, folder / names[dist.get_rank()])
-
     def commit() -> None:
         require(set(names) <= {file.name for file in folder.iterdir()}, "it needs a folder that every node shares")
         write(index, folder / INDEX)
@@ -85,7 +82,9 @@ def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
             atomic.replace(folder, path)
 
     try:
-        _together(write_shard, path)
+        with _together(path):
+            _check_replaceable(path)
+            _save(shard, folder / names[dist.get_rank()])
     except LitRLError:
         atomic.remove(folder / names[dist.get_rank()] if folder == path else folder)
         raise
@@ -94,24 +93,24 @@ def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
 
 def on_first_rank(action: Callable[[], None], path: Path) -> None:
     """Do a part of a save on the first rank alone. Every rank must call it, and raises if that part fails."""
-    _together(action if Ranks.of_process().rank == 0 else None, path)
-
-
-def _together(action: Callable[[], None] | None, path: Path) -> None:
-    """Do this rank's part of a save. If any part fails, every rank raises."""
-    failure = None
-    try:
-        if action is not None:
+    with _together(path):
+        if Ranks.of_process().rank == 0:
             action()
-    except (OSError, RuntimeError, LitRLError) as error:
-        # torch reports a full disk as a fault of its zip writer.
-        failure = str(error.__context__ if isinstance(error.__context__, OSError) else error)
-    failure = next(filter(None, Ranks.of_process().gather(failure)), None)
-    require(
-        failure is None,
-        f"Can't save the checkpoint {path}: {failure}. Earlier checkpoints are untouched. Free some space or choose "
-        "another folder, and resume.",
-    )
+
+
+@contextmanager
+def _together(path: Path) -> Iterator[None]:
+    """Do this rank's part of a save. If any part fails, every rank raises."""
+    with Ranks.of_process().failing_together():
+        try:
+            yield
+        except (OSError, RuntimeError, LitRLError) as error:
+            # torch reports a full disk as a fault of its zip writer.
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise LitRLError(
+                f"Can't save the checkpoint {path}: {cause}. Earlier checkpoints are untouched. Free some space or "
+                "choose another folder, and resume."
+            ) from None
 
 
 def read(path: Path, weights_only: bool = True) -> dict[str, Any]:

@@ -41,7 +41,8 @@ def upgrade(checkpoint: Any, path: object = "The checkpoint") -> dict[str, Any]:
 
 def slurm_job(folder: CheckpointFolder) -> str:
     """Return the mark of the SLURM job that took a folder of checkpoints. Earlier releases left it one level up."""
-    return folder.read_slurm_job() or CheckpointFolder(folder.path.parent).read_slurm_job() or ""
+    marks = folder.slurm_job, CheckpointFolder(folder.path.parent).slurm_job
+    return next(filter(None, (mark.read_text() for mark in marks if mark.exists())), "")
 
 
 def _from_format_1(checkpoint: dict[str, Any]) -> None:

@@ -51,7 +51,7 @@ def last(candidates: list[CheckpointFolder], experiment: Experiment, fitting: bo
 def note_slurm_job(folder: CheckpointFolder) -> None:
     """Mark a folder of checkpoints as taken by this start of this job."""
     if "SLURM_JOB_ID" in os.environ:
-        folder.write_slurm_job(" ".join(_this_start()))
+        folder.slurm_job.write_text(" ".join(_this_start()))
 
 
 def requeued(candidates: list[CheckpointFolder], experiment: Experiment) -> Path | None:

@@ -2,24 +2,15 @@
 
 from collections.abc import Callable
 from subprocess import Popen
-from typing import Any, Protocol
+from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 
-class SignalConnector(Protocol):
-    """What the Trainer sets up just before a run, and tears down after it."""
-
-    received_sigterm: bool
-
-    def register_signal_handlers(self) -> None: ...
-
-    def teardown(self) -> None: ...
-
-
-def set_signal_connector(trainer: Any, connector: SignalConnector) -> None:
+def set_signal_connector(trainer: Any, connector: object) -> None:
+    """Replace the object whose `register_signal_handlers` and `teardown` the Trainer calls around a run."""
     trainer._signal_connector = connector
 
 

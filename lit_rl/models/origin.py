@@ -144,16 +144,9 @@ class ModelOrigin:
         """Load the model, but read a named one's weights only on rank 0. Other ranks get them on the meta device."""
         if ranks.size == 1 or not isinstance(self.given, str):
             return self.load(lora, autocast, frozen)
-        model = shared = None
-        if ranks.rank == 0:
-            try:
-                model = self.load(lora, autocast, frozen)
-                shared = skeleton(with_towers(model))
-            except LitRLError as error:
-                shared = error
-        shared = ranks.gather(shared)[0]
-        if isinstance(shared, LitRLError):
-            raise shared
+        with ranks.failing_together():
+            model = self.load(lora, autocast, frozen) if ranks.rank == 0 else None
+        shared = ranks.gather(None if model is None else skeleton(with_towers(model)))[0]
         return without_towers(shared) if model is None else model
 
     def load_frozen(self, autocast: torch.dtype | None, ranks: Ranks) -> Any:
@@ -203,10 +196,8 @@ class ModelOrigin:
         may_stay = named and (frozen or lora or self._adapter) and asked in (None, "nf4")
         narrow = autocast if may_stay and autocast == self.dtype else None
         model = _uncompiled(self._by_name(lora, bool(narrow), make) if named else self._as_object(asked))
-        require(
-            not (is_adapted(model) and model.active_peft_config.is_prompt_learning),
-            f"The {self.role}'s adapter learns a prompt, which is not supported. Use a LoRA adapter.",
-        )
+        if is_adapted(model) and model.active_peft_config.is_prompt_learning:
+            raise LitRLError(f"The {self.role}'s adapter learns a prompt, which is not supported. Use a LoRA adapter.")
         if lora and not is_adapted(model):
             model = add_adapter(model, lora, find_towers(model), self.rules.peft_targets, self.revision)
         adopt_experts(model)

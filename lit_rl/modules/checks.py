@@ -67,10 +67,8 @@ def check_strategy_name(name: str) -> None:
 def check_trainer(trainer: Trainer) -> None:
     strategy = trainer.strategy
     require(not isinstance(strategy, FSDPStrategy | DeepSpeedStrategy), UNSUPPORTED.format(type(strategy).__name__))
-    require(
-        not has_static_graph(strategy),
-        "DDP can't accumulate micro-batches with static_graph. Remove it from the strategy.",
-    )
+    if has_static_graph(strategy):
+        raise LitRLError("DDP can't accumulate micro-batches with static_graph. Remove it from the strategy.")
     if trainer.precision in ("bf16-true", "16-true"):
         warn(f"{trainer.precision} keeps weights in 16 bits, which rounds small updates away. Use bf16-mixed.")
 

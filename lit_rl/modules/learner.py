@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from math import isfinite, nan
 from statistics import fmean
 from typing import Any
@@ -30,54 +31,39 @@ from lit_rl.types import Rollout
 MOST_SKIPS_IN_A_ROW = 20  # enough for 16-mixed to find its loss scale
 
 
+@dataclass(eq=False)
 class Learner:
-    """Runs a module's backward passes and optimizer steps.
+    """Runs a module's backward passes and optimizer steps."""
 
-    Args:
-        policy_from: The policy stays put before this step.
-        stop_kl: A rollout's updates end once the policy is this far from where it began.
-    """
-
-    split: Splitter
-
-    def __init__(
-        self,
-        module: LightningModule,
-        networks: Networks,
-        settings: Settings,
-        rates: Rates,
-        ranks: Ranks,
-        policy_from: int = 0,
-        stop_kl: float | None = None,
-    ) -> None:
-        self._module = module
-        self._networks = networks
-        self._settings = settings
-        self.rates = rates
-        self._ranks = ranks
-        self._policy_from = policy_from
-        self._stop_kl = stop_kl
-        self._skips_in_a_row = 0
+    module: LightningModule
+    networks: Networks
+    settings: Settings
+    rates: Rates
+    ranks: Ranks
+    policy_from: int = 0  # The policy stays put before this step.
+    stop_kl: float | None = None  # A rollout's updates end once the policy is this far from where it began.
+    split: Splitter = field(init=False, repr=False)
+    _skips_in_a_row: int = field(default=0, init=False)
 
     def warm_up(self, terms: Sequence[LossTerm]) -> None:
         """Check the fast paths. Those that remain decide how micro-batches are padded."""
-        networks, backend = self._networks, self._networks.backend
+        networks, backend = self.networks, self.networks.backend
         # Compiled code is specialised to autocast's settings, even while it is off, so these are a training step's.
         with (
-            self._module.trainer.precision_plugin.train_step_context(),
+            self.module.trainer.precision_plugin.train_step_context(),
             torch.autocast(backend.device.type, enabled=False),
             backend.running(),
             explaining_memory("update"),
         ):
-            passes = needs_entropy(terms), needs_old_policy(networks, self._settings)
-            warm_up(networks, self._ranks, self._settings.sampling.temperature, *passes)
-        self.split = Splitter(self._ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit)
+            passes = needs_entropy(terms), needs_old_policy(networks, self.settings)
+            warm_up(networks, self.ranks, self.settings.sampling.temperature, *passes)
+        self.split = Splitter(self.ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit)
 
     def learn(
         self, rollout: Rollout, reusable: Reusable, terms: Sequence[LossTerm], batch_idx: int
     ) -> tuple[Rollout, dict[str, float]]:
         """Make the rollout's updates. Give it back with its old log-probabilities, and the updates' mean metrics."""
-        settings, trainer = self._settings, self._module.trainer
+        settings, trainer = self.settings, self.module.trainer
         step = trainer.global_step
         lr = self.rates.set()
         keys = [(settings.seed, Stream.MINIBATCHES, step, epoch) for epoch in range(settings.epochs)]
@@ -86,19 +72,19 @@ class Learner:
             loss = UpdateLoss(rollout, minibatch, terms, settings)
             metrics, logprobs = self._backward(loss, reusable)
             if rollout.flat.old_logprobs is None:  # the only update, so its pass saw the rollout's starting policy
-                rollout = rollout.with_flat(old_logprobs=self._ranks.sum_(logprobs).where(loss.seen, nan))
-            if updates and self._stop_kl is not None and metrics["policy_kl"] > self._stop_kl:
-                self._module.zero_grad()
+                rollout = rollout.with_flat(old_logprobs=self.ranks.sum_(logprobs).where(loss.seen, nan))
+            if updates and self.stop_kl is not None and metrics["policy_kl"] > self.stop_kl:
+                self.module.zero_grad()
                 break
-            if step < self._policy_from:
-                self._networks.policy.model.zero_grad()  # before a loss scaler looks for overflows in them
+            if step < self.policy_from:
+                self.networks.policy.model.zero_grad()  # before a loss scaler looks for overflows in them
             updates.append(metrics | self._step(metrics["loss"], bool(loss.useful.any()), counted=not updates))
         self.split.forget()
         self.rates.advance(ends_epoch=trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
         return rollout, _mean_metrics(updates) | {"lr": lr}
 
     def _backward(self, loss: UpdateLoss, reusable: Reusable) -> tuple[dict[str, float], Tensor]:
-        temperature, entropy = self._settings.sampling.temperature, needs_entropy(loss.terms)
+        temperature, entropy = self.settings.sampling.temperature, needs_entropy(loss.terms)
         sums: Any = Counter()
         logprobs = torch.zeros_like(loss.rollout.flat.rewards)
         parts = self.split(loss.rollout, loss.useful)
@@ -107,29 +93,29 @@ class Learner:
             scores: Any = reusable.get(part)
             reusable.clear()  # if it is of no use now, it only holds memory
             with self._gradient_sync(count == len(parts)):
-                scores = scores or self._networks(part.pack, temperature, entropy=entropy)
+                scores = scores or self.networks(part.pack, temperature, entropy=entropy)
                 share, numbers = loss(part, scores)
-                self._module.manual_backward(share * self._ranks.size)  # the strategy averages over ranks
+                self.module.manual_backward(share * self.ranks.size)  # the strategy averages over ranks
             sums.update(numbers)
             part.put(scores.logprobs, logprobs)
         totals: Any = Counter(dict.fromkeys(loss.names, 0.0))
-        for own in self._ranks.gather({name: total.item() for name, total in sums.items()}):
+        for own in self.ranks.gather({name: total.item() for name, total in sums.items()}):
             totals.update(own)
         return dict(totals), logprobs
 
     def _gradient_sync(self, wanted: bool) -> AbstractContextManager:
-        return nullcontext() if wanted else getattr(self._module.trainer.strategy, "block_backward_sync", nullcontext)()
+        return nullcontext() if wanted else getattr(self.module.trainer.strategy, "block_backward_sync", nullcontext)()
 
     def _step(self, loss: float, useful: bool, counted: bool) -> dict[str, float]:
-        optimizer: Any = self._module.optimizers()
+        optimizer: Any = self.module.optimizers()
         self._sound = useful and isfinite(loss)
         self._grad_norm = nan  # a loss scaler may skip the step
         with optimizer.optimizer.register_step_pre_hook(self._before_step):
             if counted:
                 optimizer.step()  # advances global_step, which counts rollouts
             else:
-                self._module.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
-        self._module.zero_grad()
+                self.module.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
+        self.module.zero_grad()
         finite = isfinite(loss) and isfinite(self._grad_norm)
         self._skips_in_a_row = 0 if finite else self._skips_in_a_row + 1
         require(
@@ -137,7 +123,7 @@ class Learner:
             f"The last {MOST_SKIPS_IN_A_ROW} updates had a loss or gradient that was not finite, and none reached the "
             "weights. Check the size of the rewards and any objective or loss term of your own, or lower lr.",
         )
-        if not finite and getattr(self._module.trainer.precision_plugin, "scaler", None) is None:
+        if not finite and getattr(self.module.trainer.precision_plugin, "scaler", None) is None:
             warn("An update's loss or gradient was not finite, so it was skipped. train/skipped_updates counts these.")
         return {"grad_norm": self._grad_norm, "finite": finite}
 
@@ -152,9 +138,9 @@ class Learner:
             kwargs = kwargs | {"closure": lambda: None}
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
         norm = whole(torch.nn.utils.get_total_norm([weight.grad for weight in weights]))
-        self._grad_norm, most = norm.item(), self._settings.max_grad_norm
+        self._grad_norm, most = norm.item(), self.settings.max_grad_norm
         if not (self._sound and isfinite(self._grad_norm)):
-            self._module.zero_grad()  # to None: with zeros, Adam's momentum would still move the weights
+            self.module.zero_grad()  # to None: with zeros, Adam's momentum would still move the weights
         elif most is not None and self._grad_norm > most:
             torch.nn.utils.clip_grads_with_norm_(weights, most, norm)
         return args, kwargs

@@ -10,7 +10,7 @@ from lightning import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lit_rl.errors import require, warn
+from lit_rl.errors import LitRLError, require, warn
 from lit_rl.modules.settings import Settings
 
 DECAYS: dict[str, Callable[[float], float]] = {
@@ -42,10 +42,8 @@ class Rates:
         require(len(trainer.optimizers) == 1, "configure_optimizers must give one optimizer. Use parameter groups.")
         self._trainer, self._settings = trainer, settings
         self._schedulers = trainer.lr_scheduler_configs
-        require(
-            not (trainer.precision == "16-mixed" and trainer.optimizers[0].defaults.get("fused")),
-            "16-mixed can't clip for a fused optimizer. Unfuse it.",
-        )
+        if trainer.precision == "16-mixed" and trainer.optimizers[0].defaults.get("fused"):
+            raise LitRLError("16-mixed can't clip for a fused optimizer. Unfuse it.")
         scheduled = settings.lr_schedule != "constant" or settings.warmup_steps > 0
         require(
             not (scheduled and self._schedulers),

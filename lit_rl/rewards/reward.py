@@ -82,10 +82,8 @@ class Reward:
             "concurrency splits the batch and whole_batch forbids that. Remove one of them, or use per_group in place "
             "of whole_batch.",
         )
-        require(
-            not (per_group and whole_batch),
-            "per_group splits the batch and whole_batch forbids that. Remove one of them.",
-        )
+        if per_group and whole_batch:
+            raise LitRLError("per_group splits the batch and whole_batch forbids that. Remove one of them.")
         self.function = function
         self.weight = weight
         self.score_weight = score_weight

@@ -21,7 +21,7 @@ class CheckpointFolder:
         self.path = path
         self.last = path / "last.ckpt"
         self.best = path / "best.ckpt"
-        self._slurm_job = path / ".slurm_job"
+        self.slurm_job = path / ".slurm_job"  # names the start of the job that took the folder
 
     def of_step(self, step: int) -> Path:
         return self.path / f"step-{step:06d}.ckpt"
@@ -62,12 +62,6 @@ class CheckpointFolder:
         """Free the space of saves that were killed."""
         for path in self.path.glob(f"{UNFINISHED}*.partial"):
             atomic.remove(path)
-
-    def read_slurm_job(self) -> str | None:
-        return self._slurm_job.read_text() if self._slurm_job.exists() else None
-
-    def write_slurm_job(self, job: str) -> None:
-        self._slurm_job.write_text(job)
 
     def _version(self, number: int) -> "CheckpointFolder":
         return CheckpointFolder(self.path.with_name(f"{self.path.name}-{number}")) if number > 1 else self

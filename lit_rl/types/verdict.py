@@ -1,11 +1,9 @@
 """What a reward function or a recorded file says of an episode."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import fabs
-from typing import Any
+from typing import Any, Self
 
 from lit_rl.errors import require
 from lit_rl.types.episode import TurnIndex
@@ -49,7 +47,7 @@ class EvaluateResult:
     step_outputs: Sequence[StepOutput] | None = None
 
     @classmethod
-    def from_record(cls, record: Any) -> EvaluateResult | None:
+    def from_record(cls, record: Any) -> Self | None:
         """Read a mapping or an object with these fields, such as eval-protocol's. An invalid score gives `None`."""
         valid = _field(record, "is_score_valid")
         require(not isinstance(valid, str), f"is_score_valid must be true or false, not the text {valid!r:.80}.")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from lit_rl.chat.messages import as_messages
 from lit_rl.errors import require
-from lit_rl.types import Message, Prompt
+from lit_rl.types import Message
 
 Choices = str | list[str] | dict[str, dict[str, Any] | None]  # names, perhaps each with its options
 
@@ -22,8 +23,7 @@ def seed_of(row: dict[str, Any], seed: int) -> int:
 
 def opening(row: dict[str, Any], text: str) -> list[Message]:
     """Return the row's prompt, if it has one, and then the environment's text in the user's name."""
-    prompt: Prompt = row.get("prompt") or []
-    messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages = as_messages(row.get("prompt") or [])
     if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
         text = "\n\n".join(filter(None, [messages.pop()["content"], text]))  # many templates want roles to alternate
     require(messages or text, "The environment opened with no text, and the row has no prompt. Give the rows one.")

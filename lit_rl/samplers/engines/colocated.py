@@ -52,7 +52,6 @@ class VLLM(Engine):
         self._folder = Path(run.folder, f"{self._link.label.run}-{run.ranks.rank}").resolve()
 
     def release(self) -> None:
-        super().release()
         if self._awake:
             self._llm.llm_engine.abort_request(list(self._jobs))
             self._llm.sleep(KEEP_WEIGHTS if is_adapted(self._link.run.model) else DISCARD_WEIGHTS)

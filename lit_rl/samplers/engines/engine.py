@@ -73,16 +73,14 @@ class Engine(Sampler):
     """A sampler over vLLM. A subclass says how weights and requests get there, and how replies come back."""
 
     _link: Link
+    _jobs: dict[Any, Any]  # an entry for each turn under way
     _engine_count = 1
 
     def setup(self, run: RunInfo) -> None:
-        require(
-            not run.origin.config.is_encoder_decoder,
-            "vLLM runs no encoder-decoder language models. Leave `sampler` at its default.",
-        )
+        if run.origin.config.is_encoder_decoder:
+            raise LitRLError("vLLM runs no encoder-decoder language models. Leave `sampler` at its default.")
         name = run.ranks.gather(f"lit_rl-{'adapter' if is_adapted(run.model) else 'model'}-{uuid4().hex[:12]}")[0]
         self._link = Link(run, Label(name, 0, 0), set(end_tokens(unwrap(run.model))))
-        self._open = 0
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -101,7 +99,6 @@ class Engine(Sampler):
     def submit(self, request: Request) -> None:
         temperature = request.sampling.temperature
         require(not temperature or 0.01 <= temperature <= 2, f"vLLM can't apply {temperature=}. Use 0, or 0.01 to 2.")
-        self._open += 1
         self._ask(EngineJob(Turn(request, request.chat.turn_end_ids | self._link.end_tokens), self._link.label))
 
     def poll(self) -> Progress:
@@ -113,11 +110,7 @@ class Engine(Sampler):
                 self._ask(job)
             else:
                 finished.append(_completion(job))
-        self._open -= len(finished)
-        return Progress(finished, tokens, self._open)
-
-    def release(self) -> None:
-        self._open = 0
+        return Progress(finished, tokens, len(self._jobs))
 
     def teardown(self) -> None:
         vars(self).pop("_link", None)

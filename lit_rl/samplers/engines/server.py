@@ -99,7 +99,6 @@ class VLLMServer(Engine, RemoteSampler):
         super().teardown()
 
     def _begin_session(self) -> None:
-        self._open = 0
         self._jobs: dict[Future, tuple[EngineJob, str]] = {}
         self._answered: SimpleQueue[Future] = SimpleQueue()
 
