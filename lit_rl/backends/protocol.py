@@ -105,21 +105,13 @@ class Layout(Protocol):
 
 @dataclass(eq=False)
 class Branch:
-    """Tokens in a key-value cache: a prompt, which episodes share, or what follows it in one of them.
+    """Tokens in a key-value cache: a prompt, which episodes share, or what follows it in one of them."""
 
-    Attributes:
-        room: The most tokens that it can hold.
-        prompt: The branch that it continues, unless it is a prompt.
-        tokens: What it holds, or will after a prefill.
-        known: How many of those have their keys and values in the cache.
-        media: What a prompt's placeholder tokens stand for.
-    """
-
-    room: int
-    prompt: "Branch | None" = None
-    tokens: Tokens = ()
-    known: int = 0
-    media: tuple[Media, ...] = ()
+    room: int  # the most tokens that it can hold
+    prompt: "Branch | None" = None  # the branch that it continues, unless it is a prompt
+    tokens: Tokens = ()  # what it holds, or will after a prefill
+    known: int = 0  # how many of those have their keys and values in the cache
+    media: tuple[Media, ...] = ()  # what a prompt's placeholder tokens stand for
 
     @property
     def input(self) -> ModelInput:

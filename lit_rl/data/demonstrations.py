@@ -27,15 +27,10 @@ COMPLETION = "completion"
 
 @dataclass(frozen=True)
 class Imitation:
-    """What the data needs to know of a module that learns from demonstrations.
+    """What the data needs to know of a module that learns from demonstrations."""
 
-    Attributes:
-        tools: The schemas of its environment, which the policy is then shown just as when it plays.
-        plays: Whether it can score episodes, so that held-out rows are prompts to play.
-    """
-
-    tools: list[dict] | None
-    plays: bool
+    tools: list[dict] | None  # its environment's schemas, which the policy is then shown just as when it plays
+    plays: bool  # whether it can score episodes, so that held-out rows are prompts to play
 
 
 class ImitatedSamples(Samples):

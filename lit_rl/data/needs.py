@@ -10,34 +10,21 @@ from lit_rl.data.demonstrations import Imitation
 
 @dataclass(frozen=True)
 class DataNeeds:
-    """How rows must be read for a module. None of it takes weights.
-
-    Attributes:
-        max_prompt_tokens: The longest prompt that leaves room for a turn.
-        limit_cause: What sets that limit and how to raise it, if the user did not set it.
-        decoder_start_token_id: An encoder-decoder model's first token.
-        has_environment: Whether a row may lack a prompt, since an environment can supply one.
-        imitation: How to read demonstrations, if the module imitates.
-    """
+    """How rows must be read for a module. None of it takes weights."""
 
     tokenizer: PreTrainedTokenizerBase
-    max_prompt_tokens: int | None = None
-    limit_cause: str | None = None
-    decoder_start_token_id: int | None = None
-    has_environment: bool = False
-    imitation: Imitation | None = None
+    max_prompt_tokens: int | None = None  # the longest prompt that leaves room for a turn
+    limit_cause: str | None = None  # what sets that limit and how to raise it, if the user did not set it
+    decoder_start_token_id: int | None = None  # an encoder-decoder model's first token
+    has_environment: bool = False  # whether a row may lack a prompt, since an environment can supply one
+    imitation: Imitation | None = None  # how to read demonstrations, if the module imitates
 
 
 @runtime_checkable
 class DataReader(Protocol):
-    """A module that takes one step for each batch.
+    """A module that takes one step for each batch."""
 
-    Attributes:
-        seed: Keys the order of the rows.
-        data_state: The DataModule's state in the checkpoint that its weights came from. It says what was trained on.
-    """
-
-    seed: int
-    data_state: dict[str, Any] | None
+    seed: int  # keys the order of the rows
+    data_state: dict[str, Any] | None  # the DataModule's in its checkpoint, which says what was trained on
 
     def data_needs(self) -> DataNeeds: ...

@@ -28,11 +28,7 @@ OVERLONG_CHOICES = "overlong can be drop, cut_left or cut_right."
 class Prompts:
     """A table's prompts, each checked at once but tokenised only when that is needed.
 
-    Attributes:
-        rows: The rows that take part. Recorded rows with the same opening count once, as the first of them.
-        groups: For recorded episodes, all the rows that each of `rows` stands for.
-        fingerprints: What identifies each row and its prompt.
-        dropped: The rows found to be too long so far.
+    `rows` are those that take part. Recorded rows with the same opening count once, as the first of them.
     """
 
     def __init__(self, samples: Samples, chat: ChatFormat, drop: bool, decoder_start_token_id: int | None) -> None:
@@ -41,8 +37,8 @@ class Prompts:
         self.samples = samples
         self.chat = chat
         self.decoder_start_token_id = decoder_start_token_id
-        self.groups: dict[int, list[int]] = {}
-        self.dropped: set[int] = set()
+        self.groups: dict[int, list[int]] = {}  # for recorded episodes, all the rows that each of `rows` stands for
+        self.dropped: set[int] = set()  # the rows found to be too long so far
         self._drop = drop
         self._uncut = replace(chat, overlong="error")
         self._overheads: dict[tuple[str, ...], int] = {}

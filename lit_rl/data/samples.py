@@ -46,21 +46,15 @@ class PromptOptions:
 
 
 class Samples:
-    """A table's rows as samples, made when they are asked for.
+    """A table's rows as samples, made when they are asked for."""
 
-    Attributes:
-        recorded: Whether the rows are scored conversations. A sample's prompt is then its conversation's opening.
-        imitated: Whether they are demonstrations instead.
-        columns: The keys of every sample's metadata.
-    """
-
-    imitated = False
+    imitated = False  # whether the rows are demonstrations
 
     def __init__(self, table: Table, options: PromptOptions, has_environment: bool = False) -> None:
         self.table = table
         self._options = options
         self.has_environment = has_environment
-        self.recorded = is_recorded(table)
+        self.recorded = is_recorded(table)  # They are scored conversations, whose openings are the prompts.
         templated = options.prompt_template is not None
         require(
             not self.recorded or not (templated or options.system_prompt),
@@ -78,7 +72,7 @@ class Samples:
         self._is_laid_out = fold(".".join(self._prompt_path)) in (*CHATS, *QUESTIONS) and not self.recorded
         # A column that has the prompt inside it may have more that rewards need.
         hidden = {"evaluation_result", *(self._prompt_path if len(self._prompt_path) == 1 else ())}
-        self.columns = tuple(column for column in table.columns if column not in hidden)
+        self.columns = tuple(column for column in table.columns if column not in hidden)  # the metadata's keys
 
     def __getitem__(self, index: int) -> Sample:
         row = self.row(index)

@@ -16,17 +16,11 @@ from lit_rl.types import A_REWARD, Prompt, Step, StopReason, is_reward
 
 @dataclass(frozen=True)
 class Opening:
-    """How an episode starts.
+    """How an episode starts."""
 
-    Attributes:
-        prompt: `None` stands for the row's.
-        tools: The schemas of its tools.
-        lockstep: Whether the environment agrees to answer together with the others, where the sampler asks for that.
-    """
-
-    prompt: Prompt | None
-    tools: list[dict] | None = None
-    lockstep: bool = True
+    prompt: Prompt | None  # `None` stands for the row's
+    tools: list[dict] | None = None  # the schemas of its tools
+    lockstep: bool = True  # whether it agrees to answer together with the others, where the sampler asks for that
 
 
 class Instance:

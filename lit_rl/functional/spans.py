@@ -15,20 +15,13 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Spans:
-    """Where some episodes' tokens lie in a flat tensor. Only `of` and `select` wait for the device.
+    """Where some episodes' tokens lie in a flat tensor. Only `of` and `select` wait for the device."""
 
-    Attributes:
-        sizes: How many tokens each episode has.
-        lengths: The same numbers, on the device.
-        starts: The place of each episode's first token.
-        width: How many columns their padded tables have.
-    """
-
-    sizes: Sequence[int]
-    lengths: Tensor
-    starts: Tensor
+    sizes: Sequence[int]  # how many tokens each episode has
+    lengths: Tensor  # the same numbers, on the device
+    starts: Tensor  # the place of each episode's first token
     total: int
-    width: int
+    width: int  # how many columns their padded tables have
 
     @classmethod
     def of(cls, sizes: Sequence[int], device: torch.device | str) -> Self:

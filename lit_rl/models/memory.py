@@ -44,25 +44,15 @@ Asked = tuple[bool | None, int | None, float | None]  # In this plan, each `None
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on one device.
+    """Bytes on one device."""
 
-    Attributes:
-        resident: The weights, the reference and the optimizer's state.
-        sampling: What sampling adds, but for its cache.
-        update: What an update adds, but for its activations.
-        activations: Those of one token of a micro-batch, with each way of saving memory.
-        cached: One token's keys and values.
-        inputs: One token's inputs to all the blocks.
-        folded: The copies of weights that peft adds adapters to, if any. They stay unless blocks are recomputed.
-    """
-
-    resident: float
-    sampling: float
-    update: float
-    activations: dict[Saving, float]
-    cached: float
-    inputs: float
-    folded: float = 0
+    resident: float  # the weights, the reference and the optimizer's state
+    sampling: float  # what sampling adds, but for its cache
+    update: float  # what an update adds, but for its activations
+    activations: dict[Saving, float]  # those of one token of a micro-batch, with each way of saving memory
+    cached: float  # one token's keys and values
+    inputs: float  # one token's inputs to all the blocks
+    folded: float = 0  # the copies of weights that peft adds adapters to, kept unless blocks are recomputed
 
     def fill(self, asked: Asked, memory: float, longest: int, most_cached: float = inf) -> Plan:
         """Settle a plan for this much free memory, an episode of `longest` tokens, and `most_cached` in all."""

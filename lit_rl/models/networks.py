@@ -31,16 +31,8 @@ from lit_rl.types import REFERENCE, Episode
 class Networks(nn.Module):
     """Holds what trains as submodules, and the `frozen` models aside, by name.
 
-    Args:
-        policy: The language model to train.
-        critic: A separate model for the value head, or `None` to put the head on the policy.
-        backend: What runs the tuned path. The models move to its device.
-        values: Whether to estimate values at all.
-        reference: Whether to keep the starting policy as a reference. Another is added as a frozen model.
-        plain: Use the plain path even if the tuned one would do.
-        recompute: Activation checkpointing.
-        autocast: The type of mixed precision, if any.
-        mesh: The ranks to shard over, if any. All then take rank 0's weights, and need none of their own.
+    Any value head sits on the `critic`, or else on the policy. `reference` keeps the starting policy frozen, and
+    `plain` forgoes the tuned path. With a `mesh` to shard over, only rank 0 needs weights, and all take those.
     """
 
     def __init__(

@@ -26,19 +26,12 @@ from lit_rl.ranks import Ranks
 
 @dataclass(frozen=True)
 class LoadingRules:
-    """The choices that give a loaded model its shape. A run keeps those that it began with.
+    """The choices that give a loaded model its shape. A run keeps those that it began with."""
 
-    Attributes:
-        text_only: Load a model that has towers in `AutoModelForCausalLM`'s class, where it has one.
-        peft_targets: Let peft choose the layers that LoRA adapts, routers and towers included.
-        keep_embeddings: Save resized embeddings with an adapter.
-        strict_adapter: Refuse a trained adapter whose weights don't match its layers one for one.
-    """
-
-    text_only: bool = False
-    peft_targets: bool = False
-    keep_embeddings: bool = True
-    strict_adapter: bool = True
+    text_only: bool = False  # Load a model that has towers in `AutoModelForCausalLM`'s class, where it has one.
+    peft_targets: bool = False  # Let peft choose the layers that LoRA adapts, routers and towers included.
+    keep_embeddings: bool = True  # Save resized embeddings with an adapter.
+    strict_adapter: bool = True  # Refuse a trained adapter whose weights don't match its layers one for one.
 
 
 class ModelOrigin:

@@ -12,19 +12,12 @@ from lit_rl.types import Episode
 
 
 class Packed(NamedTuple):
-    """Sequences as a prefix tree, and their distinct actions.
+    """Sequences as a prefix tree, and their distinct actions."""
 
-    Attributes:
-        tree: It lacks each sequence's last token, which predicts nothing.
-        places: For each action, the place in the tree that predicts it.
-        tokens: The actions.
-        fan_out: Which of those each action token is.
-    """
-
-    tree: PrefixTree
-    places: np.ndarray
-    tokens: np.ndarray
-    fan_out: np.ndarray
+    tree: PrefixTree  # without each sequence's last token, which predicts nothing
+    places: np.ndarray  # for each action, the place in the tree that predicts it
+    tokens: np.ndarray  # the actions
+    fan_out: np.ndarray  # which of those each action token is
 
 
 class Pack:

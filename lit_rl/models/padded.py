@@ -15,23 +15,14 @@ from lit_rl.types import Episode, ModelInput
 
 
 class Pass(NamedTuple):
-    """A model's forward pass over some episodes, padded or packed.
+    """A model's forward pass over some episodes, padded or packed."""
 
-    Attributes:
-        outputs: The model's.
-        paths: For each episode, the places of its tokens among all that were fed.
-        hidden: The head's input before each of `tokens`.
-        tokens: The actions to score.
-        fan_out: Which of those each action token is, if episodes share some.
-        logits: The head's output for `hidden`, if it has run.
-    """
-
-    outputs: Any
-    paths: Sequence[Any]
-    hidden: Tensor
-    tokens: Tensor
-    fan_out: Tensor | None = None
-    logits: Tensor | None = None
+    outputs: Any  # the model's
+    paths: Sequence[Any]  # for each episode, the places of its tokens among all that were fed
+    hidden: Tensor  # the head's input before each of `tokens`
+    tokens: Tensor  # the actions to score
+    fan_out: Tensor | None = None  # which of those each action token is, if episodes share some
+    logits: Tensor | None = None  # the head's output for `hidden`, if it has run
 
 
 def pad(

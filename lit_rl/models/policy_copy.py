@@ -19,21 +19,18 @@ from lit_rl.models.sharding import is_sharded, whole
 class PolicyCopy:
     """A frozen transformers model in the type of mixed precision. It lasts a run, and has weights only on request.
 
-    Attributes:
-        model: The model, which is whole even where the policy is sharded. It shares the weights that need no cast.
-        tuned: Whether the tuned path suits it.
-        cache_bytes: The memory that sampling may take besides.
-        may_copy: Whether weights may be held twice for speed. A run that freezes some does so to save memory.
+    The `model` is whole even where the policy is sharded, and shares the weights that need no cast.
     """
 
     def __init__(
         self, blueprint: Blueprint, backend: Backend, dtype: torch.dtype | None, tuned: bool, cache_bytes: float
     ) -> None:
         self.backend = backend
-        self.tuned = tuned
-        self.cache_bytes = cache_bytes
+        self.tuned = tuned  # whether the tuned path suits it
+        self.cache_bytes = cache_bytes  # the memory that sampling may take besides
         self._policy = unwrap(blueprint.model)
         self._dtype = dtype
+        # Weights may be held twice for speed, except in a run that freezes some, which does so to save memory.
         self.may_copy = all(weight.requires_grad for weight in self._policy.parameters())
         self.model: Any = unwrap(blueprint.copy(lambda _, weight: torch.empty(0, device=backend.device)))
         self._head = self.model.get_output_embeddings()

@@ -57,23 +57,10 @@ class ValueHead(nn.Module):
 
 
 class TokenScorer(nn.Module):
-    """A transformers or peft model, always without dropout, and perhaps a value head.
+    """A transformers or peft model, always without dropout, and perhaps a value head."""
 
-    Args:
-        model: The language model.
-        backend: What runs the tuned path.
-        tuned: Whether to score on the tuned path.
-        value_head: Whether to estimate values.
-        recompute: Whether to recompute each block's activations in backward instead of keeping them.
-
-    Attributes:
-        packed: Whether episodes share a row. A recurrent layer would run from one into the next.
-        routers: Whether to find each episode's balance loss.
-        limits: The most tokens that fit with each `Saving` but the last. A longer pass takes the next one.
-    """
-
-    routers = False
-    limits: Sequence[int] = ()
+    routers = False  # whether to find each episode's balance loss
+    limits: Sequence[int] = ()  # The most tokens that fit with each `Saving` but the last. More take the next one.
 
     def __init__(
         self, model: Any, backend: Backend, tuned: bool, value_head: bool = False, recompute: bool = False
@@ -82,8 +69,8 @@ class TokenScorer(nn.Module):
         self.model = model
         self.backend = backend
         self.tuned = tuned
-        self.packed = tuned and not has_states(model.config)
-        self.recompute = recompute
+        self.packed = tuned and not has_states(model.config)  # A recurrence would cross episodes in a shared row.
+        self.recompute = recompute  # each block's activations, in backward
         head = unwrap(model).get_output_embeddings().weight
         self.value_head = ValueHead(head.shape[1], head.device) if value_head else None
         self.eval()

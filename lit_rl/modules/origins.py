@@ -20,11 +20,7 @@ from lit_rl.types import REFERENCE
 
 
 class Origins:
-    """Where the policy, any critic, any given reference and the frozen models of the loss's terms come from.
-
-    Attributes:
-        had_reference: Whether a checkpoint's run had a reference, for which a callback may have set `kl_coef`.
-    """
+    """Where the policy, any critic, any given reference and the frozen models of the loss's terms come from."""
 
     def __init__(self, settings: Settings, critic: str | Path | nn.Module | None, values: bool) -> None:
         self._settings, self._values = settings, values
@@ -36,7 +32,7 @@ class Origins:
         self.critic = None if critic is None else self._origin(critic, "critic")
         self.reference = None if settings.reference is None else self._origin(settings.reference, REFERENCE)
         self.frozen: dict[str, ModelOrigin] = {}
-        self.had_reference = False
+        self.had_reference = False  # A checkpoint's run may have had one, as when a callback set `kl_coef`.
         self._kept_defaults: Defaults | None = None
         self._kept_autocast: torch.dtype | None = None
         known = {"entropy", "router_balance", REFERENCE, *["values"] * values}

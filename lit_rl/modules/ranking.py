@@ -8,11 +8,7 @@ from lit_rl.types import Episode
 
 
 class Ranking:
-    """Finds out whether any such reward has a part in a validation set's total.
-
-    Args:
-        group_size: The episodes that validation plays for each prompt.
-    """
+    """Finds out whether any such reward has a part in the total of a validation set with groups of `group_size`."""
 
     def __init__(self, group_size: int) -> None:
         self._group_size = group_size

@@ -27,19 +27,13 @@ def minibatches(rollout: Rollout, count: int, key: Key) -> list[Tensor]:
 
 
 class PackedRows:
-    """Some rows of a rollout, which run as one micro-batch. Once it is made, nothing here waits for the device.
-
-    Attributes:
-        rows: Their places among the rollout's episodes.
-        spans: Where their tokens lie in the rollout.
-        pack: The episodes to run, or `IDLE` if there are none.
-        tables: The same rows and spans, cut into runs that can be padded within `TABLE_CELLS`.
-    """
+    """Some rows of a rollout, which run as one micro-batch. Once it is made, nothing here waits for the device."""
 
     def __init__(self, rollout: Rollout, rows: Sequence[int]) -> None:
-        self.rows = list(rows)
-        self.spans = rollout.spans.select(rows)
+        self.rows = list(rows)  # their places among the rollout's episodes
+        self.spans = rollout.spans.select(rows)  # where their tokens lie in the rollout
         self.pack = Pack([rollout.episodes[row] for row in rows] or [IDLE])
+        # The same rows and spans are cut into runs that can be padded within `TABLE_CELLS`.
         runs = fill_tables({row: [rollout.spans.sizes[row]] for row in rows}, TABLE_CELLS)
         self.tables: list[tuple[list[int], Spans]] = [(run, rollout.spans.select(run)) for run in runs]
 

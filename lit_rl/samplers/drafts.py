@@ -37,23 +37,14 @@ Step = Callable[[Tensor, Tensor, Tensor], Draws]  # takes tokens, their position
 
 @dataclass(frozen=True)
 class PassCost:
-    """A decoding pass's time, as the bytes that the device could read in it.
+    """A decoding pass's time, as the bytes that the device could read in it."""
 
-    Attributes:
-        dense_bytes: The weights that every token goes through.
-        token_bytes: One token's keys and values.
-        words: The size of the vocabulary.
-        ridge_tokens: How many tokens' products take as long as reading their weights.
-        expert_bytes: A mixture's experts.
-        expert_share: The share of those that one token goes through.
-    """
-
-    dense_bytes: int
-    token_bytes: int
-    words: int
-    ridge_tokens: float
-    expert_bytes: int = 0
-    expert_share: float = 0
+    dense_bytes: int  # the weights that every token goes through
+    token_bytes: int  # one token's keys and values
+    words: int  # the size of the vocabulary
+    ridge_tokens: float  # how many tokens' products take as long as reading their weights
+    expert_bytes: int = 0  # a mixture's experts
+    expert_share: float = 0  # the share of those that one token goes through
 
     @classmethod
     def of(cls, policy: PolicyCopy, token_bytes: int) -> Self:

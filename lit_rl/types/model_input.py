@@ -6,17 +6,11 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Media:
-    """Something other than text, such as a picture, for which a run of placeholder tokens stands.
+    """Something other than text, such as a picture, for which a run of placeholder tokens stands."""
 
-    Attributes:
-        start: The place of its first token in the input.
-        length: How many tokens it has.
-        digest: A hash of its content, from 0 to 2⁶³ - 1.
-    """
-
-    start: int
-    length: int
-    digest: int
+    start: int  # the place of its first token in the input
+    length: int  # how many tokens it has
+    digest: int  # a hash of its content, from 0 to 2⁶³ - 1
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,7 @@ ROUTER_LOGITS = "router_logits"
 
 
 class CompiledBlock:
-    """Stands in for a block's forward.
-
-    Args:
-        block: The block.
-        compiler: The compiler of the block's fast path.
-        attention: The fast path of its attention. Without that, the block is compiled around its attention.
-    """
+    """Stands in for a block's forward. While the fast path named `attention` is off, it is compiled around that."""
 
     def __init__(self, block: nn.Module, compiler: Compiler, attention: str) -> None:
         self._block = block

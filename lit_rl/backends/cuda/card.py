@@ -13,17 +13,11 @@ PROGRAMS_A_PROCESSOR = 64  # for a decoding step's attention, beyond which more 
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU's limits. The defaults are an H100's, and stand for a CPU in the tests.
+    """A GPU's limits. The defaults are an H100's, and stand for a CPU in the tests."""
 
-    Attributes:
-        capability: Its compute capability.
-        processors: How many streaming multiprocessors it has.
-        shared_bytes: The most shared memory that a kernel may take.
-    """
-
-    capability: tuple[int, int] = (9, 0)
-    processors: int = 132
-    shared_bytes: int = 232_448
+    capability: tuple[int, int] = (9, 0)  # its compute capability
+    processors: int = 132  # its streaming multiprocessors
+    shared_bytes: int = 232_448  # the most shared memory that a kernel may take
 
     @classmethod
     def of(cls, device: torch.device) -> Self:

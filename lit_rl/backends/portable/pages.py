@@ -22,10 +22,8 @@ Attended = tuple[Tensor, Tensor]  # the tiles' outputs, and the log-sum-exps of 
 class Pool:
     """Every layer's keys and values, each `[1, heads, pages · page_tokens, dim]`, and what each page holds.
 
-    Attributes:
-        stores: By the layer's index. Layers that share keys and values share a store.
-        owners: The number of each page's branch.
-        firsts: The position of each page's first token.
+    `stores` go by the layer's index, and layers that share keys and values share one. For each page, `owners` has its
+    branch's number, and `firsts` the position of its first token.
     """
 
     def __init__(self, calls: Sequence[AttentionCall], page_tokens: int, dtype: torch.dtype | None) -> None:
@@ -54,21 +52,13 @@ class Pool:
 
 
 class Tiling(NamedTuple):
-    """One part of attention, in which each token reads one branch. The first three fields are `[tiles, tokens a tile]`.
+    """One part of attention, in which each token reads one branch."""
 
-    Attributes:
-        branches: The number of that branch.
-        lasts: The last position there that the token sees.
-        positions: The token's own.
-        counts: `[tiles]`, how many pages each tile reads.
-        pages: `[tiles, the pool's pages]`, those pages first.
-    """
-
-    branches: Tensor
-    lasts: Tensor
-    positions: Tensor
-    counts: Tensor
-    pages: Tensor
+    branches: Tensor  # `[tiles, tokens a tile]`, as are the next two: the number of that branch
+    lasts: Tensor  # the last position there that the token sees
+    positions: Tensor  # the token's own
+    counts: Tensor  # `[tiles]`, how many pages each tile reads
+    pages: Tensor  # `[tiles, the pool's pages]`, those pages first
 
     def trimmed(self) -> "Tiling":
         """Drop the columns of `pages` that no tile reads. The host waits for the device to find them."""

@@ -23,20 +23,15 @@ class LimitReached(ApiError):
 
 @dataclass(frozen=True, kw_only=True)
 class Context(Opening):
-    """What the policy reads for a call: the `parent` turn's tokens, and then the `ids` of the messages in `prompt`.
-
-    Attributes:
-        length: The number of all those tokens.
-        room: The most tokens that the limits leave for the turn.
-    """
+    """What the policy reads for a call: the `parent` turn's tokens, and then the `ids` of the messages in `prompt`."""
 
     prompt: list[Message]
     lockstep: bool = False
     request: ChatRequest
     parent: int
     ids: tuple[int, ...]
-    length: int
-    room: float
+    length: int  # the number of all those tokens
+    room: float  # the most tokens that the limits leave for the turn
 
 
 @dataclass(frozen=True)

@@ -39,14 +39,10 @@ class Label(NamedTuple):
 
 @dataclass
 class EngineJob:
-    """A turn under way. It may take several replies, since the engine's rules for ending one are not ours.
-
-    Attributes:
-        label: The weights that the engine had when it was last asked. It may have got newer ones since.
-    """
+    """A turn under way. It may take several replies, since the engine's rules for ending one are not ours."""
 
     turn: Turn
-    label: Label
+    label: Label  # the weights that the engine had when it was last asked, though it may have got newer ones since
     versions: list[int] = field(default_factory=list)
     empty_replies: int = 0
 
