@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 from lit_rl.errors import LitRLError
 from lit_rl.functional.kl import KLKind, kl_penalty
 from lit_rl.functional.losses import importance, token_ratio, value_loss

@@ -1,7 +1,15 @@
 """Small tools for tensors and weights, which the back ends and the models share."""
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
+
+
+def to_device(integers: ArrayLike, device: torch.device) -> Tensor:
+    """Queue a copy behind the device's work. `torch.tensor`, and indexing by a list, would wait for that work."""
+    tensor = torch.from_numpy(np.ascontiguousarray(integers, dtype=np.int64))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def contiguous(tensor: Tensor) -> Tensor:

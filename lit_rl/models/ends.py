@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 from lit_rl.chat import ChatFormat
 from lit_rl.models.lora import unwrap
 from lit_rl.models.origin import ModelOrigin

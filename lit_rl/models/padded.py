@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 from lit_rl.models.packing import before_actions
 from lit_rl.models.routers import recording
 from lit_rl.types import Episode, ModelInput

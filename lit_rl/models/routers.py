@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 
 # For the families whose routers take no softmax of what transformers records as their logits.
 PROBABILITIES: dict[str, Callable[[Tensor], Tensor]] = {

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lit_rl.backends.hooks import hooked
 from lit_rl.backends.protocol import Backend, Forwards, Layout, LogitShape
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 from lit_rl.errors import require
 from lit_rl.functional import entropy_from_logits
 from lit_rl.models.attention import layout_attention, run_body, standing_in

@@ -16,7 +16,7 @@ from lit_rl.advantages import Advantage
 from lit_rl.aggregations import Aggregation, TokenMean
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import LitRLError, require
-from lit_rl.functional import KLKind, canonical_kl
+from lit_rl.functional.kl import KLKind, canonical_kl
 from lit_rl.losses import LossTerm, Supervised
 from lit_rl.models.lora import LoRA, from_peft
 from lit_rl.objectives import Clipped, Objective

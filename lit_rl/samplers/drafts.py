@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.backends.protocol import Draws
-from lit_rl.backends.tensors import expert_weights
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import expert_weights, to_device
 from lit_rl.keys import generator
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.routers import experts_per_token

@@ -15,7 +15,7 @@ from transformers import DynamicCache
 
 from lit_rl.backends.portable.attention import TreeLayout
 from lit_rl.backends.protocol import Branch, Layer, Layout, Pages, Tokens
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.attention import run_body
 from lit_rl.models.layers import has_states

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_rl.backends.hooks import hooked
 from lit_rl.backends.protocol import Backend, Branch, Cache, Drawing, Draws, LogitShape, Tokens
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 from lit_rl.keys import Key
 from lit_rl.models.attention import run_body, standing_in
 from lit_rl.models.policy_copy import PolicyCopy

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from lit_rl.backends.protocol import Layer
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 from lit_rl.backends.tree import PrefixTree
 
 BLOCK_TOKENS = 128

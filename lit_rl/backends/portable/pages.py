@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lit_rl.backends.protocol import AttentionCall, Layer
-from lit_rl.backends.transfer import to_device
+from lit_rl.backends.tensors import to_device
 
 NOBODY, FREE = -1, -2  # the branch of an idle row, and the owner of a page that has none
 Attended = tuple[Tensor, Tensor]  # the tiles' outputs, and the log-sum-exps of their scores
