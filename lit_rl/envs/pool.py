@@ -1,5 +1,6 @@
 """The environments of one rollout: called side by side, isolated from each other's failures, and always closed."""
 
+import copy
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ from typing import Any, Self
 
 from lit_rl.chat import ChatFormat
 from lit_rl.envs.agent import Agent
-from lit_rl.envs.agent.instance import AgentInstance
+from lit_rl.envs.agent.conversations import Context, Conversations
 from lit_rl.envs.agent.privacy import bypass_proxy, disable_tracing
 from lit_rl.envs.call_queue import CallQueue, Quota, Slot
 from lit_rl.envs.failures import Failure
@@ -27,6 +28,30 @@ GRACE_SECONDS = 1.0  # how long closing waits for a call that was given up on
 CLOSING_SECONDS = 10.0  # how long closing may hold up a run that is to stop
 
 _OPEN = Quota()  # the environments of all pools, for limits.max_open
+
+
+class AgentInstance(Instance):
+    """An instance whose opening and observations are the contexts of the agent's calls."""
+
+    def __init__(
+        self, factory: EnvironmentFactory, chat: ChatFormat, limits: EpisodeLimits, positions: int | None
+    ) -> None:
+        super().__init__(factory)
+        self._conversations = Conversations(chat, limits, positions)
+
+    def open(self, row: dict, seed: int) -> Context:
+        self.environment = self.factory()
+        return self.environment.begin(copy.deepcopy(row), self._conversations)
+
+    def step(self, step: Step) -> Any:
+        return self.environment.answer(step)
+
+    def stack(self, caller: SerialThread) -> str:
+        return self.environment.stack() if self.environment else caller.stack()
+
+    def kill(self) -> None:
+        if self.environment:
+            self.environment.stop()
 
 
 class EnvironmentPool:

@@ -19,17 +19,12 @@ from lit_rl.types import Sampling
 
 @dataclass
 class Planner:
-    """Lasts one run.
-
-    Attributes:
-        rewarders: Those of each split that the run uses. The last split is the one that is evaluated.
-        positions: The models' limit on an episode's tokens.
-    """
+    """Lasts one run."""
 
     settings: Settings
     trainer: Trainer
-    rewarders: dict[Stage, Rewarder]
-    positions: int | None
+    rewarders: dict[Stage, Rewarder]  # those of each split that the run uses, with the evaluated one last
+    positions: int | None  # the models' limit on an episode's tokens
 
     @property
     def evaluating(self) -> Rewarder:
