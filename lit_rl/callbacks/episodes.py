@@ -41,12 +41,12 @@ class EpisodeLog(Callback):
         self.episodes = episodes
         self.folder = folder and local_path(folder)
         self._unsaved: tuple[Rollout, list[int]] | None = None  # the last step, and which of its episodes are saved
-        self._kept: dict[tuple[str, str], list[int]] = {}  # the steps of the saved failures, by stage and kind
+        self._kept: dict[tuple[str, str], list[int]] = defaultdict(list)  # saved failures' steps, by stage and kind
         self._before_training: list[dict[str, Any]] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unsaved = None
-        self._kept = defaultdict(list)
+        self._kept.clear()
         self._before_training = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

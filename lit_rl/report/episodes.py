@@ -19,7 +19,7 @@ MAX_KINDS = 12
 MAX_EXAMPLES = 4  # of each kind of failure
 PAGE_BYTES = 5_000_000  # for all the runs' groups. Their failures get a fifth as much.
 # What is tried until it fits: the share of the steps or examples, and the tokens that an episode may keep.
-SIZES = (1, 8192), (1, 4096), (1 / 2, 4096), (1 / 2, 2048), (1 / 3, 2048), (1 / 3, 1024), (0, 1024), (0, 256), (0, 64)
+SIZES = (1, 8192), (1, 4096), (1 / 2, 4096), (1 / 2, 2048), (1 / 4, 2048), (0, 2048), (0, 1024), (0, 256), (0, 64)
 
 T = TypeVar("T")
 

@@ -48,8 +48,9 @@ def failure_totals(metrics: Metrics) -> dict[str, Any] | None:
         for name in metrics:
             if found := re.fullmatch(f"{stage}/(?:environment_failures|reward_failures/(.+))", name):
                 label = f"the reward {found[1]}" if found[1] else "the environment"
-                ways[f"failures of {label}{where}"] = round(sum(_finite(metrics, name).values()))
-                counts.update({step: round(count) for step, count in _finite(metrics, name).items()})
+                own = Counter({step: round(count) for step, count in _finite(metrics, name).items()})
+                ways[f"failure{'s' * (own.total() != 1)} of {label}{where}"] = own.total()
+                counts.update(own)
         for fate in ("forfeited", "unscored"):
             shares = _finite(metrics, f"{stage}/{fate}")
             ways[fate + where] = sum(round(share * played.get(step, 0)) for step, share in shares.items())
