@@ -16,7 +16,7 @@ from tests.support.replay import make_episode, make_report, make_step
 from tests.support.runs import fit, letters, make_data, simple_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")]
-KEY = "sk-" + "a1b2c3d4e5f6g7h8" * 3
+KEY = "a1b2c3d4e5f6g7h8" * 3
 
 
 def train(folder, module, data=None, **settings):
@@ -68,10 +68,12 @@ def test_rare_failures_between_the_saved_steps_are_counted_marked_and_explained(
     assert texts(page, "#tip div")[-1] == "1 failed at step 5"
 
 
-def test_failures_in_validation_and_in_replaced_groups_are_shown_without_their_keys(browse, tmp_path):
+def test_failures_in_validation_and_in_replaced_groups_are_shown_without_their_keys(browse, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", KEY)
+
     def judge(completions, prompts):
         if prompts[0] == "g":
-            raise PermissionError(f"{KEY} is not valid")
+            raise PermissionError(f"sk-{KEY[-20:]} is not valid")  # which only looks like a key
         return [KEY if prompts[0] == "fad" else float(place) for place in range(len(completions))]
 
     module = simple_module(rewards=Reward(judge, on_failure=0.0, per_group=True), spare_prompts=1)
