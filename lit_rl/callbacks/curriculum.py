@@ -8,7 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
-from lit_rl.callbacks.steering import Ledger, SteeringCallback, readers_of
+from lit_rl.callbacks.steering import Ledger, SteeringCallback, count_prompts, readers_of
 from lit_rl.data.mixture import Name
 from lit_rl.data.order import Draw
 from lit_rl.data.splits import Split
@@ -56,10 +56,20 @@ class Curriculum(SteeringCallback):
         steps_a_pass = sum(len(split.rows) for split in sources.values()) / batch_size
         half_life = max(SHARED_HALF_LIFE, OWN_HALF_LIFE * steps_a_pass)
         self._pools = {name: _Pool(split, readers.get(name), half_life) for name, split in sources.items()}
-        if self.survey:
-            self._begin_from_survey()
+        self._prompts = count_prompts(sources)
+        self._surveyed = list(self._match_survey()) if self.survey else []
+        require(
+            self._surveyed or not self.survey,
+            f"{self.survey} has none of the training prompts. Make it with those as --data.val.",
+        )
 
     def steer(self, step: int, draws: list[Draw], places: Sequence[int], rng: np.random.Generator) -> None:
+        # A survey dates from the first step that is steered, and a checkpoint's evidence already includes it.
+        if self._surveyed and not self._seen():
+            for pool, row, teaches in self._surveyed:
+                pool.add(row, teaches, step)
+            inform(f"Curriculum starts from {len(self._surveyed):,} prompts of {self.survey}.")
+        self._surveyed = []
         free = set(places)
         for name, pool in self._pools.items():
             own = [place for place, draw in enumerate(draws) if draw.source == name]
@@ -74,9 +84,8 @@ class Curriculum(SteeringCallback):
         expected = [self._pools[draw.source].chances(np.array([draw.row]), step).item() for draw, _ in judged]
         for draw, episodes in judged:
             self._pools[draw.source].add(draw.row, len({each.total_reward for each in episodes}) > 1, step)
-        prompts = [pool.own.numbers for pool in self._pools.values()]
-        seen = sum(np.count_nonzero(numbers[:, 1]) for numbers in prompts) / sum(map(len, prompts))
-        return {"curriculum/seen": seen} | ({"curriculum/chance": fmean(expected)} if expected else {})
+        metrics = {"curriculum/seen": self._seen() / self._prompts}
+        return metrics | ({"curriculum/chance": fmean(expected)} if expected else {})
 
     def save(self) -> dict[str, Any]:
         return {name or "": [each.save() for each in pool.evidence] for name, pool in self._pools.items()}
@@ -86,17 +95,17 @@ class Curriculum(SteeringCallback):
             for evidence, saved in zip(pool.evidence, state.get(name or "", ()), strict=False):
                 evidence.restore(saved)
 
-    def _begin_from_survey(self) -> None:
+    def _seen(self) -> int:
+        return sum(int(np.count_nonzero(pool.own.numbers[:, 1])) for pool in self._pools.values())
+
+    def _match_survey(self) -> Iterator[tuple["_Pool", int, bool]]:
+        """Yield a row for each training prompt that the survey has, with whether its group taught."""
         taught = {each.fingerprint: len(set(each.rewards)) > 1 for each in self._outcomes if len(each.rewards) > 1}
-        found = 0
         for pool in self._pools.values():
             fingerprints = pool.split.prompts.fingerprints
             rows = fingerprints.distinct(pool.split.rows)
             for row in rows[np.isin(fingerprints.prompts[rows], list(taught))].tolist():
-                pool.add(row, taught[fingerprints.prompts[row]], 0)
-                found += 1
-        require(found, f"{self.survey} has none of the training prompts. Make it with those as --data.val.")
-        inform(f"Curriculum starts from {found:,} prompts of {self.survey}.")
+                yield pool, row, taught[fingerprints.prompts[row]]
 
 
 class _Evidence(Ledger):

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from math import ceil
+from math import ceil, isnan
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from lit_rl.callbacks.steering import Ledger, SteeringCallback, readers_of
+from lit_rl.callbacks.steering import Ledger, SteeringCallback, count_prompts, readers_of
+from lit_rl.data.formats.conversations import is_conversation
+from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.mixture import Name
 from lit_rl.data.order import Draw
 from lit_rl.data.splits import Split
@@ -16,7 +18,8 @@ from lit_rl.data.steering import Groups
 from lit_rl.envs import Agent
 from lit_rl.errors import require, warn
 from lit_rl.observation import tools_of
-from lit_rl.rollout.passing import PassReward, is_solved
+from lit_rl.rollout.passing import PassReward, passes_of
+from lit_rl.types import Episode
 
 TRIES = 8  # the episodes at one length of hint after which it may change
 MORE = 1 / 4  # of the solution, added when they all failed
@@ -39,9 +42,11 @@ class Hints(SteeringCallback):
     def __init__(self, column: str) -> None:
         self.column = column
         self._pass_reward: PassReward = None
+        self._stops: tuple[str, ...] = ()
 
     def check(self, module: Any, most_rewards: int) -> None:
         self._pass_reward = module.settings.pass_reward
+        self._stops = module.settings.sampling.stop_strings
         require(
             not isinstance(module.settings.environment, Agent),
             "Hints start the policy's first turn, and an Agent decides for itself what that turn is for. Remove Hints.",
@@ -58,6 +63,7 @@ class Hints(SteeringCallback):
 
     def start(self, sources: Mapping[Name, Split], batch_size: int) -> None:
         self._sources = sources
+        self._prompts = count_prompts(sources)
         self._readers = readers_of(sources, self.column, "Hints' `column`")
         # Each prompt has the share of its solution that it gets, and its episodes and passes since that last changed.
         self._ledgers = {name: Ledger(sources[name].prompts.fingerprints.prompts, 3) for name in self._readers}
@@ -73,11 +79,13 @@ class Hints(SteeringCallback):
     def learn(self, step: int, groups: Groups) -> dict[str, float]:
         hinted_passes = []
         for draw, episodes in groups:
-            passes = [is_solved(episode, self._pass_reward) for episode in episodes]
+            passes = passes_of(episodes, self._pass_reward)
             self._any_passed |= any(passes)
             hinted_passes += passes if draw.hint else []
             if draw.source in self._ledgers:
                 self._adjust(draw, passes)
+            if draw.hint:
+                self._check_room(draw, episodes)
         shares = np.concatenate([ledger.numbers[:, 0] for ledger in self._ledgers.values()])
         helped = int(np.count_nonzero(shares))
         if helped and not self._any_passed and np.count_nonzero(shares == MOST) >= min(HOPELESS, helped):
@@ -86,7 +94,7 @@ class Hints(SteeringCallback):
                 f"{self.column!r} get a reward of pass_reward, which is 1 unless you set it.",
                 topic="hopeless hints",
             )
-        metrics = {"hints/prompts": helped / len(shares)}
+        metrics = {"hints/prompts": helped / self._prompts}
         if groups:
             metrics["hints/groups"] = fmean(bool(draw.hint) for draw, _ in groups)
         if hinted_passes:
@@ -95,7 +103,11 @@ class Hints(SteeringCallback):
         return metrics
 
     def outdates(self, draw: Draw) -> bool:
-        return draw.source in self._ledgers and len(self._hint(draw)) > len(draw.hint)
+        if draw.source not in self._ledgers:
+            return False
+        share, tries, passed = self._numbers(draw)
+        may_grow = tries and not passed and share < MOST  # Small groups take several steps to show it.
+        return bool(may_grow) or len(self._hint(draw)) > len(draw.hint)
 
     def save(self) -> dict[str, Any]:
         return {"any_passed": self._any_passed, "ledgers": {n or "": each.save() for n, each in self._ledgers.items()}}
@@ -111,12 +123,22 @@ class Hints(SteeringCallback):
         numbers = self._numbers(draw)
         if not draw.hint and any(passes):
             numbers[:] = 0
-        elif draw.hint == self._hint(draw) and self._solution(draw):  # Otherwise it was tried with another hint.
+        elif len(self._solution(draw)) > 1 and draw.hint == self._hint(draw):  # It may have had another hint.
             numbers[1:] += len(passes), sum(passes)
             share, tries, passed = numbers
             if tries >= TRIES:
                 change = MORE if not passed else -1.5 * LESS if passed == tries else -LESS if 2 * passed >= tries else 0
                 numbers[:] = np.clip(share + change, 0, MOST), 0, 0
+
+    def _check_room(self, draw: Draw, episodes: Sequence[Episode]) -> None:
+        cut = [len(each.hint_ids) + each.action_length for each in episodes if each.truncated and len(each.steps) == 1]
+        if cut and cut[0] < (needed := len(self._solution(draw))):
+            warn(
+                f"{self._sources[draw.source].prompts.samples.table.where(draw.row)}: the solution has {needed} "
+                f"tokens, and its turn was cut off at {cut[0]}, so a hint may leave no room for the answer. Raise "
+                "sampling.max_new_tokens (and limits.max_tokens, if set), or shorten such solutions.",
+                topic="long solutions",
+            )
 
     def _numbers(self, draw: Draw) -> np.ndarray:
         ledger = self._ledgers[draw.source]
@@ -131,14 +153,16 @@ class Hints(SteeringCallback):
     def _solution(self, draw: Draw) -> tuple[int, ...]:
         """Return the tokens that the policy would write for the row's solution, without those that end the turn."""
         prompts = self._sources[draw.source].prompts
-        text = self._readers[draw.source](draw.row)
-        if text is None or text == "":
+        cell = self._readers[draw.source](draw.row)
+        if cell is None or (isinstance(cell, float) and isnan(cell)) or not (text := str(cell)).strip():
             return ()
-        if not isinstance(text, str | int | float):
-            cause = f"Hints needs text in {self.column!r}, not a {type(text).__name__}. Name a column of solutions."
+        if not isinstance(cell, str | int | float) or is_conversation(parse_cell(text)):  # A CSV spells it as text.
+            cause = f"Hints needs text in {self.column!r}, not {text:.60}. Name a column of solutions."
             raise prompts.samples.table.error(draw.row, cause)
+        for stop in self._stops:  # The sampler would miss one that began in the hint.
+            text = text.partition(stop)[0]
         sample = prompts.samples[draw.row]
-        message = {"role": "assistant", "content": str(text)}
+        message = {"role": "assistant", "content": text}
         opening = sample.prompt or ([] if prompts.chat.tokenizer.chat_template else "")  # An environment may make it.
         ids = prompts.chat.encode_action(opening, message, tools_of(sample))
         return tuple(takewhile(lambda token: token not in prompts.chat.turn_end_ids, ids))

@@ -1,6 +1,7 @@
 """What `Curriculum` and `Hints` share: the runs that they refuse, and numbers kept for each prompt."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -46,6 +47,7 @@ class SteeringCallback(Callback, Steering):
             "episodes, on demonstrations or on a teacher alone. Remove the callback.",
         )
         self.check(pl_module, most_rewards)
+        copy(self).start(data.splits("train"), data.batch_size)  # This trial shows bad data before any weights load.
 
     def check(self, module: Any, most_rewards: int) -> None:
         """Refuse a module that doesn't suit. `most_rewards` is the number that one episode can have."""
@@ -71,6 +73,11 @@ class Ledger:
         _, ours, theirs = np.intersect1d(self.keys, state["keys"].cpu(), assume_unique=True, return_indices=True)
         self.numbers[:] = 0
         self.numbers[ours] = state["numbers"].cpu().numpy()[theirs]
+
+
+def count_prompts(sources: Mapping[Name, Split]) -> int:
+    """Count the distinct prompts that can be drawn, which leaves out any that are held out."""
+    return sum(len(split.prompts.fingerprints.distinct(split.rows)) for split in sources.values())
 
 
 def readers_of(sources: Mapping[Name, Split], column: str, setting: str) -> dict[Name, Callable[[int], Any]]:

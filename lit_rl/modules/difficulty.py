@@ -7,10 +7,11 @@ from statistics import fmean
 import numpy as np
 
 from lit_rl.rollout.episode import FAILURE
-from lit_rl.rollout.passing import PassReward, is_solved
+from lit_rl.rollout.passing import PassReward, passes_of
 from lit_rl.types import Episode
 
 PERCENTILES = 10, 50, 90
+BANDS = "never", "seldom", "mostly", "always"
 
 
 def difficulty(episodes: Sequence[Episode], pass_reward: PassReward) -> dict[str, float]:
@@ -22,8 +23,8 @@ def difficulty(episodes: Sequence[Episode], pass_reward: PassReward) -> dict[str
     metrics = {f"prompt_reward_p{n}": float(np.percentile(means, n)) for n in PERCENTILES}
     if pass_reward is None and any(len(judges_of(episode)) > 1 for episode in scored):
         return metrics  # A total of several rewards can reach 1 on format alone.
-    bands = Counter(_band(fmean(is_solved(episode, pass_reward) for episode in group)) for group in groups)
-    return metrics | {f"solved_{band}": bands[band] / len(groups) for band in ("never", "seldom", "mostly", "always")}
+    bands = Counter(_band(fmean(passes)) for group in groups if (passes := passes_of(group, pass_reward)))
+    return metrics | {f"solved_{band}": bands[band] / bands.total() for band in BANDS if bands}
 
 
 def by_prompt(episodes: Iterable[Episode]) -> list[list[Episode]]:

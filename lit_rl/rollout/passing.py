@@ -1,6 +1,9 @@
 """Whether an episode counts as a solution."""
 
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from lit_rl.types import Episode
 
@@ -14,11 +17,17 @@ def passing_bar(pass_reward: PassReward, name: str | None = None) -> float:
     return USUAL_PASS_REWARD if bars.get(name) is None else bars[name]
 
 
-def is_solved(episode: Episode, pass_reward: PassReward) -> bool:
-    """Whether its total reaches `pass_reward`, or for a dict, whether each reward that it has of those named does."""
-    if episode.total_reward is None or episode.forfeited:
-        return False
-    if not isinstance(pass_reward, dict):
-        return episode.total_reward >= passing_bar(pass_reward)
-    named = [(episode.rewards[name], least) for name, least in pass_reward.items() if name in episode.rewards]
-    return bool(named) and all(reward is not None and reward >= least for reward, least in named)
+def passes_of(episodes: Iterable[Episode], pass_reward: PassReward) -> list[bool]:
+    """Say of each episode that can be judged whether its total, or each reward that a dict names, reaches the bar."""
+    passes = []
+    for episode in episodes:
+        named = {name: episode.rewards.get(name) for name in pass_reward} if isinstance(pass_reward, dict) else None
+        scores: dict[Any, float | None] = named or {None: episode.total_reward}
+        reached = [
+            np.float32(score) >= np.float32(passing_bar(pass_reward, name))  # Pass@k compares in fp32 too.
+            for name, score in scores.items()
+            if score is not None
+        ]
+        if reached or episode.forfeited:
+            passes.append(all(reached) and not episode.forfeited)
+    return passes

@@ -30,13 +30,10 @@ def rows_of(count, **columns):
     ]
 
 
-def order_with(*callbacks, train, batch_size=10, **settings):
+def order_with(*callbacks, train, batch_size=10, val_split=0, **settings):
     """The order that a Trainer with these callbacks would use. No model loads."""
-    data, module, trainer = (
-        RLDataModule(train, batch_size=batch_size),
-        make_module(**settings),
-        make_trainer(*callbacks),
-    )
+    data = RLDataModule(train, batch_size=batch_size, val_split=val_split)
+    module, trainer = make_module(**settings), make_trainer(*callbacks)
     trainer.strategy.connect(module)
     trainer.datamodule, data.trainer = data, trainer
     for callback in callbacks:
@@ -108,17 +105,39 @@ def test_the_comparable_reward_is_that_of_plain_draws():
     assert fmean(fmean(rewards_of(draw)) for draws, _ in record[10:] for draw in draws) > 0.47
 
 
-def test_a_survey_is_the_first_evidence(tmp_path):
+@pytest.fixture
+def survey(tmp_path):
+    """The first 20 of 100 prompts teach."""
     data = RLDataModule(val=rows_of(100), val_batch_size=100, tokenizer=TOKENIZER)
     lines = [
         json.dumps({"version": 1, "fingerprint": f"{sample.fingerprint:x}", "rewards": [0, int(sample.id < 20)]})
         for sample in next(iter(data.val_dataloader())).samples
     ]
     (tmp_path / "survey.jsonl").write_text("\n".join(lines))
-    order = order_with(Curriculum(start=tmp_path / "survey.jsonl"), train=rows_of(100))
-    assert fmean(draw.row < 20 for step in range(5) for draw in order.next(step)) > 0.55
+    return tmp_path / "survey.jsonl"
+
+
+@pytest.mark.parametrize("first", [0, 1000])
+def test_a_survey_is_the_first_evidence_at_whatever_step_the_callback_is_added(survey, first):
+    order = order_with(Curriculum(start=survey), train=rows_of(100))
+    assert fmean(draw.row < 20 for step in range(first, first + 5) for draw in order.next(step)) > 0.55
     with pytest.raises(LitRLError, match="none of the training prompts"):
-        order_with(Curriculum(start=tmp_path / "survey.jsonl"), train=rows_of(9, prompt=lambda row: f"x{row}"))
+        order_with(Curriculum(start=survey), train=rows_of(9, prompt=lambda row: f"x{row}"))
+
+
+def test_a_resumed_run_does_not_count_its_survey_again(survey):
+    whole, resumed = (order_with(Curriculum(start=survey), train=rows_of(100)) for _ in range(2))
+    simulate(whole, only(lambda draw: draw.row >= 80), range(9))
+    resumed.load_state_dict({"step": 9} | whole.state_dict(9))
+    assert resumed.next(9) == whole.next(9)
+
+
+@pytest.mark.filterwarnings("ignore:No episode has passed")
+def test_what_is_held_out_is_neither_drawn_nor_counted():
+    order = order_with(Curriculum(), Hints("solution"), train=rows_of(20), val_split=10)
+    record = simulate(order, lambda draw: [0.0] * 8, range(12))
+    assert len({draw.row for draws, _ in record for draw in draws}) == 10
+    assert (record[-1][1]["curriculum/seen"], record[-1][1]["hints/prompts"]) == (1, 1)
 
 
 def test_evidence_follows_its_prompt_when_the_data_changes():
@@ -164,6 +183,41 @@ def test_a_failure_counts_against_no_prompt_whose_hint_will_grow():
     assert share(record[15:], lambda draw: len(draw.hint) > 3) > 0.7
 
 
+def test_nor_does_it_where_a_hint_needs_several_groups_to_grow():
+    order = order_with(Curriculum(), Hints("solution"), train=rows_of(10))
+    assert simulate(order, lambda draw: [0.0, 0.0], range(1))[0][1]["curriculum/seen"] == 0
+
+
+def longest_hints(solutions, **settings):
+    """The hints that these solutions give to prompts that always fail, and the share of prompts said to have one."""
+    order = order_with(Hints("solution"), train=rows_of(len(solutions), solution=solutions.__getitem__), **settings)
+    record = simulate(order, lambda draw: [0.0] * 8, range(9))
+    draws = sorted((draw for draws, _ in record for draw in draws), key=lambda draw: len(draw.hint))
+    hints = {draw.row: TOKENIZER.decode(draw.hint) for draw in draws}
+    return [hints[row] for row in range(len(solutions))], record[-1][1]["hints/prompts"]
+
+
+@pytest.mark.filterwarnings("ignore:No episode has passed")
+def test_an_empty_cell_or_a_single_token_gives_no_hint():
+    assert longest_hints([float("nan"), "  ", "a", "ab"]) == (["", "", "", "a"], 0.25)
+
+
+@pytest.mark.filterwarnings("ignore:No episode has passed")
+def test_a_hint_holds_no_part_of_a_stop_string_which_the_sampler_would_then_miss():
+    assert longest_hints(["abcdhh", "abchhdefg"], sampling=Sampling(stop="hh"))[0] == ["abc", "ab"]
+
+
+def test_messages_in_a_csv_cell_are_not_taken_for_a_solution(tmp_path):
+    (tmp_path / "a.csv").write_text("""prompt,solution\na,"[{'role': 'assistant', 'content': 'b'}]"\n""")
+    with pytest.raises(LitRLError, match="Hints needs text"):
+        order_with(Hints("solution"), train=str(tmp_path / "a.csv"))
+
+
+def test_a_prompt_that_pass_reward_does_not_judge_gets_no_hint():
+    order = order_with(Hints("solution"), train=rows_of(10), pass_reward={"of_another_source": 1})
+    assert share(simulate(order, lambda draw: [1.0] * 8, range(3)), lambda draw: bool(draw.hint)) == 0
+
+
 def near_misses(completions):
     return [text.count("a") / 10 for text in completions]
 
@@ -182,7 +236,9 @@ def test_a_hint_is_read_and_rewarded_but_gets_no_loss_and_uses_up_the_turn():
         seen.extend(completions)
         return near_misses(completions)
 
-    run = hinted_run(module=make_module(rewards=reward, group_size=8, lr=0.0), rows=2, val_check_interval=4, run=trace)
+    module = make_module(rewards=reward, group_size=8, lr=0.0)
+    with pytest.warns(LitRLWarning, match="solution has 8 tokens, and its turn was cut off at 5"):
+        run = hinted_run(module=module, rows=2, val_check_interval=4, run=trace)
     rollout, temperature = run.rollouts[-1], run.module.sampling.temperature
     hinted = [episode for episode in rollout.episodes if episode.hint_ids]
     assert {len(episode.hint_ids) for episode in hinted} == {4}  # Of 6, as max_new_tokens is 5.
@@ -273,6 +329,7 @@ def test_a_prompt_that_plain_grpo_never_solves_is_learned_through_hints_and_then
         (Curriculum(), {"algorithm": PPO, "group_size": 1}, "group of 1"),
         (Curriculum(by="levels"), {}, "no column 'levels'.*Did you mean 'level'"),
         (Curriculum(), {"losses": [Supervised()]}, "on demonstrations"),
+        (Hints("solutions"), {}, "no column 'solutions'"),
         (Hints("steps"), {}, "row 1: Hints needs text"),
         (Hints("solution"), {"rewards": [near_misses, near_misses]}, "Set pass_reward"),
         (Hints("solution"), {"environment": Agent(lambda row, url, key: 0)}, "an Agent decides"),
@@ -282,8 +339,10 @@ def test_a_prompt_that_plain_grpo_never_solves_is_learned_through_hints_and_then
 def test_what_has_no_meaning_is_refused(callback, settings, match):
     settings = settings | ({"policy": settings["policy"]()} if "policy" in settings else {})
     rows = rows_of(4, steps=lambda row: ["a"], completion=lambda row: "b")
+    module = make_module(**settings)
     with pytest.raises(LitRLError, match=match):
-        fit(make_module(**settings), RLDataModule(rows, batch_size=2), callback)
+        fit(module, RLDataModule(rows, batch_size=2), callback)
+    assert not hasattr(module, "networks")  # No weights have loaded.
 
 
 def test_a_loader_of_the_users_is_refused():

@@ -24,6 +24,16 @@ def test_with_several_rewards_only_the_user_can_say_what_passes():
     assert difficulty(episodes, {"correct": 1})["solved_never"] == 1
 
 
+def test_a_total_that_only_rounding_keeps_below_the_bar_passes_as_it_does_for_pass_at_k():
+    assert difficulty([make_episode(score=0.7 + 0.2 + 0.1)], 1)["solved_always"] == 1
+
+
+def test_a_reward_that_abstains_fails_no_episode():
+    rewards = {"maths": 1.0, "code": None}, {"maths": None, "code": None, "format": 1.0}
+    episodes = [make_episode(score=1.0, rewards=each, group=group) for group, each in enumerate(rewards)]
+    assert difficulty(episodes, {"maths": 1, "code": 1})["solved_always"] == 1
+
+
 def test_groups_that_gave_way_to_spare_prompts_count():
     def judge(prompts):
         return [float(prompt == "ab" and place % 3 == 0) for place, prompt in enumerate(prompts)]
