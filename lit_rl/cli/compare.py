@@ -1,6 +1,7 @@
 """`lit-rl compare`: whether one run or validation is better than another, and which of many runs is the best."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -99,8 +100,16 @@ def _entries(path: Path) -> list[Entry]:
     entries = []
     for step in dict.fromkeys(steps[:1] + steps[-1:]):
         outcomes = read_outcomes(run.validation(step)) if step in kept else ()
-        entries.append(Entry(str(path), Validation(history.get(step, {}), outcomes), step, read_settings(run.config)))
+        entries.append(Entry(str(path), Validation(history.get(step, {}), outcomes), step, _settings(run)))
     return entries
+
+
+def _settings(run: RunFolder) -> dict[str, str]:
+    """Return a run's settings, with its callbacks' names as one that every run has."""
+    settings = read_settings(run.config)
+    classes = [key for key in settings if re.fullmatch(r"trainer\.callbacks\.\d+\.class_path", key)]
+    names = "+".join(settings.pop(key).rpartition(".")[2] for key in classes)
+    return settings | {"trainer.callbacks": names or "none"} if run.config.exists() else {}
 
 
 def _section(entries: list[Entry], source: str | None, ranked: bool) -> Iterator[str]:

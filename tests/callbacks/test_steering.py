@@ -17,6 +17,8 @@ from lit_rl.envs import Agent, StepResult
 from lit_rl.losses import Supervised
 from tests.support.naive import naive_scores
 from tests.support.runs import TOKENIZER, assert_same, fit, make_module, make_trainer, tiny, trace
+from tests.support.templates import OPENS_A_THOUGHT, user
+from tests.support.tiny import make_model, make_tokenizer
 
 SOLUTION = "abcdefgh"
 
@@ -205,6 +207,15 @@ def test_an_empty_cell_or_a_single_token_gives_no_hint():
 @pytest.mark.filterwarnings("ignore:No episode has passed")
 def test_a_hint_holds_no_part_of_a_stop_string_which_the_sampler_would_then_miss():
     assert longest_hints(["abcdhh", "abchhdefg"], sampling=Sampling(stop="hh"))[0] == ["abc", "ab"]
+
+
+@pytest.mark.parametrize("opener", ["", "<think>\n"])
+def test_a_hint_begins_inside_a_thought_that_the_template_opens(opener):
+    tokenizer = make_tokenizer(chat_template=OPENS_A_THOUGHT)
+    rows = [{"prompt": [user("h")], "solution": opener + "abc</think>d"}]
+    order = order_with(Hints("solution"), train=rows, policy=make_model(tokenizer=tokenizer), tokenizer=tokenizer)
+    draws, _ = simulate(order, lambda draw: [0.0] * 8, range(2))[-1]
+    assert {tokenizer.decode(draw.hint) for draw in draws} - {""} == {"abc"}
 
 
 def test_messages_in_a_csv_cell_are_not_taken_for_a_solution(tmp_path):

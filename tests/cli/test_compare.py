@@ -91,6 +91,12 @@ def test_named_sets_have_their_own_intervals_and_gains(fit, compare):
     assert re.search(r"val/hard/reward.*\nout 0 2 .*\nout 2 2 0.000 \[0.000, 0.658\]", compare("out"))
 
 
+def test_prompts_stay_paired_under_another_template(fit, compare):
+    fit(1)
+    fit(2, "--data.prompt_template", "h {prompt}")
+    assert re.search(r"-0.250 \S+ \S+ 0 3 ", compare("out", "out/run-2"))  # They are now too long to be solved.
+
+
 def test_files_are_paired_by_prompt_in_any_order_and_the_rest_is_named(compare):
     write_outcomes(Path("a.jsonl"), solving(4))
     write_outcomes(Path("b.jsonl"), solving(12, range(22, 1, -1)))
@@ -115,6 +121,15 @@ def test_a_folder_is_ranked_with_the_settings_that_differ(compare):
     assert "runs/new is left out" in compare("runs")
     assert re.search(r"\nruns/a 5 20 0.150 .*left out is runs/a/run-2", compare("runs/b", "runs/a"), re.S)
     assert "no val/reward in runs/new" in compare("runs/b", "runs/a", "runs/new", status=1)
+
+
+def test_runs_that_differ_in_their_callbacks_are_told_apart(compare):
+    given = "null", "[{class_path: lit_rl.callbacks.Curriculum}, {class_path: lit_rl.callbacks.Hints}]"
+    for path, callbacks in zip("ab", given, strict=True):
+        make_run(path, 3)
+        RunFolder(path).config.write_text(f"trainer: {{callbacks: {callbacks}}}")
+    ends = [row.split()[-1] for row in compare("a", "b").splitlines()[:3]]
+    assert ends == ["trainer.callbacks", "none", "Curriculum+Hints"]
 
 
 @pytest.mark.parametrize("released", ["run", "second/run"])

@@ -104,6 +104,15 @@ def faults(output):
     return re.findall("FAULT (.*)", output)
 
 
+def test_a_callback_that_would_refuse_the_run_is_a_fault(doctor, capsys):
+    doctor()
+    hints = ["doctor", "-c", "run.yaml", "--trainer.callbacks+=lit_rl.callbacks.Hints", "--trainer.callbacks.column"]
+    assert main([*hints, "answer"]) == 0
+    assert main([*hints, "answers"]) == 1
+    (fault,) = faults(capsys.readouterr().out)
+    assert "no column 'answers'" in fault
+
+
 @pytest.mark.parametrize("as_chat", [False, True])
 def test_a_sound_task_has_no_fault_though_rows_share_answers(doctor, as_chat):
     rows = [{"prompt": f"What is {n} mod 3?", "answer": f"Divide {n}.\n#### {n % 3}"} for n in range(60)]

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from lightning import Trainer
 
+from lit_rl.callbacks.steering import SteeringCallback
 from lit_rl.cli.doctor.answers import agree, quote
 from lit_rl.cli.doctor.checks import Finding
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import Stage
 from lit_rl.data.prompts import Prompts
 from lit_rl.errors import LitRLError
+from lit_rl.integration.attaching import callbacks_of
 from lit_rl.modules.base import RLModule
 
 STAGES: tuple[Stage, ...] = ("train", "val")
@@ -40,6 +42,11 @@ def data_findings(module: RLModule, data: RLDataModule, trainer: Trainer) -> Ite
     if repeats := len(distinct) - len(np.unique(distinct)):
         yield Finding(f"{repeats:,} prompts repeat one of another source of train")
     yield from (_overlap(split_name("val", name), val, train) for name, val in data.read_so_far("val").items())
+    vars(trainer)["datamodule"] = data
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, SteeringCallback):
+            callback.setup(trainer, module, "fit")
+            yield Finding(f"{type(callback).__name__} suits the run and its data", True)
 
 
 def split_name(stage: Stage, source: str | None) -> str:
