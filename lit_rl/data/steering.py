@@ -16,6 +16,7 @@ from lit_rl.keys import Stream, generator
 from lit_rl.types import Episode
 
 PLAIN_SHARE = 0.1  # of the prompts, which stay as they were drawn
+FEWEST_PLAIN = 16  # prompts in the comparable reward, however small a batch is
 Groups = Sequence[tuple[Draw, Sequence[Episode]]]  # each prompt of a step, with its episodes that have a reward
 
 
@@ -98,7 +99,8 @@ class SteeredOrder:
             groups = [(draw, group) for draw, group in groups if not callback.outdates(draw)]
         for place in filter(scored.__contains__, np.flatnonzero(self._plain(step)).tolist()):
             self._plain_rewards.append(fmean(episode.total_reward or 0.0 for episode in scored[place]))
-        del self._plain_rewards[: -len(draws)]  # A batch's worth is as noisy as one step's reward without steering.
+        # A batch's worth is as noisy as one step's reward without steering.
+        del self._plain_rewards[: -max(len(draws), FEWEST_PLAIN)]
         return metrics | ({"comparable_reward": fmean(self._plain_rewards)} if self._plain_rewards else {})
 
     def state_dict(self, step: int) -> dict[str, Any]:
