@@ -238,5 +238,5 @@ def test_a_module_takes_its_defaults_from_the_card_unless_they_are_set(monkeypat
 def test_a_run_says_when_the_host_could_not_hold_what_it_would_offload(monkeypatch):
     monkeypatch.setattr("lit_rl.backends.cpu.Cpu.memory", lambda _: 10**9)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1))
-    with pytest.warns(match=r"Episodes of 512 tokens would offload .* lower max_new_tokens"):
+    with pytest.warns(match=r"Episodes of 12 tokens would offload .* lower max_new_tokens"):  # the longest prompt has 7
         fit(make_module(), max_steps=1)
