@@ -85,7 +85,8 @@ def _require_finite(checkpoint: dict[str, Any], module: tensors.SavedModule) -> 
         name
         for state in (checkpoint["state_dict"], checkpoint.get("current_model_state", {}))
         for name, saved in state.items()
-        if name in weights and not (saved.to_local() if isinstance(saved, DTensor) else saved).isfinite().all()
+        if name in weights and not saved.is_meta  # Under FSDP2, only the first rank holds a vision tower.
+        if not (saved.to_local() if isinstance(saved, DTensor) else saved).isfinite().all()
     ]
     if ruined := next(filter(None, Ranks.of_process().gather(ruined)), []):
         raise LitRLError(
