@@ -59,7 +59,7 @@ class Request:
         chat: Has the ids that may be drawn, those that end a turn, and the text in which to look for stop strings.
         group: Its prompt's place in the batch. A group's requests share a prefix, and so gain from sharing a cache.
         priority: Requests with a lower one are needed sooner, as the present rollout's are before the next one's.
-        media: What the prompt's placeholder tokens stand for.
+        media: The pictures in the prompt and the context, with their places counted from the prompt's start.
     """
 
     episode: Key
@@ -73,11 +73,11 @@ class Request:
 
     @property
     def prompt_input(self) -> ModelInput:
-        return ModelInput(self.prompt, self.media)
+        return ModelInput(self.prompt, tuple(item for item in self.media if item.start < len(self.prompt)))
 
     @property
     def input(self) -> ModelInput:
-        return self.prompt_input.followed_by(self.context)
+        return ModelInput(self.prompt + self.context, self.media)
 
 
 @dataclass(frozen=True)

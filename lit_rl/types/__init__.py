@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from lit_rl.types.episode import NO_PARENT, Episode, Message, Prompt, Sample, Step, StopReason, TurnIndex
 from lit_rl.types.model_input import Media, ModelInput
+from lit_rl.types.picture import Picture, pictures_in
 from lit_rl.types.sampling import Sampling
 from lit_rl.types.verdict import A_REWARD, EvaluateResult, StepOutput, is_reward
 

@@ -9,6 +9,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 from lit_rl.types.model_input import Media, ModelInput
+from lit_rl.types.picture import Picture
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
@@ -70,6 +71,7 @@ class Step:
         message: The turn as an assistant message: `content`, and any `reasoning_content`, `tool_calls` (in OpenAI's
             layout, with `arguments` as a dict) and `invalid_tool_calls` (each with an `id` and an `error`).
         reward_content: What reward functions get as its `content` in place of `action`, by a response template.
+        observation_media: The pictures among `observation_ids`, with their places counted from its start.
     """
 
     system_index: int
@@ -88,6 +90,11 @@ class Step:
     parent: int | None = None
     message: Message = field(default_factory=dict, hash=False)
     reward_content: str | None = None
+    observation_media: tuple[Media, ...] = ()
+
+    @property
+    def observation_input(self) -> ModelInput:
+        return ModelInput(self.observation_ids, self.observation_media)
 
 
 @dataclass(frozen=True)
@@ -137,6 +144,18 @@ class Episode:
         return ModelInput(self.prompt_ids, self.prompt_media)
 
     @property
+    def input(self) -> ModelInput:
+        """The prompt and every token after it, with all their media. Take it from each of `sequences` to score it."""
+        if not any(step.observation_media for step in self.steps):
+            return self.prompt_input.followed_by(self.context_ids)
+        return sum((step.observation_input.followed_by(step.action_ids) for step in self.steps), self.prompt_input)
+
+    @property
+    def pictures(self) -> tuple[Picture, ...]:
+        """The pictures that the policy saw, in order: the opening's, and then those of each turn's observation."""
+        return tuple(chain(self.prompt_input.pictures, *(step.observation_input.pictures for step in self.steps)))
+
+    @property
     def context_ids(self) -> tuple[int, ...]:
         """Every token after the prompt."""
         return tuple(chain.from_iterable(ids for step in self.steps for ids in (step.observation_ids, step.action_ids)))
@@ -154,19 +173,24 @@ class Episode:
         sequences = [replace(self, steps=self.steps[: starts[0]])]
         for start, end in pairwise([*starts, len(self.steps)]):
             first, *rest = self.steps[start:end]
-            read = self.ids_through(start)[: -len(first.action_ids)]
-            steps = (replace(first, parent=None, observation_ids=()), *rest)
-            sequences.append(replace(self, prompt_ids=read, steps=steps))
+            read = self.input_through(start).between(0, -len(first.action_ids))
+            steps = (replace(first, parent=None, observation_ids=(), observation_media=()), *rest)
+            sequences.append(replace(self, prompt_ids=read.ids, prompt_media=read.media, steps=steps))
         return tuple(sequences)
 
-    def ids_through(self, turn: int) -> tuple[int, ...]:
+    def input_through(self, turn: int) -> ModelInput:
         """Return all that a turn read and then its action, or nothing for `NO_PARENT`."""
-        parts = []
+        steps = []
+        opening = ModelInput(())
         while turn != NO_PARENT:
-            step = self.steps[turn]
-            parts += [step.action_ids, step.observation_ids if turn else self.prompt_ids + step.observation_ids]
+            steps.append(step := self.steps[turn])
+            opening = opening if turn else self.prompt_input
             turn = turn - 1 if step.parent is None else step.parent
-        return tuple(chain.from_iterable(reversed(parts)))
+        return replace(self, prompt_ids=opening.ids, prompt_media=opening.media, steps=tuple(steps[::-1])).input
+
+    def ids_through(self, turn: int) -> tuple[int, ...]:
+        """Return the ids of `input_through`."""
+        return self.input_through(turn).ids
 
     @property
     def action_mask(self) -> tuple[bool, ...]:

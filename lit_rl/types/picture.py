@@ -1,0 +1,136 @@
+"""A picture, kept as its file's bytes and decoded on demand. Pillow is imported only then."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from io import BytesIO
+from typing import TYPE_CHECKING, Any, final
+from weakref import WeakValueDictionary
+
+from lit_rl.errors import LitRLError, import_extra, require, summarise
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 150_000_000
+MAX_BYTES = 2**28
+_alive: WeakValueDictionary[int, Picture] = WeakValueDictionary()
+
+
+@final
+class Picture:
+    """An image file's bytes, in any format that Pillow reads but EPS, of at most 256 MiB and 150 million pixels.
+
+    Equal bytes give the same object, so a picture that many episodes hold is stored and pickled once.
+
+    Attributes:
+        data: The file's bytes.
+        digest: A hash of them, from 0 to 2⁶³ - 1.
+    """
+
+    data: bytes
+    digest: int
+
+    def __new__(cls, data: bytes) -> Picture:
+        require(len(data) <= MAX_BYTES, f"A picture's file is over the limit of {MAX_BYTES >> 20} MiB. Shrink it.")
+        picture = super().__new__(cls)
+        vars(picture).update(data=bytes(data), digest=int.from_bytes(sha256(data).digest()[:8]) >> 1)
+        return _alive.setdefault(picture.digest, picture)
+
+    @classmethod
+    def from_image(cls, image: Image) -> Picture:
+        """Keep a PIL image, without loss, as a person sees it."""
+        _require_few_pixels(image)
+        file = BytesIO()
+        _as_seen(image).save(file, "PNG", compress_level=1)
+        return cls(file.getvalue())
+
+    def open(self) -> Image:
+        """Return a new RGB image as a viewer shows it: upright, in sRGB, on white, and the first frame of several."""
+        with self._header() as image:
+            return _as_seen(image)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The upright width and height, from the file's header."""
+        with self._header() as image:
+            # A PNG would be decoded in search of a late tag, and Pillow turns a TIFF itself.
+            tagged = "exif" in image.info or "xmp" in image.info or "Raw profile type exif" in image.info
+            sideways = tagged and image.format != "TIFF" and image.getexif().get(0x0112) in (5, 6, 7, 8)
+            return image.size[::-1] if sideways else image.size
+
+    @contextmanager
+    def _header(self) -> Iterator[Image]:
+        pillow = import_extra("PIL.Image", "images")
+        pillow.init()
+        formats = [name for name in pillow.ID if name != "EPS"]  # That is a program, which Ghostscript would run.
+        try:
+            with pillow.open(BytesIO(self.data), formats=formats) as image:
+                _require_few_pixels(image)
+                yield image
+        except pillow.UnidentifiedImageError:
+            raise LitRLError("A picture is in no format that Pillow reads. Save it as PNG or JPEG.") from None
+        except pillow.DecompressionBombError:
+            raise LitRLError(f"A picture has more than the limit of {MAX_PIXELS:,} pixels. Shrink it.") from None
+        except LitRLError:
+            raise
+        except Exception as error:  # Each of Pillow's decoders has its own errors.
+            raise LitRLError(f"A picture's file is broken ({summarise(error)}). Replace it.") from error
+
+    def __reduce__(self) -> tuple[type[Picture], tuple[bytes]]:
+        return Picture, (self.data,)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A picture can't be changed.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Picture) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return self.digest
+
+    def __repr__(self) -> str:
+        return f"<Picture {self.digest:016x}>"
+
+
+def pictures_in(prompt: str | list[dict[str, Any]] | None) -> list[Picture]:
+    """Return the pictures of normalised messages, in order."""
+    contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return [part["image"] for part in parts if isinstance(part, dict) and isinstance(part.get("image"), Picture)]
+
+
+def _require_few_pixels(image: Image) -> None:
+    width, height = image.size
+    require(
+        0 < width * height <= MAX_PIXELS,
+        f"A picture has {width:,} × {height:,} pixels, and the limits are 1 and {MAX_PIXELS:,}. Resize it.",
+    )
+
+
+def _as_seen(image: Image) -> Image:
+    from PIL import Image as pillow
+    from PIL import ImageCms, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
+        image = image.convert("I").point(lambda value: value / 257 + 0.5)
+    elif image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
+        image = image.point(lambda value: value * 255 + 0.5)
+    alpha = None
+    grey = pillow.getmodebase(image.mode) == "L"
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    colours = image.convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # Viewers also ignore a profile that is broken or doesn't fit.
+            source = image if image.mode == "CMYK" else colours.convert("L") if grey else colours
+            srgb = ImageCms.createProfile("sRGB")
+            colours = ImageCms.profileToProfile(source, BytesIO(profile), srgb, outputMode="RGB") or colours
+    seen = pillow.new("RGB", image.size, "white")
+    seen.paste(colours, mask=alpha)
+    return seen
