@@ -6,7 +6,7 @@ KERNELS := .venv-kernels-$(TORCH)
 # Pytest's logging would turn on the compiler's tracing, which is slow.
 TEST_KERNELS := $(KERNELS)/bin/pytest -q -p no:logging -p no:cacheprovider --timeout 900
 
-.PHONY: demo setup test test-slow test-kernels test-kernels-sweep lint bench bench-gpu
+.PHONY: demo setup test test-slow test-kernels test-kernels-sweep lint docs bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/lit-rl fit -c configs/grpo.yaml $(ARGS)
@@ -34,6 +34,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.docs
+	$(BIN)/zensical build --strict --clean
+
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -43,9 +46,10 @@ bench-gpu: .venv/.core
 # An empty file in .venv records each set of extras, so a target installs only when the requirements have changed.
 .venv/.dev: EXTRAS := [dev]
 .venv/.slow: EXTRAS := [slow]
+.venv/.docs: EXTRAS := [docs]
 .venv/.bench: EXTRAS := [trl,data,plot]
 
-.venv/.core .venv/.dev .venv/.slow .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.core .venv/.dev .venv/.slow .venv/.docs .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv; the first time takes a few minutes"
 	$(INSTALL) --editable ".$(EXTRAS)"
 	@touch $@

@@ -1,0 +1,35 @@
+# The manual as a site. `make docs` builds it into build/site, and fails on any broken link or docstring.
+site_name: lit_rl
+site_dir: build/site
+strict: true
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+
+theme:
+  name: material
+  font: false  # The default fonts would be fetched from Google.
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate}
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search:
+      separator: '[\s\-,:!=\[\]()"`/]+|\.(?!\d)'  # Dots part words too, so that "Agent" finds `lit_rl.envs.Agent`.
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: {warn_missing_types: false}
+            docstring_section_style: list
+            heading_level: 2
+            members_order: __all__
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false

@@ -1,0 +1,24 @@
+"""Each page of the guide works from top to bottom, on tiny models."""
+
+import pytest
+
+from tests.support.pages import Reader, blocks
+from tests.support.processes import ROOT
+
+GUIDE = sorted(ROOT.glob("docs/guide/*.md"))
+
+
+@pytest.mark.parametrize("page", GUIDE, ids=lambda page: page.stem)
+def test_most_of_a_page_is_run(page):
+    code = [block for block in blocks(page) if block.language in ("python", "sh")]
+    assert sum(not block.not_run for block in code) > len(code) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", GUIDE, ids=lambda page: page.stem)
+@pytest.mark.usefixtures("command_line")
+def test_a_reader_can_follow_the_page(page, monkeypatch):
+    reader = Reader(monkeypatch)
+    reader.follow(page)
+    assert reader.fits
+    assert all(reader.fits)
