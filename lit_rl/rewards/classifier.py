@@ -7,13 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 from typing import TYPE_CHECKING, Any, Literal
 
-from lit_rl.chat.encoder import Encoder
-from lit_rl.chat.markers import Markers
-from lit_rl.chat.messages import as_messages, content_of
-from lit_rl.chat.probes import Probes
-from lit_rl.chat.segments import without_opener
-from lit_rl.errors import LitRLError, require, warn
-from lit_rl.rewards.texts import whole_text
+from lit_rl.errors import LitRLError, require
+from lit_rl.rewards.classifier_input import ClassifierInput
 from lit_rl.types import Prompt
 
 if TYPE_CHECKING:
@@ -79,8 +74,8 @@ class Classifier:
             require(tokenizer or self._name, "The classifier has no name to find a tokenizer by. Pass `tokenizer`.")
             self._tokenizer = self._read(AutoTokenizer, str(tokenizer or self._name), mistral_format=False)
         self._tokenizer.truncation_side = "left"
-        self._encoder = Encoder(self._tokenizer)
-        self._markers = Markers(Probes(self._tokenizer, {"chat_template": chat_template}))
+        append_eos = getattr(config, "append_eos", False)  # A `RewardModel`'s export says so.
+        self._input = ClassifierInput(self._tokenizer, append_eos, chat_template, include_prompt)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         limit = min(self._tokenizer.model_max_length, positions if positions > 0 else 2**31)
         require((max_tokens or 0) <= limit, f"The classifier takes at most {limit} tokens. Lower its max_tokens.")
@@ -108,7 +103,7 @@ class Classifier:
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[float]:
         if self._device is None:
             self.setup("cpu" if self._model is None else self._model.device)
-        rows = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        rows = [self._input(*texts, self.max_tokens) for texts in zip(prompts, completions, strict=True)]
         scores: dict[int, float] = {}
         self._model.eval().to(self._device)
         try:
@@ -142,32 +137,6 @@ class Classifier:
             "Use a model that was trained for sequence classification.",
         )
         return model
-
-    def _encode(self, prompt: Prompt, completion: Prompt) -> list[int]:
-        text, templated = self._render(prompt, completion)
-        ids = self._encoder(text) if templated else self._tokenizer(text, verbose=False)["input_ids"]
-        if len(ids) > self.max_tokens:
-            warn(f"The classifier reads at most {self.max_tokens} tokens, so longer texts lose their start.")
-            cut = {"truncation": True, "max_length": self.max_tokens}  # which keeps what the tokenizer adds
-            ids = ids[-self.max_tokens :] if templated else self._tokenizer(text, **cut)["input_ids"]
-        return ids or [self._tokenizer.eos_token_id or 0]  # a model can't read nothing
-
-    def _render(self, prompt: Prompt, completion: Prompt) -> tuple[str, bool]:
-        """Return the text to score, and whether a chat template wrote it, with its own special tokens."""
-        if isinstance(prompt, str) and isinstance(completion, str) and not self.chat_template:
-            text = prompt + without_opener(completion, prompt) if self.include_prompt else completion
-            return text, bool(self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
-        messages = as_messages(prompt) if self.include_prompt else []
-        turns = list(map(_as_written, as_messages(completion, "assistant")))
-        if messages and turns and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            first_words = content_of(messages[-1])
-            turns[0] = {**turns[0], "content": first_words + without_opener(content_of(turns[0]), first_words)}
-            messages = messages[:-1]
-        messages = [*messages, *turns]
-        if not (self.chat_template or self._tokenizer.chat_template):
-            return "\n".join(map(content_of, messages)), False
-        messages = self._markers.escape(messages)  # or a policy could write itself a turn of praise
-        return self._tokenizer.apply_chat_template(messages, chat_template=self.chat_template, tokenize=False), True
 
     def _batches(self, rows: list[list[int]]) -> Iterator[list[int]]:
         """Yield the indices of rows of like length, or of equal length if the model can't be padded."""
@@ -205,11 +174,6 @@ class Classifier:
                 return self._model(input_ids=ids, attention_mask=mask).logits.float()
         finally:
             config.pad_token_id = own_pad
-
-
-def _as_written(message: dict[str, Any]) -> dict[str, Any]:
-    """Reduce a sampled turn to its text, which holds its reasoning and calls, so no template writes them twice."""
-    return {"role": "assistant", "content": whole_text(message)} if message.get("role") == "assistant" else message
 
 
 def _label_index(label: int | str | None, labels: dict[int, str]) -> int:
