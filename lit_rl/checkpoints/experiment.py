@@ -101,7 +101,7 @@ def _names(description: Any) -> Iterator[str]:
             yield from _names(inner)
         case {"class_path": str(name), "init_args": dict(arguments)}:
             yield name
-            if name.startswith("lit_rl.") and arguments:
+            if name.startswith("lit_rl.") and arguments and name != "lit_rl.rewards.Judge":  # a rubric is a setting
                 yield from _subjects(next(iter(arguments.values())))
         case Mapping() | list() | tuple():
             for inner in description.values() if isinstance(description, Mapping) else description:

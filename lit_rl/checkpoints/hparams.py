@@ -24,7 +24,7 @@ PUBLIC = "", ".advantages", ".aggregations", ".envs", ".losses", ".metrics", ".o
 DEEPEST, LONGEST = 12, 1000  # a deeper or longer value is data, and no setting
 CREDENTIAL = "a credential"
 NEVER_STORED = "trust_remote_code"
-REACH_OUTSIDE = {f"lit_rl.envs.{name}" for name in ("OpenEnv", "ReasoningGym", "TextArena")}
+REACH_OUTSIDE = {f"lit_rl.envs.{name}" for name in ("OpenEnv", "ReasoningGym", "TextArena")} | {"lit_rl.rewards.Judge"}
 
 
 def record(module: LightningModule, arguments: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from lit_rl.runs.failures import failures_of
 
 Record = dict[str, Any]
 
-# A row's other columns and the rewards' extras are never shown, and may be large or private.
+# A row's other columns and the rewards' extras, but for their reasons, are never shown. They may be large or private.
 NUMBERS = "step", "failed_in", "source", "reward", "rewards", "stop_reason", "truncated", "forfeited"
 TEXTS = "prompt", "references", "hint", "final_observation", "error"
 CHARACTERS_A_TOKEN = 4
@@ -25,8 +25,15 @@ def excerpt(episode: Record, room: int) -> Record:
         **{name: episode.get(name) for name in NUMBERS},
         **{name: _shortened(episode.get(name), characters) for name in TEXTS},
         "failures": {kind: _shortened(reason, characters) for kind, reason in failures_of(episode).items()},
+        "reasons": _shortened(_reasons(episode), characters),
         "turns": [_turn(turn, tokens, around) for turn in turns],
     }
+
+
+def _reasons(episode: Record) -> Record:
+    """Return why each reward that says so gave its score."""
+    extras = episode.get("extras", {})
+    return {name: reason for name in episode.get("rewards", {}) if (reason := extras.get(f"{name}/reason"))}
 
 
 def _turn(turn: Record, tokens: int, characters: int) -> Record:

@@ -3,6 +3,7 @@
 from lit_rl.rewards.answers import MathEquivalence, exact_match, last_number
 from lit_rl.rewards.classifier import Classifier
 from lit_rl.rewards.form import RegexFormat, SoftLengthPenalty, missing_stop
+from lit_rl.rewards.judge import Judge
 from lit_rl.rewards.overlap import BLEU, ROUGE, ChrF
 from lit_rl.rewards.reward import Reward, RewardError
 from lit_rl.rewards.verl import VerlScore
@@ -12,6 +13,7 @@ __all__ = [
     "ROUGE",
     "ChrF",
     "Classifier",
+    "Judge",
     "MathEquivalence",
     "RegexFormat",
     "Reward",

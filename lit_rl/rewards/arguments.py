@@ -11,7 +11,7 @@ from lit_rl.chat import extend
 from lit_rl.chat.segments import without_opener
 from lit_rl.errors import LitRLError, did_you_mean, require
 from lit_rl.rewards.reward import Reward
-from lit_rl.types import Episode, Message, Prompt, Step, StopReason
+from lit_rl.types import Episode, Message, Picture, Prompt, Step, StopReason, pictures_in
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,25 @@ def _message_of(step: Step) -> Message:
     return message
 
 
+def _pictures_of(episode: Episode) -> list[Picture]:
+    return pictures_in(episode.prompt) + pictures_in(completion_of(episode))
+
+
 _FROM_EPISODE: dict[str, Callable[[Episode], Any]] = {
     "prompts": lambda episode: _copy(episode.prompt),
     "completions": lambda episode: _copy(completion_of(episode)),
     "completion_ids": lambda episode: [*episode.hint_ids, *episode.action_ids],
     "group_ids": lambda episode: episode.group,
+    "images": _pictures_of,  # which are decoded where the call runs
+    "image": lambda episode: next(iter(_pictures_of(episode)), None),  # as TRL passes its column of that name
     "sources": lambda episode: episode.sample.source,
     "stop_reasons": lambda episode: StopReason.LENGTH if episode.truncated else episode.stop_reason,
     # A data column of this name means the same thing, so it is passed as it is.
     "references": lambda episode: _copy(episode.sample.metadata.get("references", list(episode.sample.references))),
 }
 _ALWAYS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
-_DATA_FIRST = {"group_ids", "sources"}  # a column of this name takes its place
-_ON_REQUEST = {"group_ids", "references", "sources", "stop_reasons"}
+_DATA_FIRST = {"group_ids", "image", "images", "sources"}  # a column of this name takes its place
+_ON_REQUEST = {"group_ids", "image", "images", "references", "sources", "stop_reasons"}
 
 
 def choose_keywords(reward: Reward, columns: Collection[str], has_environment: bool) -> dict[str, bool]:

@@ -6,6 +6,7 @@ import reprlib
 import traceback
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from lit_rl.credentials import redact
 from lit_rl.errors import require
 from lit_rl.rewards.reward import RewardFunction
 from lit_rl.runtime import background
-from lit_rl.types import A_REWARD, EvaluateResult, is_reward
+from lit_rl.types import A_REWARD, EvaluateResult, Picture, is_reward
 
 _PLUMBING = Path(__file__).parent, Path(background.__file__), Path(concurrent.futures.__file__).parent
 
@@ -87,8 +88,16 @@ class RewardCall:
             return RewardFailure.timed_out(timeout) if deadline.expired() else RewardFailure.raised(error)
 
     def _arguments_logging_to(self, reply: Reply) -> dict[str, Any]:
-        loggers = {"log_metric": reply.log_metric, "log_extra": reply.log_extra}
-        return {keyword: loggers.get(keyword, value) for keyword, value in self.arguments.items()}
+        decode = cache(Picture.open)
+
+        def opened(value: Any) -> Any:
+            if isinstance(value, Picture):
+                return decode(value).copy()  # so that drawing on one episode's leaves the others' alone
+            return list(map(opened, value)) if type(value) is list else value
+
+        made = {"log_metric": reply.log_metric, "log_extra": reply.log_extra}
+        made |= {keyword: opened(self.arguments[keyword]) for keyword in self.arguments.keys() & {"image", "images"}}
+        return {keyword: made.get(keyword, value) for keyword, value in self.arguments.items()}
 
     def _read(self, returned: Any, reply: Reply) -> Outcome:
         """Complete the reply with what the function returned, if that has one result for each completion."""
@@ -130,7 +139,7 @@ def _read_result(result: Any) -> EvaluateResult | RewardFailure | None:
     if len({output.step_index for output in outputs}) < len(outputs):
         return RewardFailure("gave two step outputs the same step_index, though a turn takes at most one")
     outputs = [replace(output, base_reward=float(output.base_reward)) for output in outputs]
-    return EvaluateResult(float(verdict.score), outputs or None)
+    return EvaluateResult(float(verdict.score), outputs or None, str(verdict.reason) if verdict.reason else None)
 
 
 def _brief(value: Any) -> str:

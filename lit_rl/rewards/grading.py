@@ -88,6 +88,8 @@ class Grading:
                 self.verdicts.problems[row][name] = result.problem
                 result = None if isinstance(on_failure, str) else EvaluateResult(float(on_failure))
             self.verdicts.results[name][row] = result
+            if result and result.reason:
+                self.verdicts.extras[row][f"{name}/reason"] = result.reason
         for metric, value in reply.metrics:
             self.verdicts.metrics.setdefault(metric, []).append(value)
         for column, values in reply.extras.items():

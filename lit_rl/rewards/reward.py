@@ -9,6 +9,7 @@ from math import isfinite
 from typing import Any, Literal
 
 from lit_rl.errors import LitRLError, require
+from lit_rl.rewards.judge import Judge
 from lit_rl.types import A_REWARD, is_reward
 
 
@@ -82,6 +83,7 @@ class Reward:
             "concurrency splits the batch and whole_batch forbids that. Remove one of them, or use per_group in place "
             "of whole_batch.",
         )
+        per_group = per_group or (isinstance(function, Judge) and function.rank)
         if per_group and whole_batch:
             raise LitRLError("per_group splits the batch and whole_batch forbids that. Remove one of them.")
         self.function = function
@@ -96,8 +98,8 @@ class Reward:
 
     @property
     def is_bounded(self) -> bool:
-        """Whether it has a time-out or a concurrency, either of which decides where and how it is called."""
-        return self.timeout is not None or self.concurrency is not None
+        """Whether its calls are small and limited in number, as with a time-out or a concurrency, and for a judge."""
+        return self.timeout is not None or self.concurrency is not None or isinstance(self.function, Judge)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the bare function. The settings apply when a module calls it."""

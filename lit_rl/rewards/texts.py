@@ -42,11 +42,11 @@ def with_references(
     """Yield each completion's answer, with its sample's references, or else its `answer` column."""
     absent = [None] * len(completions)
     for completion, given, fallback in zip(completions, references or absent, answer or absent, strict=True):
-        expected = _as_texts(given) or _as_texts(fallback)
+        expected = as_texts(given) or as_texts(fallback)
         require(expected, "The sample has nothing to compare with. Give every row `references` or an `answer`.")
         yield answer_of(completion), expected
 
 
-def _as_texts(cell: Any) -> list[str]:
+def as_texts(cell: Any) -> list[str]:
     values = cell if isinstance(cell, list | tuple) else [cell]
     return [str(value) for value in values if value is not None and str(value).strip()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -51,6 +52,16 @@ class Picture:
         """Return a new RGB image as a viewer shows it: upright, in sRGB, on white, and the first frame of several."""
         with self._header() as image:
             return _as_seen(image)
+
+    def as_url(self, longest: int | None = None) -> str:
+        """Return what `open` gives as a data URL: an exact PNG, or a JPEG of at most `longest` pixels a side."""
+        image, file = self.open(), BytesIO()
+        if longest:
+            image.thumbnail((longest, longest))
+            image.save(file, "JPEG", quality=90, subsampling=0)
+        else:
+            image.save(file, "PNG", compress_level=1)
+        return f"data:image/{'jpeg' if longest else 'png'};base64,{b64encode(file.getvalue()).decode()}"
 
     @property
     def size(self) -> tuple[int, int]:

@@ -41,10 +41,12 @@ class EvaluateResult:
     Args:
         score: The reward for the whole.
         step_outputs: Rewards for single turns.
+        reason: Why. A reward function's is kept in the episode's `extras` as `<name>/reason`, and the report shows it.
     """
 
     score: float
     step_outputs: Sequence[StepOutput] | None = None
+    reason: str | None = None
 
     @classmethod
     def from_record(cls, record: Any) -> Self | None:
@@ -57,7 +59,7 @@ class EvaluateResult:
             StepOutput(_field(output, "step_index"), _field(output, "base_reward"), _field(output, "reason"))
             for output in _field(record, "step_outputs") or ()
         ]
-        return cls(_field(record, "score"), outputs or None)
+        return cls(_field(record, "score"), outputs or None, _field(record, "reason"))
 
 
 def _field(record: Any, name: str) -> Any:

@@ -1,13 +1,11 @@
 import asyncio
-import runpy
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from lit_rl.errors import LitRLError, LitRLWarning
 from lit_rl.rewards import Reward, RewardError
-from tests.support.judging import CHAT, given_to_kwargs, judge, make_episodes, scores, scores_of
+from tests.support.judging import given_to_kwargs, judge, make_episodes, scores, scores_of
 
 
 def grouped(groups, *actions, **settings):
@@ -64,12 +62,3 @@ def test_group_ids_come_by_name_and_give_way_to_a_column():
 def test_a_batch_is_not_both_whole_and_split():
     with pytest.raises(LitRLError, match="Remove one"):
         Reward(less_the_least, per_group=True, whole_batch=True)
-
-
-def test_the_examples_judge_ranks_groups_and_a_429_costs_one():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/group_judge.py"))
-    episodes = grouped([0, 0, 0, 1, 1, 2, 2, 3, 3], "aa", "aaa", "a", "b", "bb", "c", "cc", "dd", "d", prompt=CHAT)
-    with example["mock_chat_server"]() as url:
-        reward = Reward(example["Judge"](url, "mock"), per_group=True, concurrency=1, on_failure="unscored")
-        with pytest.warns(LitRLWarning, match="429"):
-            assert scores(reward, episodes) == [0.5, 0, 1, 1, 0, None, None, 0, 1]

@@ -158,5 +158,6 @@ function episodeCard(episode, limits, prompt) {
     rewards.length > 1 && el("div", { class: "note" }, rewards.join(" · ")),
     failureNotes(episode),
     el("div", { class: "turns" }, opening(prompt), turns, messages(episode.final_observation, "environment")),
+    Object.entries(episode.reasons).map(([name, reason]) => labelled("message why", `${name} says`, folded(asText(reason)))),
   );
 }
