@@ -106,6 +106,9 @@ class MaxRL(Advantage):
 
     It climbs the logarithm of each prompt's expected reward. A KL penalty in the reward is centred, but not divided.
 
+    The reward's scale plays no part, so a small reward for form counts as a success where nothing else is earned. A
+    group with no success gets exactly 0. Every turn is judged by the episode's total. See arXiv 2602.02710.
+
     Args:
         lowest: The least that an episode can earn, from which rewards are measured. A lower total is refused.
     """
@@ -170,6 +173,8 @@ class GDPO(Advantage):
     """Normalise each reward within its group, add them up by weight, and normalise the sums over the rollout.
 
     A reward's own scale then no longer decides how much it counts. Credit is by episode.
+
+    It never sees a KL penalty in the reward, so it needs `kl_in="loss"`. See arXiv 2601.05242.
 
     Args:
         epsilon: Added to each std.

@@ -177,6 +177,11 @@ class Entropy(LossTerm):
 class RouterBalance(LossTerm):
     """Has a mixture of experts spread each episode's tokens, its prompt's too, evenly over the experts.
 
+    For one episode it is transformers' `aux_loss`, which an even spread makes equal to the number of experts a token.
+    It is taken for each episode, where transformers pools a batch, so that micro-batches change nothing. For
+    DeepSeek-V3 it uses the router's sigmoids, scaled to sum to 1. Under LoRA it acts through the layers below the
+    frozen routers.
+
     Args:
         weight: What transformers calls `router_aux_loss_coef`.
     """
@@ -191,6 +196,14 @@ class RouterBalance(LossTerm):
 @dataclass
 class Distillation(LossTerm):
     """On-policy distillation: KL(policy ‖ teacher) at each of the policy's own tokens, alone or beside rewards.
+
+    With d the policy's log-probability less the teacher's, and r the token's new probability over its old one, the loss
+    is r·d, with no gradient through d. `train/losses/distillation` is that estimate, in nats a token. Only sampled
+    episodes estimate the KL, so a greedy validation plays each prompt a second time, with `sampling`.
+
+    The teacher reads the policy's very tokens, so a tokenizer that gives any id another token is refused. If the two
+    models end their text with different tokens, stopping counts as one action, at the cost of one more pass of the
+    policy. With `max_staleness`, this term is not corrected for older weights.
 
     Args:
         teacher: A model with the policy's tokenizer: a hub id, a folder or a model object.

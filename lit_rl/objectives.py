@@ -149,6 +149,9 @@ class DPPO(Objective):
 
     Both r and the move are measured from the policy that drew the token, so they include a stale or rounded sampler.
 
+    It therefore acts even with one update a step. `cap` takes the place of `importance_cap`, which is refused, and so
+    is vLLM with top-p or top-k. `train/clip_fraction` counts the dropped tokens. See arXiv 2602.04879.
+
     Args:
         delta: How far a token with a negative advantage may fall. None takes 0.15 for "tv" and 0.05 for "kl".
         delta_high: How far one with a positive advantage may rise. None takes delta.

@@ -27,6 +27,10 @@ SHARED_MEMORY = 0.99  # likewise, so that a large survey weighs no more than its
 class Curriculum(SteeringCallback):
     """Draws prompts by how likely their group is to have unequal rewards, which it learns from the run's rollouts.
 
+    A prompt is drawn in proportion to the square of that chance, and each source keeps its share of the batch. Old
+    evidence fades. A reward with a continuous part, such as a length penalty, makes every group unequal, so the draw
+    then stays about uniform. It needs a `group_size` of 2 or more. A checkpoint's evidence takes the place of `start`.
+
     Args:
         by: A column, such as a level or a topic. Rows with the same value share evidence, which helps before a prompt
             has been seen.

@@ -175,6 +175,18 @@ CHECKS: dict[Check, Callable[[Trends], str | None]] = {
 class Health(Callback):
     """Say once what keeps a run from learning and which setting to change, as a warning and in `health.jsonl`.
 
+    It never stops or changes a run. Its checks are rules of thumb, and a policy that exploits a flawed reward looks
+    healthy to them. They fail when:
+
+    - `unscored`: nearly every episode has no score.
+    - `truncated`: nearly every completion is cut off, and the reward isn't improving.
+    - `equal_groups`: nearly every group has equal rewards, and the reward is low.
+    - `entropy`: entropy has collapsed while the reward is low.
+    - `kl`: the policy has run far from the reference.
+    - `logprob_gap`: the sampler and the trainer disagree by more than rounding explains.
+    - `capped_tokens`, `masked_tokens`, `masked_sequences`: that correction acts on over 5%, 10% or 30% of tokens.
+    - `critic`: the critic explains nothing, and the reward isn't improving.
+
     Args:
         ignore: The checks to switch off.
         window: How many steps a symptom is averaged over. The critic is given six windows to learn.

@@ -33,6 +33,11 @@ class Hints(SteeringCallback):
 
     An episode fails if it is below the module's `pass_reward`.
 
+    After 8 episodes without a pass, the hint grows by a quarter of the solution's tokens, to at most seven eighths, so
+    keep the answer in the last eighth. It shrinks once half of them pass, and is gone once one passes unaided. Its
+    tokens get no loss and count towards `max_new_tokens`. Rewards see them, and validation has none. Where the chat
+    template opens a thought, the solution begins inside it. Agents and encoder-decoder policies are refused.
+
     Args:
         column: The column with each row's solution, as the policy should write it. A row without one gets no hint.
     """

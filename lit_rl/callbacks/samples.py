@@ -16,6 +16,9 @@ from lit_rl.types import NO_PARENT, Episode, Prompt
 class SampleLog(Callback):
     """Send a few episodes, as text, to TensorBoard, MLflow and Weights & Biases. Other loggers are passed over.
 
+    They are logged as `samples/train` and `samples/val`: in TensorBoard's Text tab, as MLflow's artifacts, and as a
+    table in Weights & Biases, which is untested.
+
     Args:
         every_n_steps: How often to send training episodes. The first step's are always sent, and so are the first
             episodes of each validation.

@@ -15,6 +15,9 @@ class RunningTotal:
     A turn earns 1 if its last number is the true total. The numbers come from the row's `numbers` column, or else are
     drawn from its `seed` column, or else from the episode's seed.
 
+    Different seeds can draw the same numbers. To hold sequences out of training, split rows of `numbers`, as the
+    built-in task `running_totals` does.
+
     Args:
         turns: The questions in an episode.
         largest: Numbers are drawn from 1 to this.

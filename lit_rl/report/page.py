@@ -25,6 +25,9 @@ PREFIX = f"(train|val|test)/({SET}/)?"  # of a metric's name, before its statist
 def write_report(runs: str | Path | Iterable[str | Path], output: str | Path | None = None) -> Path:
     """Write one self-contained HTML page about one or more runs, and return its path.
 
+    The page holds up to 12 saved steps a run, 16 episodes a step and 4,000 points a metric, and says what it left out.
+    Any of a run's files may be missing. Without `metrics.csv`, the curves come from TensorBoard's events.
+
     Args:
         runs: A run's folder, or several. A run may still be in progress.
         output: The file to write. `None` is `report.html` in the first run's folder. It may replace only an

@@ -45,6 +45,11 @@ def last_number(
 ) -> list[float]:
     """Whether the last number of the completion's final answer equals that of a reference's.
 
+    Values are compared exactly, so 7/2 equals 3.5 and 1/3 doesn't equal 0.33. It reads the digits of any script, signs,
+    thousands separators, fractions and powers, but not numbers in words. With a single comma, "3,5" is 3.5 and "1,234"
+    is 1234. Units are dropped, so "25%" is 25, and "1.5 million" equals both 1500000 and 1.5. Roots, multiples of π,
+    times and dates are compared as they are written.
+
     >>> last_number(["That makes $1234.00.", "1, 234"], answer=["617 * 2\\n#### 1,234"] * 2)
     [1.0, 0.0]
     """
@@ -64,6 +69,9 @@ class MathEquivalence:
     """Whether the completion's final answer is mathematically a reference, by math-verify (the `math` extra).
 
     A sample none of whose references can be parsed gets `None`.
+
+    It takes the last stretch of mathematics between words, of at most 1,000 characters. A comma, "and" or "or" makes a
+    set, so 27 doesn't match "8 and 27". An expression that takes over five seconds to check scores 0.
     """
 
     def __init__(self) -> None:

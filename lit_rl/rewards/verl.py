@@ -17,6 +17,8 @@ class VerlScore:
     The ground truth is the row's `reward_model.ground_truth`. If the function returns a dict, "score" is the reward,
     and the other entries are logged.
 
+    An async function is awaited for one completion at a time, unless its `Reward` has a `concurrency`.
+
     Args:
         compute_score: The function, which may be async. It gets those of the four arguments that it takes.
         options: More keyword arguments for it, as in verl's `reward_kwargs`.

@@ -31,6 +31,14 @@ class OpenEnv:
     The server's schema decides how the policy acts. If an action is one piece of text, a turn is that text. An MCP
     environment's tools are the policy's tools. Any other action is the arguments of one tool, `act`.
 
+    With tools, a turn without a call ends the episode, and the policy reads why an action was invalid. A lost
+    connection leaves the episode unscored, and any other error after a turn of text forfeits it. Set `limits.max_open`
+    to the sessions that the server allows, divided by the number of ranks.
+
+    A server whose `reset` doesn't name `seed` would give a group's members different problems, so training stops if
+    their openings differ. One that ignores the seed only in what it hides, such as a secret word, can't be detected. In
+    `environments`, a reward function gets each session, with its `observations` and `await session.state()`.
+
     Args:
         url: The server's address, such as "http://localhost:8000".
         action: Makes an action from a turn's text, in place of the above.

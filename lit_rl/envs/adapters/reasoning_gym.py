@@ -23,6 +23,11 @@ class ReasoningGym:
 
     Each has a process of its own, as some tasks evaluate the answer, which can take for ever.
 
+    The answer is what the last `<answer>` tags hold. In `environments`, a reward function gets the task's `name` and
+    its `entry`. Nine tasks run the answer as Python, and are refused without `allow_eval`, which you should set only
+    inside a container: `binary_matrix`, `countdown`, `intermediate_integration`, `n_queens`,
+    `polynomial_multiplication`, `puzzle24`, `simple_integration`, `spiral_matrix` and `string_insertion`.
+
     Args:
         tasks: A task's name, a list of names to draw from, or a dict from names to their options.
         system_prompt: Must ask for the answer in `<answer>` tags. By default, reasoning-gym's. "" gives none.

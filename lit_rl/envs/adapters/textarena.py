@@ -22,6 +22,14 @@ SILENT_WRAPPERS = "GameMessages", "GameBoard"  # wrappers whose names begin so h
 class TextArena:
     """An `environment` that plays TextArena's games, each in a process of its own, as they draw from `random` itself.
 
+    The game's reward lands on the last turn. If a limit ends a one-player game first, the reward is the game's own
+    measure of progress, where it has one. The policy reads what is new in each turn, which includes an opponent's words
+    unless the game's wrappers hide them. Games for more than two players are refused. A client can't be sent to the
+    game's process, so give a hosted opponent as `lambda seen: OpenRouterAgent(name)(seen)`.
+
+    In `environments`, a reward function gets the `name`, the `game` and the policy's `player`. Word games download
+    lists through NLTK, a few games ask a hosted model, and the tests leave both kinds out.
+
     Args:
         games: A game's id, a list of ids to draw from, or a dict from ids to their options.
         opponent: For two-player games, a function from all that the other player has seen to its move. It runs in the
