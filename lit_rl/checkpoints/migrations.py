@@ -53,6 +53,7 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
     arguments = own.setdefault("arguments", checkpoint.pop("hyper_parameters", {}))  # the first release stored none
     own.setdefault("has_reference", False)
     own["loading"] = asdict(_FIRST_RELEASE_RULES if own.pop("as_released", True) else LoadingRules())
+    own["loading"]["keep_score"] = False
     if "began_with" not in own:
         own["began_with"] = _began_with(arguments)
     if "experiment" not in own:

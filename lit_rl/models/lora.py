@@ -164,6 +164,7 @@ class SavedAdapter:
         self._revision = revision
         config = self._settings = read_settings(config_file)
         self.base, self.base_revision = config.get("base_model_name_or_path", ""), config.get("revision")
+        self.task = config.get("task_type")
         require(self.base, f"{config_file} names no base model. Set its base_model_name_or_path.")
 
     @cached_property

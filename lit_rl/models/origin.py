@@ -10,13 +10,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file
 
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.models import quantization
 from lit_rl.models.blueprint import skeleton
-from lit_rl.models.lora import LoRA, SavedAdapter, add_adapter, adopt_experts, is_adapted, read_settings
+from lit_rl.models.classifiers import as_language_model, is_classifier
+from lit_rl.models.lora import LoRA, SavedAdapter, add_adapter, adopt_experts, is_adapted, read_settings, unwrap
 from lit_rl.models.precision import narrow_base, widen
 from lit_rl.models.quantization import FOUR_BIT, UNPACKED, Quantization, method, quantization_of
 from lit_rl.models.towers import PROCESSOR_FILES, auto_class, find_towers, with_towers, without_towers
@@ -32,10 +41,14 @@ class LoadingRules:
     peft_targets: bool = False  # Let peft choose the layers that LoRA adapts, routers and towers included.
     keep_embeddings: bool = True  # Save resized embeddings with an adapter.
     strict_adapter: bool = True  # Refuse a trained adapter whose weights don't match its layers one for one.
+    keep_score: bool = True  # Keep the head of a reward model that is the critic.
 
 
 class ModelOrigin:
-    """A hub id, a folder or a model object. The first two may name a trained LoRA adapter."""
+    """A hub id, a folder or a model object. The first two may name a trained LoRA adapter.
+
+    With `reads_score`, it may be a reward model, whose head then becomes the loaded model's `score`.
+    """
 
     def __init__(
         self,
@@ -43,11 +56,13 @@ class ModelOrigin:
         trust_remote_code: bool = False,
         role: str = "policy",
         revision: str | None = None,
+        reads_score: bool = False,
     ) -> None:
         self.given: Any = str(model) if isinstance(model, Path) else model
         self.trust_remote_code = trust_remote_code
         self.role = role
         self.revision = revision
+        self.reads_score = reads_score
         self.rules = LoadingRules()
 
     @property
@@ -60,10 +75,19 @@ class ModelOrigin:
         named = isinstance(self.given, str)
         config = self._read(AutoConfig, *self.base) if named else self.given.config
         require(
+            not self.reads_score
+            or config.is_encoder_decoder
+            or type(config) not in AutoModelForMaskedLM._model_mapping,
+            f"The {self.role} '{self.name}' is a {config.model_type} encoder, whose tokens see those after them, so "
+            "one pass can't score each prefix. Use a decoder, such as a reward model of the policy's family.",
+        )
+        require(
             not named or type(config) in auto_class(config)._model_mapping or hasattr(config, "auto_map"),
             f"The {self.role} '{self.name}' is a {config.model_type} model, which can't generate text. "
             "Name a causal or an encoder-decoder language model.",
         )
+        if self._adapter and self._adapter.task == "SEQ_CLS":  # Its base may be a language model, which has no labels.
+            config.num_labels = 1
         packing = method(quantization_of(config))
         require(
             packing in (None, FOUR_BIT) or (named and packing in UNPACKED),
@@ -105,6 +129,15 @@ class ModelOrigin:
     @property
     def has_adapter(self) -> bool:
         return bool(self._adapter) or is_adapted(self.given)
+
+    @property
+    def has_score(self) -> bool:
+        """Whether this is a reward model whose head is kept."""
+        if not (self.reads_score and self.rules.keep_score):
+            return False
+        if not isinstance(self.given, str):
+            return type(unwrap(self.given)).__name__.endswith("ForSequenceClassification")
+        return self._adapter.task == "SEQ_CLS" if self._adapter else is_classifier(self.config)
 
     def is_quantized(self, lora: LoRA | None) -> bool:
         """Return whether the model will load in 4 bits."""
@@ -164,7 +197,9 @@ class ModelOrigin:
             f"The {self.role} '{self.name}' is quantised with {method(published)}, and can't be packed again. Unset "
             "lora.base_dtype, and it is unpacked as it loads.",
         )
-        model = self._read(auto, *self.base, dtype=dtype, **quantization.loading_options(published, packing))
+        options = quantization.loading_options(published, packing)
+        options |= {"num_labels": self.config.num_labels} if self.has_score else {}
+        model = self._read(auto, *self.base, dtype=dtype, **options)
         if quantization.is_quantized(model):
             quantization.adopt(model)
         return model
@@ -189,6 +224,9 @@ class ModelOrigin:
         may_stay = named and (frozen or lora or self._adapter) and asked in (None, "nf4")
         narrow = autocast if may_stay and autocast == self.dtype else None
         model = _uncompiled(self._by_name(lora, bool(narrow), make) if named else self._as_object(asked))
+        if self.has_score:
+            empty = self._empty(auto_class(self.config), torch.float32, None)
+            model = as_language_model(model, empty, f"The {self.role} '{self.name}'")
         if is_adapted(model) and model.active_peft_config.is_prompt_learning:
             raise LitRLError(f"The {self.role}'s adapter learns a prompt, which is not supported. Use a LoRA adapter.")
         if lora and not is_adapted(model):
@@ -209,7 +247,7 @@ class ModelOrigin:
 
     def _by_name(self, lora: LoRA | None, narrow: bool, make: Callable[..., Any]) -> Any:
         """Make a named model, with its trained adapter if it has one."""
-        auto = self._auto_class
+        auto = AutoModelForSequenceClassification if self.has_score else self._auto_class
         asked = lora and lora.base_dtype
         packing = self._adapters_quantization(lora)
         if asked == "nf4" and not packing:
@@ -230,7 +268,7 @@ class ModelOrigin:
         return self._adapter.apply(model, strict=self.rules.strict_adapter)
 
     def _as_object(self, base_dtype: str | None) -> Any:
-        model = self.given
+        model = deepcopy(self.given) if self.has_score else self.given  # It may also be the one that gives the rewards.
         if method(quantization_of(self.config)):
             quantization.adopt(model)
         else:

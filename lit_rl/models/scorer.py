@@ -110,7 +110,7 @@ class TokenScorer(nn.Module):
             else:
                 run = self._forward_packed(model, pack.packed, layout)
             chosen, entropies = self._score(model, run, temperature, entropy) if logprobs else (None, None)
-            values = None if self.value_head is None else self.value_head(run.hidden)
+            values = self._values(model, run.hidden)
             actions = pack.actions if layout is None else pack.packed.tokens
             merged = None if ends is None else self._merge(model, run, temperature, ends, actions, chosen)
         distinct = Scores(chosen, entropies, values, merged_logprobs=merged)
@@ -142,6 +142,14 @@ class TokenScorer(nn.Module):
         score = partial(checkpoint, by_calling_it, use_reentrant=False) if len(hidden) > size else by_calling_it
         logprobs, entropies = zip(*map(score, hidden.split(size), tokens.split(size)), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
+
+    def _values(self, model: Any, hidden: Tensor) -> Tensor | None:
+        """Add up the value head's estimate and a reward model's own score of the prefix, whichever there are."""
+        values = None if self.value_head is None else self.value_head(hidden)
+        if not hasattr(model, "score"):
+            return values
+        scores = (hidden.float() * model.score).sum(dim=-1)  # A matrix product would be rounded by autocast.
+        return scores if values is None else scores + values
 
     def _merge(
         self, model: Any, run: Pass, temperature: float, ends: Sequence[int], actions: np.ndarray, logprobs: Any

@@ -100,9 +100,8 @@ def check_models(origins: Origins, settings: Settings, tokenizer: PreTrainedToke
             other.config.get_text_config().vocab_size >= tokens and other.config.is_encoder_decoder == seq2seq,
             f"The {other.role} '{other.name}' can't read the policy's tokens. Use one of the same family.",
         )
-    for frozen in origins.copies.values():
-        if frozen.name != origins.policy.name and frozen.has_tokenizer:
-            _check_tokenizer(frozen, tokenizer)
+        if other.name != origins.policy.name and other.has_tokenizer:
+            _check_tokenizer(other, tokenizer, warns=other is not origins.critic)  # A critic learns what it lacks.
     for origin in (origins.policy, *origins.others):
         lora = settings.lora if origin in origins.trained else None
         require(
@@ -112,20 +111,18 @@ def check_models(origins: Origins, settings: Settings, tokenizer: PreTrainedToke
         )
 
 
-def _check_tokenizer(frozen: ModelOrigin, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Refuse a frozen model whose tokenizer differs from the policy's. Either may have more tokens at its end."""
-    ours, theirs = (
-        {i: token for token, i in each.get_vocab().items()} for each in (tokenizer, frozen.load_tokenizer())
-    )
+def _check_tokenizer(other: ModelOrigin, tokenizer: PreTrainedTokenizerBase, warns: bool) -> None:
+    """Refuse a model whose tokenizer differs from the policy's. Either may have more tokens at its end."""
+    ours, theirs = ({i: token for token, i in each.get_vocab().items()} for each in (tokenizer, other.load_tokenizer()))
     if differing := [i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]]:
         first = min(differing)
         raise LitRLError(
-            f"The {frozen.role} '{frozen.name}' has another tokenizer than the policy: token {first} is "
+            f"The {other.role} '{other.name}' has another tokenizer than the policy: token {first} is "
             f"{theirs[first]!r} in it, and {ours[first]!r} in the policy's. Use a model of the same family."
         )
-    if lacking := [ours[i] for i in sorted(ours.keys() - theirs.keys() - {tokenizer.pad_token_id})]:
+    if warns and (lacking := [ours[i] for i in sorted(ours.keys() - theirs.keys() - {tokenizer.pad_token_id})]):
         warn(
-            f"The {frozen.role} '{frozen.name}' was never trained on {len(lacking)} of the policy's tokens, such as "
+            f"The {other.role} '{other.name}' was never trained on {len(lacking)} of the policy's tokens, such as "
             f"{lacking[:8]}, so it teaches the policy to avoid them. If those matter, use a model that has them."
         )
 

@@ -150,4 +150,4 @@ class Origins:
         """Describe one model. The revision goes with the policy's name, whichever role has that."""
         settings = self._settings
         revision = settings.revision if isinstance(model, str) and model == settings.policy else None
-        return ModelOrigin(model, settings.trust_remote_code, role, revision)
+        return ModelOrigin(model, settings.trust_remote_code, role, revision, reads_score=role == "critic")

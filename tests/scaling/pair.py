@@ -47,7 +47,7 @@ from tests.support.runs import (
     tiny,
 )
 from tests.support.stand_in import StandIn
-from tests.support.tiny import save_model
+from tests.support.tiny import as_reward_model, save_model
 
 STRATEGIES = ["ddp", "fsdp2"]
 TIMEOUT = timedelta(seconds=60)
@@ -146,6 +146,19 @@ def by_name(folder, **trainer):
                 fit(make_module(policy=name, lora=lora), max_steps=2, ckpt_path=folder / "run.ckpt", **trainer)
             )
     return records, len(reads), max(shares, default=1)
+
+
+def critic_by_name(folder, **trainer):
+    """Runs whose critic is a reward model that only the first rank may have read, and which resume."""
+    ranks, records = Ranks.of_process(), []
+    as_reward_model(tiny()).save_pretrained(own := folder / f"reward{ranks.rank}")
+    name = ranks.gather(own)[0]
+    for lora in (None, LoRA(rank=2)):
+        for steps, checkpoint in [(1, None), (2, folder / "run.ckpt")]:
+            module = make_module(PPO, critic=name, lora=lora)
+            records.append(fit(module, max_steps=steps, ckpt_path=checkpoint, **trainer))
+            module.trainer.save_checkpoint(folder / "run.ckpt")
+    return records
 
 
 def with_tower(folder, **trainer):
@@ -272,6 +285,7 @@ def as_released(folder, strategy, devices, **_):
 
 JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code, as_released]
 JOBS += [with_tower, in_4_bits, served, colocated, ahead_locally, ahead_while_learning, signal_before_validation]
+JOBS += [critic_by_name]
 JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 

@@ -17,6 +17,7 @@ from tests.scaling.pair import (
     Pair,
     ahead_locally,
     by_name,
+    critic_by_name,
     evaluated,
     in_4_bits,
     mixed,
@@ -110,6 +111,15 @@ def test_under_fsdp2_one_rank_reads_the_model_and_each_its_own_rows_of_a_checkpo
     for rank, (records, reads, share) in enumerate(pair("by_name").results("by_name", "fsdp2")):
         assert reads == (0 if rank else 6)
         assert share == pytest.approx(0.5, abs=0.04)
+        for found, wanted in zip(records, expected, strict=True):
+            assert_same(found, wanted)
+
+
+@pytest.mark.slow
+@either_strategy
+def test_a_critic_starts_from_a_reward_model_and_resumes(pair, strategy, tmp_path):
+    expected = critic_by_name(tmp_path)
+    for records in pair("critic_by_name").results("critic_by_name", strategy):
         for found, wanted in zip(records, expected, strict=True):
             assert_same(found, wanted)
 

@@ -1,6 +1,7 @@
 """Tiny real transformers models and a tokenizer, built on the spot."""
 
 import string
+from copy import deepcopy
 
 import torch
 import transformers
@@ -80,3 +81,12 @@ def save_model(folder, family="llama", tokenizer=None, **overrides):
     make_model(family, tokenizer, **overrides).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def as_reward_model(model, outputs=1):
+    """Return a sequence classifier of the same shape as a language model, with weights of its own."""
+    config = deepcopy(model.config)
+    config.num_labels = outputs
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        return transformers.AutoModelForSequenceClassification.from_config(config).eval()
