@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.backends.tensors import to_device
-from lit_rl.errors import LitRLError
+from lit_rl.errors import LitRLError, require
 from lit_rl.functional.kl import KLKind, kl_penalty
 from lit_rl.functional.losses import importance, token_ratio, value_loss
 from lit_rl.functional.spans import Spans
@@ -21,7 +21,7 @@ from lit_rl.objectives import Objective
 from lit_rl.types import REFERENCE
 from lit_rl.types.rollout import Rollout, padding_result
 
-__all__ = ["Distillation", "LossTerm", "MicroBatch", "RouterBalance", "Supervised"]
+__all__ = ["DPO", "Distillation", "LossTerm", "MicroBatch", "PairLoss", "RouterBalance", "Supervised"]
 
 
 @dataclass(frozen=True)
@@ -236,6 +236,73 @@ class Supervised(LossTerm):
 
     def __call__(self, batch: MicroBatch) -> Tensor:
         return -batch.logprobs
+
+
+class PairLoss(LossTerm):
+    """A loss on preference pairs. The training rows are then `chosen` and `rejected` replies, and nothing is sampled.
+
+    A micro-batch holds whole pairs, each with its chosen episode first. The term gives a loss for each pair, and every
+    pair weighs the same, whatever the `aggregation`. Training and validation log the `chosen_reward`, the
+    `rejected_reward`, the `margin` between them, and the `accuracy`, in which a tie counts as half.
+    """
+
+    teaches = True
+
+    @abstractmethod
+    def rewards(self, batch: MicroBatch) -> Tensor:
+        """Return the model's present reward for each episode."""
+
+    def loss(self, chosen: Tensor, rejected: Tensor, batch: MicroBatch) -> Tensor:
+        """Return each pair's loss, given the rewards of its two sides."""
+        return -nn.functional.logsigmoid(chosen - rejected)
+
+    def __call__(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        chosen, rejected = self.rewards(batch).view(-1, 2).unbind(dim=1)
+        margin = chosen - rejected
+        accuracy = (1 + margin.detach().round(decimals=5).sign()) / 2  # A smaller margin is only rounding.
+        numbers = {"accuracy": accuracy, "margin": margin, "chosen_reward": chosen, "rejected_reward": rejected}
+        return self.loss(chosen, rejected, batch), numbers
+
+
+@dataclass
+class DPO(PairLoss):
+    """Direct preference optimisation: a reply's reward is `beta` times its log-probability less the reference's.
+
+    Only the assistant's tokens count, and a row's `margin` plays no part. If the module has rewards, validation plays
+    the held-out prompts. Otherwise it scores the held-out pairs, and the best checkpoint is that of `val/accuracy`.
+
+    Args:
+        beta: A higher one keeps the policy nearer the reference.
+        weight: Multiplies the term.
+    """
+
+    beta: float = 0.1
+    weight: float = 1.0
+    needs = (REFERENCE,)
+
+    def __post_init__(self) -> None:
+        require(self.beta > 0, f"beta must be above 0, not {self.beta}.")
+
+    def rewards(self, batch: MicroBatch) -> Tensor:
+        return self.beta * (batch.logprobs - batch.frozen(REFERENCE)).sum(dim=1)
+
+
+@dataclass
+class BradleyTerry(PairLoss):
+    """A reward model's loss, in which the chosen side must win by the row's `margin`."""
+
+    centering: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(self.centering >= 0, f"centering must be 0 or more, not {self.centering}.")
+
+    def rewards(self, batch: MicroBatch) -> Tensor:
+        return batch.values.gather(1, batch.spans.lengths[:, None] - 1)[:, 0]
+
+    def loss(self, chosen: Tensor, rejected: Tensor, batch: MicroBatch) -> Tensor:
+        margins = torch.tensor([batch.rollout.episodes[row].extras["margin"] for row in batch.rows[::2]], device="cpu")
+        rival = rejected + margins.to(rejected.device, non_blocking=True)
+        return super().loss(chosen, rival, batch) + self.centering * (chosen + rejected).square()
 
 
 @dataclass

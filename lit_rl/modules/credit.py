@@ -12,13 +12,13 @@ from torch import Tensor
 from lit_rl.backends.portable import Portable
 from lit_rl.errors import require, warn
 from lit_rl.functional import kl_penalty
-from lit_rl.losses import LossTerm
+from lit_rl.losses import LossTerm, PairLoss
 from lit_rl.metrics import QuantileThreshold
 from lit_rl.models.networks import Networks
 from lit_rl.models.packing import Pack
 from lit_rl.models.scorer import Scores
 from lit_rl.modules.checks import check_groups
-from lit_rl.modules.loss import laid_out, token_losses
+from lit_rl.modules.loss import laid_out, pair_numbers, token_losses
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import PackedRows, Splitter
 from lit_rl.ranks import Ranks
@@ -55,7 +55,7 @@ def score(
 def score_held_out(
     rollout: Rollout, networks: Networks, temperature: float, terms: Sequence[LossTerm], ranks: Ranks
 ) -> tuple[Rollout, dict[str, Tensor]]:
-    """Add the trainer's entropies to an evaluation's rollout if it needs them, and find the terms' token losses."""
+    """Add the trainer's entropies to an evaluation's rollout if it needs them, and find what to log of the terms."""
     if not rollout.scored.any() or not (terms or _lacks_entropy(rollout)):
         return rollout, {}
     budget = min(networks.backend.micro_batch_tokens, Portable(networks.backend.device).micro_batch_tokens)
@@ -65,8 +65,13 @@ def score_held_out(
         rollout = _with_frozen(rollout, networks, wanted, temperature, split)
         scores, _ = _score_all(partial(networks, temperature=temperature, entropy=True), rollout, split)
     batches = list(laid_out(rollout, PackedRows(rollout, range(len(rollout.episodes))), scores, terms)) if terms else []
-    losses = {term.name: torch.cat([token_losses(term, batch)[0][batch.mask] for batch in batches]) for term in terms}
-    return rollout.with_flat(entropy=scores.entropy), losses
+    numbers: dict[str, Tensor] = {}
+    for term in terms:
+        if isinstance(term, PairLoss):
+            numbers |= pair_numbers(term, *batches)
+        else:
+            numbers[f"losses/{term.name}"] = torch.cat([token_losses(term, each)[0][each.mask] for each in batches])
+    return rollout if scores.entropy is None else rollout.with_flat(entropy=scores.entropy), numbers
 
 
 def needs_old_policy(networks: Networks, settings: Settings) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from math import nan
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lit_rl.data import RecordedBatch
-from lit_rl.losses import Supervised
+from lit_rl.losses import PairLoss, Supervised
 from lit_rl.models.networks import Networks
 from lit_rl.modules.credit import score_held_out
 from lit_rl.modules.phases import Phases
@@ -70,17 +71,17 @@ class Evaluator:
         rollout = self._floored(collection, loader)
         if not self._tallies:
             return rollout
-        rollout, losses = self._with_losses(rollout, plan)
+        rollout, numbers = self._with_losses(rollout, plan)
         for tally in self._tallies_of(loader):
             for episode in filter(finished, collection.episodes):
                 tally.ranking.include(episode, plan.rewarder.rewards_of(episode.sample).terms)
-            for name, values in losses.items():
-                tally.statistics.means.update(f"losses/{name}", values)
+            for name, values in numbers.items():
+                tally.statistics.means.update(name, values)
         if any(episode.forfeited for episode in collection.episodes):
             self._waiting.append((loader, collection, rollout.flat.entropy.where(rollout.flat.mask, nan).cpu()))
         else:
             self._record(rollout, collection, loader)
-        return rollout
+        return _with_pair_rewards(rollout, numbers) if "chosen_reward" in numbers else rollout
 
     def results(self) -> dict[str, float]:
         self._failed.require_mostly_sound(self._episodes)
@@ -123,10 +124,10 @@ class Evaluator:
             return self._scheduler.collect(plan, plan.places, Phases(backend, self._planner.trainer))
 
     def _with_losses(self, rollout: Rollout, plan: RolloutPlan) -> tuple[Rollout, dict[str, Tensor]]:
-        """Return the rollout with its entropies, and the token losses of the terms that teach."""
+        """Return the rollout with its entropies, and the numbers of the terms that teach, by logged name."""
         settings, networks, ranks = self._settings, self._networks, self._scheduler.ranks
         recorded = isinstance(plan.batch, RecordedBatch)
-        terms = [term for term in settings.teaching if recorded or not isinstance(term, Supervised)]
+        terms = [term for term in settings.teaching if recorded or not isinstance(term, Supervised | PairLoss)]
         if plan.sampling.temperature or recorded or not terms:
             return score_held_out(rollout, networks, plan.sampling.temperature or 1.0, terms, ranks)
         # A loss is a mean over the policy's draws. On greedy ones, a flatter policy would seem nearer its teacher.
@@ -152,3 +153,10 @@ class Evaluator:
             tally.statistics.update(rollout, collection)
         if self.on_final:
             self.on_final(rollout.episodes)
+
+
+def _with_pair_rewards(rollout: Rollout, numbers: dict[str, Tensor]) -> Rollout:
+    """Score each side of a pair as the model does, for the callbacks that show episodes."""
+    rewards = torch.stack([numbers["chosen_reward"], numbers["rejected_reward"]], dim=1).flatten().tolist()
+    scored = (replace(episode, score=reward) for episode, reward in zip(rollout.episodes, rewards, strict=True))
+    return replace(rollout, episodes=tuple(scored))

@@ -57,7 +57,8 @@ class Learner:
         ):
             passes = needs_entropy(terms), needs_old_policy(networks, self.settings)
             warm_up(networks, self.ranks, self.settings.sampling.temperature, *passes)
-        self.split = Splitter(self.ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit)
+        pairs = self.settings.pair_loss is not None
+        self.split = Splitter(self.ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit, pairs)
 
     def learn(
         self, rollout: Rollout, reusable: Reusable, terms: Sequence[LossTerm], batch_idx: int
@@ -97,7 +98,8 @@ class Learner:
                 share, numbers = loss(part, scores)
                 self.module.manual_backward(share * self.ranks.size)  # the strategy averages over ranks
             sums.update(numbers)
-            part.put(scores.logprobs, logprobs)
+            if scores.logprobs is not None:  # A reward model has none.
+                part.put(scores.logprobs, logprobs)
         totals: Any = Counter(dict.fromkeys(loss.names, 0.0))
         for own in self.ranks.gather({name: total.item() for name, total in sums.items()}):
             totals.update(own)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.losses import LossTerm, MicroBatch
+from lit_rl.losses import LossTerm, MicroBatch, PairLoss, Policy
 from lit_rl.models.scorer import Scores
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.split import PackedRows
@@ -53,7 +53,8 @@ class UpdateLoss:
     @property
     def names(self) -> list[str]:
         """What is logged even if no episode is run."""
-        return ["loss", "clip_fraction", "policy_kl", *(_short(f"losses/{term.name}") for term in self.terms)]
+        of_policy = ["clip_fraction", "policy_kl"] * any(isinstance(term, Policy) for term in self.terms)
+        return ["loss", *of_policy, *(_short(f"losses/{term.name}") for term in self.terms)]
 
     def __call__(self, part: PackedRows, scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
         """Return the micro-batch's share of the loss, and of each number to log. The shares add up, over ranks too."""
@@ -62,13 +63,23 @@ class UpdateLoss:
         for batch in laid_out(self.rollout, part, scores, self.terms):
             weights = batch.take_flat(self._weights)
             for term in self.terms:
-                losses, others = token_losses(term, batch)
-                share = (weights * losses.where(batch.mask, 0)).sum()
-                loss = loss + term.weight * share
-                numbers[f"losses/{term.name}"] += share
-                for key, values in others.items():
-                    numbers[f"losses/{term.name}/{key}"] += values.float().where(batch.mask, 0).sum() / self._tokens
+                shares = self._shares(term, batch, weights)
+                loss = loss + term.weight * shares[f"losses/{term.name}"]
+                for name, share in shares.items():
+                    numbers[name] += share
         return loss, {_short(name): x.detach() for name, x in (numbers | {"loss": loss}).items()}
+
+    def _shares(self, term: LossTerm, batch: MicroBatch, weights: Tensor) -> dict[str, Tensor]:
+        if isinstance(term, PairLoss):
+            return {name: values.sum() / self._pairs for name, values in pair_numbers(term, batch).items()}
+        losses, others = token_losses(term, batch)
+        name = f"losses/{term.name}"
+        means = {f"{name}/{key}": x.float().where(batch.mask, 0).sum() / self._tokens for key, x in others.items()}
+        return {name: (weights * losses.where(batch.mask, 0)).sum(), **means}
+
+    @cached_property
+    def _pairs(self) -> Tensor:
+        return self.minibatch.sum() / 2
 
     @cached_property
     def _weights(self) -> Tensor:
@@ -85,6 +96,8 @@ def laid_out(rollout: Rollout, part: PackedRows, scores: Scores, terms: Sequence
     # A user's term may combine them with the rollout's own tables, so it gets their width.
     if tables and any(type(term).__module__ != LossTerm.__module__ for term in terms):
         tables = [(part.rows, replace(part.spans, width=rollout.spans.width))]
+    elif tables and any(isinstance(term, PairLoss) for term in terms):  # A cut could fall inside a pair.
+        tables = [(part.rows, part.spans)]
     for rows, spans in tables:
         own = {name: flat[start : start + spans.total] for name, flat in scores._asdict().items() if flat is not None}
         yield MicroBatch(rollout, rows, spans, {name: spans.pad(flat) for name, flat in own.items()})
@@ -100,3 +113,10 @@ def token_losses(term: LossTerm, batch: MicroBatch) -> tuple[Tensor, Mapping[str
         f"The loss term {term.name!r} must give tensors shaped like batch.mask, with a number for each token.",
     )
     return losses, others
+
+
+def pair_numbers(term: PairLoss, batch: MicroBatch) -> dict[str, Tensor]:
+    """Return each pair's loss and other numbers, under their logged names."""
+    losses, others = term(batch)
+    require(losses.shape == (len(batch.rows) // 2,), f"The loss term {term.name!r} must give one loss for each pair.")
+    return {f"losses/{term.name}": losses, **others}

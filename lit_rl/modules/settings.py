@@ -17,7 +17,7 @@ from lit_rl.aggregations import Aggregation, TokenMean
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import LitRLError, require
 from lit_rl.functional.kl import KLKind, canonical_kl
-from lit_rl.losses import LossTerm, Supervised
+from lit_rl.losses import BradleyTerry, LossTerm, PairLoss, Supervised
 from lit_rl.models.lora import LoRA, from_peft
 from lit_rl.objectives import Clipped, Objective
 from lit_rl.rewards.reward import Rewards
@@ -170,7 +170,17 @@ class Settings:
 
     @property
     def imitates(self) -> bool:
-        return any(isinstance(term, Supervised) for term in self.teaching)
+        """Whether the training data gives the replies, as demonstrations or as pairs, so that none are sampled."""
+        return any(isinstance(term, Supervised | PairLoss) for term in self.teaching)
+
+    @property
+    def pair_loss(self) -> PairLoss | None:
+        return next((term for term in self.teaching if isinstance(term, PairLoss)), None)
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the model that trains is a reward model."""
+        return isinstance(self.pair_loss, BradleyTerry)
 
     def check_without_rewards(self) -> None:
         require(
@@ -264,6 +274,11 @@ class Settings:
             not (self.objective.against_sampler and self.importance_cap),
             f"{_name(self.objective)}'s ratio is already against the sampler, so importance_cap would correct for it "
             "twice. Unset importance_cap, and bound the ratio in the objective, as with DPPO(cap=2).",
+        )
+        offline = [_name(term) for term in self.teaching if isinstance(term, Supervised | PairLoss)]
+        require(
+            self.pair_loss is None or len(offline) == 1,
+            f"{' and '.join(offline)} each read the training rows in their own way. Train on them in separate runs.",
         )
         taught_alone = bool(self.teaching) and not self.rewards
         require(

@@ -1,7 +1,7 @@
 """How a rollout's episodes are split into minibatches, over ranks, and into micro-batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
@@ -53,6 +53,7 @@ class Splitter:
     budget: int
     packed: bool
     unit: int = 1  # a packed micro-batch is padded to a multiple of this
+    pairs: bool = False  # whether the episodes come in twos, which a loss must see together
     _episodes: Sequence[Episode] = field(default=(), init=False)
     _parts: dict[tuple[int, ...], PackedRows] = field(default_factory=dict, init=False)
 
@@ -60,7 +61,7 @@ class Splitter:
         """Return this rank's micro-batches of the chosen episodes. Every rank gets equally many, and at least one."""
         episodes = rollout.episodes
         shares = _deal(episodes, chosen.nonzero()[:, 0].tolist(), self.ranks.size)
-        plans = [fill_micro_batches(episodes, share, self.budget, self.packed, self.unit) for share in shares]
+        plans = [self._fill(episodes, share) for share in shares]
         own = [*map(tuple, plans[self.ranks.rank])]
         own += [()] * (max(1, *map(len, plans)) - len(own))
         known = self._parts if episodes is self._episodes else {}
@@ -72,6 +73,15 @@ class Splitter:
         """Free the rollout's parts."""
         self._episodes = ()
         self._parts = {}
+
+    def _fill(self, episodes: Sequence[Episode], rows: list[int]) -> list[list[int]]:
+        if not self.pairs:
+            return fill_micro_batches(episodes, rows, self.budget, self.packed, self.unit)
+        # A pair is as large as one episode with the turns of both. Padded, it takes two rows of at most that length.
+        joined = [replace(episodes[row], steps=episodes[row].steps + episodes[row + 1].steps) for row in rows[::2]]
+        budget = self.budget if self.packed else self.budget // 2
+        batches = fill_micro_batches(joined, range(len(joined)), budget, self.packed, self.unit)
+        return [[rows[2 * pair + side] for pair in batch for side in (0, 1)] for batch in batches]
 
 
 def _deal(episodes: Sequence[Episode], rows: list[int], ranks: int) -> list[list[int]]:
