@@ -20,12 +20,20 @@ SHOWN = {
     "train/comparable_reward": "comparable {:.3f}",
     "train/losses/supervised": "loss {:.3f}",
     "train/losses/distillation": "distillation {:.3f}",
+    "train/accuracy": "accuracy {:.3f}",
+    "train/margin": "margin {:.3f}",
+    "train/losses/bradley_terry": "loss {:.3f}",
+    "train/losses/dpo": "loss {:.3f}",
     "train/kl": "KL {:.2f}",
     "train/entropy": "entropy {:.2f}",
     "train/completion_length": "length {:.1f}",
     "time/step": "{:.1f} s",
 }
-VALIDATED = {f"val/{name}": SHOWN[f"train/{name}"] for name in ("reward", "losses/supervised", "losses/distillation")}
+VALIDATED = {
+    name.replace("train/", "val/"): layout
+    for name, layout in SHOWN.items()
+    if name.startswith(("train/reward", "train/accuracy", "train/margin", "train/losses/"))
+}
 REDRAW_SECONDS = 0.1
 
 

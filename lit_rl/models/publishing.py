@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from lit_rl.chat import ChatFormat
 from lit_rl.errors import import_extra, require
 from lit_rl.models import quantization
+from lit_rl.models.classifiers import as_classifier, is_reward_model
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.precision import cast_weights
 from lit_rl.models.vocabulary import end_tokens, kept_embeddings
@@ -25,6 +26,12 @@ def publish(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, adapte
     for name, weight in model.named_parameters():
         finite = weight.is_meta or weight.isfinite().all()
         require(finite, f"The policy's {name} is not finite, so nothing is written. Export an earlier checkpoint.")
+    if is_reward_model(model):
+        require(not adapter, "A reward model is written whole, with its adapter merged. Don't ask for the adapter.")
+        cast_weights(model, dtype)
+        classifier = as_classifier(_merged(model) if is_adapted(model) else model, ChatFormat(tokenizer).pad_id)
+        classifier.save_pretrained(folder)
+        return
     generation = deepcopy(unwrap(model).generation_config)
     ends = list(dict.fromkeys([*end_tokens(unwrap(model)), *sorted(ChatFormat(tokenizer).turn_end_ids)]))
     generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None

@@ -15,6 +15,7 @@ from lit_rl.errors import LitRLError, require, warn
 from lit_rl.integration.attaching import callbacks_of, undo_compile
 from lit_rl.integration.strategy import has_static_graph
 from lit_rl.losses import RouterBalance
+from lit_rl.models.classifiers import empty_classifier
 from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.reference import STAYS
 from lit_rl.models.routers import asks_for_balance, experts_per_token
@@ -95,6 +96,8 @@ def check_models(origins: Origins, settings: Settings, tokenizer: PreTrainedToke
         not (seq2seq and settings.environment),
         "An encoder-decoder policy plays single turns only. Remove the environment, or use a causal model.",
     )
+    if settings.classifies:
+        empty_classifier(config)  # Its export would fail only once it has trained.
     for other in origins.others:
         require(
             other.config.get_text_config().vocab_size >= tokens and other.config.is_encoder_decoder == seq2seq,

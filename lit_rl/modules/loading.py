@@ -47,7 +47,8 @@ def load_from_checkpoint(
     checkpoint = files.read_any(checkpoint_path, weights_only is not False)
     own = checkpoint["lit_rl"]
     stored = load_hparams_from_yaml(hparams_file, False) if hparams_file else own["arguments"]
-    if given.get("policy", stored.get("policy")) != stored.get("policy"):
+    policy = getattr(cls, "model_argument", "policy")
+    if given.get(policy, stored.get(policy)) != stored.get(policy):
         stored = {name: value for name, value in stored.items() if name != "revision"}  # It pinned another policy.
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -64,6 +65,7 @@ def load_from_checkpoint(
                 lacking[name] = str(reason)
     trust = given.get(hparams.NEVER_STORED, False)
     pinned = arguments | given
+    pinned["policy"] = pinned.get(policy)
     for role in ("critic", "reference"):
         if arguments.get(role) and not _at_hand(arguments[role], pinned, trust):
             lacking[role] = f"{arguments.pop(role)!r} can't be loaded"
@@ -73,7 +75,7 @@ def load_from_checkpoint(
             arguments.pop("losses", None)
     if "rewards" in lacking:
         arguments.pop("reward_weights", None)
-    if cannot_train := lacking.keys() - EVALUATING - {"policy"}:  # Then the rest may not suit the defaults.
+    if cannot_train := lacking.keys() - EVALUATING - {policy}:  # Then the rest may not suit the defaults.
         arguments = {name: value for name, value in arguments.items() if name not in TRAINING}
     if "tokenizer" not in given:
         arguments["tokenizer"] = stored_tokenizer(own["files"], trust)
@@ -85,14 +87,14 @@ def load_from_checkpoint(
         module.configure_model()
         return module
 
-    named = "policy" in given or ("lora" not in lacking and _at_hand(arguments.get("policy"), pinned, trust))
+    named = policy in given or ("lora" not in lacking and _at_hand(arguments.get(policy), pinned, trust))
     module = build() if named else None
-    if module is None or not ("policy" in given or module.contents.began_alike(checkpoint)):
-        if pinned.get("reference"):
-            lacking.pop("policy", None)
+    if module is None or not (policy in given or module.contents.began_alike(checkpoint)):
+        if pinned.get("reference") or policy != "policy":  # A reward model has no reference.
+            lacking.pop(policy, None)
         elif "lora" not in lacking:
             lacking["policy"] = "the KL reference is the starting policy, which is not at hand"
-        module = build(policy=rebuild(checkpoint, None, trust), lora=None, revision=None)
+        module = build(**{policy: rebuild(checkpoint, None, trust)}, lora=None, revision=None)
     # A subclass may have supplied it again by itself.
     module.lacking = {
         name: why for name, why in lacking.items() if name == "policy" or module.hparams.get(name) != stored[name]

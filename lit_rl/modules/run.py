@@ -50,6 +50,8 @@ ON_THE_BAR = (
     "test/reward",
     "train/losses/distillation",
     "train/losses/supervised",
+    "train/accuracy",
+    "val/accuracy",
 )
 SPLITS: dict[str, list[Stage]] = {
     "fit": ["train", "val"],
@@ -194,7 +196,7 @@ class Run:
         """Tokenise rows from the user's own loader. They are rank 0's, since each rank may shuffle in its own way."""
         require(
             isinstance(given, RecordedBatch) or not (self._settings.imitates and self._trainer.training),
-            "Supervised trains on demonstrations, which an RLDataModule reads. Give the Trainer one as `datamodule`.",
+            "Only an RLDataModule reads demonstrations and preference pairs. Give the Trainer one as `datamodule`.",
         )
         if isinstance(given, Observation | RecordedBatch):
             return given

@@ -162,7 +162,7 @@ class TrainingStatistics(Statistics):
         self.counts.update("unmatched_steps", [episode.unmatched for episode in rollout.episodes])
         if old is not None:
             self.logprob_gap.update(old, sampled, mask & ~old.isnan() & ~sampled.isnan())
-        if flat.ref_logprobs is not None:
+        if flat.ref_logprobs is not None and not self._settings.pair_loss:  # Only the policy's own draws estimate a KL.
             self.kl.update(flat.logprobs, flat.ref_logprobs, mask, rollout.scored.sum())
         rewarded = any(episode.score is not None for episode in rollout.episodes)
         if rewarded and len(rollout.group_ids.unique()) < len(rollout.episodes):

@@ -15,6 +15,11 @@ CHARTS = {
         "Prompts by pass rate": [f"train/solved_{often}" for often in ("always", "mostly", "seldom", "never")],
         "Prompts by mean reward": [f"train/prompt_reward_p{percentile}" for percentile in (50, 10, 90)],
     },
+    "Preference pairs": {
+        "Accuracy": ["train/accuracy", "val/accuracy", f"val/{SET}/accuracy"],
+        "Margin": ["train/margin", "val/margin"],
+        "Reward by side": ["(train|val)/(chosen|rejected)_reward"],
+    },
     "Curriculum and hints": {
         "Chance to teach": ["train/curriculum/chance"],
         "Prompts with evidence": ["train/curriculum/seen"],

@@ -20,7 +20,7 @@ def progress(metrics: Metrics) -> dict[str, Any]:
     """Return the steps and episodes so far, and each headline metric's mean at the start and at the end."""
     # Where prompts are chosen or hinted by how they go, `train/reward` says little of the policy.
     reward = "train/comparable_reward" if "train/comparable_reward" in metrics else "train/reward"
-    training = reward, "train/losses/supervised", "train/losses/distillation"
+    training = reward, "train/accuracy", "train/losses/supervised", "train/losses/distillation"
     sets = sorted(name for name in metrics if re.fullmatch(f"(val|test)/{SET}/reward", name))
 
     def change(name: str) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def progress(metrics: Metrics) -> dict[str, Any]:
         return {"name": name, "ends": ends, "means": means[: len(values)]}
 
     return {
-        "changes": [change(name) for name in ("val/reward", *training) if name in metrics],
+        "changes": [change(name) for name in ("val/reward", "val/accuracy", *training) if name in metrics],
         "sets": [change(name) for name in sets],
         "first": min((series[0][0] for series in metrics.values()), default=0),
         "last": max((series[-1][0] for series in metrics.values()), default=0),
