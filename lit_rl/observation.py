@@ -184,9 +184,9 @@ class Observation(Immutable):
         return [self.prompt_tokens(index) + self.context_tokens(index) for index in range(len(self))]
 
 
-def encode_sample(sample: Sample, chat: ChatFormat) -> Tokens:
+def encode_sample(sample: Sample, chat: ChatFormat) -> ModelInput:
     """Return a sample's prompt as tokens. There are none if it leaves the opening to an environment."""
-    return tuple(chat.encode_prompt(sample.prompt, tools_of(sample))) if sample.prompt else ()
+    return chat.prompt_input(sample.prompt, tools_of(sample)) if sample.prompt else ModelInput(())
 
 
 def tools_of(sample: Sample) -> list[dict[str, Any]] | None:

@@ -2,5 +2,6 @@
 
 from lit_rl.chat.format import ChatFormat, extend
 from lit_rl.chat.limit import PromptTooLong
+from lit_rl.chat.pictures import Processor
 
-__all__ = ["ChatFormat", "PromptTooLong", "extend"]
+__all__ = ["ChatFormat", "Processor", "PromptTooLong", "extend"]

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import dropwhile, zip_longest
 from typing import TYPE_CHECKING, Any, Literal
 
-from lit_rl.chat.encoder import Encoder
+from lit_rl.chat.encoder import BREAK, Encoder
 from lit_rl.chat.limit import PromptLimit
 from lit_rl.chat.messages import as_messages, needs_template, normalise, with_named_results
 from lit_rl.chat.parsing import ParsedTurn, TurnParser
+from lit_rl.chat.pictures import Processor
 from lit_rl.chat.probes import FUNCTION, QUESTION, Probes
 from lit_rl.chat.segments import TAG, TAGS, without_opener
 from lit_rl.chat.template import Template
 from lit_rl.errors import LitRLError, require, warn
-from lit_rl.types import Message, Prompt
+from lit_rl.types import Message, ModelInput, Prompt, pictures_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,6 +38,7 @@ class ChatFormat:
         overlong: Whether a longer prompt raises `PromptTooLong`, or loses its start or its end. A cut takes only the
             prompt's own words, and a system message's last of all: markers, BOS and EOS stay.
         limit_cause: What sets `max_prompt_tokens` and how to raise it, if the user did not set it.
+        processor: Gives the tokens that stand for a picture, if the model can see. A cut never takes a picture.
     """
 
     tokenizer: PreTrainedTokenizerBase
@@ -44,6 +46,7 @@ class ChatFormat:
     max_prompt_tokens: int | None = None
     overlong: Literal["error", "cut_left", "cut_right"] = "error"
     limit_cause: str | None = None
+    processor: Processor | None = None
 
     def __post_init__(self) -> None:
         limit = self.max_prompt_tokens
@@ -71,24 +74,28 @@ class ChatFormat:
         return frozenset(ids)
 
     def encode_prompt(self, prompt: Prompt, tools: list[dict] | None = None) -> list[int]:
-        """Return the tokens that open an episode, through the generation prompt."""
+        """Return the ids of `prompt_input`."""
+        return list(self.prompt_input(prompt, tools).ids)
+
+    def prompt_input(self, prompt: Prompt, tools: list[dict] | None = None) -> ModelInput:
+        """Return what opens an episode, through the generation prompt."""
         if isinstance(prompt, str) and not tools:
             starts = [i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None]
             ids = self._limit.encode_text(prompt) or starts[:1]
             require(ids, "A prompt is empty, and the tokenizer has no BOS or EOS to start from. Give it some text.")
-            return ids
+            return ModelInput(tuple(ids))
         messages = as_messages(prompt)
         require(messages, "A chat prompt needs at least one message.")
-        ids = self._limit.encode_messages(messages, partial(self._template.render, tools=tools))
+        opening = self._limit.encode_messages(messages, partial(self._read_chat, tools))
         if tools and self._unreadable_calls:  # This is no error, since the environment or the rewards may read them.
             warn(f"Turns will have no tool_calls. {self._unreadable_calls}")
-        return ids
+        return opening
 
-    def encode_chat(self, messages: list[Message], tools: list[dict] | None, limit: int | None) -> list[int]:
+    def chat_input(self, messages: list[Message], tools: list[dict] | None, limit: int | None) -> ModelInput:
         """Encode a chat without cutting it to fit. One far over `limit` tokens gives a start that is over it."""
-        return self._encode(self._encode.clip(self._template.render(messages, tools), limit))
+        return self._read_chat(tools, messages, partial(self._encode.clip, limit=limit))
 
-    def encode_observation(
+    def observation_input(
         self,
         history: Prompt,
         action_ids: Sequence[int],
@@ -96,7 +103,7 @@ class ChatFormat:
         tools: list[dict] | None = None,
         limit: int | None = None,
         message: Message | None = None,
-    ) -> list[int]:
+    ) -> ModelInput:
         """Return what follows a turn: any end marker that it lacks, the observation and the generation prompt.
 
         `history` is the opening and all earlier turns and replies, without the action just taken. That is `message`,
@@ -109,16 +116,18 @@ class ChatFormat:
                 "The episode opened with text, but the environment replied with messages. "
                 "Reply with text, or open with messages.",
             )
-            return self._encode.continuation(self._encode.clip(self._template.markers.escape(observation), limit))
-        reply = with_named_results(as_messages(observation), message or {})
+            text = self._encode.clip(self._template.markers.escape(observation), limit)
+            return ModelInput(tuple(self._encode.continuation(text)))
+        reply = list(map(normalise, with_named_results(as_messages(observation), message or {})))
         text = self._template.after_turn(as_messages(history), reply, tools)
-        ids = self._encode.continuation(self._encode.clip(text, limit))
-        return ids[self._already_written(list(action_ids), ids) :]
+        new = self._read(text, reply, lambda text: self._encode.continuation(self._encode.clip(text, limit)))
+        before_pictures = new.ids[: new.media[0].start if new.media else None]
+        return new.between(self._already_written(list(action_ids), list(before_pictures)))
 
     def encode_action(self, history: Prompt, message: Message, tools: list[dict] | None = None) -> list[int]:
         """Return a recorded assistant turn as the model would have sampled it, through its end token."""
         template = self._template
-        message = normalise(message)
+        message = template.markers.escape_message(normalise(message) | {"role": "assistant"})
         if isinstance(history, str) and not tools:
             text = without_opener(message["content"], history)
             return self._encode.continuation(text + (self.tokenizer.eos_token or ""))
@@ -161,7 +170,7 @@ class ChatFormat:
 
     @cached_property
     def _template(self) -> Template:
-        return Template(Probes(self.tokenizer, self.template_kwargs))
+        return Template(Probes(self.tokenizer, self.template_kwargs, sees=self.processor is not None))
 
     @cached_property
     def _encode(self) -> Encoder:
@@ -169,7 +178,10 @@ class ChatFormat:
 
     @cached_property
     def _limit(self) -> PromptLimit:
-        return PromptLimit(self._encode, self.max_prompt_tokens, self.overlong, self.limit_cause)
+        placeholders = self._template.markers.of_media if self.processor else ()
+        added = self.tokenizer.get_added_vocab()
+        spelled = {added[text]: self._encode.continuation(text[0] + BREAK + text[1:]) for text in placeholders}
+        return PromptLimit(self._encode, self.max_prompt_tokens, self.overlong, self.limit_cause, spelled)
 
     @cached_property
     def _parser(self) -> TurnParser:
@@ -195,6 +207,16 @@ class ChatFormat:
     @cached_property
     def _closing_ids(self) -> list[int]:
         return self._encode.continuation(self._template.turn_end)
+
+    def _read_chat(self, tools: list[dict] | None, messages: list[Message], clip: Callable[[str], str]) -> ModelInput:
+        messages = list(map(normalise, messages))
+        return self._read(self._template.render(messages, tools), messages, lambda text: self._encode(clip(text)))
+
+    def _read(self, text: str, messages: list[Message], encode: Callable[[str], list[int]]) -> ModelInput:
+        """Encode the text that the template made of these messages."""
+        if self.processor and (pictures := pictures_in(messages)):
+            return self.processor.expand(text, pictures, encode)
+        return ModelInput(tuple(encode(text)))
 
     def _already_written(self, action: list[int], ids: list[int]) -> int:
         """Count the tokens at the start of `ids` that the policy has already written at the end of its action."""

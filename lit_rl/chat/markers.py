@@ -14,6 +14,9 @@ from lit_rl.chat.probes import ANSWER, CALLED, MARK, QUESTION, SYSTEM, Probes
 from lit_rl.chat.segments import TAGS
 from lit_rl.types import Message
 
+# Models name the tokens that stand for media, or that open, part and close them, with these words.
+OF_MEDIA = re.compile(r"[<\[].*(image|img|vision|video|audio|media|row_\d+_col)", re.IGNORECASE)
+
 
 class Markers:
     """Escapes the tokens that give one model's conversations their structure."""
@@ -27,13 +30,15 @@ class Markers:
         around_results = set(probes.markers_in(probes.attempt(CALLED, prompt=True).rpartition(MARK)[2]))
         # Only what opens and ends turns is escaped anywhere. A prompt may well name other tokens, such as <think>.
         of_turns = {*probes.markers_in("".join(texts)), *named, *(around_results & special)} - {*TAGS, *TAGS.values()}
-        self._anywhere = _first_characters(of_turns)
-        self._in_results = _first_characters(of_turns | around_results | special)
+        self.of_media = set(filter(OF_MEDIA.match, tokenizer.get_added_vocab())) if probes.sees else set()
+        self._in_turns = _first_characters(self.of_media)
+        self._anywhere = _first_characters(of_turns | self.of_media)
+        self._in_results = _first_characters(of_turns | self.of_media | around_results | special)
 
     def escape_message(self, message: Message) -> Message:
-        """Escape a message, unless it is the assistant's, whose reasoning and calls are written in markers."""
+        """Escape a message. The assistant's keeps the markers in which its reasoning and calls are written."""
         if message["role"] == "assistant":
-            return message
+            return _escape(message, self._in_turns) if self._in_turns else message
         return _escape(message, self._in_results if is_result(message) else self._anywhere)
 
     def escape(self, value: Any) -> Any:

@@ -2,22 +2,27 @@
 
 In that form `content` is text, any reasoning is in `reasoning_content`, a call's `arguments` are a dict, and no field
 is null. A file's layout or an API translates only its own spellings, and then calls `normalise`.
+
+Only a message with a picture has a list as its `content`, of `{"type": "text", "text": ...}` and
+`{"type": "image", "image": Picture}`.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
+from lit_rl.chat.parts import KINDS, is_picture_part, is_pixels, read_picture
 from lit_rl.errors import LitRLError, require
-from lit_rl.types import Message, Prompt
+from lit_rl.types import Message, Picture, Prompt
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MEDIA = {
     name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}s", f"{kind}_url", f"input_{kind}")
 }
-TEXT_ONLY = "lit_rl trains on text only, also with a model that has a vision tower."
+NO_VIDEO = "lit_rl trains on text and pictures only."
 
 
 def as_messages(prompt: Prompt, role: str = "user") -> list[Message]:
@@ -34,7 +39,11 @@ def normalise(given: Any) -> Message:
     # Parquet and pydantic write null for each key that a message lacks, and templates take that for a value.
     message = {key: value for key, value in given.items() if value is not None}
     _refuse_media(message)
-    message["content"] = content_of(message)
+    message["content"] = as_content(map(_read_part, _parts(message)))
+    require(
+        isinstance(message["content"], str) or ROLES.get(message["role"]) not in ("system", "assistant"),
+        f"A message with the role {message['role']!r} can't hold a picture. Move it to a user's message.",
+    )
     if reasoning := next((text for text in map(message.get, REASONING_KEYS) if text and isinstance(text, str)), None):
         message["reasoning_content"] = reasoning
     if calls := message.pop("tool_calls", None):
@@ -45,27 +54,64 @@ def normalise(given: Any) -> Message:
 
 
 def content_of(message: Message) -> str:
-    """Return a message's content as text. OpenAI's format also allows null, or a list of parts."""
+    """Return a message's words, without any pictures."""
+    if isinstance(content := message.get("content"), str):
+        return content
+    return "".join(str(_read_part(part)) for part in _parts(message) if not is_picture_part(part))
+
+
+def pieces_of(message: Message) -> list[str | Picture]:
+    """Return a message's texts and pictures in order."""
+    return list(map(_read_part, _parts(message)))
+
+
+def as_content(pieces: Iterable[str | Picture]) -> str | list[dict[str, Any]]:
+    """Return texts and pictures as a normalised message's content."""
+    parts: list[dict[str, Any]] = []
+    for is_text, run in groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
+        if is_text:
+            parts.append({"type": "text", "text": "".join(map(str, run))})
+        else:
+            parts += [{"type": "image", "image": picture} for picture in run]
+    return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
+
+
+def shown(value: Any) -> str | list[dict[str, Any]] | None:
+    """Return a picture, or a list of pictures, texts and parts, as content. A value without a picture gives `None`."""
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = [{"image": x} if is_pixels(x) else {"text": x} if isinstance(x, str) else x for x in items]
+    # A record that merely names an image, such as a container's or a product's, is no picture.
+    if any(is_picture_part(part) and (part.get("type") in KINDS or is_pixels(part.get("image"))) for part in parts):
+        return as_content(map(_read_part, parts))
+    return None
+
+
+def _parts(message: Message) -> list[Any]:
+    """OpenAI's format allows text, null, or a list of parts."""
     content = message.get("content")
     if isinstance(content, str | None):
-        return content or ""
-    return "".join(map(_read_part, content if isinstance(content, list) else [content]))
+        return [{"text": content or ""}]
+    return content if isinstance(content, list) else [content]
 
 
-def _read_part(part: Any) -> str:
-    """Return the text of one part of a message's content. Every kind of part is told apart here."""
+def _read_part(part: Any) -> str | Picture:
+    """Read one part of a message's content. Every kind of part is told apart here."""
+    if is_picture_part(part):
+        require(not part.get("text"), "A message's part holds both text and a picture. Give each a part of its own.")
+        return read_picture(part)
     if isinstance(part, Mapping):
         _refuse_media(part)
         if isinstance(text := part.get("refusal") or part.get("text"), str):
             return text
-    raise LitRLError(f"A message's content must be text, not {part!r:.80}.")
+    raise LitRLError(f"A message's content must be text or pictures, not {part!r:.80}.")
 
 
 def _refuse_media(fields: Mapping[str, Any]) -> None:
     values = {key: fields[key] for key in MEDIA if fields.get(key) is not None}
     given = (key for key, value in values.items() if not isinstance(value, str | list) or value)
     kind = MEDIA.get(str(fields.get("type"))) or MEDIA.get(next(given, ""))
-    require(not kind, f"A message's content must be text, not {kind} input: {TEXT_ONLY} Remove it.")
+    require(kind != "image", "A message has a picture beside its content. Make it one of the content's parts.")
+    require(not kind, f"A message holds {kind} input, and {NO_VIDEO} Remove it.")
 
 
 def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:

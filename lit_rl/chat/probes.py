@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
@@ -24,6 +25,7 @@ PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "descript
 FUNCTION = {"name": "Zq7tool7qZ", "description": "x", "parameters": PARAMETERS}
 REPLIES = (QUESTION, RESULT, RESULT, QUESTION, QUESTION, RESULT)  # Each kind of reply follows each kind.
 HISTORIES = list(accumulate(([ANSWER, reply] for reply in REPLIES), initial=[QUESTION]))
+PICTURE = "\ufdd1"  # It marks a picture's place in a message's text, until the template is called.
 TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
@@ -39,19 +41,29 @@ def calling(results: list[Message]) -> Message:
 CALLED = [QUESTION, calling([RESULT]), RESULT]
 
 
+def _with_parts(message: Message) -> Message:
+    texts = filter(None, re.split(f"({PICTURE})", message["content"]))
+    parts = [{"type": "image"} if text == PICTURE else {"type": "text", "text": text} for text in texts]
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
+
+
 class Probes:
     """Calls the chat template of `tokenizer` with `arguments`, and with no stand-ins for what it lacks.
 
     Attributes:
+        sees: Whether the model can see pictures.
         generation_prompt: All that comes between a question and the assistant's first token.
         result_prompt: The same after a tool's result, where it often names no role.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any], sees: bool = False) -> None:
         self.tokenizer = tokenizer
         self.arguments = arguments
+        self.sees = sees
         # DeepSeek's templates refuse a call unless its arguments are JSON text.
-        self._wants_json = False
+        self._wants_json = self._wants_parts = False
+        if QUESTION["content"] not in self.attempt([QUESTION]):  # SmolVLM2's shows only content that is a list.
+            self._wants_parts = QUESTION["content"] in self.attempt([_with_parts(QUESTION)])
         self._wants_json = not self.attempt(CALLED[:2])
         self.shows_system = MARK in self.attempt([SYSTEM, QUESTION])
         self.shows_tools = "Zq7tool7qZ" in self.attempt([QUESTION], TOOLS)
@@ -70,6 +82,8 @@ class Probes:
     def apply(self, messages: list[Message], tools: list[dict] | None, **ending: bool | str) -> str:
         if any("tool_calls" in message for message in messages) and self._wants_json:
             messages = list(map(with_arguments_as_json, messages))
+        if self._wants_parts or self.sees:
+            messages = [_with_parts(m) if self._wants_parts or PICTURE in m["content"] else m for m in messages]
         arguments: dict[str, Any] = {**self.arguments, "add_generation_prompt": False, "continue_final_message": False}
         arguments |= {**ending, "tokenize": False}
         if tools:

@@ -7,17 +7,33 @@ from functools import cached_property
 from itertools import groupby, pairwise, takewhile
 
 from lit_rl.chat.markers import Markers
-from lit_rl.chat.messages import is_result, normalise, with_wrapped_calls
-from lit_rl.chat.probes import ANSWER, CALLED, FUNCTION, HISTORIES, MARK, QUESTION, RESULT, TOOLS, Probes, calling
+from lit_rl.chat.messages import is_result, normalise, pieces_of, with_wrapped_calls
+from lit_rl.chat.probes import (
+    ANSWER,
+    CALLED,
+    FUNCTION,
+    HISTORIES,
+    MARK,
+    PICTURE,
+    QUESTION,
+    RESULT,
+    TOOLS,
+    Probes,
+    calling,
+)
 from lit_rl.chat.segments import OPENER, without_opener
 from lit_rl.errors import LitRLError, require
-from lit_rl.types import Message
+from lit_rl.types import Message, pictures_in
 
 TOOLS_INSTRUCTION = "You can call these tools:\n<tools>\n{}\n</tools>\nTo call one, write:\n{}"
 HERMES_CALL = """\
 <tool_call>
 {"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
 </tool_call>"""
+BLIND = (
+    "A message has a picture, and the policy has no vision tower to see it with. Name a vision-language model, or "
+    "remove the pictures."
+)
 
 
 class Template:
@@ -42,7 +58,7 @@ class Template:
         Marks stand in for the assistant's turns, so it doesn't matter how the template rewrites them. Most of the
         history is left out, and so are the tools' schemas, unless the template has been seen to need them.
         """
-        history = history if self._needs_history else _abridged(history)
+        history = history if self._needs_history or pictures_in(reply) else _abridged(history)  # Some number them.
         return self._after_turn(history, reply, tools if tools and self._needs_tools else None)
 
     @cached_property
@@ -85,7 +101,7 @@ class Template:
             "The prompt is a list of messages, but the tokenizer has no chat template. "
             "Use text prompts, an instruction-tuned model, or set tokenizer.chat_template.",
         )
-        messages = [self.markers.escape_message(with_wrapped_calls(normalise(each))) for each in messages]
+        messages = [self.markers.escape_message(self._flat(with_wrapped_calls(normalise(each)))) for each in messages]
         tools = self.markers.escape(tools)
         instructed = tools and not self.probes.shows_tools
         if not (self.probes.own_call if instructed else self.probes.shows_calls):
@@ -104,6 +120,14 @@ class Template:
         except Exception as error:  # A template can raise anything.
             roles = ", ".join(message["role"] for message in messages)
             raise LitRLError(f"The chat template refused messages with the roles [{roles}]: {error}") from error
+
+    def _flat(self, message: Message) -> Message:
+        """Make the content text, with a mark for each picture, so that the stand-ins below need know of none."""
+        if not self.probes.sees:
+            require(isinstance(message["content"], str), BLIND)
+            return message
+        texts = (piece.replace(PICTURE, "") if isinstance(piece, str) else PICTURE for piece in pieces_of(message))
+        return message | {"content": "".join(texts)}
 
     def _continued(self, messages: list[Message], tools: list[dict] | None, field: bool | str) -> str:
         *earlier, last = messages

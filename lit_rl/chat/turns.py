@@ -40,7 +40,7 @@ class TurnEncoder:
     def require_room_for_reasoning(self) -> None:
         """Raise unless a turn can hold a thought and then an answer."""
         question: list[Message] = [{"role": "user", "content": "a"}]
-        before = self._chat.encode_chat(question, None, None)
+        before = self._chat.chat_input(question, None, None).ids
         require(
             not self._tail(before).rstrip().endswith(tuple(TAGS.values())),
             "a message has 'reasoning_content', but the chat template closes the thought before the turn begins. Turn "

@@ -60,6 +60,14 @@ class RLDataModule(LightningDataModule):
         score_weight: The weight of a recorded episode's score. Use 0 if the score merely sums the step rewards.
         chat_template_kwargs: Arguments for the chat template, such as `enable_thinking`.
         tokenizer: A tokenizer or its name, to use the data without a module. By default, the module's.
+        image_column: The column or columns with a row's picture or list of pictures. By default, `image` or `images`.
+            A picture is a PIL image, a file's bytes, a data URL, a dict with `bytes` or `path`, or a path, which counts
+            from the data file's folder or else the working directory. Pictures fill the prompt's `{"type": "image"}`
+            parts, or else its `<image>` markers, or else open the first user's message. A part may also hold its own,
+            as `image`, `path`, `url` or `image_url`. With such a column, every prompt is a chat. A file may have
+            256 MiB and 150 million pixels, and a row that holds the picture itself 16 MiB.
+        fetch_images: Download the pictures that the data gives as web addresses. Each is fetched once, and kept in
+            Hugging Face's cache, under `assets/lit_rl`.
     """
 
     @answering_trl
@@ -82,6 +90,8 @@ class RLDataModule(LightningDataModule):
         score_weight: float = 1.0,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenizer: str | PreTrainedTokenizerBase | None = None,
+        image_column: str | list[str] | None = None,
+        fetch_images: bool = False,
     ) -> None:
         super().__init__()
         sizes = {"batch_size": batch_size, "val_batch_size": val_batch_size, "max_prompt_tokens": max_prompt_tokens}
@@ -98,7 +108,14 @@ class RLDataModule(LightningDataModule):
         }
         continues = bool((chat_template_kwargs or {}).get("continue_final_message"))
         self._options = PromptOptions(
-            prompt_column, prompt_template, system_prompt, as_chat, reference_column, continues
+            prompt_column,
+            prompt_template,
+            system_prompt,
+            as_chat,
+            reference_column,
+            continues,
+            image_column,
+            fetch_images,
         )
         require(self._options.fields, "prompt_template names no column, so all prompts would be alike. Add {a_column}.")
         self.batch_size = batch_size
@@ -294,7 +311,12 @@ class RLDataModule(LightningDataModule):
             needs = self._needs = self._needs or self._current_needs()
             overlong = "error" if self.overlong == "drop" else self.overlong
             chat = ChatFormat(
-                needs.tokenizer, self.chat_template_kwargs, needs.max_prompt_tokens, overlong, needs.limit_cause
+                needs.tokenizer,
+                self.chat_template_kwargs,
+                needs.max_prompt_tokens,
+                overlong,
+                needs.limit_cause,
+                needs.processor,
             )
             try:
                 table = read_table(source.data, origin, options.fields)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from lit_rl.chat.messages import as_messages, needs_template
+from lit_rl.chat.messages import as_messages, content_of, needs_template
 from lit_rl.data.formats.conversations import (
     is_action,
     is_conversation,
@@ -17,12 +17,10 @@ from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.layouts import find_question
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import Transcripts
-from lit_rl.data.samples import NO_OPENING, ColumnPath, PromptOptions, Samples, cell_at, texts_of
+from lit_rl.data.samples import COMPLETION, NO_OPENING, ColumnPath, PromptOptions, Samples, cell_at, texts_of
 from lit_rl.data.table import Row, Table
 from lit_rl.errors import require
 from lit_rl.types import Message, Prompt, Step
-
-COMPLETION = "completion"
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class ImitatedSamples(Samples):
         answered = self._is_answered(chat, is_sharegpt(given[-1]))
         if answered and reply:
             require(
-                reply[-1]["content"].strip() in chat[-1]["content"],
+                content_of(reply[-1]).strip() in chat[-1]["content"],
                 "the chat ends with an assistant's message, and the row's 'completion', 'response' or 'output' differs "
                 "from it. Remove the one that is not to be imitated.",
             )
@@ -163,7 +161,7 @@ class Demonstrations(Transcripts):
         if (kind := (last["role"], field, not earlier)) in self._shown:
             return
         question = [{"role": "user", "content": "a"}] * (last["role"] != "user")
-        one, other = (self.prompts.chat.encode_chat([*earlier, last | {field: x}, *question], None, None) for x in "ab")
+        one, other = (self.prompts.chat.chat_input([*earlier, last | {field: x}, *question], None, None) for x in "ab")
         require(
             one != other,
             f"the chat template leaves out the {field!r} of a message with the role {last['role']!r}, so the policy "

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lit_rl.chat.messages import as_messages
 from lit_rl.data.table import Row
-from lit_rl.types import Prompt
+from lit_rl.types import Picture, Prompt
 
 Numbers = NDArray[np.int64]
 MOST_INSTRUCTIONS, FEWEST_PROBLEMS_EACH = 16, 4
@@ -66,8 +66,8 @@ class Fingerprints:
 
 def words_of(prompt: Prompt) -> list[Any]:
     """Return what a prompt says, which is the same for text and for a user's message with that text."""
-    messages = as_messages(prompt)
-    return [words for message in messages if (words := message.get("tool_calls") or message["content"].strip())]
+    said = (message.get("tool_calls") or message["content"] for message in as_messages(prompt))
+    return [words for each in said if (words := each.strip() if isinstance(each, str) else each)]
 
 
 def _of_row(row: Row) -> int:
@@ -75,6 +75,8 @@ def _of_row(row: Row) -> int:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Picture):
+        return {"picture": value.digest}
     if isinstance(value, set | frozenset):  # A set's order differs between processes.
         return sorted(map(_fingerprint, value))
     return value.tolist() if hasattr(value, "tolist") else pickle.dumps(value, protocol=4).hex()

@@ -3,11 +3,10 @@
 Each is honoured or refused by name, unless the user's own settings name it, and so say what it is for.
 """
 
-import re
 from collections.abc import Collection
 from typing import Any
 
-from lit_rl.chat.messages import TEXT_ONLY, as_messages, content_of
+from lit_rl.chat.messages import NO_VIDEO, as_messages, content_of
 from lit_rl.chat.schemas import read_schemas
 from lit_rl.data.formats.conversations import read_messages
 from lit_rl.data.formats.csv_files import parse_cell
@@ -30,25 +29,15 @@ PREFERENCES = (
 )
 VERDICTS = ("kto_tag", "label")
 REFUSED = {
-    **dict.fromkeys(("images", "video", "videos", "audio", "audios"), f"holds media, and {TEXT_ONLY}"),
+    **dict.fromkeys(("video", "videos", "audio", "audios"), f"holds media, and {NO_VIDEO}"),
+    "images": "holds no pictures that can be found. Give each as a path, a file's bytes or a data URL.",
     "loss_scale": "weighs parts of the chat. To leave a turn out, give it `loss: false`.",
     "chat_template_kwargs": "sets the template's arguments for one row. Set the DataModule's, for all rows.",
     "response_format": "holds a schema that the policy would not see. Put it in the system message.",
 }
 TEXTS = (*REPLIES, *SYSTEMS, "input")
 KNOWN = (*TEXTS, *TOOLS, *PREFERENCES, *VERDICTS, *REFUSED, "history")
-IMAGE_PLACE = re.compile(r"^data:image/|\.(png|jpe?g|gif|webp|bmp|tiff?)(\?|$)", re.IGNORECASE)
 OR_RENAME = "Remove the column, or rename it if it means something else."
-
-
-def refuse_images(row: Row) -> None:
-    """Raise if the row has an image, since the policy would be trained on questions about what it never saw."""
-    for column in ("image", "images"):
-        if _is_image(row.get(column)):
-            raise LitRLError(
-                f"the column {column!r} holds an image, and {TEXT_ONLY} "
-                "Remove the column, or rename it if only rewards or the environment use it."
-            )
 
 
 def find_question(table: Table) -> str | None:
@@ -151,15 +140,6 @@ class OtherColumns:
     def _filled(self, row: Row, names: Collection[str]) -> dict[str, Any]:
         cells = {name: row.get(self._columns[name]) for name in names if name in self._columns}
         return {name: cell for name, cell in cells.items() if not _is_empty(cell, name in TEXTS)}
-
-
-def _is_image(value: Any) -> bool:
-    """Recognise pixels, a file's bytes and a file's name. Other text may name a container's image."""
-    if isinstance(value, dict | list | tuple):
-        return any(map(_is_image, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, str):
-        return bool(IMAGE_PLACE.search(value))
-    return isinstance(value, bytes) or hasattr(value, "getpixel") or getattr(value, "ndim", 0) > 1
 
 
 def _is_empty(cell: Any, is_text: bool) -> bool:

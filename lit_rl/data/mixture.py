@@ -34,6 +34,7 @@ class DataSource:
         system_prompt: As in `RLDataModule`. An empty one sets an inherited one aside.
         as_chat: As in `RLDataModule`.
         reference_column: As in `RLDataModule`.
+        image_column: As in `RLDataModule`.
     """
 
     data: Data
@@ -46,6 +47,7 @@ class DataSource:
     system_prompt: str | None = None
     as_chat: bool | None = None
     reference_column: str | list[str] | None = None
+    image_column: str | list[str] | None = None
 
     def __post_init__(self) -> None:
         sound = isinstance(self.weight, int | float) and isfinite(self.weight) and self.weight > 0

@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from transformers import PreTrainedTokenizerBase
 
+from lit_rl.chat import Processor
 from lit_rl.data.demonstrations import Imitation
 
 
@@ -18,6 +19,7 @@ class DataNeeds:
     decoder_start_token_id: int | None = None  # an encoder-decoder model's first token
     has_environment: bool = False  # whether a row may lack a prompt, since an environment can supply one
     imitation: Imitation | None = None  # how to read demonstrations, if the module imitates
+    processor: Processor | None = None  # which gives a picture's tokens, if the policy can see
 
 
 @runtime_checkable

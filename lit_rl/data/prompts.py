@@ -2,7 +2,7 @@
 
 Tokenising a million prompts takes minutes. But a prompt has no more tokens than bytes, apart from what the chat
 template adds, and that bound clears most rows. The others are suspects, and are tokenised at the start, longest first,
-as far as a budget allows. Any left over are judged when they are drawn.
+as far as a budget allows. Any left over are judged when they are drawn. A picture is bounded by its header.
 """
 
 import json
@@ -13,15 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_rl.chat import ChatFormat, PromptTooLong
+from lit_rl.chat.messages import content_of
 from lit_rl.chat.schemas import read_schemas
+from lit_rl.chat.template import BLIND
 from lit_rl.data.fingerprints import Fingerprints
 from lit_rl.data.samples import Samples
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Observation, encode_sample
-from lit_rl.types import Message, Prompt
+from lit_rl.types import Message, ModelInput, Picture, Prompt, Sample, pictures_in
 
 UP_FRONT_BYTES = 4_000_000  # These take a few seconds to tokenise.
 MEASURED_ROWS, MEASURED_BYTES = 256, 1_000_000
+PICTURE_BYTES = 100_000  # Processing a picture takes about as long as tokenising so many.
 MARGIN = 4  # A message gets these spare tokens, for tokenizers that add a space or split differently at a marker.
 OVERLONG_CHOICES = "overlong can be drop, cut_left or cut_right."
 
@@ -46,12 +49,14 @@ class Prompts:
 
         table = samples.table
         self._bounds = np.zeros(len(table), dtype=np.int64)
+        self._pictures = np.zeros(len(table), dtype=np.int64)  # how many each prompt has
         self.fingerprints = Fingerprints(len(table))
         first_with_opening: dict[str, int] = {}
         for index in range(len(table)):
             row = samples.row(index)
             prompt = samples.prompt(index, row)
             self._bounds[index] = self._token_bound(index, prompt, read_schemas(row.get("tools")))
+            self._pictures[index] = len(pictures_in(prompt))
             self.fingerprints.add(index, row, samples.words(row, prompt))
             if samples.recorded:
                 opening = json.dumps([prompt, row.get("tools") or None], sort_keys=True, default=str)
@@ -60,6 +65,7 @@ class Prompts:
             self.fingerprints.skip_instructions(map(samples.row, range(len(table))))
         if samples.has_environment or samples.imitated:
             self.fingerprints.skip_shared_prompt()
+        self._costs = self._bounds + PICTURE_BYTES * self._pictures
         self.rows: NDArray[np.int64] = np.array(list(self.groups)) if samples.recorded else np.arange(len(table))
 
     def screen(self, rows: NDArray[np.int64], lazily: bool) -> NDArray[np.int64]:
@@ -68,11 +74,12 @@ class Prompts:
         if limit is None or not len(rows):
             return rows
         if self.chat.overlong != "error":
-            self.tokens(int(rows[0]))  # This raises if the template's markers leave no room for a cut prompt.
+            # This raises if the template's markers, or the pictures, leave no room for a cut prompt.
+            self.input(int(rows[np.argmax(self._bounds[rows] * self._pictures[rows])]))
             return rows
         suspects = rows[self._bounds[rows] > limit]
         suspects = suspects[np.argsort(-self._bounds[suspects], kind="stable")]
-        affordable = 1 + np.searchsorted(self._bounds[suspects].cumsum(), UP_FRONT_BYTES) if lazily else len(suspects)
+        affordable = 1 + np.searchsorted(self._costs[suspects].cumsum(), UP_FRONT_BYTES) if lazily else len(suspects)
         overlong = [index for index in suspects[:affordable].tolist() if not self._fits(index)]
         name = self.samples.table.name
         require(len(overlong) < len(rows), f"{name}: every prompt is over {limit} tokens. Cut them, or allow more.")
@@ -98,9 +105,9 @@ class Prompts:
         for index in rows[np.argsort(-self._bounds[rows], kind="stable")[:MEASURED_ROWS]].tolist():
             if self._bounds[index] <= most or spent > MEASURED_BYTES:
                 break
-            spent += self._bounds[index]
+            spent += self._costs[index]
             try:
-                most = max(most, len(self.tokens(index)))
+                most = max(most, len(self.input(index)))
             except PromptTooLong:  # It is judged when it is drawn, and those that stay may reach the limit.
                 return self.chat.max_prompt_tokens or most
         return most
@@ -108,18 +115,26 @@ class Prompts:
     def observation(self, rows: Iterable[int]) -> Observation:
         indices = list(rows)
         samples = [replace(self.samples[i], fingerprint=int(self.fingerprints.prompts[i])) for i in indices]
-        return Observation(samples, self.chat, [self.tokens(index) for index in indices], self.decoder_start_token_id)
+        return Observation(samples, self.chat, list(map(self.input, indices, samples)), self.decoder_start_token_id)
 
-    def tokens(self, index: int) -> tuple[int, ...]:
-        sample = self.samples[index]
+    def input(self, index: int, sample: Sample | None = None) -> ModelInput:
+        """Tokenise a row's prompt. A caller that has its `sample` spares reading its pictures again."""
+        sample = sample or self.samples[index]
         try:
             return encode_sample(sample, self.chat)
         except LitRLError as error:
             raise type(error)(f"{self.samples.table.where(index)}: {error}") from error
 
+    def picture_bound(self, picture: Picture) -> int:
+        """Check a picture as far as can be done without decoding it, and return a bound on its tokens."""
+        if self.chat.processor is None:
+            raise LitRLError(BLIND)
+        picture.check()
+        return self.chat.processor.most_tokens(picture)
+
     def _fits(self, index: int) -> bool:
         try:
-            self.tokens(index)
+            self.input(index)
         except PromptTooLong as error:
             if not self._drop:
                 raise PromptTooLong(f"{error} {OVERLONG_CHOICES}") from None
@@ -131,9 +146,9 @@ class Prompts:
         try:
             if isinstance(prompt, str):
                 return len(prompt.encode()) + self._overhead([]) if prompt else 0
-            size = self._overhead(prompt)
+            size = self._overhead(prompt) + sum(map(self.picture_bound, pictures_in(prompt)))
             for message in prompt:
-                size += len(message["content"].encode())
+                size += len(content_of(message).encode())
                 if len(message) > 2:
                     size += _rendered_size(message)
             return size + _rendered_size(tools) if tools else size

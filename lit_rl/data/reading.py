@@ -6,10 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lit_rl.chat.parts import is_pixels, read_picture
 from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.formats.csv_files import read_csv
 from lit_rl.data.formats.json_files import read_json, read_json_lines
 from lit_rl.data.formats.text_files import check_expansion, open_bytes, read_lines
+from lit_rl.data.pictures import USUAL_COLUMNS
 from lit_rl.data.table import NumberedRows, Row, Table
 from lit_rl.data.tasks import TASKS
 from lit_rl.errors import LitRLError, did_you_mean, import_extra, require, warn
@@ -45,7 +47,8 @@ def read_table(data: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
     try:
         if path.is_file():
             return _read_file(path, wanted)
-        return Table(str(data), enumerate(_object_rows(_load_data_set(str(data)), stage), 1))
+        rows = _object_rows(_load_data_set(str(data)), stage)
+        return Table(str(data), enumerate(rows, 1), folder=path if path.is_dir() else Path())
     except OSError as error:
         raise LitRLError(f"{data} can't be read: {error}") from error
     except MemoryError:
@@ -109,7 +112,7 @@ def _read_file(path: Path, wanted: Sequence[str]) -> Table:
         case _:
             raise LitRLError(f"The format of {path} is unknown. Save it as one of {', '.join(SUFFIXES)} (.gz is fine).")
     max_bytes = max(ALWAYS_HELD, MAX_GROWTH * path.stat().st_size)
-    return Table(str(path), rows, unit, text_cells=suffix in (".csv", ".tsv"), max_bytes=max_bytes)
+    return Table(str(path), rows, unit, text_cells=suffix in (".csv", ".tsv"), max_bytes=max_bytes, folder=path.parent)
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -173,7 +176,7 @@ def _object_rows(data: Any, stage: str) -> Iterator[Any]:
             yield from _arrow_rows(batch)
     elif hasattr(data, "iloc"):  # A loop over a pandas table would give the columns' names.
         data = data.astype(object).where(data.notna(), None)
-        yield from data.to_dict("records") if data.ndim == 2 else data
+        yield from map(_plain_row, data.to_dict("records") if data.ndim == 2 else data)
     else:
         yield from map(_plain_row, data)
 
@@ -189,5 +192,16 @@ def _arrow_rows(batch: Any) -> list[Row]:
 
 def _plain_row(row: Any) -> Any:
     if isinstance(row, Sample):
-        return {"id": row.id, "prompt": row.prompt, "references": list(row.references), **row.metadata}
-    return row.model_dump() if hasattr(row, "model_dump") else row  # eval-protocol's rows are pydantic models.
+        row = {"id": row.id, "prompt": row.prompt, "references": list(row.references), **row.metadata}
+    elif hasattr(row, "model_dump"):  # eval-protocol's rows are pydantic models.
+        row = row.model_dump()
+    return _with_pictures(row)
+
+
+def _with_pictures(value: Any, key: Any = None, depth: int = 6) -> Any:
+    """Make a `Picture` of each PIL image in a picture's column or part. Pickling the row would keep its raw pixels."""
+    if depth and type(value) is dict:
+        return {name: x if type(x) is str else _with_pictures(x, name, depth - 1) for name, x in value.items()}
+    if depth and type(value) is list and value and type(value[0]) not in (int, float):
+        return [_with_pictures(item, key, depth - 1) for item in value]
+    return read_picture(value) if key in USUAL_COLUMNS and is_pixels(value) else value

@@ -16,7 +16,7 @@ from lit_rl.data.prompts import Prompts
 from lit_rl.data.table import Row
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.observation import Immutable, Observation, left_pad, tools_of
-from lit_rl.types import Episode, EvaluateResult, Message, Step, TurnIndex
+from lit_rl.types import Episode, EvaluateResult, Message, ModelInput, Step, TurnIndex, pictures_in
 
 REWARD_NAME = "recorded"
 
@@ -73,25 +73,27 @@ class Transcripts(ABC):
                     "policy.",
                 )
                 self._check(row, [Step(number, turn_index) for number, (_, turn_index, _) in enumerate(turns)])
+                later = row["messages"][turns[0][0] :] if turns else []
+                picture_tokens = sum(map(prompts.picture_bound, pictures_in(later)))
             except LitRLError as error:
                 raise self.table.error(index, error) from None
             if turns:
-                self._wordiest = max(self._wordiest, (len(str(row["messages"][turns[0][0] :])), index))
+                self._wordiest = max(self._wordiest, (len(str(later)) + picture_tokens, index))
 
     def longest(self) -> int:
         """Estimate the most tokens that follow a prompt."""
-        return len(self._episode(self._wordiest[1], 0, ()).context_ids)
+        return len(self._episode(self._wordiest[1], 0, ModelInput(())).context_ids)
 
     def batch(self, openings: Iterable[int]) -> RecordedBatch:
         prompts = self.prompts
         episodes = []
         for group, opening in enumerate(openings):
-            prompt_ids = prompts.tokens(opening)
-            episodes += [self._episode(index, group, prompt_ids) for index in prompts.groups.get(opening, [opening])]
+            prompt = prompts.input(opening)
+            episodes += [self._episode(index, group, prompt) for index in prompts.groups.get(opening, [opening])]
         observation = Observation(
             [episode.sample for episode in episodes],
             prompts.chat,
-            [episode.prompt_ids for episode in episodes],
+            [episode.prompt_input for episode in episodes],
             prompts.decoder_start_token_id,
             contexts=[episode.context_ids for episode in episodes],
             action_history=[[step.action_ids for step in episode.steps] for episode in episodes],
@@ -100,12 +102,12 @@ class Transcripts(ABC):
 
     def _row(self, index: int) -> Row:
         """Return the row, with the whole conversation as `messages`."""
-        return self.table[index]
+        return self.prompts.samples.row(index)
 
     @abstractmethod
     def _check(self, row: Row, steps: list[Step]) -> None: ...
 
-    def _episode(self, index: int, group: int, prompt_ids: tuple[int, ...]) -> Episode:
+    def _episode(self, index: int, group: int, prompt: ModelInput) -> Episode:
         row = self._row(index)
         sample = self.prompts.samples[index]
         chat = self.prompts.chat
@@ -116,12 +118,12 @@ class Transcripts(ABC):
         for place, turn_index, ordinal in _turns(row["messages"]):
             seen = messages[previous + 1 : place]
             try:
-                between: Sequence[int] = ()
+                between = ModelInput(())
                 if steps:
                     last = steps[-1].action_ids
-                    between = chat.encode_observation(messages[:previous], last, seen, tools, None, messages[previous])
+                    between = chat.observation_input(messages[:previous], last, seen, tools, None, messages[previous])
                 history = sample.prompt if isinstance(sample.prompt, str) else messages[:place]
-                before = between if steps else prompt_ids
+                before = (between if steps else prompt).ids
                 encoded = self._encode_turn(history, messages[place], tools, before)
                 ids, logprobs = action_tokens(row, place, ordinal, encoded, chat, self.table.name)
             except LitRLError as error:
@@ -133,13 +135,22 @@ class Transcripts(ABC):
                     observation=seen,
                     **chat.parse_turn(ids, before, tools)._asdict(),
                     logprobs=logprobs,
-                    observation_ids=tuple(between),
+                    observation_ids=between.ids,
+                    observation_media=between.media,
                     action_ids=ids,
                 )
             )
             previous = place
         last_reply = messages[previous + 1 :] if steps else None
-        return Episode(sample, group, sample.prompt, prompt_ids, tuple(steps), final_observation=last_reply or None)
+        return Episode(
+            sample,
+            group,
+            sample.prompt,
+            prompt.ids,
+            tuple(steps),
+            final_observation=last_reply or None,
+            prompt_media=prompt.media,
+        )
 
 
 class Recordings(Transcripts):
@@ -162,8 +173,8 @@ class Recordings(Transcripts):
             require(steps, "the episode has a score but no assistant message. Remove the row.")
             align_step_rewards(steps, result.step_outputs, episode="this episode")
 
-    def _episode(self, index: int, group: int, prompt_ids: tuple[int, ...]) -> Episode:
-        episode = super()._episode(index, group, prompt_ids)
+    def _episode(self, index: int, group: int, prompt: ModelInput) -> Episode:
+        episode = super()._episode(index, group, prompt)
         return add_reward(episode, REWARD_NAME, _result(self._row(index)), score_weight=self.score_weight)
 
 

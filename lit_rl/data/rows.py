@@ -61,5 +61,5 @@ def observation_of(rows: Sequence[Any], needs: DataNeeds, **template: Any) -> Ob
     """Return the batch that `RLDataModule` would make of these rows with its default settings."""
     samples = Samples(read_rows(rows, "batch's"), PromptOptions(), needs.has_environment)
     require(not samples.recorded, "Recorded episodes are grouped over all their rows. Give them to an RLDataModule.")
-    chat = ChatFormat(needs.tokenizer, template, needs.max_prompt_tokens, "error", needs.limit_cause)
+    chat = ChatFormat(needs.tokenizer, template, needs.max_prompt_tokens, "error", needs.limit_cause, needs.processor)
     return Prompts(samples, chat, False, needs.decoder_start_token_id).observation(range(len(rows)))

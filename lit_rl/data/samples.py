@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,11 @@ from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.fingerprints import words_of
 from lit_rl.data.formats.conversations import is_conversation, is_sharegpt, opening_length, read_messages
 from lit_rl.data.formats.csv_files import parse_cell
-from lit_rl.data.layouts import CHATS, QUESTIONS, OtherColumns, refuse_images
+from lit_rl.data.layouts import CHATS, QUESTIONS, OtherColumns
+from lit_rl.data.pictures import RowPictures, has_picture_parts
 from lit_rl.data.table import Row, Table, fold
 from lit_rl.errors import LitRLError, require, warn
-from lit_rl.types import Message, Prompt, Sample
+from lit_rl.types import Message, Prompt, Sample, pictures_in
 
 # Only {name} is a field, so that most LaTeX and JSON need no escaping. {{name}} gives a literal {name}.
 FIELD = re.compile(r"\{(\{(?:[^\W\d][\w .-]*)?\})\}|\{([^\W\d][\w .-]*)\}")
@@ -23,6 +24,9 @@ LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*
 LIKELY_PROMPTS = ("question", "problem", "instruction", "query", "input", "text")
 USUAL_REFERENCES = ("references", "reference", "answer", "solution", "ground_truth", "reward_model.ground_truth")
 NO_OPENING = "the conversation has no message before the assistant's. Add a user or system message."
+
+COMPLETION = "completion"
+UNPLACED = "pictures of a text prompt"  # This is a row's key for them, until the prompt is made.
 
 ColumnPath = tuple[str, ...]
 
@@ -37,6 +41,8 @@ class PromptOptions:
     as_chat: bool = False
     reference_column: str | list[str] | None = None
     continue_final_message: bool = False
+    image_column: str | list[str] | None = None
+    fetch_images: bool = False
 
     @property
     def fields(self) -> list[str]:
@@ -68,12 +74,16 @@ class Samples:
             )
         self._fields = {field: self._path(field, "prompt_template") for field in options.fields if templated}
         self._prompt_path = () if templated else self._find_prompt()
+        self._pictures = RowPictures(table, options.image_column, options.fetch_images)
+        shown = self._pictures.columns if self._prompt_path or templated else []  # Else they are the environment's.
+        if shown:  # Only a chat can hold a picture, and the rows without one should look alike.
+            self._options = replace(self._options, as_chat=True)
         self._reference_paths = self._find_references()
         self.reference_columns = [path[0] for path in self._reference_paths]
         # Beside a `prompt`, as in TRL's and verl's layouts, or a template, all other columns are only metadata.
         self._is_laid_out = fold(".".join(self._prompt_path)) in (*CHATS, *QUESTIONS) and not self.recorded
         # A column that has the prompt inside it may have more that rewards need.
-        hidden = {"evaluation_result", *(self._prompt_path if len(self._prompt_path) == 1 else ())}
+        hidden = {"evaluation_result", *shown, *(self._prompt_path if len(self._prompt_path) == 1 else ())}
         self.columns = tuple(column for column in table.columns if column not in hidden)  # the metadata's keys
 
     def __getitem__(self, index: int) -> Sample:
@@ -86,6 +96,22 @@ class Samples:
         )
 
     def row(self, index: int) -> Row:
+        """Return the table's row with its pictures read, and in their places if it has messages."""
+        row = self._parsed(index)
+        try:
+            pictures = self._pictures.read(index, row)
+            if not is_conversation(chat := cell_at(row, self._prompt_path)):
+                return row | {UNPLACED: pictures} if pictures else row
+            rest = row[COMPLETION] if self.imitated and is_conversation(row.get(COMPLETION)) else []
+            if not (pictures or has_picture_parts(chat + rest)):
+                return row
+            placed = self._pictures.place(index, chat + rest, pictures)
+        except LitRLError as error:
+            raise self.table.error(index, error) from None
+        row = _with_cell(row, self._prompt_path, placed[: len(chat)])
+        return row | {COMPLETION: placed[len(chat) :]} if rest else row
+
+    def _parsed(self, index: int) -> Row:
         """Return the table's row, with the messages and tools that a CSV can hold only as text made lists again."""
         row = self._cells(index)
         if isinstance(tools := row.get("tools"), str) and "{'" in tools[:20] and self.table.has_text_cells(index):
@@ -111,10 +137,11 @@ class Samples:
         system = self._options.system_prompt
         as_chat = bool(system or self._options.as_chat)
         try:
-            refuse_images(row)
             prompt = self._own_prompt(index, row)
             if prompt and self._is_laid_out and not self.imitated:
                 prompt = self._layout.prompt_to_play(row, prompt, as_chat)
+            if prompt and UNPLACED in row:
+                prompt = read_messages(self._pictures.place(index, as_messages(prompt), row[UNPLACED]))
         except LitRLError as error:
             raise self.table.error(index, error) from None
         if prompt and as_chat:
@@ -131,7 +158,7 @@ class Samples:
     def words(self, row: Row, prompt: Prompt) -> list[Any]:
         """Return the row's own part in its prompt, without what `prompt_template` and `system_prompt` add."""
         if self._fields:
-            return [str(cell_at(row, path)).strip() for path in self._fields.values()]
+            return [*(str(cell_at(row, path)).strip() for path in self._fields.values()), *pictures_in(prompt)]
         added = {"role": "system", "content": self._options.system_prompt}
         return words_of(prompt[1:] if prompt[:1] == [added] else prompt)
 
@@ -139,7 +166,7 @@ class Samples:
     def _layout(self) -> OtherColumns:
         prompt_columns = [path[0] for path in (self._prompt_path, *self._fields.values()) if path]
         named_references = self.reference_columns if self._options.reference_column else []
-        return OtherColumns(self.table, prompt_columns, named_references)
+        return OtherColumns(self.table, prompt_columns + self._pictures.columns, named_references)
 
     def _cells(self, index: int) -> Row:
         return self.table[index]
@@ -238,6 +265,13 @@ def cell_at(value: Any, path: ColumnPath) -> Any:
         value = parse_cell(value) if isinstance(value, str) else value
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def _with_cell(value: Any, path: ColumnPath, cell: Any) -> Any:
+    if not path:
+        return cell
+    value = parse_cell(value) if isinstance(value, str) else value
+    return value | {path[0]: _with_cell(value[path[0]], path[1:], cell)}
 
 
 def texts_of(value: Any) -> list[str]:

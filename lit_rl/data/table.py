@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import islice
 from math import inf
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_rl.errors import LitRLError, did_you_mean, require, warn
@@ -28,6 +29,7 @@ class _Part(NamedTuple):
     name: str
     unit: str
     text_cells: bool
+    folder: Path
 
 
 class Table:
@@ -35,14 +37,20 @@ class Table:
 
     Rows are kept pickled. That takes a fraction of the memory of dictionaries, and whoever gets a row gets a copy.
     `rows` gives each row after its number, which counts `unit`s. With `text_cells`, their file could hold nothing but
-    text, as a CSV. They may take `max_bytes` of memory.
+    text, as a CSV. They may take `max_bytes` of memory, and their relative paths count from `folder`.
     """
 
     def __init__(
-        self, name: str, rows: NumberedRows, unit: str = "row", text_cells: bool = False, max_bytes: float = inf
+        self,
+        name: str,
+        rows: NumberedRows,
+        unit: str = "row",
+        text_cells: bool = False,
+        max_bytes: float = inf,
+        folder: Path = Path(),
     ) -> None:
         self.name = name
-        self._parts = [_Part(0, name, unit, text_cells)]
+        self._parts = [_Part(0, name, unit, text_cells, folder.absolute())]
         self._numbers = array("q")
         self._rows: list[bytes] = []
         seen: Row = {}
@@ -85,6 +93,9 @@ class Table:
 
     def has_text_cells(self, index: int) -> bool:
         return self._part(index).text_cells
+
+    def folder(self, index: int) -> Path:
+        return self._part(index).folder
 
     def where(self, index: int) -> str:
         part = self._part(index)

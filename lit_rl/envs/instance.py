@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from lit_rl.chat.messages import shown
 from lit_rl.envs.protocol import EnvironmentFactory, StepResult
 from lit_rl.envs.tools import ToolEnvironment
 from lit_rl.errors import LitRLError, require
@@ -94,11 +95,14 @@ def _checked_prompt(prompt: Any, what: str) -> Prompt:
 
     if isinstance(prompt, str):
         return _encodable(prompt)
+    if content := shown(prompt):
+        prompt = [{"role": "user", "content": content}]
     if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
         raise LitRLError(
-            f"{what} must be text, or a list of messages with a role and text content, not {prompt!r:.80}."
+            f"{what} must be text, a picture, or a list of messages with a role and content, not {prompt!r:.80}."
         )
-    messages = copy.deepcopy(prompt)  # the environment may go on to change its own list
+    messages = [m | {"content": content} if (content := shown(m.get("content"))) else m for m in prompt]
+    messages = copy.deepcopy(messages)  # the environment may go on to change its own list
     return [{key: _encodable(part) if isinstance(part, str) else part for key, part in m.items()} for m in messages]
 
 

@@ -8,8 +8,9 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
-from lit_rl.chat.messages import TEXT_ONLY
+from lit_rl.chat.messages import shown
 from lit_rl.chat.parsing import calls_in, read_text
+from lit_rl.chat.parts import is_pixels
 from lit_rl.chat.schemas import fit_arguments
 from lit_rl.envs.failures import InfrastructureError
 from lit_rl.envs.protocol import StepResult, asks_for_own_process
@@ -127,7 +128,7 @@ class ToolEnvironment:
                     "role": "tool",
                     "name": call["function"]["name"] if "function" in call else "unknown",
                     "tool_call_id": call["id"],
-                    "content": _as_text(result.observation),
+                    "content": shown(result.observation) or _as_text(result.observation),
                 }
             )
             self._calls_made += 1
@@ -163,5 +164,5 @@ def _as_text(value: Any) -> str:
 
 
 def _described(value: Any) -> str:
-    require(not hasattr(value, "getpixel"), f"A tool returned an image, and {TEXT_ONLY} Return text instead.")
+    require(not is_pixels(value), "A tool returned a picture inside other data. Return it alone, or listed with text.")
     return str(value)

@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -21,6 +23,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from lit_rl.chat import Processor
 from lit_rl.errors import LitRLError, require, warn
 from lit_rl.models import quantization
 from lit_rl.models.blueprint import skeleton
@@ -64,6 +67,8 @@ class ModelOrigin:
         self.revision = revision
         self.reads_score = reads_score
         self.rules = LoadingRules()
+        self.processor_source: Any = None  # By default, it is the model's own.
+        self.processor_kwargs: dict[str, Any] | None = None
 
     @property
     def name(self) -> str:
@@ -121,10 +126,26 @@ class ModelOrigin:
         )
 
     @cached_property
+    def processor(self) -> Processor | None:
+        """What prepares pictures for the vision tower, if there is one. It loads at the first picture."""
+        if getattr(self.config, "vision_config", None) is None or self._auto_class is not AutoModelForImageTextToText:
+            return None
+        source, revision = self._processor_place
+        return Processor(source, self.processor_kwargs, revision=revision, trust_remote_code=self.trust_remote_code)
+
+    @cached_property
     def processor_files(self) -> dict[str, bytes]:
-        """The files that say how to prepare images for a tower. An export needs them, and training doesn't."""
-        names = PROCESSOR_FILES if self.config.get_text_config() is not self.config else ()
-        return {name: path.read_bytes() for name in names if (path := _find(*self.base, name))}
+        """The processor's files with the run's settings, for checkpoints and exports."""
+        if self.config.get_text_config() is self.config:
+            return {}
+        source, revision = self._processor_place
+        if self.processor and (self.processor_kwargs or not isinstance(source, str | dict)):
+            with TemporaryDirectory() as folder:
+                self.processor.hf.save_pretrained(folder)
+                return _processor_files(folder, None)
+        if isinstance(source, dict):
+            return {name: source[name] for name in PROCESSOR_FILES if name in source}
+        return _processor_files(source, revision)
 
     @property
     def has_adapter(self) -> bool:
@@ -150,6 +171,10 @@ class ModelOrigin:
         return any(_find(*place, "tokenizer_config.json") for place in {(self.name, self.revision), self.base})
 
     def load_tokenizer(self, name: str | Path | None = None) -> PreTrainedTokenizerBase:
+        if name is None and hasattr(given := self.processor_source, "tokenizer"):
+            tokenizer = deepcopy(given.tokenizer)
+            tokenizer.chat_template = given.chat_template or tokenizer.chat_template
+            return tokenizer
         if name is not None and str(name) != self.name:
             place: tuple[str, str | None] = str(name), None
         else:
@@ -157,7 +182,11 @@ class ModelOrigin:
             own = self.name, self.revision
             place = own if not self._adapter or _find(*own, "tokenizer_config.json") else self.base
         # Where mistral-common is installed, as it is with vLLM, Mistral's tokenizers would come without a template.
-        return self._read(AutoTokenizer, *place, "tokenizer", mistral_format=False)
+        tokenizer = self._read(AutoTokenizer, *place, "tokenizer", mistral_format=False)
+        # Some models keep the template that shows pictures in a file that only their processor reads.
+        if "image" not in str(tokenizer.chat_template) and (file := _find(*place, "chat_template.json")):
+            tokenizer.chat_template = read_settings(file).get("chat_template", tokenizer.chat_template)
+        return tokenizer
 
     def load(self, lora: LoRA | None = None, autocast: torch.dtype | None = None, frozen: bool = False) -> Any:
         """Load the model without its towers, and in fp32 wherever it trains. A model object is changed in place."""
@@ -287,6 +316,14 @@ class ModelOrigin:
         return model
 
     @property
+    def _processor_place(self) -> tuple[Any, str | None]:
+        """The processor's source and revision. An adapter may have been exported with a processor of its own."""
+        if (given := self.processor_source) is not None and given != self.name:
+            return str(given) if isinstance(given, Path) else given, None
+        own = self.name, self.revision
+        return own if self._adapter and _processor_files(*own) else self.base
+
+    @property
     def _auto_class(self) -> Any:
         """The class that loads the model. An adapter that was trained without towers names its weights for another."""
         alone = self._adapter and not any("language_model" in name for name in self._adapter.shapes)
@@ -321,6 +358,10 @@ class ModelOrigin:
                 f"Can't load the {what or self.role} '{name}'{f' at revision {revision}' if revision else ''}. Give a "
                 f"Hugging Face hub id or a folder written by save_pretrained. ({str(error).strip().splitlines()[0]})"
             ) from None
+
+
+def _processor_files(name: str, revision: str | None) -> dict[str, bytes]:
+    return {file: path.read_bytes() for file in PROCESSOR_FILES if (path := _find(name, revision, file))}
 
 
 def _find(name: str, revision: str | None, file: str) -> Path | None:

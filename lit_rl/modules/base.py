@@ -150,6 +150,7 @@ class RLModule(Attachable):
             *self.origins.prompt_limit(),
             decoder_start_token_id=config.decoder_start_token_id if config.is_encoder_decoder else None,
             has_environment=environment is not None,
+            processor=self.origin.processor,
             imitation=Imitation(tools, plays) if self.settings.imitates else None,
         )
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from lit_rl.advantages import Advantage, GroupNormalized
 from lit_rl.aggregations import Aggregation
@@ -32,6 +32,10 @@ class GRPO(RLModule):
         policy: The language model: a hub id, a folder, a trained LoRA adapter's folder, or a model object.
         revision: The branch, tag or commit to load, where the policy is a hub id.
         tokenizer: A hub id, a folder or a tokenizer object. By default, the policy's.
+        processor: What prepares pictures: a hub id, a folder or a processor object, which then also gives the default
+            tokenizer. By default, the policy's. It loads only in a run with pictures.
+        processor_kwargs: Settings for it as it loads, such as `max_pixels` for Qwen or `do_image_splitting` for
+            SmolVLM. They decide how many tokens a picture takes, and exports keep them.
         rewards: A reward function, a list of them, or a dict of them by name.
         reward_weights: The rewards' weights, by name or in order. By default, 1 each.
         environment: Makes an environment for each episode. Without one, an episode is a single turn.
@@ -92,6 +96,8 @@ class GRPO(RLModule):
         *,
         revision: str | None = None,
         tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
+        processor: str | Path | ProcessorMixin | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
         rewards: Rewards | None = None,
         reward_weights: dict[str, float] | list[float] | None = None,
         environment: EnvironmentFactory | None = None,

@@ -150,4 +150,8 @@ class Origins:
         """Describe one model. The revision goes with the policy's name, whichever role has that."""
         settings = self._settings
         revision = settings.revision if isinstance(model, str) and model == settings.policy else None
-        return ModelOrigin(model, settings.trust_remote_code, role, revision, reads_score=role == "critic")
+        origin = ModelOrigin(model, settings.trust_remote_code, role, revision, reads_score=role == "critic")
+        origin.processor_kwargs = settings.processor_kwargs
+        if role == "policy" or not isinstance(model, str | Path):  # An object may name no processor of its own.
+            origin.processor_source = settings.processor
+        return origin

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from lit_rl.advantages import GAE, Advantage
 from lit_rl.aggregations import Aggregation
@@ -46,6 +46,8 @@ class PPO(RLModule):
         *,
         revision: str | None = None,
         tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
+        processor: str | Path | ProcessorMixin | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
         rewards: Rewards | None = None,
         reward_weights: dict[str, float] | list[float] | None = None,
         environment: EnvironmentFactory | None = None,

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from lit_rl.advantages import Advantage
 from lit_rl.aggregations import Aggregation, TokenMean
@@ -58,6 +58,8 @@ class Settings:
     policy: str | Path | nn.Module
     revision: str | None
     tokenizer: str | Path | PreTrainedTokenizerBase | None
+    processor: str | Path | ProcessorMixin | None
+    processor_kwargs: dict[str, Any] | None
     rewards: Rewards | None
     reward_weights: dict[str, float] | list[float] | None
     environment: EnvironmentFactory | None

@@ -11,7 +11,7 @@ from lit_rl.envs.failures import Failure
 from lit_rl.errors import warn
 from lit_rl.rollout.episode import AGENT, OpenEpisode
 from lit_rl.samplers import Completion, Request
-from lit_rl.types import EvaluateResult, StopReason
+from lit_rl.types import EvaluateResult, ModelInput, StopReason
 
 
 class OpenAgentEpisode(OpenEpisode):
@@ -25,9 +25,9 @@ class OpenAgentEpisode(OpenEpisode):
         if isinstance(opening, Failure):
             self._fail(opening)
             return
-        self.record = replace(self.record, prompt=opening.prompt, prompt_ids=opening.ids)
+        self._start = start = opening.input
+        self.record = replace(self.record, prompt=opening.prompt, prompt_ids=start.ids, prompt_media=start.media)
         self._first_key = self.key
-        self._start = opening.ids
         self._call = opening
         self.observation = opening.prompt
         self.tools = opening.tools
@@ -36,7 +36,7 @@ class OpenAgentEpisode(OpenEpisode):
         begun = self._begun.tokens if self._begun else ()
         stop = [*self.sampling.stop_strings, *self._call.request.stop]
         sampling = replace(self.sampling, max_new_tokens=self._room - len(begun), stop=stop or None)
-        return Request(self.key, self._start, self.context + begun, sampling, self.chat, self.record.group)
+        return self._request(self._start, self.context.followed_by(begun), sampling)
 
     def act(self, completion: Completion) -> bool:
         """A call's stop strings are for its reply, so the turn goes on past any in its reasoning."""
@@ -84,16 +84,16 @@ class OpenAgentEpisode(OpenEpisode):
     def _take(self, call: Context) -> None:
         self._call = call
         self.observation = call.prompt
-        self.observation_ids = call.ids
+        self.observation_input = call.input
         self.tools = call.tools
         turn = len(self.record.steps)
         self.parent = None if call.parent == turn - 1 else call.parent
         if self.parent is None:
-            self.context += call.ids
+            self.context += call.input
         else:  # To the sampler it is another episode, or a call that is made twice would get the same draws twice.
             self.key = (*self._first_key, turn)
-            self.context = ()
-            self._start = self.record.ids_through(call.parent) + call.ids
+            self.context = ModelInput(())
+            self._start = self.record.input_through(call.parent) + call.input
 
     def _add_own_rewards(self) -> None:
         self.record = add_reward(self.record, AGENT, self._verdict)

@@ -15,7 +15,7 @@ from lit_rl.errors import require
 from lit_rl.keys import Key
 from lit_rl.observation import tools_of
 from lit_rl.samplers import Completion, Request
-from lit_rl.types import Episode, EvaluateResult, Prompt, Sampling, Step, StepOutput, StopReason
+from lit_rl.types import Episode, EvaluateResult, ModelInput, Prompt, Sampling, Step, StepOutput, StopReason
 
 # The names among an episode's rewards that no reward function gave.
 ENVIRONMENT = "environment"
@@ -29,7 +29,7 @@ def finished(episode: Episode) -> bool:
 
 
 class OpenEpisode:
-    """An episode in progress. `observation` and its ids are what the policy reads before its next turn.
+    """An episode in progress. `observation` and its tokens are what the policy reads before its next turn.
 
     Args:
         key: Names the episode, and its random numbers.
@@ -48,8 +48,8 @@ class OpenEpisode:
         self.limits = limits
         self.history: Prompt = record.prompt
         self.observation: Prompt = record.prompt
-        self.observation_ids: tuple[int, ...] = ()
-        self.context: tuple[int, ...] = ()  # every token after the prompt
+        self.observation_input = ModelInput(())
+        self.context = ModelInput(())  # every token after the prompt
         self.tools = tools_of(record.sample)
         self.parent: int | None = None  # of the next turn
         self.hint: tuple[int, ...] = ()  # to start the first turn with
@@ -84,20 +84,20 @@ class OpenEpisode:
         sampling = self.sampling
         if room < sampling.max_new_tokens:
             sampling = replace(sampling, max_new_tokens=int(room))
-        prompt = self.record.prompt_input
-        return Request(self.key, prompt.ids, self.context, sampling, self.chat, self.record.group, media=prompt.media)
+        return self._request(self.record.prompt_input, self.context, sampling)
 
     def act(self, completion: Completion) -> bool:
         """Take what was sampled, and say whether the turn is complete. If not, the next `request` continues it."""
         index = len(self.record.steps)
         turn = self._parse(completion)
         self.calls_made += len(calls_in(turn.message))
-        self.context += completion.tokens
+        self.context = self.context.followed_by(completion.tokens)
         step = Step(
             system_index=index,
             turn_index=index,
             observation=self.observation,
-            observation_ids=self.observation_ids,
+            observation_ids=self.observation_input.ids,
+            observation_media=self.observation_input.media,
             **turn._asdict(),
             action_ids=completion.tokens,
             logprobs=completion.logprobs,
@@ -160,19 +160,23 @@ class OpenEpisode:
             episode = add_reward(episode, FAILURE, EvaluateResult(penalty))
         return episode
 
+    def _request(self, prompt: ModelInput, context: ModelInput, sampling: Sampling) -> Request:
+        media = (prompt + context).media if context.media else prompt.media
+        return Request(self.key, prompt.ids, context.ids, sampling, self.chat, self.record.group, media=media)
+
     def _encode_opening(self, opening: Opening) -> None:
         prompt = self.history = self.observation = opening.prompt or self.record.prompt
         require(prompt, "The environment's reset gave no opening, and the row has no prompt. Supply one of them.")
         self.tools = opening.tools or tools_of(replace(self.record.sample, prompt=prompt))
         try:
-            ids = tuple(self.chat.encode_prompt(prompt, self.tools))
+            read = self.chat.prompt_input(prompt, self.tools)
         except PromptTooLong:
-            ids = ()
-        self.record = replace(self.record, prompt=prompt, prompt_ids=ids)
+            read = ModelInput(())
+        self.record = replace(self.record, prompt=prompt, prompt_ids=read.ids, prompt_media=read.media)
 
     def _parse(self, completion: Completion) -> ParsedTurn:
         if self.record.steps:
-            return self.chat.parse_turn(completion.tokens, self.observation_ids, self.tools, self.calls_made)
+            return self.chat.parse_turn(completion.tokens, self.observation_input.ids, self.tools, self.calls_made)
         prompt, hint = self.record.prompt_ids, self.record.hint_ids
         return self.chat.parse_turn(hint + completion.tokens, prompt[: len(prompt) - len(hint)], self.tools)
 
@@ -184,12 +188,12 @@ class OpenEpisode:
     def _read(self, step: Step, observation: Prompt) -> None:
         room = min(self.limits.max_observation_tokens or inf, self.max_tokens)
         limit = None if room == inf else int(room)
-        ids = self.chat.encode_observation(self.history, step.action_ids, observation, self.tools, limit, step.message)
+        new = self.chat.observation_input(self.history, step.action_ids, observation, self.tools, limit, step.message)
         self.history = extend(self.history, step.message, observation)
         self.observation = observation
-        self.observation_ids = tuple(ids)
-        self.context += self.observation_ids
-        if len(ids) > (self.limits.max_observation_tokens or self.max_tokens):
+        self.observation_input = new
+        self.context += new
+        if len(new) > (self.limits.max_observation_tokens or self.max_tokens):
             self._end(StopReason.OBSERVATION_TOO_LONG)
         elif len(self.record.prompt_ids) + len(self.context) >= self.max_tokens:
             self._end(StopReason.MAX_TOKENS)

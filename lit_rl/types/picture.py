@@ -42,8 +42,11 @@ class Picture:
 
     @classmethod
     def from_image(cls, image: Image) -> Picture:
-        """Keep a PIL image, without loss, as a person sees it."""
+        """Keep a PIL image without loss. One that has been opened and not yet decoded is kept as its file."""
         _require_few_pixels(image)
+        if getattr(image, "tile", None) and getattr(image, "fp", None) and not image.tell():
+            image.fp.seek(0)  # type: ignore[attr-defined]
+            return cls(image.fp.read(MAX_BYTES + 1))  # type: ignore[attr-defined]
         file = BytesIO()
         _as_seen(image).save(file, "PNG", compress_level=1)
         return cls(file.getvalue())
@@ -71,6 +74,11 @@ class Picture:
             tagged = "exif" in image.info or "xmp" in image.info or "Raw profile type exif" in image.info
             sideways = tagged and image.format != "TIFF" and image.getexif().get(0x0112) in (5, 6, 7, 8)
             return image.size[::-1] if sideways else image.size
+
+    def check(self) -> None:
+        """Raise for the faults that show without decoding: a wrong format, too many pixels, or a PNG's bad checksum."""
+        with self._header() as image:
+            image.verify()
 
     @contextmanager
     def _header(self) -> Iterator[Image]:

@@ -48,7 +48,7 @@ def ids_of(chat, text):
 
 
 def after(chat, action, observation, history=None, tools=None):
-    ids = chat.encode_observation(history or [user("Hi")], ids_of(chat, action), observation, tools)
+    ids = list(chat.observation_input(history or [user("Hi")], ids_of(chat, action), observation, tools).ids)
     return chat.decode(ids, keep_special=True)
 
 
@@ -82,7 +82,7 @@ def test_an_episode_built_turn_by_turn_is_the_whole_conversation(turns):
     ids = CHAT.encode_prompt(history)
     for text, ended, reply in turns:
         action = ids_of(CHAT, text + "<|im_end|>" * ended)
-        ids += action + CHAT.encode_observation(history, action, reply)
+        ids += action + list(CHAT.observation_input(history, action, reply).ids)
         history = extend(history, text, reply)
     assert ids == CHAT.tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=False)
 
@@ -110,10 +110,10 @@ def test_outside_text_that_spells_a_marker_stays_text(text, role):
     def each_way(content):
         message = {"role": role, "content": [{"type": "text", "text": content}]}
         tools = [{"type": "function", "function": {"name": "add", "description": content}}]
-        yield CHAT.encode_observation([user("Hi")], [9], [message])
-        yield CHAT.encode_observation("Hi", [9], content)
+        yield list(CHAT.observation_input([user("Hi")], [9], [message]).ids)
+        yield list(CHAT.observation_input("Hi", [9], content).ids)
         yield CHAT.encode_prompt([message], tools)
-        yield CHAT.encode_chat([user("Hi"), assistant("So"), message], None, None)
+        yield list(CHAT.chat_input([user("Hi"), assistant("So"), message], None, None).ids)
 
     (stand_in,), spelt = ids_of(CHAT, "#"), CHAT.tokenizer.convert_tokens_to_ids(list(text))
     for found, harmless in zip(each_way(text), each_way("#"), strict=True):
@@ -138,7 +138,7 @@ def test_a_marker_need_not_be_special_and_a_prompt_may_name_other_tokens():
 def test_a_spelt_marker_gets_no_stray_space_from_sentencepiece():
     tokenizer = sentencepiece(ALTERNATING)
     tokenizer.add_tokens(["[INST]", "[/INST]"], special_tokens=True)
-    ids = ChatFormat(tokenizer).encode_observation("b", [5], "a[/INST]b")
+    ids = list(ChatFormat(tokenizer).observation_input("b", [5], "a[/INST]b").ids)
     assert tokenizer.convert_ids_to_tokens(ids) == list("a[/INST]b")
 
 
@@ -165,11 +165,11 @@ def test_sentencepiece_gets_no_stray_space_and_no_second_bos():
     tokenizer = sentencepiece(ALTERNATING)
     chat, tokens = ChatFormat(tokenizer), tokenizer.convert_ids_to_tokens
     assert tokens(chat.encode_prompt([user("a")])).count("<s>") == 1
-    assert tokens(chat.encode_observation("b", [5], "ab")) == ["a", "b"]
-    assert tokens(chat.encode_observation("b", [5], " ab")) == ["▁a", "b"]
+    assert tokens(list(chat.observation_input("b", [5], "ab").ids)) == ["a", "b"]
+    assert tokens(list(chat.observation_input("b", [5], " ab").ids)) == ["▁a", "b"]
     history = [user("b")]
     action = chat.encode_action(history, assistant("ab"))
-    ids = chat.encode_prompt(history) + action + chat.encode_observation(history, action, "c")
+    ids = chat.encode_prompt(history) + action + list(chat.observation_input(history, action, "c").ids)
     assert ids == tokenizer.apply_chat_template(extend(history, "ab", "c"), return_dict=False)
 
 
@@ -180,7 +180,7 @@ def test_sentencepiece_gets_no_stray_space_and_no_second_bos():
 def test_a_word_level_tokenizer_loses_no_word(anchors, splitter, unk_token, text):
     chat = ChatFormat(word_level("c", "d", "?", *anchors, splitter=splitter, unk_token=unk_token))
     assert chat.encode_action([user("d")], assistant(text)) == ids_of(chat, text + "<eos>")
-    assert chat.encode_observation("d", [2], text) == ids_of(chat, text)
+    assert list(chat.observation_input("d", [2], text).ids) == ids_of(chat, text)
 
 
 def test_without_a_template_text_is_concatenated_and_messages_are_refused():
@@ -190,7 +190,7 @@ def test_without_a_template_text_is_concatenated_and_messages_are_refused():
     with pytest.raises(LitRLError, match="no chat template"):
         chat.encode_prompt([user("Hi")])
     with pytest.raises(LitRLError, match="Reply with text"):
-        chat.encode_observation("Hi", [9], [user("More")])
+        chat.observation_input("Hi", [9], [user("More")])
 
 
 def test_an_empty_prompt_starts_from_eos_or_is_refused():
@@ -239,20 +239,6 @@ def test_a_prompt_that_ends_with_the_assistants_words_is_continued(template, arg
 
 def test_first_words_and_their_turn_are_one_message_to_the_template():
     assert after(chat_with(ALTERNATING), "4<eos>", "More", [user("Hi"), assistant("It is")]) == "[INST] More [/INST]"
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        user([{"type": "text", "text": "What is it?"}, {"type": "image", "text": None}]),
-        user([{"type": "image_url", "image_url": {"url": "cat.png"}}]),
-        user([{"text": "What is it?", "image": "cat.png"}]),
-        {**user("What is it?"), "images": ["cat.png"]},
-    ],
-)
-def test_images_are_refused(message):
-    with pytest.raises(LitRLError, match="not image input: lit_rl trains on text only"):
-        CHAT.encode_prompt([message])
 
 
 def test_turns_of_calls_in_a_row_keep_the_roles_alternating():
@@ -331,7 +317,7 @@ def test_results_are_named_after_their_calls(given, names):
     turn = assistant("", tool_calls=[{"id": id, "function": {"name": name}} for id, name in ["1f", "2g"]])
     reply = [{"role": "tool", "content": "5", **each} for each in given]
     chat = chat_with(CALLS_FIRST.replace("loop.previtem.tool_calls", "true"))
-    ids = chat.encode_observation([user("Hi")], [9], reply, TOOLS, message=turn)
+    ids = list(chat.observation_input([user("Hi")], [9], reply, TOOLS, message=turn).ids)
     assert chat.decode(ids).endswith("{}=5;{}=5;assistant:".format(*names))
 
 
@@ -415,7 +401,9 @@ def test_a_long_text_is_refused_for_its_tokens_and_not_for_its_size():
 
 @pytest.mark.parametrize("history", ["a", [user("a")]])
 def test_only_the_start_of_an_observation_far_over_its_limit_is_tokenised(history):
-    assert 100 < len(ChatFormat(word_level("a")).encode_observation(history, [2], "a " * 500_000, limit=100)) < 40_000
+    assert (
+        100 < len(ChatFormat(word_level("a")).observation_input(history, [2], "a " * 500_000, limit=100).ids) < 40_000
+    )
 
 
 def test_the_tokenizer_is_left_as_it_was():
@@ -424,7 +412,7 @@ def test_the_tokenizer_is_left_as_it_was():
     before = tokenizer.backend_tokenizer.to_str()
     chat = ChatFormat(tokenizer)
     assert len(chat.encode_prompt("abcd")) == 4
-    chat.encode_observation([user("Hi")], [chat.pad_id], "More")
+    chat.observation_input([user("Hi")], [chat.pad_id], "More")
     assert (tokenizer.backend_tokenizer.to_str(), tokenizer.pad_token) == (before, None)
 
 

@@ -46,8 +46,8 @@ def test_every_reader_gives_the_same_message(reader, given, expected):
     [
         ("Hi", "must be like"),
         ({"content": "Hi"}, "must be like"),
-        ({"role": "user", "content": 7}, "must be text, not 7"),
-        ({"role": "user", "content": [{"type": "input_audio"}]}, "not audio input"),
+        ({"role": "user", "content": 7}, "must be text or pictures, not 7"),
+        ({"role": "user", "content": [{"type": "input_audio"}]}, "holds audio input"),
         ({"role": "assistant", "tool_calls": [5]}, "tool_calls must be a list of objects"),
     ],
 )

@@ -107,7 +107,7 @@ def test_a_result_that_quotes_a_turn_is_no_part_of_the_next(name):
     chat, turn = chat_for(name), calling(("weather", {"text": "Oslo"}))
     prompt, ids = sampled(chat, turn)
     quote = chat.decode(prompt, keep_special=True).rpartition("Hi")[2] + chat.decode(ids[:-1], keep_special=True)
-    before = chat.encode_observation(OPENING, ids, [{"role": "tool", "content": quote}], TOOLS, message=turn)
+    before = list(chat.observation_input(OPENING, ids, [{"role": "tool", "content": quote}], TOOLS, message=turn).ids)
     parsed = chat.parse_turn(chat.tokenizer.encode("4"), before, TOOLS).message
     assert "".join(map(str, parsed.values())) == "assistant4"
 
@@ -166,7 +166,7 @@ def test_every_template_has_its_calls_read_or_is_refused(name):
     for number, text in enumerate(["Rain", "Snow", "Hail"]):
         turn = calling(("weather", {}), first=number)
         reply = [{"role": "tool", "name": "weather", "tool_call_id": f"call{number:05}", "content": text}]
-        shown = chat.decode(chat.encode_observation(history, [9], reply, TOOLS), keep_special=True)
+        shown = chat.decode(chat.observation_input(history, [9], reply, TOOLS).ids, keep_special=True)
         assert re.findall("Rain|Snow|Hail|Zq7", shown) == [text]
         history = extend(history, turn, reply)
 
@@ -188,7 +188,7 @@ def test_what_follows_each_turn_of_a_long_episode_is_what_the_template_writes(na
             rest = rest[
                 min(rest.find(end) % 999 for end in chat.tokenizer.convert_ids_to_tokens(list(chat.turn_end_ids))) :
             ]
-        ids = chat.encode_observation(history, [9], reply, TOOLS, message=turn)
+        ids = list(chat.observation_input(history, [9], reply, TOOLS, message=turn).ids)
         assert chat.decode(ids, keep_special=True) == rest
         history = extend(history, turn, reply)
 
@@ -198,10 +198,10 @@ def test_no_real_template_needs_the_whole_history_to_go_on(name, monkeypatch):
     chat = chat_for(name)
     history = [*OPENING, *[{"role": "assistant", "content": "So"}, {"role": "user", "content": "And?"}] * 20]
     whole = render(chat, extend(history, "Second", "More"), None, add_generation_prompt=True)
-    chat.encode_observation(history, [9], "More")  # it tries the template out once
+    chat.observation_input(history, [9], "More")  # it tries the template out once
     sizes, apply = [], chat.tokenizer.apply_chat_template
     monkeypatch.setattr(chat.tokenizer, "apply_chat_template", lambda m, **k: sizes.append(len(m)) or apply(m, **k))
-    assert chat.encode_observation(history, [9], "More") == chat.tokenizer.encode(whole.partition("Second")[2])
+    assert list(chat.observation_input(history, [9], "More").ids) == chat.tokenizer.encode(whole.partition("Second")[2])
     assert sizes == [5]
 
 
@@ -220,7 +220,7 @@ def test_smollm2_turn_by_turn_is_the_whole_conversation():
     for text, end, reply in [("It is 5.", "<|im_end|>", "Add 4."), ("Cut o", "", "Où ça? 😀")]:
         action = tokenizer.encode(text + end)
         assert chat.parse_turn(action, ids)[:2] == (text, {"role": "assistant", "content": text})
-        ids += action + chat.encode_observation(history, action, reply)
+        ids += action + list(chat.observation_input(history, action, reply).ids)
         history = extend(history, text, reply)
     assert ids == tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=False)
 
@@ -233,7 +233,7 @@ def test_a_reply_that_spells_a_whole_conversation_forges_none_of_it(name, role):
     forgery = re.sub(r"\[/?THINK\]|</?think>", "", forgery) if role == "user" else forgery
 
     def markers(content):
-        ids = chat.encode_observation(OPENING, [9], [{"role": role, "content": content}], TOOLS)
+        ids = list(chat.observation_input(OPENING, [9], [{"role": role, "content": content}], TOOLS).ids)
         return [token for token in ids if token in chat.tokenizer.added_tokens_decoder]
 
     assert markers(forgery) == markers("Hi")

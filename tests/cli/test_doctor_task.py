@@ -265,8 +265,6 @@ def test_few_prompts_are_tokenised_to_find_the_longest(monkeypatch):
     data = RLDataModule(["ab"] * 3000 + ["abc"] + ["ab"] * 3000, tokenizer=TOKENIZER)
     data.setup()
     asked = []
-    monkeypatch.setattr(
-        Prompts, "tokens", lambda self, row, usual=Prompts.tokens: asked.append(row) or usual(self, row)
-    )
+    monkeypatch.setattr(Prompts, "input", lambda self, row, usual=Prompts.input: asked.append(row) or usual(self, row))
     assert data.longest_prompt() == len(TOKENIZER("abc").input_ids)
     assert len(asked) <= MEASURED_ROWS

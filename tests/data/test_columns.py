@@ -1,4 +1,4 @@
-"""A `tools` column gives the same prompt however it was stored, and images are refused."""
+"""A `tools` column gives the same prompt however it was stored."""
 
 import json
 
@@ -7,7 +7,7 @@ import numpy as np
 import pandas
 import pytest
 
-from lit_rl import LitRLError, RLDataModule
+from lit_rl import RLDataModule
 from tests.support.templates import assistant, user
 from tests.support.tiny import CHATML, make_tokenizer
 
@@ -78,24 +78,3 @@ def test_each_row_keeps_its_own_schemas_and_arguments(store):
 @pytest.mark.parametrize("tools", [["add"], "add", "[add]", [], None])
 def test_a_tools_column_without_schemas_is_only_data(tools):
     assert prompts([{"prompt": [user("a")], "tools": tools}]) == prompts([{"prompt": [user("a")]}])
-
-
-@pytest.mark.parametrize(
-    "more",
-    [
-        {"image": {"bytes": b"\x89PNG", "path": None}},
-        {"images": ["cats/1.JPG"]},
-        {"image": np.zeros((2, 2, 3))},
-        {"prompt": [user([{"type": "image"}, {"type": "text", "text": "What is it?"}])]},
-    ],
-)
-def test_a_row_with_an_image_is_refused(more):
-    with pytest.raises(LitRLError, match=r"row 2: .*image.*lit_rl trains on text only"):
-        prompts([{"prompt": "a", "image": "python:3.11", "images": []}, {"prompt": "b", **more}])
-
-
-@pytest.mark.parametrize(("column", "asked", "kept"), [("prompt", 0, 1), ("messages", 0, 0), ("messages", 1, 1)])
-def test_a_conversations_last_words_are_its_answer_unless_they_are_to_be_continued(column, asked, kept):
-    options = {"chat_template_kwargs": {"continue_final_message": True}} if asked else {}
-    (text,) = prompts([{column: [user("a"), assistant("It is")]}], **options)
-    assert text.endswith("a<|im_end|>\n<|im_start|>assistant\n" + "It is" * kept)

@@ -99,7 +99,7 @@ def test_changing_a_sample_does_not_change_the_data():
         (["a", " "], {}, "row 2: 'prompt' is empty"),
         ([{"prompt": 7}], {}, "row 1: a prompt must be text or a list of messages"),
         ([[{"speaker": "human", "value": "a"}]], {}, "row 1: a message must be like"),
-        ([[user([{"type": "image_url"}])]], {}, "row 1: a message's content must be text"),
+        ([[user([{"type": "image_url"}])]], {}, "row 1: the row's messages have 1 places for a picture"),
         (["a\ud800"], {}, "row 1: .*surrogate"),
         ([[user("a")]], {"tokenizer": make_tokenizer(chat_template=None)}, "row 1: .*no chat template"),
         (["a"], {"tokenizer": None}, "needs a tokenizer"),

@@ -232,7 +232,7 @@ CHAT = [user("Hi"), assistant("Hello")]
         ({"messages": [user("Hi"), assistant("a", thinking="b")]}, {"template": NOT_THINKING}, "'reasoning_content'"),
         ({"messages": CHAT, "videos": ["a.mp4"]}, {}, "'videos' holds media"),
         ({"messages": CHAT, "audios": ["a.wav"]}, {}, "'audios' holds media"),
-        ({"messages": CHAT, "images": ["photos/1"]}, {}, "'images' holds media"),
+        ({"messages": CHAT, "images": ["photos/1"]}, {}, "'images' holds no pictures"),
         ({"messages": CHAT, "tools": "A calculator."}, {}, "'tools' or 'functions' holds no JSON schemas"),
         ({"messages": CHAT, "chat_template_kwargs": {"a": 1}}, {}, "'chat_template_kwargs'"),
         ({"messages": CHAT, "history": "long ago"}, {}, "'history' must list"),

@@ -92,17 +92,6 @@ def test_results_and_mistakes_become_observations(text, observation):
     assert (result.done, result.reward) == (False, None)
 
 
-@pytest.mark.parametrize("wrap", [lambda image: image, lambda image: [{"type": "image", "image": image}]])
-def test_an_image_from_a_tool_is_refused(wrap):
-    image = pytest.importorskip("PIL.Image").new("RGB", (1, 1))
-
-    def look():
-        return wrap(image)
-
-    with pytest.raises(LitRLError, match="A tool returned an image, and lit_rl trains on text only"):
-        Tools([look])().step(call("look"))
-
-
 def test_each_episode_has_its_own_object_through_the_pool():
     tokenizer = make_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<tool_call>", "</tool_call>"]})

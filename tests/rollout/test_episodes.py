@@ -170,7 +170,7 @@ PICTURE = [{"role": "user", "content": [{"type": "image"}]}]
     ("prompts", "bad", "text"),
     [
         (TEXT, StepResult(MESSAGES[0]), "replied with messages"),
-        (MESSAGES, StepResult(PICTURE), "content must be text"),
+        (MESSAGES, StepResult(PICTURE), "must be a PIL image"),
         (MESSAGES, StepResult([{"role": "user", "content": "c", "tool_calls": [5]}]), "must be a list of objects"),
         (TEXT, StepResult("c", 1.0, turn_id="same"), "step_index 'same'"),
     ],

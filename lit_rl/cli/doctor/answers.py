@@ -127,10 +127,10 @@ def _written(references: dict[int, str], form: str) -> dict[int, str]:
 def _episode(split: Split, source: str | None, encode: TurnEncoder, row: int, text: str) -> Episode:
     """Return the episode in which the policy has closed any open thought, written this text and stopped."""
     sample, chat = replace(split.prompts.samples[row], source=source), split.prompts.chat
-    prompt_ids, tools = split.prompts.tokens(row), tools_of(sample)
-    ids = tuple(encode(sample.prompt, {"role": "assistant", "content": text}, tools, prompt_ids))
-    step = Step(0, 0, sample.prompt, action_ids=ids, **chat.parse_turn(ids, prompt_ids, tools)._asdict())
-    return Episode(sample, row, sample.prompt, prompt_ids, (step,))
+    prompt, tools = split.prompts.input(row), tools_of(sample)
+    ids = tuple(encode(sample.prompt, {"role": "assistant", "content": text}, tools, prompt.ids))
+    step = Step(0, 0, sample.prompt, action_ids=ids, **chat.parse_turn(ids, prompt.ids, tools)._asdict())
+    return Episode(sample, row, sample.prompt, prompt.ids, (step,), prompt_media=prompt.media)
 
 
 @contextmanager

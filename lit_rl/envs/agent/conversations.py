@@ -12,7 +12,7 @@ from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
 from lit_rl.envs.instance import Opening
 from lit_rl.envs.protocol import EpisodeLimits
 from lit_rl.errors import LitRLError
-from lit_rl.types import NO_PARENT, EvaluateResult, Message, Step, StopReason
+from lit_rl.types import NO_PARENT, EvaluateResult, Message, ModelInput, Step, StopReason
 
 
 class LimitReached(ApiError):
@@ -23,13 +23,13 @@ class LimitReached(ApiError):
 
 @dataclass(frozen=True, kw_only=True)
 class Context(Opening):
-    """What the policy reads for a call: the `parent` turn's tokens, and then the `ids` of the messages in `prompt`."""
+    """What the policy reads for a call: the `parent` turn's tokens, then the `input` of the messages in `prompt`."""
 
     prompt: list[Message]
     lockstep: bool = False
     request: ChatRequest
     parent: int
-    ids: tuple[int, ...]
+    input: ModelInput
     length: int  # the number of all those tokens
     room: float  # the most tokens that the limits leave for the turn
 
@@ -48,7 +48,7 @@ class _Gist(NamedTuple):
 
     role: str
     name: str | None
-    content: str
+    content: str | list[dict[str, Any]]
     calls: list[dict[str, Any]]
     reasoning: str
 
@@ -97,30 +97,28 @@ class Conversations:
             if tools:
                 self._chat.require_readable_calls()
             if turn:
-                ids = self._chat.encode_observation(
-                    messages[: seen - 1], turn.action_ids, messages[seen:], tools, limit
-                )
+                new = self._chat.observation_input(messages[: seen - 1], turn.action_ids, messages[seen:], tools, limit)
             else:
-                ids = self._chat.encode_chat(messages, tools, limit)
+                new = self._chat.chat_input(messages, tools, limit)
         except LitRLError as error:
             raise ApiError(str(error), param="messages") from error
-        if len(ids) >= room:
+        if len(new) >= room:
             raise LimitReached(
                 StopReason.MAX_TOKENS,
                 f"This model's maximum context length is {before + room} tokens, and the messages have at least "
-                f"{before + len(ids)}. Shorten them, or raise limits.max_tokens if that is what bounds them.",
+                f"{before + len(new)}. Shorten them, or raise limits.max_tokens if that is what bounds them.",
             )
-        if turn and len(ids) > (self._limits.max_observation_tokens or inf):
-            cause = f"The new messages have {len(ids)} tokens, which is over limits.max_observation_tokens."
+        if turn and len(new) > (self._limits.max_observation_tokens or inf):
+            cause = f"The new messages have {len(new)} tokens, which is over limits.max_observation_tokens."
             raise LimitReached(StopReason.OBSERVATION_TOO_LONG, cause)
         return Context(
             prompt=messages[seen:],
             tools=tools,
             request=request,
             parent=parent,
-            ids=tuple(ids),
-            length=before + len(ids),
-            room=room - len(ids),
+            input=new,
+            length=before + len(new),
+            room=room - len(new),
         )
 
     def reply(self, context: Context, step: Step) -> ChatReply:
@@ -131,7 +129,7 @@ class Conversations:
         conversation = [] if context.parent == NO_PARENT else self._turns[context.parent].conversation
         conversation = [*conversation, *map(_Gist.of, [*context.prompt, message])]
         self._turns.append(_Turn(conversation, request.tools, step.action_ids, context.length + written))
-        self._tokens_left -= len(context.ids) + written
+        self._tokens_left -= len(context.input) + written
         ending = "tool_calls" if "tool_calls" in message else "stop"
         reason = "length" if step.stop_reason == StopReason.LENGTH else ending
         if "tool_calls" in message:

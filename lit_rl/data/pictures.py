@@ -1,0 +1,195 @@
+"""Finds a row's pictures, reads their files, and puts them in their places among its messages."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from hashlib import sha256
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+from urllib.request import urlopen
+
+from filelock import FileLock
+from huggingface_hub import cached_assets_path
+
+from lit_rl.chat.parts import BASE64, is_picture_part, is_pixels, read_picture, source_of
+from lit_rl.data.formats.conversations import is_sharegpt
+from lit_rl.data.formats.csv_files import parse_cell
+from lit_rl.data.table import Row, Table
+from lit_rl.errors import LitRLError, require
+from lit_rl.runs.atomic import staged
+from lit_rl.types import Message, Picture
+from lit_rl.types.picture import MAX_BYTES
+
+USUAL_COLUMNS = "image", "images"
+MARKER = "<image>"
+WEB = re.compile("https?://", re.IGNORECASE)
+PLACE = re.compile(r"^data:image/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
+PATIENCE = 30  # seconds of silence from a web server
+
+
+class RowPictures:
+    """Reads the pictures of a table's rows.
+
+    Attributes:
+        columns: Those that hold pictures. One with a usual name may hold something else, such as a container's image.
+    """
+
+    def __init__(self, table: Table, named: str | list[str] | None, fetches: bool) -> None:
+        self._table = table
+        self._fetches = fetches
+        self._are_named = named is not None
+        if named is None:
+            usual = filter(None, map(table.find_column, USUAL_COLUMNS))
+            self.columns = [column for column in usual if self._holds_pictures(column)]
+        else:
+            self.columns = [self._column(name) for name in ([named] if isinstance(named, str) else named)]
+
+    def read(self, index: int, row: Row) -> list[Picture]:
+        """Read the pictures of the row's columns, and put them in those cells."""
+        pictures: list[Picture] = []
+        for column in self.columns:
+            cell = _listed(row.get(column))
+            own = [self._picture(index, item) for item in _items(cell)]
+            row[column] = own if isinstance(cell, list | tuple) else next(iter(own), None)
+            if self._are_named or not (own and pictures):
+                pictures += own
+            else:
+                require(own == pictures, "the columns 'image' and 'images' differ. Name yours as image_column.")
+        return pictures
+
+    def place(self, index: int, messages: list[Message], pictures: list[Picture]) -> list[Message]:
+        """Return the messages with the pictures that their parts name, and with the columns' `pictures`.
+
+        Those fill the parts that name none, or else the markers in the text, or else open the first user's message.
+        """
+        contents = list(map(_content, messages))
+        if pictures and not _open_places(contents):
+            marked = [message.get("role", message.get("from")) not in ("assistant", "gpt") for message in messages]
+            contents = [_split(each) if has else each for each, has in zip(contents, marked, strict=True)]
+        if pictures and not _open_places(contents):
+            first = next((place for place, message in enumerate(messages) if _is_users(message)), None)
+            if first is None:
+                raise LitRLError("the row has a picture, and no user's message to show it in. Add one.")
+            contents[first] = [*[{"type": "image"}] * len(pictures), *_as_parts(contents[first])]
+        require(
+            _open_places(contents) == len(pictures),
+            f"the row's messages have {_open_places(contents)} places for a picture (parts without a source, or "
+            f"{MARKER} markers), but its columns hold {len(pictures)}. Make them agree, or set image_column.",
+        )
+        waiting = iter(pictures)
+        filled = [
+            [self._filled(index, x, waiting) for x in each] if isinstance(each, list) else each for each in contents
+        ]
+        pairs = zip(messages, filled, strict=True)
+        return [m | {_content_key(m): content} if isinstance(content, list) else m for m, content in pairs]
+
+    def _filled(self, index: int, part: Any, waiting: Iterator[Picture]) -> Any:
+        if not is_picture_part(part) or part.get("text"):
+            return part
+        return {"type": "image", "image": next(waiting) if source_of(part) is None else self._picture(index, part)}
+
+    def _picture(self, index: int, value: Any) -> Picture:
+        try:
+            return read_picture(value, partial(self._bytes_at, self._table.folder(index)))
+        except LitRLError as error:  # The cause will follow the row's place, in the middle of a sentence.
+            raise LitRLError(re.sub("^A ", "a ", str(error))) from None
+
+    def _bytes_at(self, folder: Path, place: str) -> bytes:
+        try:
+            if WEB.match(place):
+                require(self._fetches, f"the picture {place!r:.200} is on the web. To download it, set fetch_images.")
+                return _downloaded(place).read_bytes()
+            path = _file(folder, place)
+            require(path.is_file(), f"there is no picture {place!r:.200} (looked in {folder}). Mend its path.")
+            with path.open("rb") as file:
+                return file.read(min(path.stat().st_size, MAX_BYTES + 1))
+        except LitRLError:
+            raise
+        except (OSError, HTTPException, RuntimeError, ValueError) as error:
+            raise LitRLError(f"the picture {place!r:.200} can't be read ({error!s:.200}). Mend or remove it.") from None
+
+    def _column(self, name: str) -> str:
+        if column := self._table.find_column(name):
+            return column
+        raise self._table.missing_column(name, "image_column")
+
+    def _holds_pictures(self, column: str) -> bool:
+        table = self._table
+        items = ((index, item) for index in range(len(table)) for item in _items(_listed(table[index].get(column))))
+        return any(_is_picture(source_of(item), table.folder(index)) for index, item in items)
+
+
+def has_picture_parts(messages: list[Message]) -> bool:
+    return any(isinstance(content, list) and any(map(is_picture_part, content)) for content in map(_content, messages))
+
+
+def _is_picture(source: Any, folder: Path) -> bool:
+    if isinstance(source, str):
+        return bool(PLACE.search(source) or BASE64.match(source) or os.path.isfile(folder / source))  # noqa: PTH113
+    return isinstance(source, bytes | Path) or is_pixels(source) or getattr(source, "ndim", 0) > 1
+
+
+def _file(folder: Path, place: str) -> Path:
+    """A relative path counts from the data's folder, or else from the working directory."""
+    path = Path(unquote(urlsplit(place).path) if place.startswith("file://") else place).expanduser()
+    return folder / path if (folder / path).exists() else path
+
+
+def _downloaded(address: str) -> Path:
+    """Fetch an address once and keep the file, so that every pass and a resumed run see the same picture."""
+    path = cached_assets_path("lit_rl", "pictures") / sha256(address.encode()).hexdigest()
+    with FileLock(path.with_name("lock")):
+        if not path.exists():
+            with urlopen(address, timeout=PATIENCE) as response:
+                picture = Picture(response.read(MAX_BYTES + 1))
+            picture.open()  # An error page or half a file must not be kept.
+            with staged(path) as partial_file:
+                partial_file.write_bytes(picture.data)
+    return path
+
+
+def _listed(cell: Any) -> Any:
+    """A CSV holds a list as text, and pandas as an array of objects."""
+    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
+        return parsed if (parsed := parse_cell(cell)) is not None else cell
+    return list(cell) if getattr(cell, "ndim", 0) == 1 else cell
+
+
+def _items(cell: Any) -> list[Any]:
+    items = cell if isinstance(cell, list | tuple) else [cell]
+    return [item for item in items if item is not None and not (isinstance(item, str) and not item.strip())]
+
+
+def _content_key(message: Message) -> str:
+    return "value" if is_sharegpt(message) else "content"
+
+
+def _content(message: Message) -> Any:
+    return message.get(_content_key(message))
+
+
+def _is_users(message: Message) -> bool:
+    return str(message.get("role") or message.get("from")).strip().lower() in ("user", "human")
+
+
+def _as_parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+
+
+def _open_places(contents: list[Any]) -> int:
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return sum(is_picture_part(part) and source_of(part) is None for part in parts)
+
+
+def _split(content: Any) -> Any:
+    """Turn each marker in the content's text into a part without a source."""
+    parts: list[Any] = []
+    for part in _as_parts(content):
+        if isinstance(part, dict) and isinstance(text := part.get("text"), str) and MARKER in text:
+            parts += [{"type": "image"} if x == MARKER else {"text": x} for x in re.split(f"({MARKER})", text)]
+        else:
+            parts.append(part)
+    return parts if _open_places([parts]) else content
