@@ -191,6 +191,11 @@ class RLDataModule(LightningDataModule):
         """How many prompts have been dropped as overlong."""
         return sum(len(prompts.dropped) for prompts in self._prompts.values())
 
+    @property
+    def has_pictures(self) -> bool:
+        """Whether any row that has been read shows the policy a picture."""
+        return any(prompts.has_pictures for prompts in self._prompts.values())
+
     def read_so_far(self, stage: Stage) -> dict[Name, Prompts]:
         """Return the sources of `train`, `val` or `test` that have been read, by name. It reads no more."""
         return {name: prompts for (origin, name), prompts in self._prompts.items() if origin == stage}

@@ -43,6 +43,7 @@ class Prompts:
         self.decoder_start_token_id = decoder_start_token_id
         self.groups: dict[int, list[int]] = {}  # for recorded episodes, all the rows that each of `rows` stands for
         self.dropped: set[int] = set()  # the rows found to be too long so far
+        self.has_pictures = False  # whether any has been met, in a prompt or in a transcript
         self._drop = drop
         self._uncut = replace(chat, overlong="error")
         self._overheads: dict[tuple[str, ...], int] = {}
@@ -129,6 +130,7 @@ class Prompts:
         """Check a picture as far as can be done without decoding it, and return a bound on its tokens."""
         if self.chat.processor is None:
             raise LitRLError(BLIND)
+        self.has_pictures = True
         picture.check()
         return self.chat.processor.most_tokens(picture)
 
