@@ -10,12 +10,12 @@ from lit_rl.models.scorer import blocks_of
 
 
 def forward_flops(model, completions, with_head=True):
-    """One pass over `(prompt_ids, number of action tokens)` pairs.
+    """One pass over `(prompt, number of action tokens)` pairs.
 
-    Each distinct prompt runs once, attention is causal, and the head runs for action tokens only. Recurrences are
-    left out.
+    Each distinct prompt runs once, attention is causal, and the head runs for action tokens only. Recurrences and
+    vision towers are left out.
     """
-    config = model.config
+    config = model.config.get_text_config()
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     body = sum(weight.numel() for block in blocks_of(model) for weight in block.parameters() if weight.ndim > 1)
     prompts = [len(prompt) for prompt in {prompt for prompt, _ in completions}]
@@ -32,7 +32,7 @@ def necessary_flops(module, rollout):
     A critic adds its own training, and one pass for the old values. Reward models are left out.
     """
     forward, has_reference = partial(forward_flops, module.networks.policy.model), module.networks.reference is not None
-    sampled = [(episode.prompt_ids, episode.action_length) for episode in rollout.episodes]
+    sampled = [(episode.prompt_input, episode.action_length) for episode in rollout.episodes]
     useful = rollout.spans.count(rollout.flat.advantages != 0).tolist()
     trained = [each for each, moves in zip(sampled, useful, strict=True) if moves or has_reference]
     critic = 4 * forward(sampled, with_head=False) if module.networks.critic else 0

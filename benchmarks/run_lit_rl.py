@@ -67,6 +67,8 @@ def main():
     shared = {key: settings[key] for key in ("group_size", "kl_coef", "lr")} | settings.get("options", {})
     shared |= {key: settings[key] for key in ("lr_schedule", "seed") if key in settings}
     shared["sampling"] = Sampling(max_new_tokens=settings["new_tokens"])
+    if settings.get("processor"):
+        shared["processor_kwargs"] = settings["processor"]
     if "lengths" in settings:
         shared |= {"sampler": cutting_turns(settings), "cache_gb": settings["cache_gb"]}
     if name == "ppo":

@@ -2,7 +2,8 @@
 
 import tempfile
 
-from datasets import Dataset
+from datasets import Dataset, Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import GRPOConfig, GRPOTrainer, __version__
 
 from benchmarks.measure import Job, TRLRecorder
@@ -16,6 +17,14 @@ GENERATION_MODES = {
         "transformers_continuous_batching_config": {"max_memory_percent": 0.25},
     },
 }
+
+
+def model_that_sees(settings):
+    """The model and its processor. The tower is frozen, as lit_rl's is, which spares TRL its backward pass."""
+    model = AutoModelForImageTextToText.from_pretrained(settings["policy"], dtype="float32")
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+    return model, AutoProcessor.from_pretrained(settings["policy"], padding_side="left", **settings["processor"])
 
 
 def main(folder):
@@ -51,7 +60,11 @@ def main(folder):
         **GENERATION_MODES[settings["generation"]],
     )
     rows = Dataset.from_list(settings["rows"])
-    trainer = GRPOTrainer(settings["policy"], counted_reward, config, rows, callbacks=[TRLRecorder(job)])
+    model, processor = settings["policy"], None
+    if settings.get("processor"):
+        model, processor = model_that_sees(settings)
+        rows = rows.cast_column("image", Image())
+    trainer = GRPOTrainer(model, counted_reward, config, rows, processing_class=processor, callbacks=[TRLRecorder(job)])
     trainer._generate = job.timed("sample", trainer._generate)
     trainer._generate_and_score_completions = job.timed("score", trainer._generate_and_score_completions)
     trainer.train()

@@ -5,9 +5,14 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
+from benchmarks.processes import OUTPUT
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ROWS = 64
+SHAPES = yaml.safe_load((Path(__file__).parents[1] / "configs/images.yaml").read_text("utf-8"))["model"]["init_args"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Workload:
     steps: int  # timed, after one of warm-up
     prompts: int = 4
     group_size: int = 8
+    processor: dict | None = None  # its settings, if the rows have pictures
 
 
 WORKLOADS = {
@@ -27,6 +33,7 @@ WORKLOADS = {
     "demo": Workload(SMOL, new_tokens=20, kl_coef=0.0, lr=1e-5, steps=9),
     # One epoch and a separate critic on both sides, as TRL's PPO has no shared value head.
     "ppo": Workload("distilbert/distilgpt2", new_tokens=16, kl_coef=0.05, lr=3e-5, steps=9),
+    "images": Workload(SHAPES["policy"], 12, kl_coef=0.0, lr=1e-6, steps=3, processor=SHAPES["processor_kwargs"]),
 }
 
 
@@ -52,6 +59,8 @@ def make_rows(name, data):
 
     if name in ("demo", "ppo"):
         return (arithmetic if name == "demo" else review_openings)("train")[:ROWS]
+    if name == "images":
+        return _draw_shapes(OUTPUT / "shapes")
     problems = _read_gsm8k(data)
     if name == "reasoning":
         return [_chat(problem["question"]) for problem in problems[:ROWS]]
@@ -67,6 +76,12 @@ def make_rows(name, data):
             shots += tokenizer.encode("Question: {question}\nAnswer: {answer}\n\n".format(**next(examples)))
         rows.append(_chat(tokenizer.decode(shots[: 510 - len(ending)] + ending)))  # the template adds 30 tokens
     return rows
+
+
+def _draw_shapes(folder):
+    from examples.draw_shapes import draw_rows
+
+    return [row | {"image": str(folder / row["image"])} for row in draw_rows(folder, "train", ROWS)]
 
 
 def _chat(text):
