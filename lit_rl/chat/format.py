@@ -164,6 +164,10 @@ class ChatFormat:
         """Raise unless a tool call, as the chat template writes it, can be read back."""
         require(not self._unreadable_calls, self._unreadable_calls)
 
+    def count_tokens(self, text: str) -> int:
+        """Return how many tokens the text takes by itself. A policy may have written it in other ones."""
+        return len(self._encode.continuation(text))
+
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         """Return the tokens' text. Unless `keep_special`, it has no special tokens and no end-of-turn marker."""
         return self._encode.decode(ids) if keep_special else self._encode.decode_plain(ids, self.turn_end_ids)

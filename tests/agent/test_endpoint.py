@@ -12,8 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lit_rl.chat.messages import normalise
 from lit_rl.envs.agent.endpoint import LARGEST_BODY, Inbox
-from lit_rl.envs.agent.wire import ApiError, ChatReply
+from lit_rl.envs.agent.wire import ApiError, Reply
 from tests.support.client import HELLO, parse, post
 
 CALLS = [
@@ -21,7 +22,7 @@ CALLS = [
     for n in (0, 1)
 ]
 MESSAGE = {"role": "assistant", "content": "Two sums.\n\n", "reasoning_content": "é", "tool_calls": CALLS}
-REPLY = ChatReply("chatcmpl-0", MESSAGE, "tool_calls", 5, 7)
+REPLY = Reply("chatcmpl-0", normalise(MESSAGE), "tool_calls", 5, 7)
 
 
 @pytest.fixture
@@ -46,13 +47,13 @@ BAD = {
     "no key": (401, "invalid_api_key", lambda: {"api_key": ""}),
     "a finished episode's key": (401, "invalid_api_key", lambda: {"api_key": finished_key()}),
     "an oversized body": (413, "request_too_large", lambda: {"body": b" " * (LARGEST_BODY + 1)}),
-    "an oversized body in chunks": (413, "request_too_large", lambda: {"body": iter([b" " * 2**20] * 17)}),
+    "an oversized body in chunks": (413, "request_too_large", lambda: {"body": iter([b" " * 2**20] * 65)}),
     "malformed JSON": (400, "invalid_json", lambda: {"body": b'{"messages": ['}),
     "no body": (400, "invalid_json", lambda: {"body": b""}),
     "not UTF-8": (400, "invalid_json", lambda: {"body": b'{"a": "\xff"}'}),
     "endless nesting": (400, "invalid_json", lambda: {"body": b"[" * 100_000}),
     "no messages": (400, None, lambda: {"body": {}}),
-    "another API": (404, "unknown_url", lambda: {"path": "/responses"}),
+    "another API": (404, "unknown_url", lambda: {"path": "/embeddings"}),
 }
 
 
@@ -125,7 +126,7 @@ def test_a_request_is_read_as_clients_write_it():
     request = parse(messages=messages, tools=[], stop="Observation:", n=None, temperature=0)
     assert (request.tools, request.stop) == (None, ("Observation:",))
     call = {"name": "add", "arguments": json.loads(CALLS[0]["function"]["arguments"])}
-    assert request.messages == [
+    assert request.prompt_after([]) == [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "half ?"},
         {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALLS[0] | {"function": call}]},
@@ -147,7 +148,7 @@ def test_a_request_is_read_as_clients_write_it():
 def test_what_cannot_be_served_is_named(fields, param):
     with pytest.raises(ApiError) as caught:
         parse(**fields)
-    assert (caught.value.status, caught.value.body["error"]["param"]) == (400, param)
+    assert (caught.value.status, caught.value.param) == (400, param)
 
 
 WORDS = st.sampled_from(
@@ -162,7 +163,7 @@ ANY_JSON = st.recursive(
 def test_any_json_is_read_or_refused(key, value, field):
     fields = {field: value} if field else {"messages": [{"role": "tool", key: value}]}
     try:
-        messages = parse(**fields).messages
+        messages = parse(**fields).prompt_after([])
     except ApiError:
         return
     assert all(isinstance(message["content"], str) for message in messages)

@@ -1,4 +1,4 @@
-"""An agent that was written for an OpenAI-style client, as an environment."""
+"""An agent that was written for OpenAI's or Anthropic's API, as an environment."""
 
 import inspect
 from collections.abc import Callable
@@ -14,9 +14,40 @@ bypass_proxy()  # at import, so that processes which start before the first roll
 
 
 class Agent:
-    """An `environment` that runs your agent against an OpenAI-compatible chat endpoint on the current policy.
+    """An `environment` that runs your agent against an endpoint on the current policy.
 
-    Every call that the agent makes becomes a turn, and is trained on in the context that it had.
+    Every call that the agent makes becomes a turn, and is trained on with the very tokens that were read and sampled.
+    The endpoint listens on `127.0.0.1`, and serves three APIs from one `base_url`. The key goes in `Authorization` or
+    `x-api-key`, and ends with its episode.
+
+    | API | `POST` | Counting tokens, which takes no turn |
+    |---|---|---|
+    | OpenAI's Chat Completions | `/chat/completions` | |
+    | OpenAI's Responses | `/responses` | `/responses/input_tokens` |
+    | Anthropic's Messages | `/v1/messages` | `/v1/messages/count_tokens` |
+
+    | In a request | Effect |
+    |---|---|
+    | Messages | Text, and pictures as data URLs or base64 in a user's message or a tool's result |
+    | Function tools | Go to the chat template. Without any, or if no call is well formed, calls stay in the text |
+    | Tool choice, no parallel calls, output format | Are put in words at the end of the first message |
+    | Stop strings | End the reply, but not the reasoning before it. The turn's tokens keep the string |
+    | `stream` | The events are sent when the turn is complete |
+    | `previous_response_id` | Brings back a conversation of this episode, without its `instructions` |
+    | `is_error` | Puts "Error: " before a tool's result, unless it starts with that word |
+    | The model, sampling settings, most tokens, reasoning effort | Are ignored, since training's own apply |
+    | Caching, storage, truncation and compaction | Are ignored. A call that is too long is refused |
+    | Hosted tools, files, web addresses, item references, stored prompts or conversations | Are refused |
+    | `background`, `n` above 1, a prefilled reply in Messages | Are refused |
+
+    Reasoning comes as `reasoning_content`, a `reasoning` item or a `thinking` block. A reply that is sent back still
+    continues its tokens if the client has dropped that, trimmed its text or written its arguments anew. In OpenAI's
+    APIs, a last message from the assistant is followed by a new turn.
+
+    An error comes in the API's own form, and costs no turn. The status is 401 for a wrong key, 404 for another path,
+    413 for a body over 64 MiB, and otherwise 400. OpenAI's codes for a limit are `max_turns_exceeded` and
+    `context_length_exceeded`. A count goes up to 524,288 tokens. A client that hangs up and sends the same call again
+    gets the turn that it missed.
 
     Args:
         function: Plays one episode. It is called as `function(row, base_url, api_key)`, may be `async`, and returns a

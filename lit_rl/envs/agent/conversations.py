@@ -1,18 +1,20 @@
 """Turns an agent's calls into tokens. A call that continues an earlier one continues its very tokens."""
 
+import secrets
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
 
 from lit_rl.chat import ChatFormat
-from lit_rl.chat.messages import with_arguments_as_json
 from lit_rl.chat.parsing import calls_in
 from lit_rl.chat.segments import after_reasoning
-from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
+from lit_rl.envs.agent.wire import ApiError, ApiRequest, Reply
 from lit_rl.envs.instance import Opening
 from lit_rl.envs.protocol import EpisodeLimits
 from lit_rl.errors import LitRLError
-from lit_rl.types import NO_PARENT, EvaluateResult, Message, ModelInput, Step, StopReason
+from lit_rl.types import NO_PARENT, EvaluateResult, Message, ModelInput, Step, StopReason, TurnIndex
+
+MOST_COUNTED = 2**19  # tokens in a count, since tokenising takes memory
 
 
 class LimitReached(ApiError):
@@ -27,7 +29,7 @@ class Context(Opening):
 
     prompt: list[Message]
     lockstep: bool = False
-    request: ChatRequest
+    request: ApiRequest
     parent: int
     input: ModelInput
     length: int  # the number of all those tokens
@@ -66,7 +68,10 @@ class _Gist(NamedTuple):
 
 @dataclass(frozen=True)
 class _Turn:
-    conversation: list[_Gist]  # It ends with the turn itself.
+    """A turn with all that led to it. Its lists share their messages with those of the turn that it continues."""
+
+    conversation: list[Message]  # It ends with the turn itself.
+    history: list[Message]  # The same without the call's instructions and demands, for a call that names the turn.
     tools: list[dict] | None
     action_ids: tuple[int, ...]
     length: int
@@ -81,27 +86,19 @@ class Conversations:
         self._positions = positions or inf
         self._turns: list[_Turn] = []
         self._tokens_left = limits.max_tokens or inf
+        self.places: dict[TurnIndex, int] = {}  # each turn's place, by its reply's id
 
-    def context_of(self, request: ChatRequest) -> Context:
+    def context_of(self, request: ApiRequest) -> Context:
         """Return what the policy reads for a call, or raise an `ApiError` if the call can't become a turn."""
         if len(self._turns) == self._limits.max_turns:
             cause = f"The episode has had all of its {len(self._turns)} turns (limits.max_turns)."
             raise LimitReached(StopReason.MAX_TURNS, cause, "max_turns_exceeded")
-        parent = self._parent_of(request)
+        messages, parent = self._locate(request)
         turn = None if parent == NO_PARENT else self._turns[parent]
         seen, before = (len(turn.conversation), turn.length) if turn else (0, 0)
         room = min(self._positions - before, self._tokens_left)
-        limit = None if room == inf else max(int(room), 1)
-        messages, tools = request.messages, request.tools
-        try:
-            if tools:
-                self._chat.require_readable_calls()
-            if turn:
-                new = self._chat.observation_input(messages[: seen - 1], turn.action_ids, messages[seen:], tools, limit)
-            else:
-                new = self._chat.chat_input(messages, tools, limit)
-        except LitRLError as error:
-            raise ApiError(str(error), param="messages") from error
+        tools = request.tools
+        new = self._input(messages, tools, turn, None if room == inf else max(int(room), 1))
         if len(new) >= room:
             raise LimitReached(
                 StopReason.MAX_TOKENS,
@@ -121,33 +118,90 @@ class Conversations:
             room=room - len(new),
         )
 
-    def reply(self, context: Context, step: Step) -> ChatReply:
+    def count(self, request: ApiRequest) -> int:
+        """Return how many tokens the policy would read for a call, whether or not the limits would allow it."""
+        messages, parent = self._locate(request)
+        turn = None if parent == NO_PARENT else self._turns[parent]
+        tokens = len(self._input(messages, request.tools, turn, MOST_COUNTED))
+        if tokens > MOST_COUNTED:
+            raise LimitReached(StopReason.MAX_TOKENS, f"The messages have over {MOST_COUNTED:,} tokens. Count fewer.")
+        return tokens + (turn.length if turn else 0)
+
+    def reply(self, context: Context, step: Step) -> Reply:
         """Take the turn that was sampled in this context."""
         request = context.request
         written = len(step.action_ids)
         message = _as_served(step, request)
         conversation = [] if context.parent == NO_PARENT else self._turns[context.parent].conversation
-        conversation = [*conversation, *map(_Gist.of, [*context.prompt, message])]
-        self._turns.append(_Turn(conversation, request.tools, step.action_ids, context.length + written))
+        conversation = [*conversation, *context.prompt, message]
+        given = [*self._history(request), *request.messages]
+        history = conversation[-len(given) - 1 :]
+        if request.demands:  # They may have been added to the first message.
+            history[0] = given[0]
+        # The id is random, so that one from another episode names no turn of this one.
+        name = request.ID_PREFIX + secrets.token_hex(12)
+        self.places[name] = len(self._turns)
+        self._turns.append(_Turn(conversation, history, request.tools, step.action_ids, context.length + written))
         self._tokens_left -= len(context.input) + written
-        ending = "tool_calls" if "tool_calls" in message else "stop"
-        reason = "length" if step.stop_reason == StopReason.LENGTH else ending
-        if "tool_calls" in message:
-            message = with_arguments_as_json(message) | {"content": message["content"] or None}
-        return ChatReply(f"chatcmpl-{step.system_index}", message, reason, context.length, written)
+        cut_off = step.stop_reason == StopReason.LENGTH
+        return Reply(
+            name,
+            message,
+            "length" if cut_off else "tool_calls" if "tool_calls" in message else "stop",
+            input_tokens=context.length,
+            output_tokens=written,
+            reasoning_tokens=min(self._chat.count_tokens(message.get("reasoning_content", "")), written),
+            stop=self._stop_in(step, request.stop),
+        )
 
-    def _parent_of(self, request: ChatRequest) -> int:
-        """Find the turn that the call continues: the deepest in its conversation, and of equal ones the latest."""
-        gists = [_Gist.of(message) for message in request.messages]
-        depths = [(len(turn.conversation), place) for place, turn in enumerate(self._turns)]
-        for depth, place in sorted(depths, reverse=True):
+    def _history(self, request: ApiRequest) -> list[Message]:
+        """Return the messages that a call leaves out because it names the reply that they end with."""
+        if not request.previous:
+            return []
+        if request.previous not in self.places:
+            cause = f"Previous response with id {request.previous!r:.80} not found. It must be from this episode."
+            raise ApiError(cause, code="previous_response_not_found", param="previous_response_id")
+        return self._turns[self.places[request.previous]].history
+
+    def _locate(self, request: ApiRequest) -> tuple[list[Message], int]:
+        """Return a call's whole conversation, and the place of the turn that it continues.
+
+        That is the deepest turn in the conversation. Of equal ones it is the one that the call names, or the latest.
+        """
+        messages = request.prompt_after(self._history(request))
+        gists = [_Gist.of(message) for message in messages]
+        named = self.places.get(request.previous or "")
+        ranks = [(len(turn.conversation), place == named, place) for place, turn in enumerate(self._turns)]
+        for depth, _, place in sorted(ranks, reverse=True):
             turn = self._turns[place]
-            if depth <= len(gists) and turn.tools == request.tools and all(map(_Gist.echoes, gists, turn.conversation)):
-                return place
-        return NO_PARENT
+            echoes = map(_Gist.echoes, gists, map(_Gist.of, turn.conversation))
+            if depth <= len(gists) and turn.tools == request.tools and all(echoes):
+                return messages, place
+        return messages, NO_PARENT
+
+    def _input(
+        self, messages: list[Message], tools: list[dict] | None, turn: _Turn | None, limit: int | None
+    ) -> ModelInput:
+        """Tokenise the messages that follow the turn, or all of them. Far over `limit`, only a start is given."""
+        try:
+            if tools:
+                self._chat.require_readable_calls()
+            if turn is None:
+                return self._chat.chat_input(messages, tools, limit)
+            seen = len(turn.conversation)
+            return self._chat.observation_input(messages[: seen - 1], turn.action_ids, messages[seen:], tools, limit)
+        except LitRLError as error:
+            raise ApiError(str(error), param="messages") from error
+
+    def _stop_in(self, step: Step, stops: tuple[str, ...]) -> str | None:
+        """Return the stop string that the turn's last token completed. Its reasoning may have gone past others."""
+        if step.stop_reason != StopReason.STOP_STRING:
+            return None
+        text, before = (self._chat.decode(ids, keep_special=True) for ids in (step.action_ids, step.action_ids[:-1]))
+        return next((stop for stop in stops if text.count(stop) > before.count(stop)), None)
 
 
-def _as_served(step: Step, request: ChatRequest) -> Message:
+def _as_served(step: Step, request: ApiRequest) -> Message:
     """Return the turn's message. Calls stay in its text if the request had no tools, or none is well formed."""
     turn = step.message
     calls = turn.get("tool_calls", []) if request.tools else []

@@ -1,4 +1,4 @@
-"""The chat endpoint: one server on loopback for each process, which puts each call in the inbox that its key names."""
+"""The endpoint: one server on loopback for each process, which puts each call in the inbox that its key names."""
 
 import asyncio
 import os
@@ -8,26 +8,37 @@ import threading
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lit_rl.envs.agent.privacy import HOST
-from lit_rl.envs.agent.wire import ApiError, ChatReply, ChatRequest
+from lit_rl.envs.agent.wire import ApiError, ApiRequest, ChatRequest, MessagesRequest, Reply, ResponsesRequest
 from lit_rl.runtime.background import EventLoopThread
 
-LARGEST_BODY = 2**24  # bytes, which is room for some millions of tokens
+LARGEST_BODY = 2**26  # bytes, since each call of a conversation holds all of its pictures
+TURNS: dict[str, type[ApiRequest]] = {
+    "/chat/completions": ChatRequest,
+    "/responses": ResponsesRequest,
+    "/messages": MessagesRequest,
+}
+COUNTS: dict[str, type[ApiRequest]] = {
+    "/responses/input_tokens": ResponsesRequest,
+    "/messages/count_tokens": MessagesRequest,
+}
+
+Answer = Reply | int | ApiError  # A call gets a turn, a count of tokens, or a refusal.
 
 _starting = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
 class _WaitingCall:
-    """A request whose caller waits for a reply, or for an `ApiError`. Hanging up cancels `answer`."""
+    """A request whose caller waits. Hanging up cancels `answer`."""
 
-    request: ChatRequest
-    answer: Future[ChatReply | ApiError] = field(default_factory=Future)
+    request: ApiRequest
+    answer: Future[Answer] = field(default_factory=Future)
 
 
 class Inbox:
@@ -40,7 +51,7 @@ class Inbox:
         self.api_key = f"sk-{secrets.token_hex(24)}"
         self.closed = False
         self._calls: deque[_WaitingCall] = deque()
-        self._unheard: dict[str, ChatReply | ApiError] = {}  # by request, the answers whose callers had hung up
+        self._unheard: dict[str, Answer] = {}  # by request, the answers whose callers had hung up
         self._changed = threading.Condition()
         self._server.inboxes[self.api_key] = self
 
@@ -51,8 +62,8 @@ class Inbox:
             self._calls.append(call)
             self._changed.notify()
 
-    def oldest(self) -> ChatRequest | None:
-        """Wait for a call that needs a turn, and return its request, or `None` once the inbox is closed."""
+    def oldest(self) -> ApiRequest | None:
+        """Wait for a call that needs an answer, and return its request, or `None` once the inbox is closed."""
         with self._changed:
             while self._changed.wait_for(lambda: self._calls or self.closed) and self._calls:
                 call = self._calls[0]
@@ -64,7 +75,7 @@ class Inbox:
                     return call.request
             return None
 
-    def answer(self, answer: ChatReply | ApiError) -> None:
+    def answer(self, answer: Answer) -> None:
         """Answer the oldest call, unless closing did."""
         with self._changed:
             if not self._calls:
@@ -89,7 +100,7 @@ def _bad_key() -> ApiError:
     return ApiError(f"Incorrect API key. {cure}", 401, "invalid_api_key")
 
 
-class _ChatServer:
+class _Server:
     """The HTTP server. It has its own event loop, because an agent may block the one that users' code runs on."""
 
     def __init__(self) -> None:
@@ -100,57 +111,68 @@ class _ChatServer:
 
     async def _start(self, listener: socket.socket) -> None:
         app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_errors])
-        app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
+        for base in ("/v1", "/v1/v1"):  # Anthropic's client adds its own /v1 to the base URL.
+            app.router.add_get(f"{base}/models", self._models)
+            for path, api in (TURNS | COUNTS).items():
+                app.router.add_post(base + path, partial(self._call, api, path in COUNTS))
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()  # a rollout's agents all call at once
 
     def _inbox(self, http: web.Request) -> Inbox:
-        scheme, _, key = http.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or (inbox := self.inboxes.get(key)) is None:
-            raise _bad_key()
-        return inbox
+        scheme, _, token = http.headers.get("Authorization", "").partition(" ")
+        key = http.headers.get("x-api-key", "")
+        if inbox := self.inboxes.get(key) or (self.inboxes.get(token) if scheme.lower() == "bearer" else None):
+            return inbox
+        raise _bad_key()
 
-    async def _chat(self, http: web.Request) -> web.Response:
+    async def _call(self, api: type[ApiRequest], only_counts: bool, http: web.Request) -> web.Response:
         inbox = self._inbox(http)
-        call = _WaitingCall(ChatRequest.parse(await http.read()))
-        inbox.put(call)
+        request = api.parse(await http.read(), only_counts)
+        inbox.put(call := _WaitingCall(request))
         answer = await asyncio.wrap_future(call.answer)
         if isinstance(answer, ApiError):
-            response = _error(answer)
-        elif call.request.stream:
-            response = web.Response(text="".join(answer.events(call.request)), content_type="text/event-stream")
+            response = _error(http, answer)
+        elif isinstance(answer, int):
+            response = web.json_response(request.count(answer))
+        elif request.stream:
+            response = web.Response(text="".join(request.events(answer)), content_type="text/event-stream")
         else:
-            response = web.json_response(answer.whole(call.request))
+            response = web.json_response(request.whole(answer))
         response.force_close()  # else a client that is never closed would hold two files after its episode
         return response
 
     async def _models(self, http: web.Request) -> web.Response:
         self._inbox(http)
-        model = {"id": ChatRequest.model, "object": "model", "created": 0, "owned_by": "lit_rl"}
-        return web.json_response({"object": "list", "data": [model]})
+        return web.json_response(_dialect(http).models())
 
 
 @cache
-def _server_of(process: int) -> _ChatServer:
+def _server_of(process: int) -> _Server:
     """Return the server of a process. A forked one needs its own, since it has lost its parent's threads."""
-    return _ChatServer()
+    return _Server()
 
 
 @web.middleware
-async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(request)
+        return await handler(http)
     except ApiError as error:
-        return _error(error)
+        return _error(http, error)
     except web.HTTPRequestEntityTooLarge:
-        return _error(ApiError(f"The request's body is over {LARGEST_BODY:,} bytes.", 413, "request_too_large"))
+        cause = f"The request's body is over {LARGEST_BODY >> 20} MiB. Send fewer or smaller pictures, or less text."
+        return _error(http, ApiError(cause, 413, "request_too_large"))
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-        cure = "Set the agent to use the Chat Completions API: POST /v1/chat/completions."
-        return _error(ApiError(f"{request.method} {request.path} is not served. {cure}", error.status, "unknown_url"))
+        cause = f"{http.method} {http.path} is not served. POST to one of {', '.join(TURNS | COUNTS)} under base_url."
+        return _error(http, ApiError(cause, error.status, "unknown_url"))
     except (web.RequestPayloadError, ConnectionError) as error:
-        return _error(ApiError(f"The request's body could not be read: {error}"))
+        return _error(http, ApiError(f"The request's body could not be read: {error}"))
 
 
-def _error(error: ApiError) -> web.Response:
-    return web.json_response(error.body, status=error.status)
+def _error(http: web.Request, error: ApiError) -> web.Response:
+    return web.json_response(_dialect(http).error(error), status=error.status)
+
+
+def _dialect(http: web.Request) -> type[ApiRequest]:
+    """Return the API whose errors and list of models the caller expects. OpenAI's two have the same."""
+    return MessagesRequest if "anthropic-version" in http.headers or "/v1/messages" in http.path else ChatRequest

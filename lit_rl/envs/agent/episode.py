@@ -12,11 +12,15 @@ from lit_rl.envs.failures import class_names, is_infrastructure
 from lit_rl.errors import LitRLError, require, summarise
 from lit_rl.runtime.background import resolve
 from lit_rl.runtime.threads import SerialThread
-from lit_rl.types import A_REWARD, EvaluateResult, Step, StopReason, TurnIndex, is_reward
+from lit_rl.types import A_REWARD, EvaluateResult, Step, StopReason, is_reward
 
 CLEAN_UP_SECONDS = 1.0  # how long closing waits for a function that is still running
-# What the OpenAI Agents SDK raises at the policy's doing.
-MISTAKES = {"MaxTurnsExceeded": StopReason.MAX_TURNS, "ModelBehaviorError": StopReason.ENVIRONMENT_ERROR}
+MISTAKES = {  # what frameworks raise at the policy's doing
+    "MaxTurnsExceeded": StopReason.MAX_TURNS,  # the OpenAI Agents SDK
+    "ModelBehaviorError": StopReason.ENVIRONMENT_ERROR,
+    "UsageLimitExceeded": StopReason.MAX_TURNS,  # Pydantic AI
+    "UnexpectedModelBehavior": StopReason.ENVIRONMENT_ERROR,
+}
 
 
 class AgentEpisode:
@@ -27,7 +31,6 @@ class AgentEpisode:
         self._inbox = Inbox()
         self._thread = SerialThread()
         self._run: Future = Future()
-        self._places: dict[TurnIndex, int] = {}  # each turn's place, by its reply's id
         self._refusal: ApiError | None = None  # why the latest call was refused
 
     def begin(self, row: dict[str, Any], conversations: Conversations) -> Context:
@@ -43,9 +46,7 @@ class AgentEpisode:
         raise LitRLError(f"The agent's function returned before any call became a turn. {self._refusal or cure}")
 
     def answer(self, step: Step) -> Context | Ending:
-        reply = self._conversations.reply(self._context, step)
-        self._places[reply.id] = step.system_index
-        self._inbox.answer(reply)
+        self._inbox.answer(self._conversations.reply(self._context, step))
         if (context := self._next_call()) is not None:
             return context
         limit = self._refusal.reason if isinstance(self._refusal, LimitReached) else None
@@ -75,11 +76,14 @@ class AgentEpisode:
         """Wait for a call that can be a turn. A refused one costs none, so the agent may try again with less."""
         while request := self._inbox.oldest():
             try:
+                if request.only_counts:
+                    self._inbox.answer(self._conversations.count(request))
+                    continue
                 self._context = self._conversations.context_of(request)
                 self._refusal = None
                 return self._context
             except ApiError as error:
-                self._refusal = error
+                self._refusal = self._refusal if request.only_counts else error
                 self._inbox.answer(error)
         return None
 
@@ -96,8 +100,9 @@ class AgentEpisode:
             f"The agent's function returned {value!r:.80}. It must return {A_REWARD}, an EvaluateResult of such "
             "numbers, or None.",
         )
+        places = self._conversations.places
         outputs = [
-            replace(o, step_index=self._places.get(o.step_index, o.step_index), base_reward=float(o.base_reward))
+            replace(o, step_index=places.get(o.step_index, o.step_index), base_reward=float(o.base_reward))
             for o in outputs
         ]
         return EvaluateResult(float(verdict.score), outputs)
