@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lit_rl.models import LoRA
     from lit_rl.modules import GRPO, PPO
     from lit_rl.observation import Observation
-    from lit_rl.types import Episode, EvaluateResult, Rollout, Sample, Sampling, Step, StepOutput, StopReason
+    from lit_rl.types import Episode, EvaluateResult, Picture, Rollout, Sample, Sampling, Step, StepOutput, StopReason
 
 __all__ = [
     "GRPO",
@@ -22,6 +22,7 @@ __all__ = [
     "LitRLWarning",
     "LoRA",
     "Observation",
+    "Picture",
     "RLDataModule",
     "Rollout",
     "Sample",

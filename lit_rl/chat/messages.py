@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from lit_rl.chat.parts import KINDS, is_picture_part, is_pixels, read_picture
+from lit_rl.chat.parts import KINDS, is_inline, is_picture_part, is_pixels, read_picture, source_of
 from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Picture, Prompt
 
@@ -79,11 +79,12 @@ def as_content(pieces: Iterable[str | Picture]) -> str | list[dict[str, Any]]:
 def shown(value: Any) -> str | list[dict[str, Any]] | None:
     """Return a picture, or a list of pictures, texts and parts, as content. A value without a picture gives `None`."""
     items = value if isinstance(value, list | tuple) else [value]
-    parts = [{"image": x} if is_pixels(x) else {"text": x} if isinstance(x, str) else x for x in items]
-    # A record that merely names an image, such as a container's or a product's, is no picture.
-    if any(is_picture_part(part) and (part.get("type") in KINDS or is_pixels(part.get("image"))) for part in parts):
-        return as_content(map(_read_part, parts))
-    return None
+    # A record that merely names an image, as a search result may, is no picture.
+    typed = (item for item in items if isinstance(item, Mapping) and item.get("type") in KINDS)
+    if not (any(map(is_pixels, items)) or any(is_inline(source_of(item)) for item in typed)):
+        return None
+    parts = ({"image": x} if is_pixels(x) else {"text": x} if isinstance(x, str) else x for x in items)
+    return as_content(map(_read_part, parts))
 
 
 def _parts(message: Message) -> list[Any]:

@@ -33,6 +33,13 @@ def source_of(value: Any) -> Any:
     return value
 
 
+def is_inline(source: Any) -> bool:
+    """Tell whether a source is the picture itself, and not its place."""
+    if isinstance(source, str):
+        return source[:5].lower() == "data:" or bool(BASE64.match(source))
+    return isinstance(source, bytes | bytearray) or is_pixels(source) or getattr(source, "ndim", 0) > 1
+
+
 def read_picture(value: Any, fetch: Fetch | None = None) -> Picture:
     """Read pixels, a file's bytes or a data URL. Any other text is a path or an address, which only `fetch` reads."""
     source = source_of(value)
@@ -42,7 +49,7 @@ def read_picture(value: Any, fetch: Fetch | None = None) -> Picture:
         return source if isinstance(source, Picture) else Picture.from_image(source)
     if isinstance(source, bytes | bytearray):
         return Picture(bytes(source))
-    if isinstance(source, str) and (source[:5].lower() == "data:" or BASE64.match(source)):
+    if isinstance(source, str) and is_inline(source):
         return Picture(_decoded(source))
     if fetch and (isinstance(source, str) or hasattr(source, "__fspath__")):
         return Picture(fetch(str(source)))

@@ -14,7 +14,7 @@ from urllib.request import urlopen
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
-from lit_rl.chat.parts import BASE64, is_picture_part, is_pixels, read_picture, source_of
+from lit_rl.chat.parts import is_inline, is_picture_part, read_picture, source_of
 from lit_rl.data.formats.conversations import is_sharegpt
 from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.table import Row, Table
@@ -26,7 +26,7 @@ from lit_rl.types.picture import MAX_BYTES
 USUAL_COLUMNS = "image", "images"
 MARKER = "<image>"
 WEB = re.compile("https?://", re.IGNORECASE)
-PLACE = re.compile(r"^data:image/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
+PLACE = re.compile(r"^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
 PATIENCE = 30  # seconds of silence from a web server
 
 
@@ -119,7 +119,7 @@ class RowPictures:
     def _holds_pictures(self, column: str) -> bool:
         table = self._table
         items = ((index, item) for index in range(len(table)) for item in _items(_listed(table[index].get(column))))
-        return any(_is_picture(source_of(item), table.folder(index)) for index, item in items)
+        return any(_is_picture(item, table.folder(index)) for index, item in items)
 
 
 def has_picture_parts(messages: list[Message]) -> bool:
@@ -127,9 +127,9 @@ def has_picture_parts(messages: list[Message]) -> bool:
 
 
 def _is_picture(source: Any, folder: Path) -> bool:
-    if isinstance(source, str):
-        return bool(PLACE.search(source) or BASE64.match(source) or os.path.isfile(folder / source))  # noqa: PTH113
-    return isinstance(source, bytes | Path) or is_pixels(source) or getattr(source, "ndim", 0) > 1
+    if is_inline(source) or not isinstance(source, str):
+        return is_inline(source) or isinstance(source, Path)
+    return bool(PLACE.search(source)) or os.path.isfile(folder / source)  # noqa: PTH113
 
 
 def _file(folder: Path, place: str) -> Path:
@@ -159,8 +159,10 @@ def _listed(cell: Any) -> Any:
 
 
 def _items(cell: Any) -> list[Any]:
+    """Return the source of each picture in a cell."""
     items = cell if isinstance(cell, list | tuple) else [cell]
-    return [item for item in items if item is not None and not (isinstance(item, str) and not item.strip())]
+    sources = (source for source in map(source_of, items) if source is not None)
+    return [source for source in sources if not isinstance(source, str) or source.strip()]
 
 
 def _content_key(message: Message) -> str:

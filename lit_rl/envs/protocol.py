@@ -16,8 +16,9 @@ class StepResult:
     """An environment's answer to a turn.
 
     Args:
-        observation: What the policy reads next: text, which in a chat is the user's, or messages. May be `None` when
-            the episode is done.
+        observation: What the policy reads next: text, which in a chat is the user's, or messages. In a chat it may
+            also be a PIL image, or a list of images and texts, and so may a message's content. May be `None` when the
+            episode is done.
         reward: The reward for this turn, if it has one.
         done: Whether the episode is over.
         turn_id: What a `StepOutput` must name to reward this turn. By default, the turn's place from 0.

@@ -23,8 +23,8 @@ class Tools:
     """An `environment` in which the policy calls Python functions, until it takes a turn without a call.
 
     A tool has type hints, may be `async`, and is described to the model by its Google-style docstring. The model reads
-    what it returns or raises, except for an `InfrastructureError`. To reward the turn or end the episode, return a
-    `StepResult`.
+    what it returns or raises, except for an `InfrastructureError`. To show it a picture, return a PIL image, or a list
+    of images and texts. To reward the turn or end the episode, return a `StepResult`.
 
     Args:
         tools: A list of functions, or a class whose public methods are the tools. Each episode gets its own instance,

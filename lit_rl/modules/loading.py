@@ -13,6 +13,7 @@ from lit_rl.checkpoints import files, hparams
 from lit_rl.checkpoints.exporting import rebuild, stored_tokenizer
 from lit_rl.errors import LitRLError, require
 from lit_rl.models.origin import ModelOrigin
+from lit_rl.models.towers import PROCESSOR_FILES
 
 OF_THE_MACHINES = "sampler", "max_staleness"  # Without these, a stranger's file can't send weights anywhere.
 # Each stage reads these beside the models, and `fit` reads all. Those of TRAINING must suit each other.
@@ -58,7 +59,7 @@ def load_from_checkpoint(
 
     arguments, lacking = {}, {}
     for name, description in stored.items():
-        if takes(name) and name not in ("tokenizer", hparams.NEVER_STORED, *OF_THE_MACHINES):
+        if takes(name) and name not in ("tokenizer", "processor", hparams.NEVER_STORED, *OF_THE_MACHINES):
             try:
                 arguments[name] = hparams.revive(description, trusted)
             except LitRLError as reason:
@@ -79,6 +80,8 @@ def load_from_checkpoint(
         arguments = {name: value for name, value in arguments.items() if name not in TRAINING}
     if "tokenizer" not in given:
         arguments["tokenizer"] = stored_tokenizer(own["files"], trust)
+    if "processor" not in given and own["files"].keys() & PROCESSOR_FILES:
+        arguments["processor"] = own["files"]  # It loads from them at the first picture.
 
     def build(**models: Any) -> Any:
         module = _construct(cls, {name: x for name, x in (arguments | models).items() if takes(name)}, given)

@@ -3,7 +3,7 @@
 import base64
 import pickle
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from lit_rl.chat import ChatFormat, Processor, PromptTooLong, extend, pictures
 from lit_rl.chat.messages import normalise
 from lit_rl.types import Picture, pictures_in
 from tests.support import vision
-from tests.support.real_templates import FOLDER
+from tests.support.real_templates import FOLDER, TOOLS, calling
 from tests.support.templates import assistant, user
 from tests.support.tiny import make_tokenizer
 
@@ -98,6 +98,18 @@ def test_the_real_templates_give_the_processors_ids(name, template):
     whole = by_the_processor(chat, extend(opening, "§", reply))["input_ids"][0].tolist()
     assert list(new.ids) == whole[whole.index(chat.tokenizer.unk_token_id) + 1 :]
     check_media(chat, new, TALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "template"), REAL_PARAMS)
+def test_the_real_templates_show_a_tools_picture_or_refuse_it(name, template):
+    chat, result = chat_of(name, template), {"role": "tool", "content": parts("See", TALL)}
+    read = partial(chat.observation_input, [user(parts(WIDE, "Why?"))], [9], [result], TOOLS)
+    if template == "gemma4":  # The first release shows only a result's text.
+        with pytest.raises(LitRLError, match="0 times for 1 pictures"):
+            read(message=calling(("weather", {})))
+    else:
+        check_media(chat, read(message=calling(("weather", {}))), TALL)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lit_rl.chat.messages import as_messages
+from lit_rl.chat.messages import as_content, as_messages, pieces_of
 from lit_rl.errors import require
 from lit_rl.types import Message
 
@@ -24,7 +24,8 @@ def seed_of(row: dict[str, Any], seed: int) -> int:
 def opening(row: dict[str, Any], text: str) -> list[Message]:
     """Return the row's prompt, if it has one, and then the environment's text in the user's name."""
     messages = as_messages(row.get("prompt") or [])
-    if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
-        text = "\n\n".join(filter(None, [messages.pop()["content"], text]))  # many templates want roles to alternate
     require(messages or text, "The environment opened with no text, and the row has no prompt. Give the rows one.")
-    return [*messages, {"role": "user", "content": text}] if text else messages
+    joins = messages and messages[-1]["role"] == "user"  # Many templates want roles to alternate.
+    own = list(filter(None, pieces_of(messages.pop()))) if joins else []
+    content = as_content([*own, "\n\n" * bool(own and text), text])
+    return [*messages, {"role": "user", "content": content}] if content else messages

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 from urllib.request import Request, urlopen
 
+from lit_rl.chat.messages import shown
 from lit_rl.envs.adapters import opening, seed_of
 from lit_rl.envs.protocol import StepResult
 from lit_rl.envs.tools import ToolEnvironment
@@ -172,7 +173,7 @@ class Session:
             require(wanted in fields, f"The server's observation has no {wanted!r}. Name one of {list(fields)}.")
             fields = {wanted: fields[wanted]}
         elif fields.keys() == {"tool_name", "result", "error"}:
-            return f"Error: {fields['error']['message']}" if fields["error"] else _mcp_text(fields["result"])
+            return f"Error: {fields['error']['message']}" if fields["error"] else _mcp_content(fields["result"])
         return _as_text(next(iter(fields.values())) if len(fields) == 1 else fields or "")
 
 
@@ -220,9 +221,10 @@ def _tool_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"type": "call_tool", "tool_name": name, "arguments": arguments}
 
 
-def _mcp_text(result: Any) -> str:
-    if isinstance(result, dict) and isinstance(result.get("content"), list):
-        return "\n".join(part.get("text", "") for part in result["content"])
+def _mcp_content(result: Any) -> Any:
+    if isinstance(result, dict) and isinstance(parts := result.get("content"), list):
+        pictured = [part if part.get("type") == "image" else part.get("text", "") for part in parts]
+        return shown(pictured) or "\n".join(part.get("text", "") for part in parts)
     return _as_text(result)
 
 
