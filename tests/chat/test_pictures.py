@@ -3,7 +3,7 @@
 import base64
 import pickle
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -102,14 +102,10 @@ def test_the_real_templates_give_the_processors_ids(name, template):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "template"), REAL_PARAMS)
-def test_the_real_templates_show_a_tools_picture_or_refuse_it(name, template):
+def test_the_real_templates_show_a_tools_picture(name, template):
     chat, result = chat_of(name, template), {"role": "tool", "content": parts("See", TALL)}
-    read = partial(chat.observation_input, [user(parts(WIDE, "Why?"))], [9], [result], TOOLS)
-    if template == "gemma4":  # The first release shows only a result's text.
-        with pytest.raises(LitRLError, match="0 times for 1 pictures"):
-            read(message=calling(("weather", {})))
-    else:
-        check_media(chat, read(message=calling(("weather", {}))), TALL)
+    new = chat.observation_input([user(parts(WIDE, "Why?"))], [9], [result], TOOLS, message=calling(("weather", {})))
+    check_media(chat, new, TALL)
 
 
 @pytest.mark.slow
