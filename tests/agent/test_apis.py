@@ -8,13 +8,13 @@ from lit_rl import EvaluateResult, Sampling, StepOutput, StopReason
 from lit_rl.envs.agent import conversations
 from lit_rl.envs.agent.wire import ApiError, ChatRequest, MessagesRequest, ResponsesRequest
 from tests.support.agents import CHAT, Scripted, play, read
-from tests.support.apis import PARENTS, SCHEMA, TURNS, Chat, Messages, Responses, Stored, converse, script
+from tests.support.apis import PARENTS, SCHEMA, TURNS, Chat, Messages, Responses, Stored, Threaded, converse, script
 from tests.support.client import Refused, post
 from tests.support.naive import contexts_of
 from tests.support.templates import user
 
 ROOMY = Sampling(300)
-OTHERS = [Responses, Stored, Messages]
+OTHERS = [Responses, Stored, Messages, Threaded]
 
 
 def run(speaker, function, text=script, sampling=ROOMY, fields=None, **limits):
@@ -89,9 +89,9 @@ DEMANDS = [
 
 @pytest.mark.parametrize(("chat", "responses", "messages", "words"), DEMANDS)
 def test_a_constraint_is_put_in_the_same_words_and_only_once(chat, responses, messages, words):
-    cases = [(Chat, chat), (Responses, responses), (Stored, responses), (Messages, messages)]
+    cases = [(Chat, chat), (Responses, responses), (Stored, responses), (Messages, messages), (Threaded, messages)]
     first, *others = (run(speaker, converse, fields=fields)[0] for speaker, fields in cases)
-    assert others == [first] * 3
+    assert others == [first] * 4
     assert ([step.parent for step in first.steps], read(first)[-1].count(words)) == (PARENTS, 1)
 
 
@@ -324,9 +324,18 @@ def test_a_request_with_any_one_value_wrong_is_read_or_refused(bodies, wrong):
         for container, key in list(places(body)):
             right, container[key] = container[key], wrong
             try:
-                prompt = api.parse(json.dumps(body).encode()).prompt_after([])
+                prompt = api.parse(json.dumps(body).encode()).prompt
                 assert all(isinstance(message["content"], str) for message in prompt)
             except ApiError:
                 refused += 1
             container[key] = right
     assert refused > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("speaker", [Stored, Threaded])
+def test_an_agent_in_its_own_process_plays_the_same_episode(speaker):
+    assert (
+        play(lambda row, *api: rewarded(speaker(*api)), script, sampling=ROOMY, own_process=True)
+        == run(Chat, rewarded)[0]
+    )

@@ -126,7 +126,7 @@ def test_a_request_is_read_as_clients_write_it():
     request = parse(messages=messages, tools=[], stop="Observation:", n=None, temperature=0)
     assert (request.tools, request.stop) == (None, ("Observation:",))
     call = {"name": "add", "arguments": json.loads(CALLS[0]["function"]["arguments"])}
-    assert request.prompt_after([]) == [
+    assert request.prompt == [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "half ?"},
         {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALLS[0] | {"function": call}]},
@@ -163,7 +163,7 @@ ANY_JSON = st.recursive(
 def test_any_json_is_read_or_refused(key, value, field):
     fields = {field: value} if field else {"messages": [{"role": "tool", key: value}]}
     try:
-        messages = parse(**fields).prompt_after([])
+        messages = parse(**fields).prompt
     except ApiError:
         return
     assert all(isinstance(message["content"], str) for message in messages)

@@ -114,6 +114,22 @@ class Messages(Speaker):
         return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
 
 
+class Threaded(Messages):
+    """Sends only what is new, in a thread that has the system prompt and the tools."""
+
+    def body(self):
+        ends = [place for place, message in enumerate(self.history) if "id" in message]
+        if not ends:
+            return super().body() | {"thread": {"type": "create"}}
+        thread = {"type": "continue", "previous_message_id": self.history[ends[-1]]["id"]}
+        return {"model": "p", "max_tokens": 1, "thread": thread, "messages": self.history[ends[-1] + 1 :]}
+
+    def take(self, reply):
+        calls = super().take(reply)
+        self.history[-1]["id"] = reply["id"]
+        return calls
+
+
 def call(number):
     return f'<tool_call>{{"name":"add",  "arguments":{{"a":{number}}}}}</tool_call>'
 

@@ -34,6 +34,7 @@ class Agent:
     | Stop strings | End the reply, but not the reasoning before it. The turn's tokens keep the string |
     | `stream` | The events are sent when the turn is complete |
     | `previous_response_id` | Brings back a conversation of this episode, without its `instructions` |
+    | Anthropic's `thread` | Brings back a conversation of this episode, with its system prompt and tools |
     | `is_error` | Puts "Error: " before a tool's result, unless it starts with that word |
     | The model, sampling settings, most tokens, reasoning effort | Are ignored, since training's own apply |
     | Caching, storage, truncation and compaction | Are ignored. A call that is too long is refused |

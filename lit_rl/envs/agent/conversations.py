@@ -1,7 +1,7 @@
 """Turns an agent's calls into tokens. A call that continues an earlier one continues its very tokens."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, NamedTuple
 
@@ -93,7 +93,9 @@ class Conversations:
         if len(self._turns) == self._limits.max_turns:
             cause = f"The episode has had all of its {len(self._turns)} turns (limits.max_turns)."
             raise LimitReached(StopReason.MAX_TURNS, cause, "max_turns_exceeded")
-        messages, parent = self._locate(request)
+        request = self._in_full(request)
+        messages = request.prompt
+        parent = self._parent_of(request, messages)
         turn = None if parent == NO_PARENT else self._turns[parent]
         seen, before = (len(turn.conversation), turn.length) if turn else (0, 0)
         room = min(self._positions - before, self._tokens_left)
@@ -120,7 +122,9 @@ class Conversations:
 
     def count(self, request: ApiRequest) -> int:
         """Return how many tokens the policy would read for a call, whether or not the limits would allow it."""
-        messages, parent = self._locate(request)
+        request = self._in_full(request)
+        messages = request.prompt
+        parent = self._parent_of(request, messages)
         turn = None if parent == NO_PARENT else self._turns[parent]
         tokens = len(self._input(messages, request.tools, turn, MOST_COUNTED))
         if tokens > MOST_COUNTED:
@@ -134,10 +138,9 @@ class Conversations:
         message = _as_served(step, request)
         conversation = [] if context.parent == NO_PARENT else self._turns[context.parent].conversation
         conversation = [*conversation, *context.prompt, message]
-        given = [*self._history(request), *request.messages]
-        history = conversation[-len(given) - 1 :]
+        history = conversation[-len(request.messages) - 1 :]
         if request.demands:  # They may have been added to the first message.
-            history[0] = given[0]
+            history[0] = request.messages[0]
         # The id is random, so that one from another episode names no turn of this one.
         name = request.ID_PREFIX + secrets.token_hex(12)
         self.places[name] = len(self._turns)
@@ -154,21 +157,19 @@ class Conversations:
             stop=self._stop_in(step, request.stop),
         )
 
-    def _history(self, request: ApiRequest) -> list[Message]:
-        """Return the messages that a call leaves out because it names the reply that they end with."""
+    def _in_full(self, request: ApiRequest) -> ApiRequest:
+        """Add what a call leaves out because it names the reply that it follows."""
         if not request.previous:
-            return []
+            return request
         if request.previous not in self.places:
             cause = f"Previous response with id {request.previous!r:.80} not found. It must be from this episode."
             raise ApiError(cause, code="previous_response_not_found", param="previous_response_id")
-        return self._turns[self.places[request.previous]].history
+        turn = self._turns[self.places[request.previous]]
+        tools = turn.tools if request.keeps_tools else request.tools
+        return replace(request, messages=[*turn.history, *request.messages], tools=tools)
 
-    def _locate(self, request: ApiRequest) -> tuple[list[Message], int]:
-        """Return a call's whole conversation, and the place of the turn that it continues.
-
-        That is the deepest turn in the conversation. Of equal ones it is the one that the call names, or the latest.
-        """
-        messages = request.prompt_after(self._history(request))
+    def _parent_of(self, request: ApiRequest, messages: list[Message]) -> int:
+        """Find the turn that a call continues: the deepest in its messages, then the one it names, then the latest."""
         gists = [_Gist.of(message) for message in messages]
         named = self.places.get(request.previous or "")
         ranks = [(len(turn.conversation), place == named, place) for place, turn in enumerate(self._turns)]
@@ -176,8 +177,8 @@ class Conversations:
             turn = self._turns[place]
             echoes = map(_Gist.echoes, gists, map(_Gist.of, turn.conversation))
             if depth <= len(gists) and turn.tools == request.tools and all(echoes):
-                return messages, place
-        return messages, NO_PARENT
+                return place
+        return NO_PARENT
 
     def _input(
         self, messages: list[Message], tools: list[dict] | None, turn: _Turn | None, limit: int | None

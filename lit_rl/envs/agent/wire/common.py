@@ -44,6 +44,7 @@ class ApiRequest(ABC):
 
     messages: list[Message]
     previous: str | None = None  # the id of the reply that the messages follow
+    keeps_tools: bool = False  # whether the tools are those of that reply's call
     instructions: str | None = None  # a system message for this call alone
     demands: tuple[str, ...] = ()  # words for what a server would enforce, since training must sample freely
     tools: list[dict] | None = None
@@ -64,11 +65,12 @@ class ApiRequest(ABC):
         model, stream = str(fields.get("model", cls.model)), bool(fields.get("stream"))
         return cls._read(fields, model=model, stream=stream, only_counts=only_counts)
 
-    def prompt_after(self, history: list[Message]) -> list[Message]:
-        """Return all the messages that the policy reads. They differ from those given only up to the first of them."""
+    @property
+    def prompt(self) -> list[Message]:
+        """The messages that the policy reads. Instructions and demands go before the first one given, or into it."""
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         turn: Message = {}
-        for message in [*history, *self.messages]:
+        for message in self.messages:
             messages += with_named_results([message], turn)
             turn = message if "tool_calls" in message else turn
         return _with_demands(messages, "\n\n".join(self.demands)) if self.demands else messages
@@ -183,7 +185,7 @@ def choice_in_words(fields: Json) -> tuple[str, ...]:
     """Put a request's `tool_choice` in words, and any wish for one call at a time, however the API spells them."""
     choice = fields.get("tool_choice", "auto")
     serial = isinstance(choice, dict) and choice.get("disable_parallel_tool_use")
-    serial = fields.get("tools") and (serial or fields.get("parallel_tool_calls") is False)
+    serial = serial or (fields.get("tools") and fields.get("parallel_tool_calls") is False)
     rest = ("Call at most one tool in a reply.",) if serial else ()
     match choice:
         case "auto" | {"type": "auto"}:

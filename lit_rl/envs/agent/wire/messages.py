@@ -12,7 +12,6 @@ from lit_rl.types import Message
 UNSERVED = {
     "mcp_servers": "Have the agent call the servers itself, and pass their functions as tools.",
     "container": "Give the agent a function that runs code.",
-    "thread": "Send the earlier messages.",
 }
 STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error"}
@@ -36,8 +35,11 @@ class MessagesRequest(ApiRequest):
             "A prefilled reply is not served in training. End with the user's message, and say there how to begin.",
         )
         form = common.format_in_words(output.get("format") or fields.get("output_format"), "output_config.format")
+        previous = _previous(fields.get("thread"))
         return cls(
             messages=messages,
+            previous=previous,
+            keeps_tools=bool(previous),
             demands=form + common.choice_in_words(fields),
             tools=[_tool(*each) for each in common.listed(fields, "tools")] or None,
             stop=common.read_stop(fields, "stop_sequences"),
@@ -81,6 +83,16 @@ class MessagesRequest(ApiRequest):
         message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
         kind = ERROR_TYPES.get(error.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _previous(thread: Any) -> str | None:
+    """Return the id of the reply that a call continues in a thread, which the client's tool runner uses."""
+    match thread:
+        case None | {"type": "create"}:
+            return None
+        case {"type": "continue", "previous_message_id": str(name)}:
+            return name
+    raise unserved(thread, "thread", "Create one, or continue one from a previous_message_id.")
 
 
 def _tool(given: Any, where: str) -> Json:
