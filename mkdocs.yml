@@ -33,3 +33,48 @@ plugins:
             separate_signature: true
             show_root_heading: true
             show_source: false
+
+nav:
+  - Home: index.md
+  - Guide:
+      - guide/first-run.md
+      - guide/checking.md
+      - guide/maths-and-code.md
+      - guide/environments.md
+      - guide/agent.md
+      - guide/rlhf.md
+      - guide/images.md
+      - guide/warm-start.md
+      - guide/gpus.md
+      - guide/bucket.md
+      - guide/comparing.md
+      - guide/lightning.md
+  - Reference:
+      - reference/cli.md
+      - reference/runs.md
+      - reference/checkpoints.md
+      - reference/metrics.md
+      - reference/data.md
+      - reference/rewards.md
+      - reference/environments.md
+      - reference/agents.md
+      - reference/turns.md
+      - reference/algorithms.md
+      - reference/models.md
+      - reference/lightning.md
+      - reference/trl.md
+      - reference/scaling.md
+      - reference/samplers.md
+      - reference/backends.md
+  - Python API:
+      - reference/api/lit_rl.md
+      - reference/api/data.md
+      - reference/api/rewards.md
+      - reference/api/envs.md
+      - reference/api/algorithms.md
+      - reference/api/samplers.md
+      - reference/api/callbacks.md
+  - Measurements:
+      - results/learning.md
+      - results/speed.md
+  - architecture.md

@@ -1,4 +1,4 @@
-"""TRL's names for our settings, so that an error can answer one with ours. docs/trl.md has the same table."""
+"""TRL's names for our settings, so that an error can answer one with ours. docs/reference/trl.md has them too."""
 
 import inspect
 from collections.abc import Callable

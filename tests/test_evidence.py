@@ -1,4 +1,4 @@
-"""The experiments of docs/evidence.md."""
+"""The experiments of docs/results/learning.md."""
 
 import json
 import re

@@ -17,7 +17,7 @@ from tests.support.runs import LAST, SAVING, TOKENIZER, Echo, fit, logits, make_
 
 pytestmark = pytest.mark.filterwarnings("error:.*slow:lit_rl.LitRLWarning")  # a fallback gives right results too
 
-PAGE = (Path(__file__).parents[1] / "docs/families.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/reference/models.md").read_text(encoding="utf-8")
 TABLE = {name: row for name, *row in re.findall(r"^\| (.+?) \| `(\w+)` \| (\w+) \|", PAGE, re.MULTILINE)}
 QUICK = {("Gemma 4", "all"), ("gpt-oss", "LoRA"), ("DeepSeek-V3", "all"), ("Qwen3.5", "LoRA")}
 KINDS = ["Gemma 4", "Gemma 4 MoE", "gpt-oss", "DeepSeek-V3", "Qwen3.5"]  # of attention, which back ends must know

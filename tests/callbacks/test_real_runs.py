@@ -117,7 +117,7 @@ def test_the_glossary_names_every_logged_metric(tmp_path):
     trainer = {"logger": CSVLogger(tmp_path, name="", version=""), "limit_val_batches": 1, "val_check_interval": 1}
     train(1, algorithm=PPO, rewards=share_of_a, val_metrics=by_place, val_samples=2, group_size=2, trainer=trainer)
 
-    glossary = (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8")
+    glossary = (ROOT / "docs/reference/metrics.md").read_text(encoding="utf-8")
     patterns = [
         re.sub(r"<\w+>", ".+", name)
         for name in re.findall(r"`((?:train|val|time|perf)/[^`]+)`", glossary)

@@ -78,7 +78,8 @@ def test_each_answer_is_a_setting():
 
 
 def test_the_manual_has_the_same_table():
-    table = (ROOT / "docs/trl.md").read_text(encoding="utf-8").partition("## Option names")[2].partition("##")[0]
+    page = (ROOT / "docs/reference/trl.md").read_text(encoding="utf-8")
+    table = page.partition("## Option names")[2].partition("##")[0]
     documented = {}
     for theirs, ours in re.findall(r"^\| (.*) \| (.*) \|$", table, re.MULTILINE):
         for name in re.findall(r"`(\w+)[`=]", theirs):

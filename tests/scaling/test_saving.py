@@ -119,7 +119,7 @@ def test_portable_attention_takes_a_long_row_in_parts(monkeypatch, family):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::lit_rl.LitRLWarning")
 def test_the_manuals_8_bit_optimizer_trains_and_resumes():
-    manual = (Path(__file__).parents[2] / "docs/scaling.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/scaling.md").read_text(encoding="utf-8")
     parser = ArgumentParser()
     parser.add_argument("--optimizer", type=Callable[[Iterable], torch.optim.Optimizer])
     optimizer = parser.instantiate(parser.parse_string(re.search("optimizer: {.*", manual)[0])).optimizer

@@ -1,4 +1,4 @@
-"""A tiny random model of each family in `docs/families.md`, in the class that the family is published in.
+"""A tiny random model of each family in `docs/reference/models.md`, in the class that the family is published in.
 
 Each keeps what is peculiar to its family, and fits the tokenizers of `tests.support.tiny`.
 """
