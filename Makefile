@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH ?= 2.14.1
+# Some families' processors need torchvision, whose release must match torch's. Without it, their tests skip.
+TORCHVISION ?= $(if $(filter 2.14.1,$(TORCH)),0.29.1)
 KERNELS := .venv-kernels-$(TORCH)
 # Pytest's logging would turn on the compiler's tracing, which is slow.
 TEST_KERNELS := $(KERNELS)/bin/pytest -q -p no:logging -p no:cacheprovider --timeout 900
@@ -24,6 +26,7 @@ test-kernels: $(KERNELS)/.installed
 	TRITON_INTERPRET=1 $(TEST_KERNELS) tests/kernels/test_steps.py $(ARGS) & steps=$$!; \
 	$(TEST_KERNELS) -n 2 tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS); recipes=$$?; \
 	wait $$steps && exit $$recipes
+	$(TEST_KERNELS) -n 2 -m 'slow or not slow' tests/models/test_seeing.py tests/test_vision.py $(ARGS)
 
 test-kernels-sweep: $(KERNELS)/.installed
 	$(TEST_KERNELS) -n 2 -m 'slow or not slow' tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS)
@@ -60,7 +63,7 @@ $(KERNELS)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(KERNELS)
 	grep -v '^torch==' constraints.txt > $(KERNELS)/constraints.txt
 	$(KERNELS)/bin/python -m pip install --quiet --disable-pip-version-check --constraint $(KERNELS)/constraints.txt \
-		torch==$(TORCH) --editable ".[kernels]"
+		torch==$(TORCH) $(if $(TORCHVISION),torchvision==$(TORCHVISION) num2words) --editable ".[kernels]"
 	@touch $@
 
 $(BIN)/python:

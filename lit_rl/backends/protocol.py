@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,8 @@ Draws = tuple[Tensor, Tensor, Tensor]  # each row's token, its log-probability, 
 class Layer:
     """One attention layer's settings. Compiled blocks share their code, so there its `index` is `None`.
 
-    `sinks` has a score for each query head, which joins the softmax as a key without a value would.
+    `sinks` has a score for each query head, which joins the softmax as a key without a value would. A `one_way`
+    layer lets no token look ahead, even where the layout lets a picture's tokens do so.
     """
 
     index: int | None
@@ -28,6 +30,7 @@ class Layer:
     window: int | None
     softcap: float | None
     sinks: Tensor | None = None
+    one_way: bool = False
 
     @property
     def ordinary(self) -> bool:
@@ -103,6 +106,14 @@ class Layout(Protocol):
         """Take `[rows, heads, tokens, dim]` each, and give `[rows, tokens, heads, dim]`."""
 
 
+class Stretch(NamedTuple):
+    """Some neighbouring tokens of an input, and where they lie in a pass."""
+
+    input: ModelInput
+    first: int  # the place of the first of them in the input
+    places: np.ndarray  # the place of each among the pass's tokens, which are counted row after row
+
+
 @dataclass(eq=False)
 class Branch:
     """Tokens in a key-value cache: a prompt, which episodes share, or what follows it in one of them."""
@@ -111,7 +122,9 @@ class Branch:
     prompt: "Branch | None" = None  # the branch that it continues, unless it is a prompt
     tokens: Tokens = ()  # what it holds, or will after a prefill
     known: int = 0  # how many of those have their keys and values in the cache
-    media: tuple[Media, ...] = ()  # what a prompt's placeholder tokens stand for
+    media: tuple[Media, ...] = ()  # the pictures among its tokens
+    runs: Sequence[range] = ()  # the places of those of its tokens that see each other both ways
+    shift: int = 0  # how far M-RoPE moves the positions of the tokens that it decodes
 
     @property
     def input(self) -> ModelInput:
@@ -121,6 +134,17 @@ class Branch:
     def start(self) -> int:
         """The position of the branch's first token."""
         return 0 if self.prompt is None else self.prompt.room
+
+    def stretch(self, first: int, places: np.ndarray) -> Stretch:
+        """Say that its tokens from the `first` on lie at these places of a pass."""
+        return Stretch(self.prompt.input + self.input if self.prompt else self.input, self.start + first, places)
+
+
+class Prefill(NamedTuple):
+    """A pass that stores keys and values, and whose tokens it has."""
+
+    layout: Layout
+    stretches: list[Stretch]
 
 
 class Cache(Protocol):
@@ -145,7 +169,7 @@ class Cache(Protocol):
     def hold(self) -> None:
         """Give the branches the memory that they have reserved."""
 
-    def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
+    def prefill(self, branches: Sequence[Branch]) -> Iterator[Prefill]:
         """Yield the passes that store the branches' tokens beyond those `known`. Prompts come first."""
 
     def arrange(self, branches: Sequence[Branch], rows: int) -> tuple[list[Branch], Tensor]:
@@ -160,8 +184,11 @@ class Pages(Cache, Protocol):
 
     prefill_tokens: int
 
-    def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Layout]:
-        """Yield passes of up to `prefill_tokens`, which store no more than `most` tokens of each branch."""
+    def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Prefill]:
+        """Yield passes of up to `prefill_tokens`, which store no more than `most` tokens of each branch.
+
+        No pass splits one of a branch's `runs`, so a longer run has a longer pass. Only `Pages` heed them.
+        """
 
 
 class Backend(Protocol):

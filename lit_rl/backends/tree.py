@@ -26,6 +26,7 @@ class PrefixTree:
         positions: Each token's depth.
         ends: For each token, the place after its last descendant.
         paths: For each sequence, the places of its tokens.
+        lasts: If some tokens look ahead, the last place that each token sees, which takes the first q's part above.
         read: If set, the distinct places whose last hidden state is wanted. The others may come out wrong.
     """
 
@@ -47,13 +48,23 @@ class PrefixTree:
         self.ends[path] = length
         self.ids, self.positions, self.ends = (row[:length].copy() for row in (self.ids, self.positions, self.ends))
         self.paths = [paths[sequence] for sequence in sequences]
+        self.lasts: np.ndarray | None = None
         self.read: ArrayLike | None = None
+
+    def look_ahead(self, runs: Sequence[Sequence[range]]) -> None:
+        """Let the tokens of each sequence's runs see each other. A run lies in a picture, so no branch leaves it."""
+        if any(runs):
+            self.lasts = np.arange(len(self.ids))
+            for path, own in zip(self.paths, runs, strict=True):
+                for run in own:
+                    self.lasts[path[run]] = path[run[-1]]
 
     def pad(self, unit: int) -> None:
         """Fill the row up to a multiple of `unit`, with tokens that see only themselves. A copy stays as it was."""
         length, spare = len(self.ids), -len(self.ids) % unit
         self.ids, self.positions = np.pad(self.ids, (0, spare)), np.pad(self.positions, (0, spare))
         self.ends = np.concatenate([self.ends, np.arange(length, length + spare) + 1])
+        self.lasts = None if self.lasts is None else np.concatenate([self.lasts, self.ends[length:] - 1])
 
 
 def _shared_length(one: np.ndarray, other: np.ndarray) -> int:

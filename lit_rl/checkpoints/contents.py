@@ -89,6 +89,7 @@ class Contents:
             weight.detach().copy_(tensors.laid_out_like(weight, saved[name]))
         self.trained_in = getattr(torch, own["policy_dtype"])
         self.keep_policy()
+        self._networks.release_towers()
 
         if isinstance(self._networks.reference, Reference) and own["reference"]:
             for name, saved_name in self._reference_names().items():

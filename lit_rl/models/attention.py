@@ -44,9 +44,13 @@ def standing_in(forwards: Forwards) -> Iterator[None]:
                 vars(part)["forward"] = own
 
 
-def run_body(model: Any, layout: Layout, routers: bool = False) -> Any:
-    """Run all of the model but its head. A layout for a hybrid model brings the `states` of its recurrent layers."""
-    inputs = {"input_ids": layout.ids, "position_ids": layout.positions, "attention_mask": torch.ones_like(layout.ids)}
+def run_body(model: Any, layout: Layout, routers: bool = False, shifts: Tensor | None = None) -> Any:
+    """Run all of the model but its head. A layout for a hybrid model brings the `states` of its recurrent layers.
+
+    `shifts` move each token's rotary position away from the layout's, as M-RoPE does after a picture.
+    """
+    positions = layout.positions if shifts is None else layout.positions + shifts.view_as(layout.positions)
+    inputs = {"input_ids": layout.ids, "position_ids": positions, "attention_mask": torch.ones_like(layout.ids)}
     states = {"cache": layout.states, "use_cache": True} if hasattr(layout, "states") else {"use_cache": False}
     with layout_attention(model), delta_rule(model):
         return model.base_model(**inputs, **states, **recording(model, routers), layout=layout)
@@ -82,7 +86,8 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     index = None if torch.compiler.is_compiling() else module.layer_idx
-    layer = Layer(index, scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
+    one_way = sliding_window is None and type(module).__name__ == "Gemma4TextAttention"
+    layer = Layer(index, scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux, one_way)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     return layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
 

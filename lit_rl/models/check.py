@@ -1,6 +1,7 @@
 """The start-up checks: the tuned path against the model's own forward, and fast paths against the portable back end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,14 +11,18 @@ from lit_rl.backends.portable import Portable
 from lit_rl.backends.portable.delta import delta_rule
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import LitRLError, summarise
+from lit_rl.keys import generator
 from lit_rl.models.attention import attention_calls
 from lit_rl.models.layers import caching_layers
 from lit_rl.models.lora import unwrap
 from lit_rl.models.scorer import TokenScorer
+from lit_rl.models.seeing import token_types_name
+from lit_rl.models.vision import Vision, vision_of
 from lit_rl.ranks import Ranks
-from lit_rl.types import Episode, Sample, Step
+from lit_rl.types import Episode, Media, Picture, Sample, Step
 
 Fault = Callable[[], str | None]  # runs something, and says how its result is wrong
+PROBE_PICTURE = Picture(b"P6 96 64 255 " + generator(()).bytes(96 * 64 * 3))  # noise, as a PPM file
 
 
 def plain_by_design(model: Any) -> bool:
@@ -56,6 +61,32 @@ def tuned_path_mismatch(model: Any, autocast: torch.dtype | None) -> str | None:
         if any(layer.is_sliding != (windows.get(index, 0) is not None) for index, layer in layers):
             return "it limits attention in a way that it doesn't report"
         found = TokenScorer(model, backend, tuned=True)(episodes, autocast=autocast).logprobs
+        return logprob_gap(found, expected, tolerance(model, autocast))
+
+    return _caught(fault)
+
+
+def picture_mismatch(scorer: TokenScorer, vision: Vision, autocast: torch.dtype | None) -> str | None:
+    """Say how a scorer departs from the model's own way of taking a picture. Sharded ranks must all call this."""
+    model, device = unwrap(scorer.model), scorer.backend.device
+    image_token = model.config.image_token_id
+    words = tuple(token for token in probe_episodes(model)[0].prompt_ids if token != image_token)
+    episode = _with_picture(Episode(Sample(0, ""), 0, "", words[:2], (Step(0, action_ids=words[2:]),)), vision)
+
+    def own_way(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        own = {"mm_encoder_outputs": {"image": vision.run_tower(PROBE_PICTURE)}, "position_ids": None}
+        own[token_types_name(model.config)] = (kwargs["input_ids"] == image_token).long()
+        grids = {name: x.to(device) for name, x in vision.processor(PROBE_PICTURE).tensors.items() if "grid" in name}
+        return args, kwargs | own | grids
+
+    def fault() -> str | None:
+        found = scorer([episode], autocast=autocast).logprobs
+        usual, scorer.tuned, scorer.packed = (scorer.tuned, scorer.packed), False, False
+        try:
+            with model.register_forward_pre_hook(own_way, with_kwargs=True), delta_rule(model):
+                expected = scorer([replace(episode, prompt_media=())], autocast=autocast).logprobs
+        finally:
+            scorer.tuned, scorer.packed = usual
         return logprob_gap(found, expected, tolerance(model, autocast))
 
     return _caught(fault)
@@ -120,6 +151,21 @@ def probe_episodes(model: Any, longer_by: int = 0, others: Sequence[Any] = ()) -
         Episode(Sample(row, ""), row, "", prompt, (Step(0, action_ids=tokens(300 + row, 3)),))
         for row, prompt in enumerate(prompts)
     ]
+
+
+def probe_batches(model: Any, longer_by: int = 0, others: Sequence[Any] = ()) -> list[list[Episode]]:
+    """Return `probe_episodes`, and in a run with pictures also a short batch whose shared prompt has one."""
+    batches = [probe_episodes(model, longer_by, others)]
+    if (vision := vision_of(model)) and vision.in_use:
+        *group, other = probe_episodes(model, 0, others)
+        batches.append([*(_with_picture(episode, vision) for episode in group), other])
+    return batches
+
+
+def _with_picture(episode: Episode, vision: Vision) -> Episode:
+    ids, (first, *rest) = vision.processor.ids(PROBE_PICTURE), episode.prompt_ids
+    media = Media(1, len(ids), PROBE_PICTURE.digest, PROBE_PICTURE)
+    return replace(episode, prompt_ids=(first, *ids, *rest), prompt_media=(media,))
 
 
 def _caught(fault: Fault) -> str | None:

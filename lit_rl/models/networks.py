@@ -14,7 +14,7 @@ from lit_rl.backends.portable import Portable
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import require, warn
 from lit_rl.models.blueprint import Blueprint
-from lit_rl.models.check import plain_by_design, tuned_path_mismatch
+from lit_rl.models.check import PROBE_PICTURE, picture_mismatch, plain_by_design, tuned_path_mismatch
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.memory import Plan
 from lit_rl.models.packing import Pack
@@ -24,6 +24,7 @@ from lit_rl.models.reference import Frozen, Reference
 from lit_rl.models.scorer import Scores, TokenScorer
 from lit_rl.models.sharding import from_first_rank, shard, whole
 from lit_rl.models.towers import with_towers
+from lit_rl.models.vision import Vision, require_sight, vision_of
 from lit_rl.ranks import Ranks
 from lit_rl.types import REFERENCE, Episode
 
@@ -51,10 +52,12 @@ class Networks(nn.Module):
         super().__init__()
         self.backend, self.autocast, self._mesh, self._plain = backend, autocast, mesh, plain
         self.sharded = mesh is not None
+        self.visions: list[Vision] = []  # There is one for each distinct tower, with the policy's first.
 
         def scorer(model: Any, value_head: bool) -> TokenScorer:
             if mesh is None:
                 model.to(backend.device)
+            self._adopt_vision(model)
             return TokenScorer(model, backend, self._agree_to_tune(model, autocast), value_head, recompute)
 
         self.policy = scorer(policy, values and critic is None)
@@ -80,9 +83,42 @@ class Networks(nn.Module):
         for scorer in self._all:
             scorer.backend = backend
             widen_base(scorer.model, autocast)
+        for vision in self.visions:
+            vision.run_on(backend.device, autocast)
         if autocast and not self.sharded:
             for scorer in self._copies:
                 cast_weights(scorer.model, autocast)
+
+    def expect_pictures(self) -> None:
+        """Check, once, that every network takes a picture as its own forward does. All ranks call this together."""
+        roles = {"policy": self.policy, "critic": self.critic} | {name: x.copy for name, x in self.frozen.items()}
+        for role, scorer in ((role, scorer) for role, scorer in roles.items() if scorer):
+            vision, config = vision_of(scorer.model), scorer.model.config
+            require_sight(vision, config, role)
+            if vision and not vision.in_use:
+                require(
+                    vision.processor.ids(PROBE_PICTURE) == self.visions[0].processor.ids(PROBE_PICTURE),
+                    f"The {role} '{config.name_or_path}' expands a picture to other tokens than the policy does, so it "
+                    "can't score the policy's episodes. Use one whose processor is like the policy's.",
+                )
+                with self.portably():
+                    autocast = self.autocast if scorer in self.trained else None
+                    problem = picture_mismatch(scorer.to(self.backend.device), vision, autocast)
+                require(
+                    problem is None,
+                    f"With a picture, the {role} departs from transformers' own forward: {problem}. Check that the "
+                    "processor is the model's own. If it is, try plain=True, or transformers 5.27.",
+                )
+                vision.in_use = True
+
+    def forget_pictures(self, rollouts_kept: int | None = None) -> None:
+        """Drop the features of a rollout that has ended. See `Vision.forget`."""
+        for vision in self.visions:
+            vision.forget(rollouts_kept)
+
+    def release_towers(self) -> None:
+        for vision in self.visions:
+            vision.release()
 
     def follow(self, plan: Plan) -> None:
         self.backend.micro_batch_tokens = plan.micro_batch_tokens
@@ -148,6 +184,7 @@ class Networks(nn.Module):
         """Leave the device and spare memory to others. Lightning moves the submodules off it."""
         for scorer in () if self.sharded else self._copies:
             scorer.cpu()
+        self.release_towers()
         self.backend.close()
 
     def add_reference(self) -> None:
@@ -163,6 +200,7 @@ class Networks(nn.Module):
     def add_frozen(self, name: str, model: Any) -> None:
         """Take a copy of the model, which may be one that goes on training."""
         model = Blueprint(model).snapshot(self.autocast or torch.float32, clone=True)
+        self._adopt_vision(model)
         copy = TokenScorer(model, self.backend, self._agree_to_tune(model, None))
         self._shard(copy)
         self.frozen[name] = Frozen(copy)
@@ -195,6 +233,22 @@ class Networks(nn.Module):
         if self._mesh is not None:
             fetch = fetch or (lambda _, weight: from_first_rank(weight, self.backend.device))
             shard(scorer, scorer.blocks(), self._mesh, self.autocast, fetch)
+
+    def _adopt_vision(self, model: Any) -> None:
+        """Let networks with equal towers share their features. A tower isn't sharded, as a rank may have no picture."""
+        if not (vision := vision_of(model)):
+            return
+        for weight in vision.weights.values() if self.sharded else ():
+            value = from_first_rank(weight, self.backend.device).cpu()
+            if weight.is_meta:
+                torch.utils.swap_tensors(weight, nn.Parameter(value, weight.requires_grad))
+            else:
+                weight.data = value
+        if known := next(filter(vision.equals, self.visions), None):
+            unwrap(model).towers.vision = known
+        else:
+            vision.run_on(self.backend.device, self.autocast)
+            self.visions.append(vision)
 
     def _agree_to_tune(self, model: Any, autocast: torch.dtype | None) -> bool:
         """Say whether the model takes the tuned path. When sharding, only rank 0 has weights to try it with."""

@@ -32,6 +32,7 @@ from lit_rl.models.lora import LoRA, SavedAdapter, add_adapter, adopt_experts, i
 from lit_rl.models.precision import narrow_base, widen
 from lit_rl.models.quantization import FOUR_BIT, UNPACKED, Quantization, method, quantization_of
 from lit_rl.models.towers import PROCESSOR_FILES, auto_class, find_towers, with_towers, without_towers
+from lit_rl.models.vision import with_vision
 from lit_rl.models.vocabulary import keep_embeddings, resize, vocabulary
 from lit_rl.ranks import Ranks
 
@@ -202,7 +203,7 @@ class ModelOrigin:
         with ranks.failing_together():
             model = self.load(lora, autocast, frozen) if ranks.rank == 0 else None
         shared = ranks.gather(None if model is None else skeleton(with_towers(model)))[0]
-        return without_towers(shared) if model is None else model
+        return self._set_towers_aside(shared) if model is None else model
 
     def load_frozen(self, autocast: torch.dtype | None, ranks: Ranks) -> Any:
         """Load a model that only scores. An object keeps its weights as they are, to be copied."""
@@ -211,7 +212,7 @@ class ModelOrigin:
         if self.is_quantized(None):
             quantization.adopt(self.given)
         adopt_experts(self.given)
-        return without_towers(self.given)
+        return self._set_towers_aside(self.given)
 
     def outline(self, lora: LoRA | None, autocast: torch.dtype | None) -> Any:
         """Return what `load` would, on the meta device. This reads no weights but a trained adapter's."""
@@ -272,7 +273,10 @@ class ModelOrigin:
             narrow_base(model, narrow)
         if "flash" in (model.config._attn_implementation or ""):  # which takes no fp32
             model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
-        return without_towers(model.eval())
+        return self._set_towers_aside(model.eval())
+
+    def _set_towers_aside(self, model: Any) -> Any:
+        return with_vision(without_towers(model), self.processor)
 
     def _by_name(self, lora: LoRA | None, narrow: bool, make: Callable[..., Any]) -> Any:
         """Make a named model, with its trained adapter if it has one."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_rl.backends.tree import PrefixTree
-from lit_rl.types import Episode
+from lit_rl.types import Episode, ModelInput
 
 
 class Packed(NamedTuple):
@@ -48,8 +48,13 @@ class Pack:
         return len(self.sequences) * max(len(each.prompt_ids) + each.context_length for each in self.sequences)
 
     @cached_property
+    def inputs(self) -> list[ModelInput]:
+        """What a decoder reads of each sequence, which is all but its last token."""
+        return [each.input.without_last() for each in self.sequences]
+
+    @cached_property
     def packed(self) -> Packed:
-        tree = PrefixTree([each.prompt_input.followed_by(each.context_ids[:-1]) for each in self.sequences])
+        tree = PrefixTree(self.inputs)
         paths = zip(self.sequences, tree.paths, strict=True)
         places = np.concatenate([path[before_actions(each, len(each.prompt_ids))] for each, path in paths])
         pairs = places * (self.largest_token + 1) + self.actions

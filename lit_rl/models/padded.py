@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from lit_rl.backends.protocol import Stretch
 from lit_rl.backends.tensors import to_device
 from lit_rl.models.packing import before_actions
 from lit_rl.models.routers import recording
+from lit_rl.models.seeing import seeing
 from lit_rl.types import Episode, ModelInput
 
 
@@ -63,8 +65,10 @@ def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device
     places = to_device(np.concatenate(predicting), device)
     tokens = to_device(np.concatenate([step.action_ids for episode in episodes for step in episode.steps]), device)
     inputs: dict[str, Any] = {"use_cache": False, **recording(model, routers)}
+    pictures = seeing(model, (Stretch(e.input, 0, path) for e, path in zip(episodes, paths, strict=True)), ids.shape)
     if not head:  # no token sees the padding after it, and a mask would take tokens × tokens
-        outputs = model.base_model(input_ids=ids, **inputs)
+        with pictures:
+            outputs = model.base_model(input_ids=ids, **inputs)
         return Pass(outputs, paths, outputs.last_hidden_state.flatten(0, 1).index_select(0, places), tokens)
     keep = mask.new_zeros(ids.numel()).index_fill(0, places, True).view_as(ids)
     if seq2seq:
@@ -78,7 +82,7 @@ def forward_padded(model: Any, episodes: Sequence[Episode], device: torch.device
         positions = torch.arange(ids.shape[1], device=device).expand_as(ids)
         inputs |= {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **keeping(model, keep)}
     seen: list[Tensor] = []
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+    with pictures, model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         outputs = model(**inputs)
     hidden, logits = (x if outputs.logits.ndim == 2 else x[keep] for x in (seen[-1], outputs.logits))
     return Pass(outputs, paths, hidden, tokens, logits=logits)

@@ -13,18 +13,19 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lit_rl.backends.hooks import hooked
-from lit_rl.backends.protocol import Backend, Forwards, Layout, LogitShape
+from lit_rl.backends.protocol import Backend, Forwards, Layout, LogitShape, Stretch
 from lit_rl.backends.tensors import to_device
 from lit_rl.errors import require
 from lit_rl.functional import entropy_from_logits
 from lit_rl.models.attention import layout_attention, run_body, standing_in
 from lit_rl.models.layers import has_states
 from lit_rl.models.lora import unwrap
-from lit_rl.models.packing import Pack, Packed
+from lit_rl.models.packing import Pack
 from lit_rl.models.padded import Pass, forward_padded
 from lit_rl.models.precision import fp32_layers
 from lit_rl.models.routers import balance_losses
 from lit_rl.models.saving import Saving, recomputed, sliced_mlps
+from lit_rl.models.seeing import seeing, two_way_runs
 from lit_rl.models.vocabulary import require_known
 from lit_rl.types import Episode
 
@@ -97,7 +98,7 @@ class TokenScorer(nn.Module):
         pack, model = Pack.of(episodes), unwrap(self.model)
         device = model.get_output_embeddings().weight.device
         require_known(model, [pack.largest_token])
-        layout = self._layout(pack.packed, pad_to or self.backend.length_unit) if self.packed else None
+        layout = self._layout(pack, pad_to or self.backend.length_unit) if self.packed else None
         tokens = pack.padded_tokens if layout is None else layout.ids.numel()
         saving = Saving.needed(tokens, self.recompute, self.limits)
         # Autocast's cache would keep casts of weights that have since been updated.
@@ -108,7 +109,7 @@ class TokenScorer(nn.Module):
             if layout is None:
                 run = forward_padded(model, pack.sequences, device, head=not self.tuned, routers=self.routers)
             else:
-                run = self._forward_packed(model, pack.packed, layout)
+                run = self._forward_packed(model, pack, layout)
             chosen, entropies = self._score(model, run, temperature, entropy) if logprobs else (None, None)
             values = self._values(model, run.hidden)
             actions = pack.actions if layout is None else pack.packed.tokens
@@ -117,15 +118,19 @@ class TokenScorer(nn.Module):
         fanned = Scores(*(x if x is None or run.fan_out is None else x.index_select(0, run.fan_out) for x in distinct))
         return fanned._replace(router_balance=self._router_balance(run, pack.sequences))
 
-    def _layout(self, packed: Packed, unit: int) -> Layout:
-        tree = copy(packed.tree)
+    def _layout(self, pack: Pack, unit: int) -> Layout:
+        tree = copy(pack.packed.tree)
+        tree.look_ahead([two_way_runs(self.model.config, given) for given in pack.inputs])
         tree.pad(unit)
         return self.backend.tree(tree)
 
-    def _forward_packed(self, model: Any, packed: Packed, layout: Layout) -> Pass:
+    def _forward_packed(self, model: Any, pack: Pack, layout: Layout) -> Pass:
+        packed = pack.packed
         actions = packed.places, packed.tokens, packed.fan_out
         places, tokens, fan_out = (to_device(each, layout.ids.device) for each in actions)
-        outputs = run_body(model, layout, self.routers)
+        stretches = (Stretch(given, 0, path) for given, path in zip(pack.inputs, packed.tree.paths, strict=True))
+        with seeing(model, stretches, layout.ids.shape):
+            outputs = run_body(model, layout, self.routers)
         return Pass(outputs, packed.tree.paths, outputs.last_hidden_state[0].index_select(0, places), tokens, fan_out)
 
     def _score(self, model: Any, run: Pass, temperature: float, entropy: bool) -> tuple[Tensor, Tensor | None]:

@@ -1,4 +1,4 @@
-"""Vision and audio towers, which text never reaches. They wait on the host, outside the module tree, for the export.
+"""Vision and audio towers, which never train. They wait on the host, outside the module tree.
 
 The model keeps the class that it was published in, so every other weight keeps its name.
 """
@@ -17,6 +17,8 @@ PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_pr
 
 class Towers(dict[str, nn.Module]):
     """A model's towers, by name. The model's copies share them."""
+
+    vision: Any = None  # the `Vision` that runs them on pictures
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from lit_rl.backends.portable import Portable
-from lit_rl.models.check import keep_sound_paths, logprob_gap, probe_episodes, tolerance
+from lit_rl.models.check import keep_sound_paths, logprob_gap, probe_batches, tolerance
 from lit_rl.models.networks import Networks
 from lit_rl.models.sharding import local
 from lit_rl.ranks import Ranks
+from lit_rl.types import Episode
 
 VALUES_COMPARED = 1024  # of each gradient, since two sets of whole ones might not fit
 
@@ -20,10 +21,13 @@ def warm_up(networks: Networks, ranks: Ranks, temperature: float, entropy: bool,
     unit = backend.length_unit
     most = tolerance(policy, networks.autocast)
     # Where rows are padded anyway, the probes are long enough for attention to take some squares of its mask whole.
-    episodes = probe_episodes(policy, min(300, unit - 32), [x.copy.model for x in networks.frozen.values() if x.copy])
+    batches = probe_batches(policy, min(300, unit - 32), [x.copy.model for x in networks.frozen.values() if x.copy])
     lengths = range(unit, backend.micro_batch_tokens + unit, unit) if unit > 1 else [1]
 
-    def results(length: int) -> tuple[Tensor, Tensor]:
+    def results(length: int) -> list[Tensor]:
+        return [torch.cat(part) for part in zip(*(results_of(episodes, length) for episodes in batches), strict=True)]
+
+    def results_of(episodes: list[Episode], length: int) -> tuple[Tensor, Tensor]:
         networks.zero_grad()
         scores = networks(episodes, temperature, entropy, length)
         torch.cat([score for score in scores if score is not None]).mean().backward()

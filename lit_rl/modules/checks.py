@@ -19,6 +19,7 @@ from lit_rl.models.classifiers import empty_classifier
 from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.reference import STAYS
 from lit_rl.models.routers import asks_for_balance, experts_per_token
+from lit_rl.models.vision import can_see, require_sight
 from lit_rl.modules import strategies
 from lit_rl.modules.origins import Origins
 from lit_rl.modules.settings import Settings
@@ -112,6 +113,11 @@ def check_models(origins: Origins, settings: Settings, tokenizer: PreTrainedToke
             f"FSDP2 can't shard the {origin.role}'s 4-bit weights, and would save nothing, since sampling needs them "
             "whole on each device. Use DDP: -c configs/ddp.yaml.",
         )
+
+
+def check_sight(origins: Origins, data: RLDataModule | None) -> None:
+    for origin in (origins.policy, *origins.others) if data and data.has_pictures else ():
+        require_sight(origin.processor and can_see(origin.config), origin.config, origin.role)
 
 
 def _check_tokenizer(other: ModelOrigin, tokenizer: PreTrainedTokenizerBase, warns: bool) -> None:

@@ -36,6 +36,8 @@ def score(
 
     The first update starts from the same weights, so it gets the graph of its first micro-batch.
     """
+    if any(episode.pictures for episode in rollout.episodes):  # An environment's can't be known at the start.
+        networks.expect_pictures()
     reusable: Reusable = {}
     temperature = settings.sampling.temperature
     wanted = {REFERENCE, *(name for term in terms for name in term.models)}

@@ -69,9 +69,10 @@ class Evaluator:
         self._floors[loader].include(collection.episodes)
         self._floors[loader].include_measures(collection.metrics)
         rollout = self._floored(collection, loader)
+        rollout, numbers = self._with_losses(rollout, plan) if self._tallies else (rollout, {})
+        self._networks.forget_pictures()
         if not self._tallies:
             return rollout
-        rollout, numbers = self._with_losses(rollout, plan)
         for tally in self._tallies_of(loader):
             for episode in filter(finished, collection.episodes):
                 tally.ranking.include(episode, plan.rewarder.rewards_of(episode.sample).terms)

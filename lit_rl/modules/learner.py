@@ -81,6 +81,7 @@ class Learner:
                 self.networks.policy.model.zero_grad()  # before a loss scaler looks for overflows in them
             updates.append(metrics | self._step(metrics["loss"], bool(loss.useful.any()), counted=not updates))
         self.split.forget()
+        self.networks.forget_pictures(settings.max_staleness)
         self.rates.advance(ends_epoch=trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches)
         return rollout, _mean_metrics(updates) | {"lr": lr}
 

@@ -115,6 +115,7 @@ class Run:
         checks.check_callbacks(trainer, origins)
         checks.check_seeds(settings.seed, self.ranks)
         checks.check_models(origins, settings, tokenizer, trainer)
+        checks.check_sight(origins, data)
         if self._fitting:
             checks.check_training_data(data, settings)
             checks.check_routers(origins.policy, settings)
@@ -152,6 +153,8 @@ class Run:
             origins.add_reference(networks)
         match_ends(networks.policy, networks.frozen, origins.copies, self._tokenizer)
         networks.policy.routers = self._fitting and any("router_balance" in term.needs for term in settings.losses)
+        if self.data and self.data.has_pictures:
+            networks.expect_pictures()
         inform(describe_path(networks.policy, settings.plain))
 
     def start_sampler(self, poll: list[Callable[[], None]], on_progress: list[Callable[..., None]]) -> None:

@@ -9,7 +9,7 @@ import torch
 from lit_rl.backends.portable import Portable
 from lit_rl.backends.protocol import Drawing, LogitShape
 from lit_rl.errors import require, warn
-from lit_rl.models.check import keep_sound_paths, logprob_gap, own_logprobs, probe_episodes, tolerance
+from lit_rl.models.check import keep_sound_paths, logprob_gap, own_logprobs, probe_batches, tolerance
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.ranks import Ranks
 from lit_rl.samplers.batching import Batcher
@@ -18,7 +18,7 @@ from lit_rl.samplers.hybrid import tuned_decoder
 from lit_rl.samplers.protocol import Request
 from lit_rl.samplers.tuned import TunedDecoder
 from lit_rl.samplers.turn import Turn, drawing_of
-from lit_rl.types import Step
+from lit_rl.types import Episode, Step
 
 FLOAT8_NATS = 1.0  # that its rounding may explain, for the worst token
 
@@ -49,11 +49,13 @@ def check_decoding(
 def _fault(policy: PolicyCopy, like: Request, draft_tokens: int | None, cache_dtype: torch.dtype | None) -> str | None:
     decoder = tuned_decoder(policy, draft_tokens, cache_dtype)
     most = FLOAT8_NATS if cache_dtype else tolerance(policy.model, None)
+    batches = probe_batches(policy.model, 150 if policy.backend.row_counts else 0)  # over more than a page
     for rows in _batch_sizes(policy) or [0]:
         for width in decoder.widths_for(rows):
             decoder.forced_shape = rows, width
-            if problem := _decoding_fault(policy, decoder, like, most):
-                return problem
+            for episodes in batches:
+                if problem := _decoding_fault(policy, decoder, episodes, like, most):
+                    return problem
     return None
 
 
@@ -63,12 +65,16 @@ def _batch_sizes(policy: PolicyCopy) -> list[int]:
     return [rows for fewer, rows in zip((0, *counts), counts, strict=False) if fewer < most]
 
 
-def _decoding_fault(policy: PolicyCopy, decoder: TunedDecoder, like: Request, most: float) -> str | None:
-    episodes = probe_episodes(policy.model, 150 if policy.backend.row_counts else 0)  # over more than a page
+def _decoding_fault(
+    policy: PolicyCopy, decoder: TunedDecoder, episodes: list[Episode], like: Request, most: float
+) -> str | None:
     batcher = Batcher(decoder, policy.backend.steps_between_reads)
     sampling = replace(like.sampling, max_new_tokens=3, stop=None)
     turns = [
-        Turn(Request((e.group,), e.prompt_ids, e.action_ids[: e.group], sampling, like.chat), set()) for e in episodes
+        Turn(
+            Request((e.group,), e.prompt_ids, e.action_ids[: e.group], sampling, like.chat, media=e.prompt_media), set()
+        )
+        for e in episodes
     ]
     for turn in turns:
         batcher.submit(turn)

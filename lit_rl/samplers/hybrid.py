@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from lit_rl.backends.portable.attention import TreeLayout
-from lit_rl.backends.protocol import Branch, Layer, Layout, Pages, Tokens
+from lit_rl.backends.protocol import Branch, Layer, Layout, Pages, Prefill, Tokens
 from lit_rl.backends.tensors import to_device
 from lit_rl.backends.tree import PrefixTree
 from lit_rl.models.attention import run_body
@@ -151,7 +151,7 @@ class StateCache:
     def hold(self) -> None:
         self._pages.hold()
 
-    def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
+    def prefill(self, branches: Sequence[Branch]) -> Iterator[Prefill]:
         """Prefill in pieces whose lengths are powers of two, so that branches of any length share a few passes."""
         most = self._pages.prefill_tokens
         for prompts in (True, False):
@@ -160,7 +160,8 @@ class StateCache:
                 while group := [branch for branch in kind if len(branch.tokens) - branch.known >= length]:
                     del group[min(self._most_rows, most // length) :]
                     self._load(group, len(group))
-                    yield Rows(next(self._pages.prefill(group, length)), len(group), length, self._states)
+                    flat, stretches = next(self._pages.prefill(group, length))
+                    yield Prefill(Rows(flat, len(group), length, self._states), stretches)
                     self.store(dict(enumerate(group)))
                     for branch in group:
                         branch.known += length

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from lit_rl.backends.protocol import Draws, LogitShape
+from lit_rl.backends.protocol import Draws, LogitShape, Stretch
 from lit_rl.keys import Key
 from lit_rl.models.attention import standing_in
 from lit_rl.models.layers import cached_bytes
 from lit_rl.models.padded import distinct, encode, keeping, pad
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.routers import recording
+from lit_rl.models.seeing import position_shift, seeing
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
 from lit_rl.samplers.turn import Turn
 
@@ -72,7 +74,11 @@ class PlainDecoder:
             ids = torch.full((len(unique), 1), self._model.config.decoder_start_token_id, device=self._device)
         else:
             ids, self._mask = pad([each.ids for each in unique], self._device, side="left")
-        logits = self._forward(ids)
+        ends = [(1 + row) * ids.shape[1] for row in range(len(unique))]
+        stretches = (Stretch(each, 0, np.arange(end - len(each), end)) for each, end in zip(unique, ends, strict=True))
+        with seeing(self._model, stretches, ids.shape):
+            logits = self._forward(ids)
+        self._shifts = torch.tensor([[position_shift(self._model, each)] for each in unique], device=self._device)
         self._select(index)
         return logits[index]
 
@@ -85,17 +91,17 @@ class PlainDecoder:
     def _feed(self, tokens: Tensor) -> Tensor:
         if self._encoded is None:
             self._mask = torch.cat([self._mask, self._mask.new_ones(len(tokens), 1)], dim=1)
-        return self._forward(tokens[:, None])
+        return self._forward(tokens[:, None], self._shifts)
 
     def _select(self, index: Tensor) -> None:
         self._cache.reorder_cache(index)
-        self._mask = self._mask[index]
+        self._mask, self._shifts = self._mask[index], self._shifts[index]
         self._encoded = None if self._encoded is None else self._encoded[index]
 
-    def _forward(self, ids: Tensor) -> Tensor:
+    def _forward(self, ids: Tensor, shifts: Tensor | int = 0) -> Tensor:
         inputs: dict[str, Any]
         if self._encoded is None:
-            positions = (self._mask.cumsum(dim=1) - 1).clamp(0, self._last_position)[:, -ids.shape[1] :]
+            positions = (self._mask.cumsum(dim=1) - 1).clamp(0, self._last_position)[:, -ids.shape[1] :] + shifts
             # An index, since the slice for `logits_to_keep=1` makes a CPU copy the head's weights for every row.
             last = torch.full((1,), ids.shape[1] - 1, device=self._device)
             inputs = {"input_ids": ids, "position_ids": positions, **keeping(self._model, last)}

@@ -17,6 +17,7 @@ from lit_rl.keys import Key
 from lit_rl.models.attention import run_body, standing_in
 from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.scorer import blocks_of
+from lit_rl.models.seeing import position_shift, seeing, two_way_runs
 from lit_rl.samplers.decoders import divide_memory, last_position, read_draws, uniforms_for
 from lit_rl.samplers.drafts import LONGEST, USUAL_DRAFT_TOKENS, Drafter, PassCost, Step
 from lit_rl.samplers.turn import Turn
@@ -48,6 +49,7 @@ class TunedDecoder:
         self._prompts: dict[ModelInput, Branch] = {}
         self._readers = Counter[Branch]()  # of each prompt
         self._unfilled: dict[Key, Branch] = {}  # those that have been admitted since the last prefill
+        self._needs_pages = bool(self._drafter or cache_dtype)
         self._open_cache(self._budget)
 
     @property
@@ -56,6 +58,8 @@ class TunedDecoder:
 
     def admit(self, turn: Turn, ahead: int) -> bool:
         episode = turn.request.episode
+        if not self._cache.paged and two_way_runs(self._model.config, turn.request.input):
+            self._move_to_pages()
         opening = turn.request.prompt_input.without_last()
         resting = self._branches.get(episode)
         if resting and resting.prompt is not self._prompts.get(opening):
@@ -64,8 +68,10 @@ class TunedDecoder:
         branch = resting or self._add_branch(episode, opening)
         self._reserve(branch, turn, ahead if self._cache.paged else turn.room)
         if self.fits:
-            given = turn.text[len(opening) : -1]
-            branch.known, branch.tokens = self._reusable(branch.tokens[: branch.known], given), given
+            given = turn.input.between(len(opening), -1)
+            branch.known = self._reusable(branch.input.identities[: branch.known], given.identities)
+            branch.tokens, branch.media, branch.runs = given.ids, given.media, two_way_runs(self._model.config, given)
+            branch.shift = position_shift(self._model, turn.request.input)
             self._unfilled[episode] = branch
             if self._drafter:
                 self._drafter.read([turn], [(0,) * LONGEST + turn.text])
@@ -96,8 +102,13 @@ class TunedDecoder:
             idle = [0] * (rows - len(turns))
             lasts = [turn.last(1)[0] for turn in turns]
             places = [branch.start + branch.known for branch in order]
-            tokens, starts = to_device([lasts + idle, places + idle], self._backend.device)
-            step = partial(self._step, turns[0].drawing, index)
+            shifts = [branch.shift for branch in order]
+            tokens, starts, moved = to_device([lasts + idle, places + idle, shifts + idle], self._backend.device)
+            extra = [moved] if any(shifts) else []
+
+            def step(*tensors: Tensor) -> Draws:
+                return self._step(turns[0].drawing, index, *tensors, *extra)
+
             if self._drafter and self._drafts(rows, order):
                 counts, taken = self._drafter.decode(turns, starts, passes, step)
             else:
@@ -145,7 +156,8 @@ class TunedDecoder:
         return counts
 
     def _add_branch(self, episode: Key, opening: ModelInput) -> Branch:
-        prompt = self._prompts.setdefault(opening, Branch(len(opening), tokens=opening.ids, media=opening.media))
+        runs = two_way_runs(self._model.config, opening)
+        prompt = self._prompts.setdefault(opening, Branch(len(opening), None, opening.ids, 0, opening.media, runs))
         self._readers[prompt] += 1
         self._cache.reserve(prompt)
         self._branches[episode] = Branch(0, prompt)
@@ -163,7 +175,7 @@ class TunedDecoder:
         return divide_memory(self._policy)
 
     def _make_cache(self, tokens: int) -> Cache:
-        if self._drafter or self._cache_dtype:
+        if self._needs_pages:
             return self._backend.pages(self._policy.attention_calls, tokens, self._cache_dtype)
         return self._backend.cache(self._policy.attention_calls, tokens)
 
@@ -176,6 +188,15 @@ class TunedDecoder:
     def _keep(self, order: Sequence[Branch], counts: Sequence[int], passes: int) -> Sequence[int]:
         """Return how many tokens the cache keeps for each row, which ran so many passes and has use for its `count`."""
         return counts
+
+    def _move_to_pages(self) -> None:
+        """Prefill every episode again in a paged cache, since only that lets a picture's tokens look ahead."""
+        self._needs_pages = True
+        self._open_cache(self._capacity)
+        for branch in _with_prompts(list(self._branches.values())):
+            branch.known = 0
+            self._cache.reserve(branch)
+        self._unfilled = dict(self._branches)
 
     def _open_cache(self, tokens: int) -> None:
         self._step: Callable[..., Draws] = _step  # so that the old cache goes before the new one comes
@@ -190,8 +211,9 @@ class TunedDecoder:
     def _prefill(self) -> None:
         self._cache.hold()
         branches, self._unfilled = _with_prompts(list(self._unfilled.values())), {}
-        for layout in self._cache.prefill(branches) if branches else ():
-            run_body(self._model, layout)
+        for layout, stretches in self._cache.prefill(branches) if branches else ():
+            with seeing(self._model, stretches, layout.ids.shape):
+                run_body(self._model, layout)
         for branch in branches:
             branch.known = len(branch.tokens)
 
@@ -207,10 +229,13 @@ def _step(
     tokens: Tensor,
     positions: Tensor,
     uniforms: Tensor,
+    shifts: Tensor | None = None,
 ) -> Draws:
-    """Feed each row its tokens, and draw one after each of them."""
+    """Feed each row its tokens, and draw one after each of them. `shifts` has M-RoPE's for each row."""
+    shifts = None if shifts is None else shifts[:, None].expand(-1, len(tokens) // len(shifts)).flatten()
     # A row that has finished runs on until the host looks, perhaps past the model's last position.
-    hidden = run_body(model, cache.step(tokens, positions.clamp(max=last), index)).last_hidden_state.flatten(0, 1)
+    layout = cache.step(tokens, positions.clamp(max=last), index)
+    hidden = run_body(model, layout, shifts=shifts).last_hidden_state.flatten(0, 1)
     head, shape = model.get_output_embeddings(), LogitShape.of(model)
     if len(hidden) <= most_rows:
         return backend.draw(head(hidden), shape, uniforms, drawing)

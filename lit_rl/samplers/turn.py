@@ -10,7 +10,7 @@ from lit_rl.backends.protocol import Drawing
 from lit_rl.errors import require
 from lit_rl.keys import generator
 from lit_rl.samplers.protocol import Completion, Request
-from lit_rl.types import StopReason
+from lit_rl.types import ModelInput, StopReason
 
 
 def drawing_of(request: Request) -> Drawing:
@@ -39,6 +39,10 @@ class Turn:
     def text(self) -> tuple[int, ...]:
         """The episode's tokens so far."""
         return (*self.request.prompt, *self.request.context, *self.tokens)
+
+    @property
+    def input(self) -> ModelInput:
+        return ModelInput(self.text, self.request.media)
 
     def last(self, count: int) -> list[int]:
         """Return the last few tokens of `text`, after zeros if it is shorter."""

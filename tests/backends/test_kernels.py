@@ -81,7 +81,7 @@ class Cached:
         for branch in (*prompts, *rows):
             self.cache.reserve(branch)
         self.cache.hold()
-        tree, *passes = self.cache.prefill([*prompts, *rows])
+        tree, *passes = (each.layout for each in self.cache.prefill([*prompts, *rows]))
         tree.attend(layer, *self.split(openings[None]))
         for each in passes:
             self.prefilled.append(

@@ -12,7 +12,7 @@ from lit_rl.backends.cuda import Cuda
 from lit_rl.models import saving
 from lit_rl.samplers import batching
 from tests.kernels.card import CARDS, INTERPRETING, Driver
-from tests.support import families
+from tests.support import families, vision
 from tests.support.naive import gradients, make_network, random_episodes
 from tests.support.runs import TOKENIZER, assert_same, fit, make_data, make_module, tiny
 from tests.support.sampling import make_sampler, polls, requests
@@ -70,6 +70,22 @@ def train(algorithm=GRPO, **settings):
 def test_a_step_equals_the_portable_back_ends(on_both, algorithm):
     found, expected = on_both(partial(train, algorithm))
     assert all(gradient.any() for gradient in expected.gradients[0].values() if algorithm is GRPO)
+    assert_same(found, expected)
+
+
+def test_a_step_with_a_picture_whose_tokens_see_each_other_both_ways(on_both):
+    """The picture lies across the edge of flex's first square."""
+
+    def work():
+        settings = {"group_size": 2, "sampling": Sampling(3, 0.9), "cache_gb": CACHE_BYTES / 1e9, "kl_coef": 0}
+        module = vision.seeing_module(name="Gemma 3", optimizer=torch.optim.SGD, **settings)
+        return fit(module, vision.data([vision.question(0, text="ab " * 37 + "<image>")]), max_steps=1)
+
+    vision.saved("Gemma 3", **SHAPE, layer_types=["sliding_attention"], sliding_window=24)
+    found, expected = on_both(work)
+    (picture,) = expected.episodes[0].prompt_media
+    assert picture.start + 1 < 128 < picture.start + picture.length - 1
+    assert all(gradient.any() for gradient in expected.gradients[0].values())
     assert_same(found, expected)
 
 

@@ -49,7 +49,7 @@ def decode(backend, family, dtype, cache_dtype=None):
     cache.hold()
     _, index = cache.arrange([row], 32)
     steps = (cache.step(*torch.ones(2, 32 * width, dtype=torch.long), index) for width in (1, 4))
-    for layout in (*cache.prefill([prompt]), *steps):
+    for layout in (next(cache.prefill([prompt])).layout, *steps):
         layout.attend(*attention_call(family, dtype, layout.ids.numel())[:4])
 
 

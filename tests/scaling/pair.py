@@ -29,7 +29,7 @@ from lit_rl.ranks import Ranks
 from lit_rl.samplers import VLLM, VLLMServer
 from tests.released import runs as released
 from tests.scaling.scenarios import SCENARIOS
-from tests.support import families
+from tests.support import families, vision
 from tests.support.backends import use_backend
 from tests.support.engines import ON_ENGINES, SMALL, save_policy
 from tests.support.parts import Between
@@ -176,6 +176,20 @@ def with_tower(folder, **trainer):
     return records
 
 
+def with_pictures(folder, **trainer):
+    """Runs by name that resume. In the first step only the second rank samples a picture, and in the next nobody."""
+    ranks, records = Ranks.of_process(), []
+    name = ranks.gather(vision.saved("Gemma 3", folder / f"base{ranks.rank}"))[0]
+    rows = [vision.TEXT, vision.question(0), vision.TEXT, vision.TEXT, vision.question(1), vision.TEXT]
+    for settings in [{"critic": name}, {"lora": LoRA(rank=2), "environment": vision.Shows}]:
+        for steps, checkpoint in [(2, None), (3, folder / "run.ckpt")]:
+            module = vision.seeing_module(PPO, "Gemma 3", name, **settings)
+            data = vision.data(rows, batch_size=2, val=rows[:2])
+            records.append(fit(module, data, max_steps=steps, ckpt_path=checkpoint, val_check_interval=3, **trainer))
+            module.trainer.save_checkpoint(folder / "run.ckpt")
+    return records
+
+
 def in_4_bits(folder, **trainer):
     ranks = Ranks.of_process()
     name = ranks.gather(save_model(folder / f"base{ranks.rank}", "llama", TOKENIZER))[0]
@@ -285,7 +299,7 @@ def as_released(folder, strategy, devices, **_):
 
 JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code, as_released]
 JOBS += [with_tower, in_4_bits, served, colocated, ahead_locally, ahead_while_learning, signal_before_validation]
-JOBS += [critic_by_name]
+JOBS += [with_pictures, critic_by_name]
 JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 

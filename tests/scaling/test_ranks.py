@@ -23,6 +23,7 @@ from tests.scaling.pair import (
     mixed,
     play,
     saved,
+    with_pictures,
     with_tower,
 )
 from tests.scaling.scenarios import FAST, SCENARIOS
@@ -45,7 +46,13 @@ either_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """Gives the pair of processes that ran a job. The fast jobs share one, and so do most of the slow."""
-    lots = [FAST_JOBS, ["served"], ["colocated"], ["ahead_locally", "ahead_while_learning", "signal_before_validation"]]
+    lots = [
+        FAST_JOBS,
+        ["served"],
+        ["colocated"],
+        ["with_pictures"],
+        ["ahead_locally", "ahead_while_learning", "signal_before_validation"],
+    ]
     lots.append([job for job in JOBS if not any(job in lot for lot in lots)])
 
     @cache
@@ -194,6 +201,15 @@ def test_a_model_with_a_tower_trains_resumes_and_exports_on_two_ranks(pair, stra
             torch.testing.assert_close(
                 load(written).state_dict(), load(tmp_path / kind).state_dict(), rtol=0, atol=1e-3
             )
+
+
+@pytest.mark.slow
+def test_pictures_on_two_ranks_of_which_one_has_only_text(pair, tmp_path):
+    expected = with_pictures(tmp_path)
+    for strategy in STRATEGIES:
+        for records in pair("with_pictures").results("with_pictures", strategy):
+            for found, wanted in zip(records, expected, strict=True):
+                assert_same(found, wanted)
 
 
 @pytest.mark.slow

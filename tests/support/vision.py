@@ -16,7 +16,11 @@ import torch
 import transformers
 from PIL import Image
 
+from lit_rl import GRPO, RLDataModule
+from lit_rl.envs import StepResult
+from lit_rl.models.towers import with_towers
 from tests.support import families, tiny
+from tests.support.runs import make_module
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -25,6 +29,8 @@ TEMPLATE = (
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+M_ROPE = {"rope_type": "default", "mrope_section": [2, 1, 1]}
 
 
 @dataclass(frozen=True)
@@ -55,17 +61,17 @@ def smol(kind):
     return Sight(family, "<image>", tokens, processor, torchvision=kind == "SmolVLM")
 
 
-def qwen(name):
+def qwen(family, kind="Qwen3VL", **tower):
     tokens = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     tokens |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
 
     def processor(tokenizer, template):
         images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
-        return transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(), template)
+        videos = transformers.Qwen3VLVideoProcessor() if kind == "Qwen3VL" else transformers.Qwen2VLVideoProcessor()
+        return getattr(transformers, f"{kind}Processor")(images, tokenizer, videos, template)
 
     ids = {f"{token}_id": token for token in tokens}
-    family = families.FAMILIES[name]
-    tower = family.outer["vision_config"] | {"depth": 2, "num_heads": 2, "initializer_range": 0.2}
+    tower = families.QWEN3_5_TOWER["vision_config"] | {"depth": 2, "num_heads": 2} | tower
     family = families.Family(family.model_type, family.text, family.outer_type, {"vision_config": tower})
     return Sight(family, "<|vision_start|><|image_pad|><|vision_end|>", tokens, processor, ids, torchvision=True)
 
@@ -108,7 +114,8 @@ def mistral3():
 
     family = families.FAMILIES["Mistral 3"]
     outer = {"vision_config": families.TOWER | {"image_size": 32}, "tie_word_embeddings": False}
-    return Sight(families.Family(family.model_type, family.text, "mistral3", outer), "[IMG]", tokens, processor)
+    family = families.Family(family.model_type, family.text, "mistral3", outer)
+    return Sight(family, "[IMG]", tokens, processor, torchvision=True)
 
 
 def llava():
@@ -126,8 +133,16 @@ def llava():
 FAMILIES = {
     "Idefics3": smol("Idefics3"),  # the class of SmolVLM-256M-Instruct
     "SmolVLM": smol("SmolVLM"),  # that of SmolVLM2
-    "Qwen3-VL": qwen("Qwen3-VL"),
-    "Qwen3.5": qwen("Qwen3.5"),
+    "Qwen2.5-VL": qwen(
+        families.Family("qwen2_5_vl_text", {"rope_parameters": M_ROPE}, "qwen2_5_vl"), "Qwen2_5_VL", window_size=16
+    ),
+    "Qwen3-VL": qwen(families.FAMILIES["Qwen3-VL"], deepstack_visual_indexes=[0, 1]),
+    "Qwen3-VL-MoE": qwen(
+        families.Family("qwen3_vl_moe_text", families.FAMILIES["Qwen3-VL"].text | families.EXPERTS, "qwen3_vl_moe"),
+        deepstack_visual_indexes=[0],
+    ),
+    "Qwen3.5": qwen(families.FAMILIES["Qwen3.5"]),
+    "Qwen3.5-MoE": qwen(families.FAMILIES["Qwen3.5-MoE"]),
     "Gemma 3": gemma3(),
     "Gemma 4": gemma4("Gemma 4"),  # with per-layer inputs
     "Gemma 4 MoE": gemma4("Gemma 4 MoE"),  # with two-way attention inside a picture
@@ -156,11 +171,11 @@ def make_processor(name="Idefics3", tokenizer=None):
 
 
 def make_model(name="Idefics3", tokenizer=None, seed=0, **overrides):
-    """`overrides` are settings of the language model."""
+    """`overrides` are settings of the language model. It has one more embedding than tokens, for `own_logits`."""
     sight, tokenizer = FAMILIES[name], tokenizer or make_tokenizer(name)
     family = sight.family
     ends = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
-    settings = copy.deepcopy(tiny.DECODER | ends | {"vocab_size": len(tokenizer)} | family.text | overrides)
+    settings = copy.deepcopy(tiny.DECODER | ends | {"vocab_size": len(tokenizer) + 1} | family.text | overrides)
     text = transformers.AutoConfig.for_model(family.model_type, **settings)
     ids = {key: tokenizer.convert_tokens_to_ids(sight.tokens[token]) for key, token in sight.ids.items()}
     outer = copy.deepcopy(family.outer) | ids | ({"pad_token_id": 0} if "scale_factor" in family.outer else {})
@@ -191,3 +206,79 @@ def make_image(seed=0, size=(24, 16)):
     """A PIL image of a few random patches of colour. `size` is its width and height."""
     colours = np.random.default_rng(seed).integers(256, size=(3, 3, 3), dtype=np.uint8)
     return Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
+
+
+def question(seed, size=(24, 16), text="ab"):
+    """A row of data with a picture."""
+    return {"prompt": [{"role": "user", "content": text}], "image": make_image(seed, size)}
+
+
+class Shows:
+    """Answers a first turn with one of two tall pictures, according to the turn's length."""
+
+    def reset(self, row, seed):
+        self.turns = 0
+
+    def step(self, text):
+        self.turns += 1
+        parts = [{"type": "image", "image": make_image(100 + len(text) % 2, (16, 32))}, {"type": "text", "text": "c"}]
+        return StepResult([{"role": "user", "content": parts}], text.count("a"), done=self.turns == 2)
+
+
+def own_logits(model, processor, given):
+    """The reference: transformers' own forward of one input, on what its processor makes of all the pictures at once.
+
+    That forward would take a sampled placeholder for a picture's, so the pictures' tokens get the spare id for a while.
+    """
+    model, ids = with_towers(model), torch.tensor([given.ids])
+    config = model.config
+    usual, spare = config.image_token_id, config.get_text_config().vocab_size - 1
+    inputs = {}
+    if given.media:
+        images = [picture.open() for picture in given.pictures]
+        inputs = dict(processor(images=[images], text=[processor.image_token * len(images)], return_tensors="pt"))
+    for item in given.media:
+        own = ids[0, item.start : item.start + item.length]
+        own[own == usual] = spare
+    if config.model_type == "gemma4":  # which reads any placeholder that has no features as padding
+        ids[ids == usual] = config.text_config.pad_token_id
+    inputs |= {name: (ids == spare).long() for name in ("token_type_ids", "mm_token_type_ids") if name in inputs}
+    config.image_token_id = spare
+    try:
+        return model(**inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, use_cache=False).logits[0]
+    finally:
+        config.image_token_id = usual
+
+
+def own_logprobs(model, processor, episodes, temperature=1.0):
+    """The log-probabilities of the episodes' actions, by `own_logits`."""
+
+    def logprobs(episode):
+        logits = own_logits(model, processor, episode.input.without_last())[len(episode.prompt_ids) - 1 :]
+        policy = torch.distributions.Categorical(logits=logits[torch.tensor(episode.action_mask)] / temperature)
+        return policy.log_prob(torch.tensor(episode.action_ids))
+
+    return torch.cat([logprobs(episode) for episode in episodes])
+
+
+TEXT = {"prompt": [{"role": "user", "content": "ab"}], "image": None}
+ROWS = [question(0), question(1), TEXT]  # The words are the same.
+
+
+def letters(completions):
+    texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+    return [sum(letter in "abc" for letter in text) - 0.1 * len(text) for text in texts]
+
+
+def saved(name="Idefics3", folder="model", **options):
+    """Save a model with few characters, so that it stops often and rounding flips no draw."""
+    return save_model(folder, name, make_tokenizer(name, tiny.FEW_CHARACTERS), **options)
+
+
+def seeing_module(algorithm=GRPO, name="Idefics3", policy="model", **settings):
+    defaults = {"tokenizer": make_tokenizer(name, tiny.FEW_CHARACTERS), "rewards": letters, "group_size": 3}
+    return make_module(algorithm, policy, **defaults | settings)
+
+
+def data(rows=ROWS, **settings):
+    return RLDataModule(**{"train": rows, "batch_size": len(rows), "shuffle": False} | settings)

@@ -51,7 +51,8 @@ class Cpu(Portable):
         allocator.release_freed_memory()
 
     def tree(self, tree: PrefixTree) -> Layout:
-        return KernelTree(tree, self.device) if self._uses(SCORING) else super().tree(tree)
+        fast = self._uses(SCORING) and tree.lasts is None  # The kernels let no token look ahead.
+        return KernelTree(tree, self.device) if fast else super().tree(tree)
 
     def stand_ins(self, model: Any, blocks: Sequence[nn.Module], autocast: torch.dtype | None) -> Forwards:
         forwards = super().stand_ins(model, blocks, autocast)

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lit_rl.backends.cpu.arena import empty
 from lit_rl.backends.cpu.kernels import NO_WINDOW, builds, kernel, without_gaps
 from lit_rl.backends.cpu.tree import KernelTree, suits_kernels
-from lit_rl.backends.protocol import AttentionCall, Branch, Layer, Layout
+from lit_rl.backends.protocol import AttentionCall, Branch, Layer, Layout, Prefill
 from lit_rl.backends.tree import PrefixTree
 
 LEAST_WIDTH = 16
@@ -98,7 +99,7 @@ class RowCache:
             self._prompts.resize(len(prompts), longest)
         self._most_width = 1 + max((row.room for row in rows), default=0)
 
-    def prefill(self, branches: Sequence[Branch]) -> Iterator[Layout]:
+    def prefill(self, branches: Sequence[Branch]) -> Iterator[Prefill]:
         unknown = [branch for branch in branches if branch.known < len(branch.tokens)]
         prompts = [branch for branch in unknown if branch.prompt is None]
         rows = [branch for branch in unknown if branch.prompt is not None]
@@ -109,7 +110,10 @@ class RowCache:
                 starts.append(place)
                 used = prompt.room
         for start, stop in pairwise([*starts, len(prompts)]):
-            yield _Prefill(prompts[start:stop], self._prompts, self._device)
+            tree = _Prompts(prompts[start:stop], self._prompts, self._device)
+            yield Prefill(
+                tree, [x.stretch(0, path) for x, path in zip(prompts[start:stop], tree.tree.paths, strict=True)]
+            )
         if rows:
             rows, index = self.arrange(rows, len(rows))
             fresh = [row.tokens[row.known :] for row in rows]
@@ -119,8 +123,12 @@ class RowCache:
             # Padding goes to the column after a row's last, which the next step overwrites.
             columns = torch.minimum(known + torch.arange(width, device=self._device), lengths)
             stride = max(1, self._prefill_tokens // len(rows))
-            for part, own in zip(ids.split(stride, dim=1), columns.split(stride, dim=1), strict=True):
-                yield RowLayout(part, own + index[1, :, None], own, index, self._prompts, self._rows)
+            for done in range(0, width, stride):
+                part, own = ids[:, done : done + stride], columns[:, done : done + stride]
+                table = zip(rows, np.arange(part.numel()).reshape(part.shape), fresh, strict=True)
+                stretches = [row.stretch(row.known + done, places[: len(new[done:])]) for row, places, new in table]
+                layout = RowLayout(part, own + index[1, :, None], own, index, self._prompts, self._rows)
+                yield Prefill(layout, stretches)
 
     def arrange(self, branches: Sequence[Branch], rows: int) -> tuple[list[Branch], Tensor]:
         needed = 1 + max(len(branch.tokens) for branch in branches)
@@ -162,7 +170,7 @@ class RowLayout:
         return shared, own, *self.index, self.columns, layer.window or NO_WINDOW, float(layer.scale)
 
 
-class _Prefill(KernelTree):
+class _Prompts(KernelTree):
     """A `Layout` that runs prompts as a tree, and leaves their keys and values in their slots."""
 
     def __init__(self, prompts: Sequence[Branch], slots: _Slots, device: torch.device) -> None:

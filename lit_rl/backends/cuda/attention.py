@@ -18,7 +18,7 @@ class FlexTree(TreeLayout):
         super().__init__(tree, device)
         self._compiler = compiler
         self.card = card
-        self.mask = _block_mask(self.ends)
+        self.mask = _block_mask(self.ends, self.lasts)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return self._compiler(_attend, self, layer, query, key, value, fallback=TreeLayout.attend)
@@ -30,6 +30,8 @@ def _attend(layout: FlexTree, layer: Layer, query: Tensor, key: Tensor, value: T
     # The window is no part of the mask, so that all layers share one.
     def adjust(score: Tensor, row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         score = layer.cap(score)
+        if layer.one_way and layout.lasts is not None:
+            score = torch.where(k <= q, score, -torch.inf)
         if layer.window is None:
             return score
         return torch.where(positions[row, q] - positions[row, k] < layer.window, score, -torch.inf)
@@ -43,17 +45,19 @@ def _attend(layout: FlexTree, layer: Layer, query: Tensor, key: Tensor, value: T
     return layer.drain(outputs.transpose(1, 2), more.lse.mT[..., None])
 
 
-def _block_mask(ends: Tensor) -> BlockMask:
+def _block_mask(ends: Tensor, lasts: Tensor | None) -> BlockMask:
     """Build the tree's mask from each block's least and greatest end, so that tokens × tokens never exists."""
 
     def listed(squares: Tensor) -> tuple[Tensor, Tensor]:
         order = squares.int().argsort(dim=1, descending=True, stable=True)
         return squares.sum(dim=1).int()[None, None], order.int()[None, None]
 
+    def visible(row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= (q if lasts is None else lasts[q])) & (q < ends[k])
+
     least, greatest = ends.view(-1, BLOCK).aminmax(dim=1)
     starts = torch.arange(0, len(ends), BLOCK, device=ends.device)
-    some = (starts <= starts[:, None]) & (starts[:, None] < greatest)
+    furthest = starts if lasts is None else lasts[BLOCK - 1 :: BLOCK]
+    some = (starts <= furthest[:, None]) & (starts[:, None] < greatest)
     whole = (starts < starts[:, None]) & (starts[:, None] + BLOCK <= least)
-    return BlockMask.from_kv_blocks(
-        *listed(some & ~whole), *listed(whole), BLOCK, lambda row, head, q, k: (k <= q) & (q < ends[k])
-    )
+    return BlockMask.from_kv_blocks(*listed(some & ~whole), *listed(whole), BLOCK, visible)

@@ -42,7 +42,7 @@ class FlexCache(PagedCache):
         return FlexPages(self._compiler, self._card, self._pool, ids, positions, index, tiles)
 
     def _prefill_pass(self, tokens: list[tuple[int, ...]]) -> Layout:
-        columns = self._pool.columns(tokens + [(0, 0, NOBODY, NOBODY, 0)] * (self.prefill_tokens - len(tokens)))
+        columns = self._pool.columns(tokens + [(0, 0, NOBODY, NOBODY, 0, 0)] * (-len(tokens) % self.prefill_tokens))
         return FlexPages(self._compiler, self._card, self._pool, columns[0], columns[1], columns[2:], (BLOCK, BLOCK))
 
 

@@ -42,7 +42,8 @@ class TreeLayout:
         self.tree = tree
         rows = tree.ids[None], tree.positions[None], tree.ends
         self.ids, self.positions, self.ends = (to_device(row, device) for row in rows)
-        self._biases: dict[tuple[int | None, int], list[Tensor]] = {}
+        self.lasts = None if tree.lasts is None else to_device(tree.lasts, device)
+        self._biases: dict[tuple[int | None, bool, int], list[Tensor]] = {}
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -52,6 +53,7 @@ class TreeLayout:
         seen: list[int] = []
         while start < len(depths):
             stop = _block_end(depths, start)
+            stop = stop if self.tree.lasts is None else int(self.tree.lasts[stop - 1]) + 1
             seen = [*(place for place in seen if ends[place] > start), *range(start, stop)]
             keys += seen
             key_counts.append(len(seen))
@@ -72,9 +74,9 @@ class TreeLayout:
 
     def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         blocks = self.blocks
-        kind = layer.window, query.shape[1] // key.shape[1]
+        kind = layer.window, layer.one_way, query.shape[1] // key.shape[1]
         if kind not in self._biases:
-            self._biases[kind] = [self._bias(*places, *kind, query.dtype) for places in blocks.places()]
+            self._biases[kind] = [self._bias(layer, *places, kind[-1], query.dtype) for places in blocks.places()]
         keys, values = (tensor.index_select(2, blocks.keys).split(blocks.key_counts, dim=2) for tensor in (key, value))
         parts = zip(query.split(blocks.query_counts, dim=2), keys, values, self._biases[kind], strict=True)
         return torch.cat([_attention(layer, *part) for part in parts], dim=1)
@@ -83,18 +85,19 @@ class TreeLayout:
         """Attend in parts of `pairs` queries × keys, since a long episode's biases would take tokens × tokens."""
 
         def part(queries: Tensor, keys: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            bias = self._bias(queries, keys, layer.window, query.shape[1] // key.shape[1], query.dtype)
+            bias = self._bias(layer, queries, keys, query.shape[1] // key.shape[1], query.dtype)
             return _attention(layer, query, key.index_select(2, keys), value.index_select(2, keys), bias)
 
         places = [(some, keys) for own, keys in self.blocks.places() for some in own.split(max(1, pairs // len(keys)))]
         parts = zip(places, query.split([len(some) for some, _ in places], dim=2), strict=True)
         return torch.cat([_keeping_inputs(part, *where, some, key, value) for where, some in parts], dim=1)
 
-    def _bias(self, queries: Tensor, keys: Tensor, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
+    def _bias(self, layer: Layer, queries: Tensor, keys: Tensor, group: int, dtype: torch.dtype) -> Tensor:
         positions, queries = self.positions[0], queries[:, None].repeat(group, 1)
-        visible = (keys <= queries) & (queries < self.ends[keys])
-        if window is not None:
-            visible &= positions[queries] < positions[keys] + window
+        lasts = queries if self.lasts is None or layer.one_way else self.lasts[queries]
+        visible = (keys <= lasts) & (queries < self.ends[keys])
+        if layer.window is not None:
+            visible &= positions[queries] < positions[keys] + layer.window
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 

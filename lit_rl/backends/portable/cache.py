@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import count
 
+import numpy as np
 import torch
 
 from lit_rl.backends.portable.pages import FREE, NOBODY, PagedLayout, Pool
-from lit_rl.backends.protocol import AttentionCall, Branch, Layout
+from lit_rl.backends.protocol import AttentionCall, Branch, Layout, Prefill, Stretch
 
 MOST_TILE_TOKENS = 128
 
@@ -62,14 +63,22 @@ class PagedCache:
         self._changed.clear()
         self._pool.assign(records)
 
-    def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Layout]:
-        tokens: list[tuple[int, ...]] = [
-            (token, branch.start + place, *self._index(branch))
-            for branch in branches
-            for place, token in enumerate(branch.tokens[branch.known :][:most], start=branch.known)
-        ]
-        for start in range(0, len(tokens), self.prefill_tokens):
-            yield self._prefill_pass(tokens[start : start + self.prefill_tokens])
+    def prefill(self, branches: Sequence[Branch], most: int | None = None) -> Iterator[Prefill]:
+        tokens: list[tuple[int, ...]] = []
+        stretches: list[Stretch] = []
+        for branch in branches:
+            places = range(branch.known, len(branch.tokens))[:most]
+            start, index = branch.start, self._index(branch)
+            lasts = {place: run[-1] for run in branch.runs for place in run}
+            while places:
+                taken = places[: _fitting(places, branch.runs, self.prefill_tokens - len(tokens), alone=not tokens)]
+                stretches.append(branch.stretch(places[0], len(tokens) + np.arange(len(taken))))
+                tokens += [(branch.tokens[x], start + x, *index, start + lasts.get(x, x)) for x in taken]
+                if (places := places[len(taken) :]) or len(tokens) >= self.prefill_tokens:
+                    yield Prefill(self._prefill_pass(tokens), stretches)
+                    tokens, stretches = [], []
+        if tokens:
+            yield Prefill(self._prefill_pass(tokens), stretches)
 
     def arrange(self, branches: Sequence[Branch], rows: int) -> tuple[list[Branch], torch.Tensor]:
         order = sorted(branches, key=lambda branch: self._numbers[branch.prompt])  # so that neighbours share a prompt
@@ -95,3 +104,11 @@ class PagedCache:
     def _grow(self, pages: int) -> None:
         self._free += reversed(range(max(1, self._pool.pages), pages))
         self._pool.grow(pages)
+
+
+def _fitting(places: range, runs: Sequence[range], room: int, alone: bool) -> int:
+    """Return how many of the places a pass takes. It stops short of a run that it would split, unless that is all."""
+    for run in runs:
+        if run.start < places.start + room < run.stop:
+            return run.start - places.start or (len(run) if alone else 0)
+    return room

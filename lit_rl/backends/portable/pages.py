@@ -80,18 +80,19 @@ def plan(
         pages = torch.searchsorted(totals, ranks).clamp(max=len(owners) - 1)
         return Tiling(branches, lasts, own, totals[:, -1].int(), pages.int())
 
-    branches, prompts, starts = index
+    branches, prompts, starts, lasts = (*index, positions)[:4]
     offsets = (positions - starts) % page_tokens
     holds = (owners == branches[:, None]) & (firsts == (positions - offsets)[:, None])
     pages = (holds * torch.arange(len(owners), device=owners.device)).sum(dim=1)  # 0 for a token that has none
-    return pages * page_tokens + offsets, part(branches, positions, tiles[0]), part(prompts, starts - 1, tiles[1])
+    return pages * page_tokens + offsets, part(branches, lasts, tiles[0]), part(prompts, starts - 1, tiles[1])
 
 
 class PagedLayout:
     """A `Layout` for any tokens of any branches, in one row. All are written before any is read.
 
     Args:
-        index: `[3, tokens]`: the number of each token's branch, that of its prompt, and the prompt's length.
+        index: `[3, tokens]`: the number of each token's branch, that of its prompt, and the prompt's length. A
+            prefill adds a fourth row: the last position that the token sees.
         tiles: The tokens in a tile, for their own branches and for their prompts.
     """
 
@@ -131,6 +132,8 @@ class PagedLayout:
         page = place // self.page_tokens
         position = self.firsts[page] + place % self.page_tokens
         seen = (self.owners[page] == part.branches[tile, token]) & (position <= part.lasts[tile, token])
+        if layer.one_way:
+            seen = seen & (position <= part.positions[tile, token])
         return seen if layer.window is None else seen & (part.positions[tile, token] - position < layer.window)
 
     def _plan(self, *arguments: Any) -> tuple[Tensor, Tiling, Tiling]:
