@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from lit_rl.envs import EpisodeLimits
     from lit_rl.errors import LitRLError, LitRLWarning
     from lit_rl.models import LoRA
-    from lit_rl.modules import GRPO, PPO
+    from lit_rl.modules import GRPO, PPO, RewardModel
     from lit_rl.observation import Observation
     from lit_rl.types import Episode, EvaluateResult, Picture, Rollout, Sample, Sampling, Step, StepOutput, StopReason
 
@@ -24,6 +24,7 @@ __all__ = [
     "Observation",
     "Picture",
     "RLDataModule",
+    "RewardModel",
     "Rollout",
     "Sample",
     "Sampling",
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {
     "GRPO": "modules",
     "PPO": "modules",
+    "RewardModel": "modules",
     "EpisodeLimits": "envs",
     "LitRLError": "errors",
     "LitRLWarning": "errors",

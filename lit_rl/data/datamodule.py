@@ -17,12 +17,15 @@ from lit_rl.data.loader import EvaluationLoader, TrainingLoader
 from lit_rl.data.mixture import DataSource, Name, named_sources
 from lit_rl.data.needs import DataNeeds, DataReader
 from lit_rl.data.order import Draw, FixedOrder, Interleaving, Passes, PromptOrder
+from lit_rl.data.pairs import Pairing, Pairs
+from lit_rl.data.preferences import PairedSamples
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
 from lit_rl.data.samples import PromptOptions, Samples, is_recorded
 from lit_rl.data.splits import Split, batch_of
 from lit_rl.data.steering import SteeredOrder, Steering
+from lit_rl.data.table import Table
 from lit_rl.errors import Ignoring, LitRLError, inform, require
 from lit_rl.trl_names import answering_trl
 
@@ -38,6 +41,12 @@ class RLDataModule(LightningDataModule):
 
     For a module with a `Supervised` loss, the rows are demonstrations, which come as `RecordedBatch`es too.
 
+    For a `RewardModel` or a `DPO` loss, each row is a preference pair: `chosen` and `rejected`, as text or messages,
+    with any `margin`. They follow the row's prompt, or else each begins with it. `val_split` validates on one pair for
+    each prompt that it holds out, and trains on none of that prompt's. A pair with two identical sides is dropped with
+    a warning. One with a side over the module's `max_tokens` or the model's positions is refused or dropped, as
+    `overlong` says, and never cut.
+
     Args:
         train: A file (.jsonl, .json, .csv, .tsv, .txt or .parquet, gzipped or not), a data set on the hub or in a
             folder (`name[:config][@split]`), a `datasets.Dataset`, a list of rows, or a built-in task: arithmetic,
@@ -45,7 +54,7 @@ class RLDataModule(LightningDataModule):
             joined, or a dict of sources by name, which are mixed. Each of those may be a `DataSource`.
         val: Validation data, in any of those forms. Named sets are logged apart.
         test: Test data, in any of those forms. Prediction uses this, or else `val`, or else `train`.
-        batch_size: Prompts in a rollout, over all devices. For recorded episodes, groups.
+        batch_size: Prompts in a rollout, over all devices. For recorded episodes, groups, and for pairs, pairs.
         val_batch_size: Prompts in a batch of validation, testing or prediction, over all devices.
         val_split: Without `val`, how many of each source's distinct prompts to hold out: a number, or a share below 1.
         prompt_column: The column that holds the prompt, as text or as a list of messages. Dots reach inside one.
@@ -324,12 +333,7 @@ class RLDataModule(LightningDataModule):
                 needs.processor,
             )
             try:
-                table = read_table(source.data, origin, options.fields)
-                samples = (
-                    ImitatedSamples(table, options, needs.has_environment, needs.imitation.tools)
-                    if needs.imitation and not is_recorded(table)
-                    else Samples(table, options, needs.has_environment)
-                )
+                samples = _samples(read_table(source.data, origin, options.fields), options, needs, origin == "train")
                 prompts = Prompts(samples, chat, self.overlong == "drop", needs.decoder_start_token_id)
             except LitRLError as error:
                 if name:
@@ -356,18 +360,23 @@ class RLDataModule(LightningDataModule):
             if origin == "train" and self.val_split:
                 rows = self._sides[name].train if training else self._sides[name].val
             recordings = self._transcripts(stage, name, prompts)
-            self._splits[stage, name] = Split(prompts, prompts.screen(rows, lazily=training), recordings)
+            rows = prompts.screen(rows, lazily=training)
+            rows = recordings.screen(rows) if isinstance(recordings, Pairs) else rows
+            self._splits[stage, name] = Split(prompts, rows, recordings)
         return self._splits[stage, name]
 
-    def _transcripts(self, stage: Stage, name: Name, prompts: Prompts) -> Transcripts | None:
+    def _transcripts(self, stage: Stage, name: Name, prompts: Prompts) -> Transcripts | Pairs | None:
         """Return the rows as episodes, unless they are to be played."""
         if stage == "train" and self.recorded:
             return Recordings(prompts, self.score_weight)
         imitation = self._needs and self._needs.imitation
-        if not (imitation and prompts.samples.imitated) or stage == "predict":
+        if not imitation or stage == "predict":
             return None
-        played = stage != "train" and (imitation.plays or self.sources(stage)[name].rewards is not None)
-        return None if played else Demonstrations(prompts)
+        if stage != "train" and (imitation.plays or self.sources(stage)[name].rewards is not None):
+            return None
+        if isinstance(imitation, Pairing):
+            return Pairs(prompts, imitation, self.overlong == "drop")
+        return Demonstrations(prompts) if prompts.samples.imitated else None
 
     def _evaluation_loader(self, stage: Stage) -> Any:
         """Return one loader, or a dict of them by name."""
@@ -378,6 +387,16 @@ class RLDataModule(LightningDataModule):
             if len(split.rows)  # A resumed run may have no untrained prompt left to hold out.
         }
         return loaders.get(None, loaders)
+
+
+def _samples(table: Table, options: PromptOptions, needs: DataNeeds, trained_on: bool) -> Samples:
+    imitation = needs.imitation
+    if isinstance(imitation, Pairing):
+        if trained_on or table.find_column("chosen"):  # Other rows are prompts to play.
+            return PairedSamples(table, options, needs.has_environment, imitation.tools)
+    elif imitation and not is_recorded(table):
+        return ImitatedSamples(table, options, needs.has_environment, imitation.tools)
+    return Samples(table, options, needs.has_environment)
 
 
 def _training_batch(splits: dict[Name, Split], history: History, draws: list[Draw]) -> Any:

@@ -131,7 +131,9 @@ class Demonstrations(Transcripts):
         row = samples.row(index)
         prompt = samples.prompt(index, row)
         require(prompt, "a demonstration needs a prompt of its own, since no environment opens it. Add one.")
-        rest = samples.demonstrated(index, row)
+        return self._conversation(prompt, samples.demonstrated(index, row))
+
+    def _conversation(self, prompt: Prompt, rest: list[Message]) -> Row:
         require(
             isinstance(prompt, list) or not (rest[1:] or any(map(needs_template, rest))),
             "the prompt is text, but its completion has several messages, tool calls or reasoning. Set as_chat.",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from math import isfinite
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -34,6 +34,19 @@ class RecordedBatch(Immutable):
 
     def __init__(self, episodes: Sequence[Episode], observation: Observation) -> None:
         vars(self).update(episodes=tuple(episodes), observation=observation)
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], prompts: Prompts) -> Self:
+        """Make a batch of episodes that were read from these prompts' table."""
+        observation = Observation(
+            [episode.sample for episode in episodes],
+            prompts.chat,
+            [episode.prompt_input for episode in episodes],
+            prompts.decoder_start_token_id,
+            contexts=[episode.context_ids for episode in episodes],
+            action_history=[[step.action_ids for step in episode.steps] for episode in episodes],
+        )
+        return cls(episodes, observation)
 
     def __len__(self) -> int:
         """Return the number of groups, as an `Observation`'s length is the number of prompts."""
@@ -90,15 +103,7 @@ class Transcripts(ABC):
         for group, opening in enumerate(openings):
             prompt = prompts.input(opening)
             episodes += [self._episode(index, group, prompt) for index in prompts.groups.get(opening, [opening])]
-        observation = Observation(
-            [episode.sample for episode in episodes],
-            prompts.chat,
-            [episode.prompt_input for episode in episodes],
-            prompts.decoder_start_token_id,
-            contexts=[episode.context_ids for episode in episodes],
-            action_history=[[step.action_ids for step in episode.steps] for episode in episodes],
-        )
-        return RecordedBatch(episodes, observation)
+        return RecordedBatch.of(episodes, prompts)
 
     def _row(self, index: int) -> Row:
         """Return the row, with the whole conversation as `messages`."""

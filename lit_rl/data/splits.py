@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lit_rl.data.mixture import Name, join
 from lit_rl.data.order import Draw
+from lit_rl.data.pairs import Pairs
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.recorded import RecordedBatch, Transcripts
 from lit_rl.observation import Observation
@@ -19,7 +20,7 @@ class Split:
 
     prompts: Prompts
     rows: NDArray[np.int64]
-    recordings: Transcripts | None = None
+    recordings: Transcripts | Pairs | None = None
 
     def batch(self, row: int) -> Observation | RecordedBatch:
         return self.recordings.batch([row]) if self.recordings else self.prompts.observation([row])

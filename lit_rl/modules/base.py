@@ -1,4 +1,4 @@
-"""The module that GRPO and PPO share. It composes a scheduler, a learner, an evaluator and their metrics."""
+"""The module that GRPO, PPO and RewardModel share. It composes a scheduler, a learner and an evaluator."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -25,6 +25,7 @@ from lit_rl.data import RecordedBatch
 from lit_rl.data.demonstrations import Imitation
 from lit_rl.data.history import saved_state
 from lit_rl.data.needs import DataNeeds
+from lit_rl.data.pairs import Pairing
 from lit_rl.data.rows import observation_of
 from lit_rl.envs import Tools
 from lit_rl.errors import require, warn
@@ -103,12 +104,14 @@ class RLModule(Attachable):
     cache_gb = Forwarded[float | None]()
     seed = Forwarded[int]()
 
-    def __init__(self, local_names: Mapping[str, Any], default_advantage: Advantage, values: bool = False) -> None:
-        """Take an algorithm's arguments, as its `locals()`. Nothing loads until it is needed."""
+    def __init__(
+        self, local_names: Mapping[str, Any], default_advantage: Advantage, values: bool = False, **implied: Any
+    ) -> None:
+        """Take an algorithm's arguments, as its `locals()`, and any settings that they imply. Nothing loads yet."""
         super().__init__()
         self.automatic_optimization = False
         arguments = {name: value for name, value in local_names.items() if name not in ("self", "__class__")}
-        self.settings = settings = Settings(arguments, default_advantage)
+        self.settings = settings = Settings(arguments | implied, default_advantage)
         hparams.record(self, arguments | {"seed": settings.seed})
         self.origins = Origins(settings, arguments.get("critic"), values)
         self.origin = self.origins.policy
@@ -145,13 +148,21 @@ class RLModule(Attachable):
         environment, config = self.settings.environment, self.origin.config
         tools = environment.schemas if isinstance(environment, Tools) else None
         plays = bool(self.rewards.terms or self.val_metrics.terms or (environment is not None and not tools))
+        imitation = Imitation(tools, plays) if self.settings.imitates else None
+        prompt_limit = self.origins.prompt_limit()
+        if self.settings.pair_loss:
+            classifies = self.settings.classifies  # `Classifier` also keeps to the tokenizer's limit.
+            limits = self.settings.limits.max_tokens, self.origins.episode_tokens
+            most = min(filter(None, [*limits, classifies and self.tokenizer.model_max_length]), default=None)
+            imitation = Pairing(tools, plays, most, classifies)
+            prompt_limit = prompt_limit if plays else (None, None)  # No turn needs room.
         return DataNeeds(
             self.tokenizer,
-            *self.origins.prompt_limit(),
+            *prompt_limit,
             decoder_start_token_id=config.decoder_start_token_id if config.is_encoder_decoder else None,
             has_environment=environment is not None,
             processor=self.origin.processor,
-            imitation=Imitation(tools, plays) if self.settings.imitates else None,
+            imitation=imitation,
         )
 
     def open_run(self) -> Run:

@@ -10,6 +10,7 @@ from torch import nn
 from lit_rl import backends
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import require
+from lit_rl.models.classifiers import make_reward_model
 from lit_rl.models.networks import Networks
 from lit_rl.models.origin import LoadingRules, ModelOrigin
 from lit_rl.modules import strategies
@@ -123,6 +124,8 @@ class Origins:
                 "lora, or name an unquantised model.",
             )
         policy, *critic = (origin.load_on_first_rank(settings.lora, autocast, ranks) for origin in self.trained)
+        if settings.classifies:
+            make_reward_model(policy)
         networks = Networks(
             policy,
             *critic,
@@ -150,7 +153,8 @@ class Origins:
         """Describe one model. The revision goes with the policy's name, whichever role has that."""
         settings = self._settings
         revision = settings.revision if isinstance(model, str) and model == settings.policy else None
-        origin = ModelOrigin(model, settings.trust_remote_code, role, revision, reads_score=role == "critic")
+        reads_score = role == "critic" or settings.classifies
+        origin = ModelOrigin(model, settings.trust_remote_code, role, revision, reads_score)
         origin.processor_kwargs = settings.processor_kwargs
         if role == "policy" or not isinstance(model, str | Path):  # An object may name no processor of its own.
             origin.processor_source = settings.processor
