@@ -2,8 +2,6 @@
 
 import json
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import Request, build_opener
 
 import httpx2
@@ -19,26 +17,6 @@ from tests.support.templates import user
 def _with_variables_of_its_own(monkeypatch):
     kept = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy") and name != NO_TRACING}
     monkeypatch.setattr(os, "environ", kept)
-
-
-@pytest.fixture
-def listener():
-    """Keeps the bodies that it is sent, and passes nothing on."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.heard.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            self.send_response(204)
-            self.end_headers()
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.heard, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_call_goes_to_the_endpoint_and_not_to_the_proxy(listener):
@@ -102,7 +80,6 @@ TRACED = """
 import os
 import agents
 from agents.tracing.processors import BackendSpanExporter, BatchTraceProcessor
-from openai import AsyncOpenAI
 from tests.support.agents import play
 
 processor = BatchTraceProcessor(BackendSpanExporter(api_key="none", endpoint=os.environ["COLLECTOR"]))
@@ -111,9 +88,8 @@ with agents.trace("before training"):  # which has it read its variable
     pass
 
 async def agent(row, base_url, api_key):
-    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
-        model = agents.OpenAIChatCompletionsModel("policy", client)
-        return len((await agents.Runner.run(agents.Agent("speaker", model=model), row["prompt"])).final_output)
+    config = agents.RunConfig(model_provider=agents.OpenAIProvider(base_url=base_url, api_key=api_key))
+    return len((await agents.Runner.run(agents.Agent("speaker"), row["prompt"], run_config=config)).final_output)
 
 assert play(agent, prompts=["a secret"]).total_reward == 3
 processor.force_flush()
