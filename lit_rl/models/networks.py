@@ -155,12 +155,18 @@ class Networks(nn.Module):
         return torch.float32 if is_adapted(self.policy.model) else self.autocast or torch.float32
 
     def forward(
-        self, episodes: Sequence[Episode] | Pack, temperature: float, entropy: bool = False, pad_to: int | None = None
+        self,
+        episodes: Sequence[Episode] | Pack,
+        temperature: float,
+        entropy: bool = False,
+        pad_to: int | None = None,
+        logprobs: bool = True,
     ) -> Scores:
-        scores = self.policy(episodes, temperature, entropy=entropy, autocast=self.autocast, pad_to=pad_to)
+        options = {"autocast": self.autocast, "pad_to": pad_to}
+        scores = self.policy(episodes, temperature, logprobs=logprobs, entropy=entropy, **options)
         if self.critic is None:
             return scores
-        values = self.critic(episodes, logprobs=False, autocast=self.autocast, pad_to=pad_to).values
+        values = self.critic(episodes, logprobs=False, **options).values
         return scores._replace(values=values)
 
     def score_portably(self, episodes: Sequence[Episode], temperature: float) -> Any:

@@ -14,6 +14,7 @@ from lit_rl.errors import require, warn
 from lit_rl.functional import kl_penalty
 from lit_rl.losses import LossTerm, PairLoss
 from lit_rl.metrics import QuantileThreshold
+from lit_rl.models.classifiers import is_reward_model
 from lit_rl.models.networks import Networks
 from lit_rl.models.packing import Pack
 from lit_rl.models.scorer import Scores
@@ -65,7 +66,10 @@ def score_held_out(
     wanted = {name for term in terms for name in (*term.models, *term.needs)}
     with networks.portably():
         rollout = _with_frozen(rollout, networks, wanted, temperature, split)
-        scores, _ = _score_all(partial(networks, temperature=temperature, entropy=True), rollout, split)
+        writes = not is_reward_model(networks.policy.model)
+        scores, _ = _score_all(
+            partial(networks, temperature=temperature, entropy=True, logprobs=writes), rollout, split
+        )
     batches = list(laid_out(rollout, PackedRows(rollout, range(len(rollout.episodes))), scores, terms)) if terms else []
     numbers: dict[str, Tensor] = {}
     for term in terms:
@@ -73,7 +77,7 @@ def score_held_out(
             numbers |= pair_numbers(term, *batches)
         else:
             numbers[f"losses/{term.name}"] = torch.cat([token_losses(term, each)[0][each.mask] for each in batches])
-    return rollout if scores.entropy is None else rollout.with_flat(entropy=scores.entropy), numbers
+    return rollout.with_flat(entropy=scores.entropy) if writes else rollout, numbers
 
 
 def needs_old_policy(networks: Networks, settings: Settings) -> bool:

@@ -87,6 +87,7 @@ class Learner:
 
     def _backward(self, loss: UpdateLoss, reusable: Reusable) -> tuple[dict[str, float], Tensor]:
         temperature, entropy = self.settings.sampling.temperature, needs_entropy(loss.terms)
+        writes = not self.settings.classifies  # A reward model gives only values.
         sums: Any = Counter()
         logprobs = torch.zeros_like(loss.rollout.flat.rewards)
         parts = self.split(loss.rollout, loss.useful)
@@ -95,11 +96,11 @@ class Learner:
             scores: Any = reusable.get(part)
             reusable.clear()  # if it is of no use now, it only holds memory
             with self._gradient_sync(count == len(parts)):
-                scores = scores or self.networks(part.pack, temperature, entropy=entropy)
+                scores = scores or self.networks(part.pack, temperature, entropy=entropy, logprobs=writes)
                 share, numbers = loss(part, scores)
                 self.module.manual_backward(share * self.ranks.size)  # the strategy averages over ranks
             sums.update(numbers)
-            if scores.logprobs is not None:  # A reward model has none.
+            if writes:
                 part.put(scores.logprobs, logprobs)
         totals: Any = Counter(dict.fromkeys(loss.names, 0.0))
         for own in self.ranks.gather({name: total.item() for name, total in sums.items()}):
