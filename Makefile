@@ -8,7 +8,7 @@ KERNELS := .venv-kernels-$(TORCH)
 # Pytest's logging would turn on the compiler's tracing, which is slow.
 TEST_KERNELS := $(KERNELS)/bin/pytest -q -p no:logging -p no:cacheprovider --timeout 900
 
-.PHONY: demo setup test test-slow test-kernels test-kernels-sweep lint docs bench bench-gpu
+.PHONY: demo setup test test-slow test-kernels test-kernels-sweep lint docs docs-serve bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/lit-rl fit -c configs/grpo.yaml $(ARGS)
@@ -39,6 +39,9 @@ lint: .venv/.dev
 
 docs: .venv/.docs
 	$(BIN)/zensical build --strict --clean
+
+docs-serve: .venv/.docs
+	$(BIN)/zensical serve $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,8 +1,6 @@
-# The manual as a site. `make docs` builds it into build/site, and fails on any broken link or docstring.
+# The manual as a site. `make docs` builds it with Zensical, which reads MkDocs' format.
 site_name: lit_rl
 site_dir: build/site
-strict: true
-validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 
 theme:
   name: material
@@ -18,8 +16,7 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}
 
 plugins:
-  - search:
-      separator: '[\s\-,:!=\[\]()"`/]+|\.(?!\d)'  # Dots part words too, so that "Agent" finds `lit_rl.envs.Agent`.
+  - search
   - mkdocstrings:
       handlers:
         python:
@@ -28,9 +25,11 @@ plugins:
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             heading_level: 2
+            inherited_members: [generate, save_pretrained]
             members_order: __all__
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_source: false
 

@@ -38,6 +38,10 @@ class Observation(Immutable):
     Every tensor is `[batch, width]`, left-padded, on the CPU, and made afresh when it is asked for. Masks are boolean
     and come from lengths, so the pad token may occur in the text.
 
+    `prompt_ids`, `prompt_mask` and `prompt_text` are the prompts, and `context_ids`, `context_mask` and `context_text`
+    are what followed, which for an encoder-decoder policy begins with the decoder's start token. `input_ids` and
+    `attention_mask` join the two. `prompts`, `references` and `metadata` come from the rows.
+
     Attributes:
         samples: The rows of data.
         chat: Turns text into tokens and back.

@@ -64,6 +64,13 @@ def test_a_pages_links_name_what_exists(page):
             assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
+def test_the_site_and_its_index_list_every_page():
+    navigation, index = (ROOT.joinpath(name).read_text(encoding="utf-8") for name in ("mkdocs.yml", "docs/index.md"))
+    pages = {page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")}
+    assert set(re.findall(r"\S+\.md", navigation)) == pages
+    assert set(re.findall(r"\]\((\S+\.md)\)", index)) == pages - {"index.md"}
+
+
 @pytest.mark.parametrize("block", [text for page in PAGES for text in snippets(page, "yaml")], ids=lambda b: b[:20])
 @pytest.mark.usefixtures("command_line")
 def test_a_yaml_snippet_stacks_on_the_demo(block, monkeypatch):

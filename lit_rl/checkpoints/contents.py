@@ -1,4 +1,4 @@
-"""What the modules put into Lightning's checkpoint, and take out of it. docs/checkpoints.md describes the format."""
+"""What the modules put into Lightning's checkpoint, and take out of it, as docs/reference/checkpoints.md says."""
 
 from dataclasses import asdict
 from typing import Any, Protocol, cast

@@ -18,7 +18,11 @@ NO_PARENT = -1  # the `Step.parent` of a turn that opens a context of its own
 
 
 class StopReason(StrEnum):
-    """Why a turn or an episode ended. An episode without an environment ends for its one turn's reason."""
+    """Why a turn or an episode ended. An episode without an environment ends for its one turn's reason.
+
+    A turn ends by "stop_token", "stop_string" or "length". An environment's episode ends as "done", or by "max_turns",
+    "max_tokens", "observation_too_long", "environment_error" or "environment_timeout".
+    """
 
     STOP_TOKEN = "stop_token"
     STOP_STRING = "stop_string"

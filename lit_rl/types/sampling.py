@@ -16,6 +16,8 @@ UNSET: Any = SUPPRESS  # the default that the config parser leaves out, where it
 class Sampling:
     """How the tokens of a turn are drawn. It knows which fields were set, so that the others can be inherited.
 
+    Otherwise an unset `temperature` is 1, and `top_p`, `top_k` and `stop` are off.
+
     Args:
         max_new_tokens: The most tokens in one turn, its stop token included. Unless it is set, a turn has 1,024, or
             what its prompt leaves of the model's positions.

@@ -1,25 +1,16 @@
-import os
-import shutil
-from importlib.util import find_spec
-
 import pytest
 
 from lit_rl.report import write_report
+from tests.support.browser import chromium
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 DESKTOP = {"viewport": {"width": 1400, "height": 900}}
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (CHROMIUM and find_spec("playwright")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Playwright, and Chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
