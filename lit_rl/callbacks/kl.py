@@ -98,7 +98,7 @@ class AdaptiveKLController(KLController):
         target_kl: The KL to hold, in nats a sequence, as `train/kl` logs it.
         horizon: β changes by at most about 20% over this many episodes.
 
-    Example:
+    Examples:
         >>> controller = AdaptiveKLController(1.0, target_kl=0.1, horizon=100)
         >>> controller.update(0.2, 50)
         >>> controller.value

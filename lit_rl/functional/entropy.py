@@ -13,7 +13,7 @@ def entropy_from_logits(logits: Tensor) -> Tensor:
     Args:
         logits: `[..., vocabulary]`, already divided by any temperature. The result is `[...]`.
 
-    Example:
+    Examples:
         >>> entropy_from_logits(torch.tensor([2.0, 1.0, -torch.inf]))
         tensor(0.5822)
     """
@@ -29,7 +29,7 @@ def top_entropy_mask(entropy: Tensor, mask: Tensor, fraction: float) -> Tensor:
         mask: The same shape.
         fraction: The share of tokens to keep. Ties at the threshold are all kept.
 
-    Example:
+    Examples:
         >>> top_entropy_mask(torch.tensor([1.0, 2.0, 99.0]), torch.tensor([1, 1, 0]), 0.5)
         tensor([False,  True, False])
     """

@@ -54,7 +54,7 @@ def group_advantages(scores: Tensor, group_ids: Tensor, epsilon: float = 1e-6) -
         group_ids: `[episodes]`, any integers in any order.
         epsilon: Keeps the division finite.
 
-    Example:
+    Examples:
         >>> group_advantages(torch.tensor([1.0, 5.0, 2.0, torch.nan]), torch.tensor([7, -1, 7, 7]))
         tensor([-0.7071,  0.0000,  0.7071,  0.0000])
     """

@@ -30,7 +30,7 @@ def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor, kind: KLKind = "kl", mask
             `low_var_kl` or `k3` is exp(−d) + d − 1, for d clamped to ±20.
         mask: If given, the result and its gradient are 0 outside it, whatever the padding holds.
 
-    Example:
+    Examples:
         >>> kl_penalty(torch.tensor([0.5, 1.0]), torch.tensor([1.0, 0.5]), "k3")
         tensor([0.1487, 0.1065])
     """

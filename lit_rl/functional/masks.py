@@ -48,7 +48,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
         values: Any shape.
         mask: The same shape.
 
-    Example:
+    Examples:
         >>> masked_mean(torch.tensor([1.0, 3.0, torch.nan]), torch.tensor([1, 1, 0]))
         tensor(2.)
     """
@@ -63,7 +63,7 @@ def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
         values: Any shape.
         mask: The same shape.
 
-    Example:
+    Examples:
         >>> masked_whiten(torch.tensor([1.0, 2.0, 3.0, 99.0]), torch.tensor([1, 1, 1, 0]))
         tensor([-1.,  0.,  1.,  0.])
     """
@@ -85,7 +85,7 @@ def masked_quantile(values: Tensor, mask: Tensor, q: float) -> Tensor:
         mask: The same shape.
         q: From 0 (the least value) to 1 (the greatest).
 
-    Example:
+    Examples:
         >>> masked_quantile(torch.tensor([1.0, 2.0, 99.0]), torch.tensor([1, 1, 0]), 0.5)
         tensor(1.5000)
     """

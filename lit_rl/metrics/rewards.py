@@ -37,7 +37,7 @@ class MeanReward(PromptMetric):
     Args:
         kwargs: The options of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> MeanReward()(torch.tensor([1.0, 0.0, torch.nan, 0.5]), torch.tensor([0, 0, 1, 1]))
         tensor(0.5000)
     """
@@ -71,7 +71,7 @@ class PassAtK(PromptMetric):
         pass_reward: The reward at which an episode is correct.
         kwargs: The options of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> PassAtK(2)(torch.tensor([1.0, 0.0, 0.0, 0.0]), torch.zeros(4))
         tensor(0.5000)
     """

@@ -42,7 +42,7 @@ class MaskedEntropy(RunningMean):
     Args:
         kwargs: The options of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> MaskedEntropy()(torch.tensor([[[2.0, 1.0, 0.1], [0.0, 0.0, 0.0]]]), torch.tensor([[1, 0]]))
         tensor(0.8467)
     """
@@ -67,7 +67,7 @@ class MaskedKL(RunningMean):
         per: Divide the sum by the number of tokens, or of sequences that have any.
         kwargs: The options of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> MaskedKL("mse", per="sequence")(torch.tensor([[0.5, 1.0]]), torch.tensor([[1.0, 0.5]]), torch.ones(1, 2))
         tensor(0.2500)
     """
@@ -96,7 +96,7 @@ class QuantileThreshold(Float32Metric):
         q: From 0 (the least value) to 1 (the greatest). `top_entropy_mask` keeps what is at or above q = 1 − fraction.
         kwargs: The options of `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> QuantileThreshold(0.5)(torch.tensor([1.0, 2.0, 99.0]), torch.tensor([1, 1, 0]))
         tensor(1.5000)
     """

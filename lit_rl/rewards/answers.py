@@ -25,8 +25,9 @@ def exact_match(
 ) -> list[float]:
     """Whether the completion, or the part that it marks as its final answer, is a reference.
 
-    >>> exact_match([" Paris", "I know: <answer>Paris</answer>", "paris"], answer=["Paris"] * 3)
-    [1.0, 1.0, 0.0]
+    Examples:
+        >>> exact_match([" Paris", "I know: <answer>Paris</answer>", "paris"], answer=["Paris"] * 3)
+        [1.0, 1.0, 0.0]
     """
     return [
         float(any(_wordings(text) & _wordings(reference) for reference in expected))
@@ -50,8 +51,9 @@ def last_number(
     is 1234. Units are dropped, so "25%" is 25, and "1.5 million" equals both 1500000 and 1.5. Roots, multiples of π,
     times and dates are compared as they are written.
 
-    >>> last_number(["That makes $1234.00.", "1, 234"], answer=["617 * 2\\n#### 1,234"] * 2)
-    [1.0, 0.0]
+    Examples:
+        >>> last_number(["That makes $1234.00.", "1, 234"], answer=["617 * 2\\n#### 1,234"] * 2)
+        [1.0, 0.0]
     """
     scores = []
     for text, expected in with_references(completions, references, answer):
