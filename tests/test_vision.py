@@ -114,14 +114,15 @@ def test_in_bf16_the_tower_comes_out_as_it_went_in(name, lora):
     assert all(torch.equal(before[key], after[key]) for key in module.networks.visions[0].weights)
 
 
-def test_a_picture_is_encoded_once_a_rollout_for_all_the_networks_with_its_tower(encoded):
+@pytest.mark.parametrize(("spare_bytes", "times"), [(0, 2), pytest.param(1e6, 1, marks=pytest.mark.slow)])
+def test_a_picture_is_encoded_at_most_once_a_rollout_for_all_networks(encoded, monkeypatch, spare_bytes, times):
     teacher = load(saved())
     teacher.lm_head.weight.data *= 2
     module = seeing_module(PPO, critic="model", losses=[Distillation(teacher)], environment=Shows, epochs=2)
-    run = fit(module, data(), max_steps=2)
-    shown = Counter(picture for each in run.rollouts for picture in {x for e in each.episodes for x in e.pictures})
-    assert sorted(shown.values()) == [2] * 4
-    assert Counter(encoded[1:]) == shown  # The start-up check's comes first.
+    monkeypatch.setattr("lit_rl.models.vision.SPARE_BYTES", spare_bytes)
+    shown = {picture for episode in fit(module, data(), max_steps=2).episodes for picture in episode.pictures}
+    assert len(shown) == 4
+    assert Counter(encoded[1:]) == dict.fromkeys(shown, times)  # The start-up check's comes first.
 
 
 @pytest.mark.slow
@@ -133,10 +134,11 @@ def test_features_last_no_longer_than_their_rollouts(encoded, monkeypatch, stale
 
     held, rows = [], [question(seed) for seed in range(24)]
     monkeypatch.setattr(Vision, "features", features)
+    monkeypatch.setattr("lit_rl.models.vision.SPARE_BYTES", 3000)  # one picture's
     module = seeing_module(policy=saved(), max_staleness=staleness)
     fit(module, data(rows, batch_size=2), max_steps=10)
     assert len(encoded) == len(set(encoded))
-    assert max(held) <= 1 + 2 * (1 + 2 * staleness)
+    assert max(held) <= 2 + 2 * (1 + 2 * staleness)
     held.clear()
     validate(module, data(rows, val=rows, val_batch_size=2))
     for row in rows[:6]:

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from copy import deepcopy
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from lit_rl.models.precision import weight_types
 from lit_rl.models.towers import find_towers, with_towers
 from lit_rl.types import Picture
 
+SPARE_BYTES = 2**28
 # Another family may treat a picture's tokens in a way of its own, which would go unnoticed under mixed precision.
 FAMILIES = {
     "SmolVLM": ("idefics3", "smolvlm"),
@@ -51,7 +53,8 @@ class Vision:
         self._on_host = unwrap(with_towers(skeleton(model)))  # Only its towers have weights.
         self._on_device: Any = None
         self._place = torch.device("cpu"), torch.float32
-        self._features = ChainMap[Picture, Features]()  # There is a map for each rollout, from the latest.
+        # By digest, there is a map for each rollout that may still need them, from the latest, and then the spare ones.
+        self._features = ChainMap[int, Features]({}, {})
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -70,18 +73,24 @@ class Vision:
             self.release()
 
     def features(self, picture: Picture) -> Features:
-        self._features[picture] = self._features.get(picture) or self._compute(picture)
-        return self._features[picture]
+        features = self._features[picture.digest] = self._features.get(picture.digest) or self._compute(picture)
+        return features
 
     def forget(self, rollouts_kept: int | None = None) -> None:
-        """End a rollout. Keep the features of so many of the latest, or with `None` of all those before this one."""
-        maps = self._features.maps
-        maps[:] = [{}, *(maps[1:] if rollouts_kept is None else maps[:rollouts_kept])]
+        """End a rollout. Keep the features of so many of the latest, or with `None` of all those before this one.
+
+        Of the others, the most recently used stay within `SPARE_BYTES`, for the next epoch or validation.
+        """
+        *rollouts, spare = self._features.maps
+        kept = rollouts[1:] if rollouts_kept is None else rollouts[:rollouts_kept]
+        latest = {digest: features for each in (*rollouts, spare) for digest, features in each.items()}
+        sizes = accumulate(features.vectors.nbytes for features in latest.values())
+        self._features.maps = [{}, *kept, dict(compress(latest.items(), (size <= SPARE_BYTES for size in sizes)))]
 
     def release(self) -> None:
         """Leave the device and drop all features. The next picture takes the tower's weights as they are then."""
         self._on_device = None
-        self.forget(0)
+        self._features.maps = [{}, {}]
 
     @torch.inference_mode(False)
     @torch.no_grad()
