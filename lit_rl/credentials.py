@@ -28,7 +28,7 @@ _PLAIN_WORDS = re.compile(r"[A-Za-z_:/-]{,19}|.*\s.*", re.DOTALL)
 _LOOKS = re.compile(
     r"\b((?:sk-|AIza)[\w.-]{16,}|(?:hf|gh[pos]|gsk)_[A-Za-z0-9]{30,})|\bBearer ([\w.~+/=-]{16,})"
     r"|://[^/\s:@]*:([^/\s]+)@"  # a URL's password
-    rf"|(?<=\S)[?&][\w-]*(?i:{_WORDS})=([^\s&'\"]+)"  # a URL's query
+    rf"|(?<=\S)[?&][\w-]*(?i:{_WORDS}|signature|sig)=([^\s&'\"]+)"  # a URL's query
     # A connection string, or a command's flag. Letters among digits tell a key from a number and from a word.
     r"|(?i:(?:(?:api|access|account).?key|token|secret|password|pwd)=|--(?:api.key|token|password) )"
     r"(?=[^\s;'\"]*\d)(?=[^\s;'\"]*[A-Za-z])([^\s;'\"<${(\[]{8,})(?![^\s;'\"])"

@@ -16,10 +16,13 @@ __all__ = ["LitRLError", "LitRLWarning"]
 NOTES = logging.getLogger("lightning.pytorch.lit_rl")
 # C0 and C1 controls but tab and newline, the marks that reorder a line, and surrogates, which no encoding accepts.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+SHOWN_AS: dict[str, str] = {}  # A store's working folder on this machine goes by the store's name.
 
 
 def printable(text: str) -> str:
     r"""Hide keys, and spell out what a terminal would obey: ESC becomes `\x1b`. Tabs and newlines stay."""
+    for folder, url in SHOWN_AS.copy().items():
+        text = text.replace(folder, url)
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], redact(text, by_looks=True))
 
 

@@ -37,9 +37,7 @@ class Ranks:
         """Return every rank's item, however long the last one takes to arrive."""
         items = [item] * self.size
         if self.size > 1:
-            if dist.group.WORLD not in _host_groups:
-                _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=PATIENCE)
-            dist.all_gather_object(items, item, _host_groups[dist.group.WORLD])
+            dist.all_gather_object(items, item, _host_group())
         return items
 
     @contextmanager
@@ -57,6 +55,22 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+
+def send_to_first(item: object) -> None:
+    dist.send_object_list([item], dst=0, group=_host_group())
+
+
+def receive_from(rank: int) -> Any:
+    box = [None]
+    dist.recv_object_list(box, src=rank, group=_host_group())
+    return box[0]
+
+
+def _host_group() -> Any:
+    if dist.group.WORLD not in _host_groups:
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return _host_groups[dist.group.WORLD]
 
 
 @contextmanager

@@ -29,7 +29,8 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def _with_nothing_left_over(tmp_path_factory, monkeypatch):
-    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setenv("LIT_RL_WORK_DIR", f"{folder}-work")
     monkeypatch.setattr("lit_rl.errors._said", {})
     monkeypatch.setattr("lit_rl.credentials._remembered", set(), raising=False)
 
@@ -39,6 +40,15 @@ def command_line(monkeypatch):
     """Undoes what the command line changes in this process."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An empty `memory://`, which records its requests and can be made to fail."""
+    from tests.support.stores import memory_bucket
+
+    with memory_bucket(monkeypatch) as bucket:
+        yield bucket
 
 
 @pytest.fixture

@@ -5,36 +5,25 @@ from pathlib import Path
 
 import pytest
 
-from lit_rl import LitRLError
-from lit_rl.callbacks import Checkpoints, EpisodeLog
 from lit_rl.checkpoints import export
 from lit_rl.cli import main
-from lit_rl.paths import is_remote
+from lit_rl.runs.store import is_remote
 from tests.support.runs import make_module
 
 RELEASED = Path(__file__).parent / "released"
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/a", Path("gs://bucket/a"), "simplecache::s3://bucket/a"])
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda url: export(RELEASED / "ppo.ckpt", url),
-        lambda url: make_module().save_pretrained(url),
-        lambda url: EpisodeLog(folder=url),
-        lambda url: Checkpoints(dirpath=url),
-    ],
-)
-def test_a_url_is_refused_in_python(write, url):
-    with pytest.raises(LitRLError, match="is a URL"):
-        write(url)
+@pytest.mark.parametrize("url", ["memory://b/a", Path("memory://b/a"), "memory:///b/a/"])
+def test_each_spelling_of_a_url_leads_to_its_store(url, bucket):
+    export(RELEASED / "ppo.ckpt", url)
+    assert "config.json" in bucket.names("b/a")
     assert not any(Path().iterdir())
 
 
 @pytest.mark.parametrize("command", [["export", RELEASED / "ppo.ckpt"], ["report", RELEASED / "run", "-o"], ["init"]])
-def test_a_url_is_refused_by_a_command(command, capsys):
-    assert main([*map(str, command), "s3://bucket/a"]) == 1
-    assert "s3://bucket/a is a URL" in capsys.readouterr().err
+def test_a_url_of_no_known_kind_is_refused(command, capsys):
+    assert main([*map(str, command), "nosuch://bucket/a"]) == 1
+    assert "nosuch://bucket/a" in capsys.readouterr().err
     assert not any(Path().iterdir())
 
 

@@ -16,8 +16,8 @@ from lit_rl.checkpoints.position import Position
 from lit_rl.errors import LitRLError, RolloutAbandoned, inform, require, summarise, warn
 from lit_rl.integration import fit_loop
 from lit_rl.integration.ckpt_path import LastFinder
-from lit_rl.paths import is_remote, local_path
 from lit_rl.ranks import Ranks
+from lit_rl.runs import mirror, store
 from lit_rl.runs.checkpoints import CheckpointFolder
 from lit_rl.runs.folder import RunFolder
 from lit_rl.runs.lock import FolderLock, in_use
@@ -33,8 +33,8 @@ class Checkpoints(LastFinder):
         keep_last: How many of the newest checkpoints to keep, besides the best. None keeps all.
         monitor: The validation metric that decides the best checkpoint. None keeps no best.
         mode: Whether the best is the highest or the lowest.
-        dirpath: The folder. By default, `checkpoints` in the Trainer's `default_root_dir`. If it holds another run's
-            checkpoints, this run takes `checkpoints-2`, and so on.
+        dirpath: The folder, or its URL. By default, `checkpoints` in the Trainer's `default_root_dir`. If it holds
+            another run's checkpoints, this run takes `checkpoints-2`, and so on.
     """
 
     def __init__(
@@ -48,7 +48,8 @@ class Checkpoints(LastFinder):
         for name, count in (("every_n_steps", every_n_steps), ("keep_last", keep_last)):
             require(count is None or count >= 1, f"{name} must be at least 1, or None, not {count}.")
         require(mode in ("max", "min"), f"mode must be 'max' or 'min', not {mode!r}.")
-        super().__init__(dirpath and local_path(dirpath), monitor=monitor, mode=mode)
+        super().__init__(monitor=monitor, mode=mode)
+        self.dirpath = dirpath and store.address(store.local(dirpath).resolve())
         self.every_n_steps = every_n_steps
         self.keep_last = keep_last
         self._given_folder = self.dirpath
@@ -76,10 +77,7 @@ class Checkpoints(LastFinder):
             self._publish_paths()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require(
-            stage != "fit" or not is_remote(self._given_folder or trainer.default_root_dir),
-            "Checkpoints needs a local or mounted folder. Give it a dirpath, and add a ModelCheckpoint for uploads.",
-        )
+        """Leave out ModelCheckpoint's choice of a folder."""
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._lock.release()
@@ -88,11 +86,11 @@ class Checkpoints(LastFinder):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Go on in the checkpoint's folder, unless that would overwrite later ones or another experiment's."""
-        path = Path(trainer.ckpt_path or "").expanduser()
+        path = store.local(trainer.ckpt_path or "")
         position = Position(**checkpoint["lit_rl"]["position"])
         folder = CheckpointFolder(path.parent.resolve())
-        steps = folder.steps()
         ours = any(folder.path == version.path for version in self._first_folder(trainer).versions())
+        steps = folder.steps()
         experiment = _experiment(trainer)
         changes = experiment.changes_since(Experiment.stored_in(checkpoint))
         if not experiment.data and has_other_rows(getattr(trainer, "datamodule", None), checkpoint):
@@ -108,6 +106,8 @@ class Checkpoints(LastFinder):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._rescue = Rescue(trainer)
+        if store.is_remote(self._given_folder or store.address(Path(trainer.default_root_dir))):
+            self._own_folder(trainer)  # At the first save, the store may be down.
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         self._updating = fit_loop.finished(trainer)
@@ -150,6 +150,7 @@ class Checkpoints(LastFinder):
 
     def find_last(self, trainer: Trainer) -> Path | None:
         if self._folder:
+            mirror.look(self._folder.path)
             return self._folder.newest()
         candidates = self._first_folder(trainer).versions()
         return resuming.last(candidates, _experiment(trainer), fitting=trainer.state.fn == "fit")
@@ -168,8 +169,16 @@ class Checkpoints(LastFinder):
         return resuming.requeued(self._first_folder(trainer).versions(), _experiment(trainer))
 
     def _first_folder(self, trainer: Trainer) -> CheckpointFolder:
-        path = self._given_folder or RunFolder(trainer.default_root_dir).checkpoints.path
-        return CheckpointFolder(Path(path).resolve())
+        path = self._given_folder or RunFolder(mirror.look(trainer.default_root_dir)).checkpoints.path
+        folder = CheckpointFolder(store.local(path).resolve())
+        if self._given_folder:
+            folder.look_up()
+        return folder
+
+    def _own_folder(self, trainer: Trainer) -> CheckpointFolder:
+        if not (self._folder and self._holds_folder):
+            self._folder = self._hold(trainer, self._folder)
+        return self._folder
 
     def _hold(self, trainer: Trainer, folder: CheckpointFolder | None) -> CheckpointFolder:
         """Lock that folder, or else a new one, until the run ends. Every rank must call it."""
@@ -178,7 +187,8 @@ class Checkpoints(LastFinder):
             require(trainer.strategy.broadcast(first and self._lock.take(folder.path)), in_use(folder.path))
         else:
             folder = self._first_folder(trainer)
-            folder = trainer.strategy.broadcast(folder.claim(self._lock) if first else folder)
+            folder = folder.claim(self._lock) if first else folder
+        folder = CheckpointFolder(mirror.mirrored(trainer.strategy.broadcast(store.address(folder.path))))
         files.on_first_rank(partial(resuming.note_slurm_job, folder), folder.path)
         self._holds_folder = True
         return folder
@@ -213,16 +223,17 @@ class Checkpoints(LastFinder):
         if position.step == 0 or position == self._saved or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         self._attempted = position
-        if not (self._folder and self._holds_folder):
-            self._folder = self._hold(trainer, self._folder)
-        folder = self._folder
+        folder = self._own_folder(trainer)
         self.dirpath = str(folder.path)
         path = folder.of_step(position.step)
         files.on_first_rank(folder.remove_unfinished, path)
         trainer.save_checkpoint(path, weights_only=False)
         self._saved = position
         self._publish_paths()
-        files.on_first_rank(partial(folder.tidy, position.step, self._best.get("step"), self.keep_last), path)
+        with mirror.STEADY:
+            files.on_first_rank(partial(folder.tidy, position.step, self._best.get("step"), self.keep_last), path)
+        if uploader := store.mirror_of(path):
+            uploader.wake()
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(self)
@@ -231,18 +242,19 @@ class Checkpoints(LastFinder):
         position = Position.of(trainer)
         if position != self._attempted:  # else it is saved, or that save is what failed
             self._save(trainer)
+        mirror.flush_all()  # The other ranks wait only until this returns.
         if position == self._saved:
             inform(f"Step {position.step} is saved. To go on, resume with ckpt_path 'last'.")
 
     def _publish_paths(self) -> None:
         """Set the attributes that Lightning and its loggers read."""
         folder = self._folder
-        self.dirpath = str(folder.path) if folder else self._given_folder
-        self.last_model_path = str(folder.of_step(self._saved.step)) if folder and self._saved else ""
+        self.dirpath = store.address(folder.path) if folder else self._given_folder
+        self.last_model_path = store.address(folder.of_step(self._saved.step)) if folder and self._saved else ""
         self.best_model_path = self.last_model_path  # as in Lightning, while no metric has chosen another
         self.best_model_score = None
         if folder and self._best:
-            self.best_model_path = str(folder.of_step(self._best["step"]))
+            self.best_model_path = store.address(folder.of_step(self._best["step"]))
             self.best_model_score = torch.tensor(self._best["score"], device="cpu")
 
 

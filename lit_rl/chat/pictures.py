@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from lit_rl.errors import LitRLError, did_you_mean, import_extra, require, summarise
+from lit_rl.runs.store import model_folder
 from lit_rl.types import Media, ModelInput, Picture
 
 if TYPE_CHECKING:
@@ -163,8 +164,9 @@ class Processor:
     def _load(self, name: str) -> Any:
         from transformers import AutoProcessor
 
+        folder = model_folder(name, weights=False)
         try:
-            hf = AutoProcessor.from_pretrained(name, **{"trust_remote_code": False} | self._loading, **self.settings)
+            hf = AutoProcessor.from_pretrained(folder, **{"trust_remote_code": False} | self._loading, **self.settings)
         except (ImportError, OSError, ValueError, TypeError) as error:
             cure = "Install what it needs." if isinstance(error, ImportError) else "Give one as `processor`."
             raise LitRLError(f"Can't load the processor of '{name}' ({summarise(error)}). {cure}") from error

@@ -14,6 +14,7 @@ from lit_rl.credentials import redact
 from lit_rl.data import RLDataModule
 from lit_rl.data.history import History, saved_state
 from lit_rl.data.reading import names_file
+from lit_rl.runs.store import plain_name
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,9 @@ def data_names(data: Any) -> list[str]:
     if isinstance(data, Mapping):  # of splits
         return data_names(data.get("train"))
     if isinstance(data, list | tuple):
-        names = [str(each) for each in data if names_file(each)]
+        names = [plain_name(each) for each in data if names_file(each)]
     elif isinstance(data, str | Path):
-        names = [str(data) if names_file(data) else str(data).partition("@")[0]]  # a split may be a growing slice
+        names = [plain_name(data) if names_file(data) else str(data).partition("@")[0]]  # a split may be a slice
     else:
         names = [getattr(getattr(data, "info", None), "dataset_name", None) or ""]
     return [redact(name, by_looks=True) for name in names if name]

@@ -15,13 +15,14 @@ from transformers.initialization import no_init_weights
 
 from lit_rl.checkpoints import files, origin, tensors
 from lit_rl.errors import require
+from lit_rl.models.classifiers import make_reward_model
 from lit_rl.models.lora import from_settings, unwrap
 from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.publishing import GENERATION_CONFIG, publish
 from lit_rl.models.quantization import quantization_of
 from lit_rl.models.towers import auto_class
 from lit_rl.models.vocabulary import keep_embeddings, kept_embeddings, resize
-from lit_rl.paths import local_path
+from lit_rl.runs import mirror, store
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 NAMES_CODE = re.compile("(attn|experts)_implementation|^megatron_")
@@ -38,18 +39,18 @@ def export(
     """Write a checkpoint's policy, tokenizer and chat template as a folder that plain transformers loads.
 
     Args:
-        checkpoint: A file, or a sharded checkpoint's folder.
+        checkpoint: A file, or a sharded checkpoint's folder. Like `folder` and `base`, it may be a URL.
         folder: Where to write. It must be new or empty.
         adapter: Write a LoRA adapter alone. By default it is merged into the weights, and also kept in `adapter/`.
         base: The hub id or folder of the frozen weights, which no checkpoint holds. By default, where the run got them.
         trust_remote_code: Let a model that came with code of its own run it.
     """
-    folder = local_path(folder)
+    folder = store.outline(folder)
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} exists already, and export overwrites nothing. Delete it, or name a new folder.",
     )
-    contents = files.read(Path(checkpoint).expanduser())
+    contents = files.read_any(checkpoint, weights_only=True)
     own = contents["lit_rl"]
     policy = own["models"]["policy"]
     require(policy["lora"] or not adapter, f"{checkpoint} has no LoRA adapter. Export it whole instead.")
@@ -58,6 +59,7 @@ def export(
     publish(model, tokenizer, folder, adapter, getattr(torch, own["policy_dtype"]))
     written = CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG
     _unpack({name: data for name, data in own["files"].items() if name not in written}, folder)
+    mirror.publish(folder)
 
 
 def rebuild(
@@ -81,6 +83,8 @@ def rebuild(
         keep_embeddings(model)
     if policy["lora"]:
         model = from_settings(model, adapter)
+    if "policy.score" in checkpoint["state_dict"]:
+        make_reward_model(model)
     _fill(model, tensors.of_role(checkpoint["state_dict"], "policy"), policy, base, check_frozen=with_base)
     return model
 

@@ -4,27 +4,29 @@ Every file is written by `torch.save` and loads with `weights_only`, which torch
 """
 
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from uuid import uuid4
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lit_rl.checkpoints.migrations import upgrade
 from lit_rl.errors import LitRLError, require
-from lit_rl.ranks import Ranks
-from lit_rl.runs import atomic
+from lit_rl.ranks import Ranks, receive_from, send_to_first
+from lit_rl.runs import atomic, store
+from lit_rl.runs.store import INDEX
 
-INDEX = "meta.pt"
 PLACE = "place_in_shards"
 
 
@@ -58,8 +60,11 @@ def write(checkpoint: dict[str, Any], path: Path) -> None:
     _save(checkpoint, path)
 
 
-def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
-    """Write a folder, from every rank. Its shards have new names, and count only once the index names them."""
+def write_sharded(checkpoint: dict[str, Any], path: Path, far: bool = False) -> None:
+    """Write a folder, from every rank. Its shards have new names, and count only once the index names them.
+
+    A rank that is `far` can't reach the first rank's disk, and has that rank write its shard.
+    """
     shard: list[Tensor] = []
 
     def set_aside(tensor: DTensor) -> Tensor | dict[str, int]:
@@ -70,7 +75,8 @@ def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
 
     index = tree_map_only(DTensor, set_aside, checkpoint)
     folder = path if atomic.is_folder(path) else atomic.partial_path(path)
-    folder, prefix = Ranks.of_process().gather((folder, uuid4().hex[:8]))[0]
+    told = Ranks.of_process().gather((path, folder, uuid4().hex[:8], far))
+    path, folder, prefix, _ = told[0]
     names = index["shards"] = [f"shard-{prefix}-{rank}.pt" for rank in range(dist.get_world_size())]
 
     def commit() -> None:
@@ -83,12 +89,30 @@ def write_sharded(checkpoint: dict[str, Any], path: Path) -> None:
 
     try:
         with _together(path):
+            if dist.get_rank() == 0:
+                _receive({rank: folder / names[rank] for rank, (*_, is_far) in enumerate(told) if is_far})
             _check_replaceable(path)
-            _save(shard, folder / names[dist.get_rank()])
+            _send(shard) if far else _save(shard, folder / names[dist.get_rank()])
     except LitRLError:
         atomic.remove(folder / names[dist.get_rank()] if folder == path else folder)
         raise
     on_first_rank(commit, path)
+
+
+def _send(shard: list[Tensor]) -> None:
+    torch.save(shard, SimpleNamespace(write=lambda data: send_to_first(bytes(data)), flush=lambda: None))  # type: ignore[arg-type]
+    send_to_first(None)
+
+
+def _receive(paths: dict[int, Path]) -> None:
+    streams = {path: iter(partial(receive_from, rank), None) for rank, path in paths.items()}
+    try:
+        for path, stream in streams.items():
+            with atomic.writing(path) as file:
+                file.writelines(stream)
+    finally:  # After a failure the others must still get rid of their shards.
+        for stream in streams.values():
+            deque(stream, maxlen=0)
 
 
 def on_first_rank(action: Callable[[], None], path: Path) -> None:
@@ -113,19 +137,31 @@ def _together(path: Path) -> Iterator[None]:
             ) from None
 
 
-def read(path: Path, weights_only: bool = True) -> dict[str, Any]:
+def read(place: str | Path, weights_only: bool = True) -> dict[str, Any]:
     """Return a checkpoint in today's format. Its tensors are mapped from disk, and sharded ones are `Pieces`."""
+    path = store.outline(place)
     require(path.exists(), f"There is no checkpoint at {path}.")
+    store.fill([*path.glob("shard-*.pt"), path / INDEX] if (path / INDEX).exists() else [path])
     return upgrade(_load_sharded(path, weights_only) if path.is_dir() else _load(path, weights_only), path)
 
 
 def read_any(place: Any, weights_only: bool) -> dict[str, Any]:
-    """Return a checkpoint from a path as `read` does, or from a URL or an open file."""
-    if isinstance(place, str | Path) and "://" not in str(place):
-        return read(Path(place).expanduser(), weights_only)
-    if isinstance(place, str):
-        return upgrade(TorchCheckpointIO().load_checkpoint(place, weights_only=weights_only), place)
-    return upgrade(torch.load(place, "cpu", weights_only=weights_only), place)
+    """Return a checkpoint as `read` does, and keep no download of it. It may also be an open file."""
+    if not isinstance(place, str | Path):
+        return upgrade(torch.load(place, "cpu", weights_only=weights_only), place)
+    checkpoint = read(place, weights_only)
+    store.evict(store.local(place))
+    return checkpoint
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """Return a checkpoint for all but its tensors, which are not downloaded."""
+    file = (path / INDEX if path.is_dir() else path).resolve()
+    if not store.is_placeholder(file):
+        return read(path)
+    with store.opened(file) as opened:
+        contents = torch.load(opened, "meta", weights_only=True)
+    return upgrade(contents, path)
 
 
 def _load_sharded(path: Path, weights_only: bool) -> dict[str, Any]:

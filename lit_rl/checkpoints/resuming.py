@@ -1,31 +1,44 @@
 """Which checkpoint a run goes on from, when it was not given one by its path. Folders are listed newest first."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from lit_rl.checkpoints import files, migrations
 from lit_rl.checkpoints.experiment import Experiment
 from lit_rl.errors import LitRLError, inform, require
+from lit_rl.runs import store
 from lit_rl.runs.checkpoints import CheckpointFolder
 from lit_rl.runs.folder import RunFolder
+from lit_rl.runs.mirror import look
 
 
 def find_last_checkpoint(root: str | Path) -> Path | None:
     """The newest checkpoint in a folder of them, or in the `checkpoints` folders of a Trainer's `default_root_dir`.
 
     Args:
-        root: Where to look. It needn't exist.
+        root: Where to look. It needn't exist. For a URL, the result is a path that only this process can load.
     """
-    folders = [CheckpointFolder(Path(root)), *RunFolder(root).checkpoints.versions()]
+    root = look(root)
+    folders = [CheckpointFolder(root), *RunFolder(root).checkpoints.versions()]
     return next(filter(None, (folder.newest() for folder in folders)), None)
+
+
+def locate(place: str | Path) -> Path:
+    """Return a checkpoint's local path. In a store, it is outlined with the run that saved it."""
+    path = store.local(place)
+    if path.parent.name == RunFolder(path).checkpoints.path.name:
+        look(path.parent.parent)
+    return store.outline(path)
 
 
 def changes(checkpoint: Path, experiment: Experiment) -> dict[str, str]:
     """Return how the experiment differs from the checkpoint's. If that can't be read, its loader will say why."""
-    with suppress(LitRLError):
-        return experiment.changes_since(Experiment.stored_in(files.read(checkpoint)))
-    return {}
+    try:
+        return experiment.changes_since(Experiment.stored_in(files.peek(checkpoint)))
+    except store.StoreError:
+        raise
+    except LitRLError:
+        return {}
 
 
 def last(candidates: list[CheckpointFolder], experiment: Experiment, fitting: bool) -> Path | None:
@@ -52,7 +65,7 @@ def best(newest: Path) -> Path:
     """Return the best checkpoint of the run whose newest is this one."""
     folder = CheckpointFolder(newest.parent)
     # The checkpoint knows better than the link, which a kill can leave behind and some file systems can't make.
-    noted = files.read(newest).get("callbacks", {}).get("Checkpoints", {}).get("best")
+    noted = files.peek(newest).get("callbacks", {}).get("Checkpoints", {}).get("best")
     found = folder.of_step(noted["step"]) if noted else folder.best
     require(
         found.exists(),

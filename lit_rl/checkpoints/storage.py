@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 from lit_rl.checkpoints import files, tensors
 from lit_rl.checkpoints.migrations import upgrade
-from lit_rl.errors import LitRLError, require
+from lit_rl.errors import LitRLError
 from lit_rl.integration.strategy import replace_methods, saves_shards
-from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
+from lit_rl.runs import mirror, store
 
 
 class Storage:
@@ -46,22 +46,28 @@ class Storage:
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         strategy = self._strategy
-        path = local_path(filepath) if _is_local(filepath) else Path(filepath)
+        path = store.local(filepath)
         strategy.lightning_module.contents.add_to(checkpoint)
         _require_finite(checkpoint, strategy.lightning_module)
-        if saves_shards(strategy):
-            require(_is_local(filepath), f"A sharded checkpoint needs a local or mounted folder, not {filepath}.")
-            files.write_sharded(checkpoint, path)
-            return
-        checkpoint = tree_map_only(DTensor, self._gather, checkpoint)
-        write = partial(files.write, checkpoint, path)
-        if self._needs_plugin(filepath):
-            write = partial(strategy.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options)
-        files.on_first_rank(write, path)
+        with mirror.STEADY:
+            if saves_shards(strategy):
+                files.write_sharded(checkpoint, path, far=bool(store.url_of(path) and strategy.node_rank))
+            else:
+                checkpoint = tree_map_only(DTensor, self._gather, checkpoint)
+                write = partial(files.write, checkpoint, path)
+                if self._has_plugin:
+                    write = partial(strategy.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options)
+                files.on_first_rank(write, path)
+        # A run's working folder is uploaded in the background. Whoever names a URL expects the file there at once.
+        if store.is_remote(filepath) or (store.url_of(path) and not store.mirror_of(path)):
+            with Ranks.of_process().failing_together():
+                if path.exists():
+                    mirror.publish(path)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        path = Path(checkpoint_path).expanduser()
-        if self._needs_plugin(checkpoint_path) and not path.is_dir():
+        path = store.local(checkpoint_path)
+        if self._has_plugin and not path.is_dir():
+            store.fill([path])
             checkpoint = self._strategy.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
             return upgrade(checkpoint, checkpoint_path)
         return files.read(path, weights_only=weights_only is not False)
@@ -73,9 +79,10 @@ class Storage:
         whole = tensor.full_tensor()
         return whole.cpu() if self._strategy.is_global_zero else None
 
-    def _needs_plugin(self, path: str | Path) -> bool:
-        """Whether the user gave a `CheckpointIO`, or a URL for Lightning's to handle."""
-        return type(self._strategy.checkpoint_io) is not TorchCheckpointIO or not _is_local(path)
+    @property
+    def _has_plugin(self) -> bool:
+        """Whether the user gave a `CheckpointIO`."""
+        return type(self._strategy.checkpoint_io) is not TorchCheckpointIO
 
 
 def _require_finite(checkpoint: dict[str, Any], module: tensors.SavedModule) -> None:
@@ -93,7 +100,3 @@ def _require_finite(checkpoint: dict[str, Any], module: tensors.SavedModule) -> 
             f"At step {checkpoint['global_step']}, {ruined[0]} is no longer finite, so the weights are not saved. "
             "Earlier checkpoints are untouched. Lower lr, or check any optimizer or callback of your own, and resume."
         )
-
-
-def _is_local(path: str | Path) -> bool:
-    return "://" not in str(path)

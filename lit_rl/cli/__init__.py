@@ -5,13 +5,13 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from lit_rl.cli.mistakes import describe
 from lit_rl.cli.project import create_project
 from lit_rl.errors import LitRLError, did_you_mean, printable
 from lit_rl.paths import local_path
+from lit_rl.runs import store
 
 __all__ = ["main"]
 
@@ -95,7 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     init.set_defaults(action=lambda options: create_project(local_path(options.folder)))
 
     export = commands["export"]
-    export.add_argument("checkpoint", metavar="CKPT", type=Path, help="A checkpoint, or a run's folder.")
+    export.add_argument("checkpoint", metavar="CKPT", help="A checkpoint, or a run's folder.")
     export.add_argument("folder", metavar="DIR", help="Where to write the weights and the tokenizer.")
     export.add_argument("--ckpt_path", choices=["best", "last"], help="Which checkpoint, if CKPT is a run's folder.")
     export.add_argument("--adapter", action="store_true", help="Write LoRA as a peft adapter instead of merging it.")
@@ -104,12 +104,12 @@ def build_parser() -> argparse.ArgumentParser:
     export.set_defaults(action=_export)
 
     compare = commands["compare"]
-    compare.add_argument("paths", metavar="PATH", type=Path, nargs="+", help="A run, or a file of `validate --output`.")
+    compare.add_argument("paths", metavar="PATH", nargs="+", help="A run, or a file of `validate --output`.")
     compare.epilog = "Several are compared with the first, one run with its start, and the runs in a folder are ranked."
     compare.set_defaults(action=_compare)
 
     report = commands["report"]
-    report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="A run's folder. Several are overlaid.")
+    report.add_argument("runs", metavar="RUN", nargs="+", help="A run's folder. Several are overlaid.")
     report.add_argument("-o", "--output", metavar="FILE", help="Default: report.html in the first run.")
     report.set_defaults(action=_report)
 
@@ -131,17 +131,18 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _export(options: argparse.Namespace) -> None:
     from lit_rl.checkpoints import export
-    from lit_rl.checkpoints.resuming import of_run
+    from lit_rl.checkpoints.resuming import locate, of_run
     from lit_rl.cli.noise import quiet_libraries
     from lit_rl.models.publishing import ADAPTER
 
     with quiet_libraries():
-        checkpoint = of_run(options.checkpoint.expanduser(), options.ckpt_path)
+        checkpoint = of_run(locate(options.checkpoint), options.ckpt_path)
         export(
             checkpoint, options.folder, options.adapter, base=options.base, trust_remote_code=options.trust_remote_code
         )
-    print(f"Wrote {options.folder}")
-    if (adapter := local_path(options.folder) / ADAPTER).is_dir():
+    print(printable(f"Wrote {options.folder}"))
+    if (store.outline(options.folder) / ADAPTER).is_dir():
+        adapter = printable(str(store.local(options.folder) / ADAPTER))
         print(f"To serve it in 16 bits, put {adapter} on its base. Rounding the merged weights loses small changes.")
 
 
@@ -154,4 +155,4 @@ def _compare(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     from lit_rl.report import write_report
 
-    print(f"Wrote {write_report(options.runs, options.output)}")
+    print(printable(f"Wrote {write_report(options.runs, options.output)}"))

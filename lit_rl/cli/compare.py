@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lit_rl.errors import printable, require
 from lit_rl.report.runs import read_settings
+from lit_rl.runs import store
 from lit_rl.runs.comparison import Difference, Validation, difference, prefix_of
 from lit_rl.runs.folder import RunFolder, list_runs
 from lit_rl.runs.metrics import read_events, read_history
@@ -33,9 +34,9 @@ class Entry:
         return self.name if self.step is None else f"{self.name} at step {self.step}"
 
 
-def compare(paths: Sequence[Path]) -> Iterator[str]:
+def compare(places: Sequence[str | Path]) -> Iterator[str]:
     """Yield the lines that compare these runs and files with the first, or rank those in one folder."""
-    paths = [path.expanduser() for path in paths]
+    paths = list(map(store.outline, places))
     alone = len(paths) == 1
     found = [each for path in paths for each in _expand(path, alone)]
     histories = {path: _entries(path) for path in found}
@@ -84,23 +85,27 @@ def _expand(path: Path, alone: bool) -> list[Path]:
 def _holds_outcomes(path: Path) -> bool:
     if path.name.startswith(".") or not path.is_file():
         return False
-    with path.open("rb") as file:
+    with store.opened(path) as file:
         return begins_outcomes(file.readline(100))
 
 
 def _entries(path: Path) -> list[Entry]:
     """Return a file's validation, or a run's first and last. Only those with a reward count."""
+    name = printable(str(path))
     if not path.is_dir():
+        store.fill([path])
         validation = Validation(outcomes=read_outcomes(path))
-        return [Entry(str(path), validation)] if validation.reward() else []
+        return [Entry(name, validation)] if validation.reward() else []
     run = RunFolder(path)
+    store.fill([run.config, *([run.metrics] if run.metrics.exists() else path.glob("events.*"))])
     history = read_history(path) if run.metrics.exists() else read_events(path)
     kept = run.validated_steps()
     steps = sorted({*kept, *(step for step, metrics in history.items() if "val/reward" in metrics)})
     entries = []
     for step in dict.fromkeys(steps[:1] + steps[-1:]):
+        store.fill([run.validation(step)])
         outcomes = read_outcomes(run.validation(step)) if step in kept else ()
-        entries.append(Entry(str(path), Validation(history.get(step, {}), outcomes), step, _settings(run)))
+        entries.append(Entry(name, Validation(history.get(step, {}), outcomes), step, _settings(run)))
     return entries
 
 

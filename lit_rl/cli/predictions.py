@@ -1,13 +1,14 @@
 """The callback behind `lit-rl predict`."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.callbacks.episodes import episode_record
+from lit_rl.errors import printable
 from lit_rl.runs.journal import without_keys
+from lit_rl.runs.mirror import mirrored
 
 
 def begins_predictions(line: bytes) -> bool:
@@ -18,9 +19,12 @@ def begins_predictions(line: bytes) -> bool:
 class PredictionWriter(Callback):
     """Writes a line of JSON for each episode, batch by batch, so that an interrupted command keeps what it has."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, output: str) -> None:
+        self.output = output
         self.count = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.path = mirrored(self.output)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -36,4 +40,4 @@ class PredictionWriter(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero:
-            print(f"Wrote {self.count} episodes to {self.path}")
+            print(printable(f"Wrote {self.count} episodes to {self.path}"))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, cast
 
 import yaml
@@ -17,7 +16,7 @@ from lit_rl.cli.loggers import Dashboard, MetricsCSV
 from lit_rl.errors import inform, require
 from lit_rl.integration.attaching import set_root_dir
 from lit_rl.modules.base import RLModule
-from lit_rl.runs import atomic
+from lit_rl.runs import atomic, store
 from lit_rl.runs.folder import RunFolder, claim_run, run_to_continue
 from lit_rl.runs.lock import FolderLock, in_use
 from lit_rl.runs.metrics import read_history
@@ -28,7 +27,7 @@ class Recorder(Callback):
     """Records a run. It must be the first callback, since the others take its folder from `default_root_dir`.
 
     Args:
-        root: The folder that holds the runs.
+        root: The path or URL of the folder that holds the runs.
         config_file: The text of a config that repeats the run.
         settings: The value of every setting, with keys hidden.
         checkpoint: What the run resumes from, if anything.
@@ -36,12 +35,11 @@ class Recorder(Callback):
     """
 
     def __init__(
-        self, root: Path, config_file: str, settings: dict[str, Any], checkpoint: Path | None, newest: bool
+        self, root: str, config_file: str, settings: dict[str, Any], checkpoint: str | None, newest: bool
     ) -> None:
-        self.root = root
+        self.given = root, checkpoint
         self.config_file = config_file
         self.config = self.saved_config = config_text.dump(settings)
-        self.checkpoint = checkpoint
         self.newest = newest
         self.lock = FolderLock()  # only the first rank takes it
         logger = settings["trainer"]["logger"]  # the user's own replaces TensorBoard, and `False` drops the CSV too
@@ -51,9 +49,12 @@ class Recorder(Callback):
         self.last_metrics: dict[str, float] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        root, checkpoint = self.given
+        self.root, self.checkpoint = store.local(root), store.local(checkpoint) if checkpoint else None
         # One rank chooses and tells the rest, which works under any launcher.
-        choice = self._choose_folder(trainer) if trainer.is_global_zero else (RunFolder(self.root), False)
-        self.folder, free = trainer.strategy.broadcast(choice)
+        folder, free = self._choose_folder(trainer) if trainer.is_global_zero else (RunFolder(self.root), False)
+        place, free = trainer.strategy.broadcast((store.address(folder.path), free))
+        self.folder = RunFolder(store.local(place))
         require(free, in_use(self.folder.path))
         set_root_dir(trainer, self.folder.path)
         self.csv = MetricsCSV(self.folder.path)

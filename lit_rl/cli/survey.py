@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rl.callbacks.episodes import episode_record
+from lit_rl.errors import printable
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.difficulty import by_prompt
 from lit_rl.rollout.passing import PassReward, passing_bar
+from lit_rl.runs.mirror import mirrored
 from lit_rl.runs.outcomes import PromptOutcome, write_outcomes
 from lit_rl.tables import table
 from lit_rl.types import Episode
@@ -23,9 +24,12 @@ class SurveyWriter(Callback):
     What passes is known only at the end, so the episodes wait in a temporary file. Every rank holds them all.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, output: str) -> None:
+        self.output = output
         self._waiting: IO[str] | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.path = mirrored(self.output)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -55,7 +59,8 @@ class SurveyWriter(Callback):
             self._waiting = None
             module = cast(RLModule, pl_module)
             lines = describe(module.last_outcomes, module.settings.pass_reward)
-            print("", *lines, f"Wrote {len(module.last_outcomes):,} prompts to {self.path}", sep="\n", flush=True)
+            wrote = printable(f"Wrote {len(module.last_outcomes):,} prompts to {self.path}")
+            print("", *lines, wrote, sep="\n", flush=True)
 
     def _keep(self, episodes: Sequence[Episode]) -> None:
         lines = (json.dumps(list(map(episode_record, group))) + "\n" for group in by_prompt(episodes))

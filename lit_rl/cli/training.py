@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,12 @@ from lit_rl.cli.survey import SurveyWriter
 from lit_rl.credentials import hide
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import SOURCES
+from lit_rl.data.reading import names_file
 from lit_rl.errors import LitRLError, require
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.checks import check_strategy_name
-from lit_rl.paths import local_path, output_file
+from lit_rl.paths import output_file
+from lit_rl.runs import mirror, store
 from lit_rl.runs.folder import RunFolder, checkpoint_folders
 from lit_rl.runs.outcomes import begins_outcomes
 
@@ -61,10 +64,19 @@ def parse(command: str, description: str, arguments: list[str], kind: "type[CLI]
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))  # the user's rewards and environments, as under `python -m`
     try:
-        return (kind or CLI)(command, description, arguments)
+        return (kind or CLI)(command, description, _with_local_configs(arguments))
     except Exception as error:  # nothing has run yet, so the config is at fault
         ours = next((cause for cause in causes(error) if isinstance(cause, LitRLError)), None)
         raise LitRLError(str(ours) if ours else shorten(str(error))) from error
+
+
+def _with_local_configs(arguments: list[str]) -> list[str]:
+    """Return the arguments with a downloaded file in place of each config's URL."""
+    parts = [part for each in arguments for part in (each.split("=", 1) if each.startswith("--config=") else [each])]
+    return [
+        str(store.fetch(part)) if flag in ("-c", "--config") and store.is_remote(part) else part
+        for flag, part in pairwise(["", *parts])
+    ]
 
 
 class CLI(LightningCLI):
@@ -117,7 +129,7 @@ class CLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = dict(self.config_init.trainer.items(branches=True, nested=False))
-        root = local_path(settings["default_root_dir"] or ".")
+        root = mirror.look(settings["default_root_dir"] or ".")
         self.checkpoint = self._find_checkpoint(root)
 
         if settings["precision"] is None and not _includes(settings["plugins"], Precision):
@@ -169,7 +181,7 @@ class CLI(LightningCLI):
         shown = hide(self.parser.resolved(self._run_config()))  # type: ignore[attr-defined]
         if self.command == "fit":
             newest = self.config.ckpt_path in (None, "last")
-            return [Recorder(root, self.saved_config(), shown, self.checkpoint, newest), *callbacks]
+            return [Recorder(store.address(root), self.saved_config(), shown, self._ckpt_path, newest), *callbacks]
         if self.command == "predict":
             return [*callbacks, PredictionWriter(self._output("predictions", begins_predictions))]
         if self.config.get("output"):
@@ -186,24 +198,27 @@ class CLI(LightningCLI):
         config.pop("ckpt_path")
         return config
 
-    def _output(self, kind: str, begins_one: Callable[[bytes], bool]) -> Path:
-        output = local_path(self.config.output)
+    @property
+    def _ckpt_path(self) -> str | None:
+        """The checkpoint's path or URL, which holds for a spawned process too."""
+        return self.checkpoint and store.address(self.checkpoint)
+
+    def _output(self, kind: str, begins_one: Callable[[bytes], bool]) -> str:
+        output = store.local(self.config.output)
         given = (source.data for stage in SOURCES for source in self.datamodule.sources(stage).values())
         names = (name for each in given for name in (each if isinstance(each, list) else [each]))
-        data = [
-            Path(name).expanduser().resolve() for name in names if isinstance(name, str | Path) and Path(name).suffix
-        ]
+        data = [store.local(name).resolve() for name in names if names_file(name)]
         require(output.resolve() not in data, f"--output would overwrite the data in {output}. Name another file.")
-        return output_file(self.config.output, kind, begins_one)
+        return store.address(output_file(output, kind, begins_one))
 
     def run(self) -> None:
         options = {"fit": {}, "predict": {"return_predictions": False}}.get(self.command, {"verbose": False})
         method = getattr(self.trainer, self.command)
-        method(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, **options)
+        method(self.model, datamodule=self.datamodule, ckpt_path=self._ckpt_path, **options)
 
 
 def _named_checkpoint(ckpt_path: str) -> Path:
-    path = Path(ckpt_path).expanduser()
+    path = resuming.locate(ckpt_path)
     require(path.exists(), f"There is no checkpoint at {path}. Give --ckpt_path a checkpoint's path, 'last' or 'best'.")
     run = RunFolder(path)
     require(not run.is_taken(), f"{path} is a run's folder, not a checkpoint. Try --ckpt_path {run.checkpoints.last}")

@@ -27,6 +27,7 @@ from lit_rl.data.splits import Split, batch_of
 from lit_rl.data.steering import SteeredOrder, Steering
 from lit_rl.data.table import Table
 from lit_rl.errors import Ignoring, LitRLError, inform, require
+from lit_rl.runs.store import model_folder
 from lit_rl.trl_names import answering_trl
 
 Stage = Literal["train", "val", "test", "predict"]
@@ -297,7 +298,7 @@ class RLDataModule(LightningDataModule):
         if isinstance(self.tokenizer, str):
             try:
                 self.tokenizer = AutoTokenizer.from_pretrained(
-                    self.tokenizer, trust_remote_code=False, mistral_format=False
+                    model_folder(self.tokenizer, weights=False), trust_remote_code=False, mistral_format=False
                 )
             except (OSError, ValueError) as error:
                 raise LitRLError(f"The tokenizer {self.tokenizer!r} can't be loaded: {error}") from error

@@ -19,6 +19,7 @@ from lit_rl.data.formats.conversations import is_sharegpt
 from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.table import Row, Table
 from lit_rl.errors import LitRLError, require
+from lit_rl.runs import store
 from lit_rl.runs.atomic import staged
 from lit_rl.types import Message, Picture
 from lit_rl.types.picture import MAX_BYTES
@@ -102,6 +103,10 @@ class RowPictures:
             if WEB.match(place):
                 require(self._fetches, f"the picture {place!r:.200} is on the web. To download it, set fetch_images.")
                 return _downloaded(place).read_bytes()
+            named = store.is_remote(place) and not place.startswith("file:")
+            require(
+                self._fetches or not named, f"the picture {place!r:.200} is in a store. To read it, set fetch_images."
+            )
             path = _file(folder, place)
             require(path.is_file(), f"there is no picture {place!r:.200} (looked in {folder}). Mend its path.")
             with path.open("rb") as file:
@@ -134,7 +139,10 @@ def _is_picture(source: Any, folder: Path) -> bool:
 
 def _file(folder: Path, place: str) -> Path:
     """A relative path counts from the data's folder, or else from the working directory."""
-    path = Path(unquote(urlsplit(place).path) if place.startswith("file://") else place).expanduser()
+    path = store.local(unquote(urlsplit(place).path) if place.startswith("file://") else place)
+    if store.url_of(stored := Path(os.path.normpath(folder / path))):  # It is fetched once, and then stays on the disk.
+        store.fill([stored if stored.exists() else store.outline(stored)])
+        return stored
     return folder / path if (folder / path).exists() else path
 
 

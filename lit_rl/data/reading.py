@@ -15,6 +15,7 @@ from lit_rl.data.pictures import USUAL_COLUMNS
 from lit_rl.data.table import NumberedRows, Row, Table
 from lit_rl.data.tasks import TASKS
 from lit_rl.errors import LitRLError, did_you_mean, import_extra, require, warn
+from lit_rl.runs import store
 from lit_rl.types import Sample
 
 Data = str | Iterable[Any] | Path  # jsonargparse tries these in order, and would save anything as a Path's text.
@@ -31,6 +32,7 @@ MAX_GROWTH, ALWAYS_HELD = 1000, 512 * 2**20
 def read_table(data: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
     """Read every row of a built-in task, a file, a list of files, a data set (`name[:config][@split]`), or an object.
 
+    A file or a data set's folder may be a URL, and `*` in a file's name or path stands for all that match.
     The `stage` picks the split. The columns `wanted` for the prompt tell a table's header from a title above it.
     """
     if isinstance(data, Mapping):
@@ -43,10 +45,15 @@ def read_table(data: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
         return read_rows(data, stage)
     if data in TASKS:
         return Table(f"The task {data!r}", enumerate(TASKS[str(data)](stage), 1))
-    path = Path(data).expanduser()
     try:
+        if store.is_remote(data):
+            place, split = re.fullmatch(r"(.*?)(@[^/.]*)?", str(data), re.DOTALL).groups("")  # type: ignore[union-attr]
+            data = f"{store.local(place) if '*' in place else store.fetch(place)}{split}"
+        path = Path(data).expanduser()
         if path.is_file():
             return _read_file(path, wanted)
+        if "*" in str(path) and (names := store.matches(str(path))):
+            return _read_files(names, stage, wanted)
         rows = _object_rows(_load_data_set(str(data)), stage)
         return Table(str(data), enumerate(rows, 1), folder=path if path.is_dir() else Path())
     except OSError as error:
@@ -61,7 +68,7 @@ def read_rows(rows: Iterable[Any], stage: str) -> Table:
 
 
 def names_file(item: Any) -> bool:
-    return isinstance(item, str | Path) and str(item).lower().removesuffix(".gz").endswith(SUFFIXES)
+    return isinstance(item, str | Path) and store.plain_name(item).lower().removesuffix(".gz").endswith(SUFFIXES)
 
 
 def _warn_of_files(items: Sequence[Any], stage: str) -> None:
@@ -79,7 +86,7 @@ def _warn_of_files(items: Sequence[Any], stage: str) -> None:
 def _read_files(names: Sequence[str | Path], stage: str, wanted: Sequence[str]) -> Table:
     for name in names:
         try:
-            if not Path(name).expanduser().exists():
+            if not (store.matches(str(name)) if "*" in str(name) else store.outline(name).exists()):
                 raise LitRLError(f"{_missing(str(name))} {AS_PROMPTS}")
         except (OSError, RuntimeError) as error:
             raise LitRLError(f"{name!s:.200} can't be read: {error!s:.80}. {AS_PROMPTS}") from None
@@ -147,7 +154,7 @@ def _load_data_set(given: str) -> Any:
 
 
 def _missing(given: str) -> LitRLError:
-    path = Path(given).expanduser()
+    path = store.local(given)
     neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = did_you_mean(path.name, [*neighbours, *TASKS])
     others = "" if path.suffix else f" The built-in tasks are {', '.join(TASKS)}, and a hub data set is owner/name."

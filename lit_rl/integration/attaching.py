@@ -51,5 +51,5 @@ def keep_loaders_whole(trainer: Trainer) -> None:
     trainer._accelerator_connector.use_distributed_sampler = False
 
 
-def set_root_dir(trainer: Any, folder: Path) -> None:
+def set_root_dir(trainer: Any, folder: str | Path) -> None:
     trainer._default_root_dir = str(folder)

@@ -35,6 +35,7 @@ from lit_rl.models.towers import PROCESSOR_FILES, auto_class, find_towers, with_
 from lit_rl.models.vision import with_vision
 from lit_rl.models.vocabulary import keep_embeddings, resize, vocabulary
 from lit_rl.ranks import Ranks
+from lit_rl.runs import store
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class ModelOrigin:
         reads_score: bool = False,
     ) -> None:
         self.given: Any = str(model) if isinstance(model, Path) else model
+        if isinstance(self.given, str) and store.is_remote(self.given):
+            store.outline(self.given)  # It may have changed since this process last loaded it.
         self.trust_remote_code = trust_remote_code
         self.role = role
         self.revision = revision
@@ -344,7 +347,7 @@ class ModelOrigin:
     @cached_property
     def _adapter(self) -> SavedAdapter | None:
         file = isinstance(self.given, str) and _find(self.given, self.revision, "adapter_config.json")
-        return SavedAdapter(self.given, self.revision, file) if file else None
+        return SavedAdapter(store.model_folder(self.given), self.revision, file) if file else None
 
     @property
     def base(self) -> tuple[str, str | None]:
@@ -353,8 +356,9 @@ class ModelOrigin:
 
     def _read(self, auto: Any, name: str, revision: str | None, what: str | None = None, **options: Any) -> Any:
         options |= {"revision": revision} if revision else {}
+        folder = store.model_folder(name, weights=auto not in (AutoConfig, AutoTokenizer))
         try:
-            return auto.from_pretrained(name, trust_remote_code=self.trust_remote_code, **options)
+            loaded = auto.from_pretrained(folder, trust_remote_code=self.trust_remote_code, **options)
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
                 raise LitRLError(f"'{name}' runs code of its own. If you trust it, set trust_remote_code.") from None
@@ -362,6 +366,9 @@ class ModelOrigin:
                 f"Can't load the {what or self.role} '{name}'{f' at revision {revision}' if revision else ''}. Give a "
                 f"Hugging Face hub id or a folder written by save_pretrained. ({str(error).strip().splitlines()[0]})"
             ) from None
+        if folder != name:  # Checkpoints and adapters record this name, which must hold on other machines.
+            loaded.name_or_path = getattr(loaded, "config", loaded).name_or_path = store.plain_name(name)
+        return loaded
 
 
 def _processor_files(name: str, revision: str | None) -> dict[str, bytes]:
@@ -371,6 +378,7 @@ def _processor_files(name: str, revision: str | None) -> dict[str, bytes]:
 def _find(name: str, revision: str | None, file: str) -> Path | None:
     """Find a file in a folder or on the hub. If the name is wrong, reading the config gives the better message."""
     with suppress(OSError, ValueError):
+        name = store.model_folder(name, weights=False)
         return Path(found) if name and (found := cached_file(name, file, revision=revision)) else None
     return None
 

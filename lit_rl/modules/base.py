@@ -45,13 +45,13 @@ from lit_rl.modules.rates import build_optimizer
 from lit_rl.modules.run import Run, SampledPolicy
 from lit_rl.modules.settings import Settings
 from lit_rl.modules.statistics import EvaluationStatistics, TrainingStatistics
-from lit_rl.paths import local_path
 from lit_rl.ranks import Ranks
 from lit_rl.rewards.arguments import TrainerState
 from lit_rl.rewards.reward_set import RewardSet
 from lit_rl.rollout.plan import RolloutPlan
 from lit_rl.rollout.rewarding import counted
 from lit_rl.rollout.scheduler import Scheduler
+from lit_rl.runs import mirror, store
 from lit_rl.runs.outcomes import PromptOutcome
 from lit_rl.samplers import LocalSampler
 from lit_rl.types import Episode, Prompt, Rollout, Sampling, StepReport
@@ -303,15 +303,17 @@ class RLModule(Attachable):
         """Write the policy, its tokenizer and chat template as a Hugging Face folder. Call it on every rank.
 
         Args:
-            folder: Where to write.
+            folder: Where to write, which may be a URL.
             adapter: Write a LoRA adapter alone. By default it is merged into the weights, and also kept in `adapter/`.
         """
-        folder = local_path(folder)
+        folder = store.local(folder)
         write = self.global_rank == 0
         self._load()
         self.networks.save_pretrained(folder, self.tokenizer, adapter, write)
         for name, data in self.origin.processor_files.items() if write else ():
             (folder / name).write_bytes(data)
+        if write:
+            mirror.publish(folder)
 
     def refresh_reference(self) -> None:
         """Make the policy as it is now the reference."""

@@ -6,11 +6,13 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lit_rl.callbacks import Checkpoints
+from lit_rl.callbacks.uploads import Uploads
 from lit_rl.data import RecordedBatch
 from lit_rl.data.rows import rows_of
 from lit_rl.errors import Ignoring, summarise, warn
 from lit_rl.integration import attaching, averaging, command_line, launching, logs
 from lit_rl.integration.ckpt_path import note_checkpoints
+from lit_rl.integration.running import bracket_runs
 from lit_rl.modules.run import Run
 from lit_rl.observation import Observation
 
@@ -49,20 +51,24 @@ def join(trainer: Trainer) -> None:
     if saving and not any(isinstance(callback, Checkpoints) for callback in saving):
         saving = [*(callback for callback in saving if callback is not stock), Checkpoints()]
     others = [callback for callback in callbacks if not isinstance(callback, Checkpoint | Lifecycle)]
-    attaching.set_callbacks(trainer, [*others, Lifecycle(), *saving])
+    uploads = Uploads(trainer)
+    attaching.set_callbacks(trainer, [*others, Lifecycle(uploads), *saving])
     attaching.keep_loaders_whole(trainer)  # The ranks share each batch themselves.
     logs.log_every_step(trainer)  # A rollout is rare enough to log each.
     command_line.hide_saved_keys(trainer)
     note_checkpoints(trainer)
+    bracket_runs(trainer, uploads)
 
 
 class Lifecycle(Callback):
     """Tells a module how its run goes on. It has no state to save."""
 
-    def __init__(self) -> None:
+    def __init__(self, uploads: Uploads) -> None:
+        self._uploads = uploads
         self.filters = Ignoring(*FALSE_ALARMS)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._uploads.fetch_logs()
         _owner(pl_module).open_run()
         for callback in averaging.averagers(trainer):
             averaging.note_swaps(callback)
@@ -71,6 +77,7 @@ class Lifecycle(Callback):
         _owner(pl_module).start_fit()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._uploads.free_disk()
         _owner(pl_module).open_run().start_training()
         logs.set_log_step(trainer, trainer.global_step + 1)  # Then `self.log` counts as the module does.
 
@@ -78,6 +85,7 @@ class Lifecycle(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         _owner(pl_module).open_run().raise_postponed()
+        self._uploads.check()
         rows = batch if isinstance(batch, Observation | RecordedBatch) else rows_of(batch)
         logs.set_log_batch_size(trainer, len(rows))
 

@@ -17,23 +17,24 @@ from lit_rl.report.dashboard import CHARTS, SET
 from lit_rl.report.runs import ReportedRun, read_runs
 from lit_rl.report.series import drawable, with_intervals
 from lit_rl.report.totals import failure_totals, progress, timing
+from lit_rl.runs import mirror, store
 
 SCRIPTS = "elements", "tip", "lines", "charts", "curves", "transcript", "episodes", "failures", "time", "page"
 PREFIX = f"(train|val|test)/({SET}/)?"  # of a metric's name, before its statistic
 
 
-def write_report(runs: str | Path | Iterable[str | Path], output: str | Path | None = None) -> Path:
-    """Write one self-contained HTML page about one or more runs, and return its path.
+def write_report(runs: str | Path | Iterable[str | Path], output: str | Path | None = None) -> Path | str:
+    """Write one self-contained HTML page about one or more runs, and return its path or its URL.
 
     The page holds up to 12 saved steps a run, 16 episodes a step and 4,000 points a metric, and says what it left out.
     Any of a run's files may be missing. Without `metrics.csv`, the curves come from TensorBoard's events.
 
     Args:
-        runs: A run's folder, or several. A run may still be in progress.
+        runs: A run's folder or its URL, or several. A run may still be in progress.
         output: The file to write. `None` is `report.html` in the first run's folder. It may replace only an
             HTML page.
     """
-    folders = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    folders = [store.outline(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     read = read_runs(folders)
     shown = [_shown(run, 1 / len(read)) for run in read]
     data = json.dumps({"layout": CHARTS, "prefix": PREFIX, "runs": shown}, separators=(",", ":"))
@@ -52,7 +53,8 @@ def write_report(runs: str | Path | Iterable[str | Path], output: str | Path | N
         path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise LitRLError(f"Can't write the report to {path}: {error.strerror}. Name another output file.") from error
-    return path
+    mirror.publish(path)
+    return store.url_of(path) or path
 
 
 def _shown(run: ReportedRun, share: float) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lit_rl.errors import LitRLError, require
 from lit_rl.rewards.classifier_input import ClassifierInput
+from lit_rl.runs.store import model_folder
 from lit_rl.types import Prompt
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ class Classifier:
 
     def _read(self, auto: Any, name: str, **options: Any) -> Any:
         try:
-            return auto.from_pretrained(name, trust_remote_code=self.trust_remote_code, **options)
+            return auto.from_pretrained(model_folder(name), trust_remote_code=self.trust_remote_code, **options)
         except (OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise LitRLError(f"The classifier {name!r} can't be loaded. Check its hub id or folder. {cause}") from error

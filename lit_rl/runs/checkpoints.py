@@ -7,6 +7,7 @@ from pathlib import Path
 from lit_rl.errors import warn
 from lit_rl.runs import atomic
 from lit_rl.runs.lock import FolderLock
+from lit_rl.runs.mirror import look
 
 UNFINISHED = ".step-"  # what a save leaves behind if it is killed begins so, and ends in .partial
 
@@ -34,6 +35,10 @@ class CheckpointFolder:
         if steps := self.steps():  # a kill can leave the link one checkpoint behind
             return self.of_step(steps[-1])
         return self.last if self.last.exists() else None
+
+    def look_up(self) -> None:
+        """Outline this folder and its later versions, if they lie in a store."""
+        next(number for number in itertools.count(1) if not look(self._version(number).path).is_dir())
 
     def versions(self) -> list["CheckpointFolder"]:
         """Return this folder and the versions that later runs took, the newest first."""

@@ -45,7 +45,7 @@ def set_aside(path: Path) -> None:
     """Keep what an earlier run wrote in this folder, as `episodes-1.jsonl` and so on."""
     if path.exists() and path.stat().st_size:
         names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
-        path.rename(next(name for name in names if not name.exists()))
+        path.rename(next(name for name in names if not name.exists())).touch()  # Only what is new gets uploaded.
 
 
 def rewind(path: Path, step: int) -> None:

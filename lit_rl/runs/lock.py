@@ -7,6 +7,8 @@ from typing import Self
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lit_rl.errors import warn
+from lit_rl.runs.mirror import mirrored
+from lit_rl.runs.store import mirror_of
 
 
 class FolderLock:
@@ -21,6 +23,8 @@ class FolderLock:
     def take(self, folder: Path) -> bool:
         """Lock the folder, or return False if another process holds it. One that can't be locked counts as free."""
         self.release()
+        if mirror := mirror_of(mirrored(folder)):  # In a store a lease does the job, until the last upload.
+            return mirror.take(folder)
         # A singleton lets a process take over from a run of its own that never got to release the folder.
         lock = FileLock(folder.resolve() / ".lock", thread_local=False, is_singleton=True, fallback_to_soft=False)
         try:

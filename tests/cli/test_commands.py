@@ -58,13 +58,12 @@ def test_predict_refuses_to_overwrite_its_data(cli):
 
 
 @pytest.mark.slow
-def test_predict_replaces_only_its_own_output_and_only_locally(cli):
+def test_predict_replaces_only_its_own_output(cli):
     cli("predict")
     episode = json.loads(Path("predictions.jsonl").read_text().splitlines()[0])
     Path("episodes.jsonl").write_text(json.dumps({"version": 1, "step": 1} | episode))
     for output in ("episodes.jsonl", "run.yaml"):
         assert f"would overwrite {output}" in cli("predict", "-o", output, status=1).err
-    assert "is a URL" in cli("predict", "-o", "s3://bucket/p.jsonl", status=1).err
     cli("predict")
     assert len(Path("predictions.jsonl").read_text().splitlines()) == 3
 
