@@ -37,6 +37,10 @@ def encoded(monkeypatch):
     return pictures
 
 
+def never_equal(completions):
+    return [0.37 * place for place in range(len(completions))]
+
+
 def family_cases():
     for param in vision.FAMILY_PARAMS:
         for weights in ("all", "LoRA"):
@@ -47,7 +51,7 @@ def family_cases():
 @pytest.mark.parametrize(("name", "weights"), list(family_cases()))
 def test_a_family_over_two_turns_with_two_pictures(name, weights):
     processor, lora = AutoProcessor.from_pretrained(saved(name)), LoRA(2) if weights == "LoRA" else None
-    module = seeing_module(name=name, lora=lora, environment=Shows, kl_coef=0, lr=1e-2)
+    module = seeing_module(name=name, lora=lora, rewards=never_equal, environment=Shows, kl_coef=0, lr=1e-2)
     run = trace(module, data(), nudge=0.05, **SAVING)
     assert module.networks.tuned
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import count
 
 import pytest
 import torch
@@ -98,10 +99,10 @@ def assert_scores_as_its_own_forward(case, paths, episodes=None, **options):
         assert_same_gradient(gradients(case.model), expected_gradient)
 
 
-def play(case, episodes, tuned=True, **options):
+def play(case, episodes, tuned=True, pauses=False, **options):
     """Sample each episode's turns anew, after its own observations. Give the episodes, with the sampler's numbers."""
     sampler, chat = make_sampler(case.model, tuned, **options), ChatFormat(case.tokenizer)
-    played = [replace(episode, steps=()) for episode in episodes]
+    played, polls = [replace(episode, steps=()) for episode in episodes], count()
 
     def submit(row):
         done = played[row]
@@ -112,6 +113,10 @@ def play(case, episodes, tuned=True, **options):
     for row in range(len(episodes)):
         submit(row)
     while any(len(done.steps) < len(episode.steps) for done, episode in zip(played, episodes, strict=True)):
+        if pauses and next(polls) % 3 == 2:  # as for an update, with max_staleness
+            turns = sampler.pause()
+            sampler.update_weights(sampler._policy, 8)
+            sampler.resume(turns)
         for turn in sampler.poll().completions:
             (row,) = turn.episode
             step = replace(episodes[row].steps[len(played[row].steps)], action_ids=turn.tokens, logprobs=turn.logprobs)
@@ -152,10 +157,10 @@ def test_what_is_sampled_is_what_the_models_own_forward_gives(name, tuned):
 
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("name", EVERY_FAMILY)
-def test_small_passes_drafts_and_a_small_cache_change_nothing(name, monkeypatch, on_backend):
+def test_small_passes_pauses_drafts_and_a_small_cache_change_nothing(name, monkeypatch, on_backend):
     """A pass is shorter than a picture, and episodes step aside and are prefilled again."""
     case, evicted, evict = case_of(name), [], batching.Batcher._evict
-    usual = assert_samples_as_its_own_forward(case, token_budget=5)
+    usual = assert_samples_as_its_own_forward(case, token_budget=5, steps=1, pauses=True)
     on_backend("portable")
     monkeypatch.setattr(batching.Batcher, "_evict", lambda self, key: evicted.append(key) or evict(self, key))
     monkeypatch.setattr(batching, "HEADROOM_TOKENS", 0)
@@ -163,7 +168,7 @@ def test_small_passes_drafts_and_a_small_cache_change_nothing(name, monkeypatch,
     room = cached_bytes(case.model.config, 4) * 2 * len(usual[0].input) * (4 if has_states(case.model.config) else 1)
     tight = assert_samples_as_its_own_forward(case, token_budget=7, steps=1, draft_tokens=2, cache_bytes=room)
     assert [episode.action_ids for episode in tight] == [episode.action_ids for episode in usual]
-    assert evicted
+    assert evicted or has_states(case.model.config)  # A hybrid runs out of slots first, and so its turns wait.
 
 
 @pytest.mark.usefixtures("unchecked")
