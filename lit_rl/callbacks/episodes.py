@@ -1,8 +1,10 @@
 """Saving episodes as JSON Lines."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -10,22 +12,26 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from transformers import PreTrainedTokenizerBase
 
-from lit_rl.errors import require
+from lit_rl.errors import LitRLError, require
 from lit_rl.paths import local_path
-from lit_rl.runs import journal
+from lit_rl.runs import atomic, journal
 from lit_rl.runs.failures import failures_of
 from lit_rl.runs.folder import RunFolder
-from lit_rl.types import Episode, Rollout
+from lit_rl.types import Episode, Message, Picture, Rollout, pictures_in
 
 INCOMPLETE = "\ufffd"  # what a part of a character decodes to
 FAILURES_AT_ONCE = 2  # of one kind
 EARLY_FAILURES = 20  # of one kind, after which it is saved only as often as groups are
+THUMBNAIL = 384  # pixels on its longer side
+LONGEST_BYTES = 256  # that are written out
+DATA_URL = re.compile(rf"data:image/[\w+.-]+;base64,\S{{{LONGEST_BYTES}}}")
 
 
 class EpisodeLog(Callback):
     """Save some training episodes to `episodes.jsonl`, token by token, for `lit-rl report` or your own tools.
 
-    It also saves some episodes of each kind of failure, at whatever step or validation they occur.
+    It also saves some episodes of each kind of failure, at whatever step or validation they occur. A picture is written
+    as `{"hash": ...}`, and its thumbnail is saved once, as `thumbnails/<hash>.jpg`.
 
     Args:
         every_n_steps: How often to save. The first and the last step are always saved.
@@ -51,7 +57,7 @@ class EpisodeLog(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            path = self._path(trainer)
+            path = self._run(trainer).episodes
             if trainer.global_step == 0:
                 journal.set_aside(path)
             journal.rewind(path, trainer.global_step)
@@ -81,9 +87,8 @@ class EpisodeLog(Callback):
             rest = [index for index in informative(rollout.episodes, self.episodes) if index not in saved]
             self._save(trainer, pl_module, rollout, rest)
 
-    def _path(self, trainer: Trainer) -> Path:
-        run = RunFolder(self.folder) if self.folder else RunFolder.of_trainer(trainer)
-        return (run or RunFolder(".")).episodes
+    def _run(self, trainer: Trainer) -> RunFolder:
+        return RunFolder(self.folder) if self.folder else RunFolder.of_trainer(trainer) or RunFolder(".")
 
     def _save_failures(
         self, trainer: Trainer, module: LightningModule, rollout: Rollout, stage: str, but: Collection[int] = ()
@@ -109,14 +114,36 @@ class EpisodeLog(Callback):
         ]
         for record in records:
             self._note(record)
+        for index in indices:
+            _save_thumbnails(rollout.episodes[index], self._run(trainer))
         if trainer.sanity_checking:  # The file may still be an earlier run's.
             self._before_training += records
         elif records:
-            journal.append(self._path(trainer), records)
+            journal.append(self._run(trainer).episodes, records)
 
     def _note(self, record: Mapping[str, Any]) -> None:
         for kind in failures_of(record):
             self._kept[record.get("failed_in", "train"), kind].append(record["step"])
+
+
+def _save_thumbnails(episode: Episode, run: RunFolder) -> None:
+    shown = episode.prompt, *(step.observation for step in episode.steps), episode.final_observation
+    for picture in {picture for messages in shown for picture in pictures_in(messages)}:
+        if not (path := run.thumbnail(_name_of(picture))).exists():
+            with suppress(LitRLError), atomic.writing(path) as file:  # Nothing has decoded a last reply's picture yet.
+                file.write(picture.encoded(THUMBNAIL))
+
+
+def _name_of(picture: Picture) -> str:
+    return f"{picture.digest:016x}"
+
+
+def printed_content(message: Message) -> str:
+    """Return a message's content as text, with each picture's name in its place."""
+    if not pictures_in([message]):
+        return str(message.get("content"))
+    parts = message["content"]
+    return "".join(f"[picture {_name_of(part['image'])}]" if "image" in part else part["text"] for part in parts)
 
 
 def informative(episodes: Sequence[Episode], count: int | None) -> list[int]:
@@ -232,7 +259,11 @@ def _threshold(rollout: Rollout) -> float | None:
 
 
 def _plain(value: Any) -> Any:
-    """Make strict JSON from anything that a data column or `log_extra` may hold."""
+    """Make strict JSON from anything that a data column or `log_extra` may hold, but without pixels."""
+    if isinstance(value, Picture):
+        return {"hash": _name_of(value)}
+    if (isinstance(value, bytes) and len(value) > LONGEST_BYTES) or (isinstance(value, str) and DATA_URL.match(value)):
+        return f"<{len(value):,} bytes>"
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

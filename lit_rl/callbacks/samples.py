@@ -7,7 +7,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
 
-from lit_rl.callbacks.episodes import informative
+from lit_rl.callbacks.episodes import informative, printed_content
 from lit_rl.errors import printable, require
 from lit_rl.runs.failures import failures_of
 from lit_rl.types import NO_PARENT, Episode, Prompt
@@ -77,7 +77,7 @@ def _transcript(episode: Episode) -> str:
 def _messages(prompt: Prompt, role: str) -> list[str]:
     if isinstance(prompt, str):
         return [f"[{role}] {prompt}"]
-    return [f"[{message.get('role')}] {message.get('content')}" for message in prompt]
+    return [f"[{message.get('role')}] {printed_content(message)}" for message in prompt]
 
 
 def _code_block(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_rl.callbacks.episodes import printed_content
 from lit_rl.callbacks.progress import Reports
 from lit_rl.credentials import redact
 from lit_rl.errors import printable, require
@@ -111,7 +112,7 @@ def is_whole_validation(trainer: Trainer) -> bool:
 
 
 def _excerpts(episode: Episode) -> dict[str, Any]:
-    prompt = episode.prompt if isinstance(episode.prompt, str) else str(episode.prompt[-1].get("content"))
+    prompt = episode.prompt if isinstance(episode.prompt, str) else printed_content(episode.prompt[-1])
     prompt, completion = redact([prompt, " | ".join(step.action for step in episode.steps)])  # checkpoints hold these
     return {
         "prompt": prompt if len(prompt) <= EXCERPT else "..." + prompt[-EXCERPT:],

@@ -1,9 +1,11 @@
 """Choosing which saved episodes go on the page. It stays small however much was saved, and knows what it left out."""
 
 import json
+import re
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import groupby
+from itertools import chain, groupby, zip_longest
 from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
@@ -12,12 +14,13 @@ from lit_rl.errors import require
 from lit_rl.report.excerpts import Record, excerpt
 from lit_rl.runs import journal
 from lit_rl.runs.failures import failures_of
+from lit_rl.runs.folder import RunFolder
 
 MAX_STEPS = 12
 MAX_EPISODES = 16  # of each step
 MAX_KINDS = 12
 MAX_EXAMPLES = 4  # of each kind of failure
-PAGE_BYTES = 5_000_000  # for all the runs' groups. Their failures get a fifth as much.
+PAGE_BYTES = 5_000_000  # for all the runs' groups. Their failures get a fifth as much, and thumbnails as much.
 # What is tried until it fits: the share of the steps or examples, and the tokens that an episode may keep.
 SIZES = (1, 8192), (1, 4096), (1 / 2, 4096), (1 / 2, 2048), (1 / 4, 2048), (0, 2048), (0, 1024), (0, 256), (0, 64)
 
@@ -59,6 +62,18 @@ def read_episodes(path: Path, share: float = 1) -> Record:
         "failures": _fitted(some_failures, share * PAGE_BYTES / 5),
         "kinds": len(lines),
     }
+
+
+def read_thumbnails(run: RunFolder, episodes: Record, share: float) -> dict[str, str]:
+    """Return the pictures of what `read_episodes` chose, as far as they fit. Each step's first ones come first."""
+    parts = [*episodes["steps"], episodes["failures"]]
+    names = [dict.fromkeys(re.findall(r'"hash": "([0-9a-f]{16})"', json.dumps(part))) for part in parts]
+    thumbnails, room = {}, share * PAGE_BYTES
+    for name in dict.fromkeys(filter(None, chain(*zip_longest(*names)))):
+        if (path := run.thumbnail(name)).is_file() and (size := path.stat().st_size * 4 / 3) <= room:
+            thumbnails[name] = f"data:image/jpeg;base64,{b64encode(path.read_bytes()).decode()}"
+            room -= size
+    return thumbnails
 
 
 def _checked(record: Record, path: Path) -> Record:

@@ -10,7 +10,7 @@ import yaml
 
 from lit_rl.credentials import hide
 from lit_rl.errors import LitRLError, require
-from lit_rl.report.episodes import read_episodes
+from lit_rl.report.episodes import read_episodes, read_thumbnails
 from lit_rl.runs import journal
 from lit_rl.runs.folder import RunFolder
 from lit_rl.runs.metrics import read_events, read_history
@@ -23,6 +23,7 @@ class ReportedRun:
     metrics: dict[str, list[tuple[int, float]]]  # each one's steps and values, in order, NaN included
     findings: list[dict[str, Any]] | None  # `None` if `Health` didn't watch the run
     episodes: dict[str, Any]  # some of the saved ones, by step and group, and by kind of failure
+    thumbnails: dict[str, str]  # those episodes' pictures as data URLs, by hash
     keeps_every_token: bool  # If so, the logged entropy threshold is just the lowest entropy.
 
 
@@ -41,7 +42,8 @@ def _read(run: RunFolder, name: str, share: float) -> ReportedRun:
     settings = read_settings(run.config)
     episodes = read_episodes(run.episodes, share)
     findings = list(journal.read(run.health)) if run.health.exists() else None
-    return ReportedRun(name, settings, _metrics(run), findings, episodes, _keeps_every_token(run, settings, episodes))
+    thumbnails, keeps_every_token = read_thumbnails(run, episodes, share), _keeps_every_token(run, settings, episodes)
+    return ReportedRun(name, settings, _metrics(run), findings, episodes, thumbnails, keeps_every_token)
 
 
 def _keeps_every_token(run: RunFolder, settings: dict[str, str], episodes: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from lit_rl.chat.probes import Probes
 from lit_rl.chat.segments import without_opener
 from lit_rl.errors import warn
 from lit_rl.rewards.texts import whole_text
-from lit_rl.types import Prompt
+from lit_rl.types import Prompt, pictures_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -58,6 +58,9 @@ class ClassifierInput:
             turns[0] = {**turns[0], "content": first_words + without_opener(content_of(turns[0]), first_words)}
             messages = messages[:-1]
         messages = [*messages, *turns]
+        if pictures_in(messages):
+            warn("The classifier reads only the words of a chat, and not its pictures. A Judge would see them.")
+            messages = [message | {"content": content_of(message)} for message in messages]
         if not (self._chat_template or self._tokenizer.chat_template):
             return "\n".join(map(content_of, messages)), False
         messages = self._markers.escape(messages)  # or a policy could write itself a turn of praise

@@ -7,6 +7,7 @@ on inside it.
 import itertools
 import os
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,7 @@ class RunFolder:
         self.episodes = self.path / "episodes.jsonl"
         self.health = self.path / "health.jsonl"
         self.validations = self.path / "validations"
+        self.thumbnails = self.path / "thumbnails"
         self.checkpoints = CheckpointFolder(self.path / "checkpoints")
 
     @classmethod
@@ -51,6 +53,10 @@ class RunFolder:
         """Return the file of each prompt's outcome in the validation after a step."""
         return self.validations / f"step-{step:06d}.jsonl"
 
+    def thumbnail(self, name: str) -> Path:
+        """Return the file of the picture that `episodes` names by this hash."""
+        return self.thumbnails / f"{name}.jpg"
+
     def validated_steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-([0-9]{6,})\.jsonl", path.name) for path in self.validations.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
@@ -71,6 +77,8 @@ class RunFolder:
         for theirs, ours in ((origin.episodes, self.episodes), (origin.health, self.health)):
             if theirs.exists():
                 journal.append(ours, journal.read(theirs))
+        if origin.thumbnails.exists():
+            shutil.copytree(origin.thumbnails, self.thumbnails, dirs_exist_ok=True)
 
     def rewind_validations(self, origin: "RunFolder", step: int) -> None:
         """Keep the validations that a run had made by a step, and no later ones. The run may be this one."""

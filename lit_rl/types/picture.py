@@ -56,15 +56,19 @@ class Picture:
         with self._header() as image:
             return _as_seen(image)
 
-    def as_url(self, longest: int | None = None) -> str:
-        """Return what `open` gives as a data URL: an exact PNG, or a JPEG of at most `longest` pixels a side."""
+    def encoded(self, longest: int | None = None) -> bytes:
+        """Return what `open` gives as a file: an exact PNG, or a JPEG of at most `longest` pixels a side."""
         image, file = self.open(), BytesIO()
         if longest:
             image.thumbnail((longest, longest))
             image.save(file, "JPEG", quality=90, subsampling=0)
         else:
             image.save(file, "PNG", compress_level=1)
-        return f"data:image/{'jpeg' if longest else 'png'};base64,{b64encode(file.getvalue()).decode()}"
+        return file.getvalue()
+
+    def as_url(self, longest: int | None = None) -> str:
+        """Return what `encoded` gives as a data URL."""
+        return f"data:image/{'jpeg' if longest else 'png'};base64,{b64encode(self.encoded(longest)).decode()}"
 
     @property
     def size(self) -> tuple[int, int]:

@@ -3,10 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from lit_rl.rewards import Judge, Reward, exact_match
+from lit_rl.errors import LitRLWarning
+from lit_rl.rewards import Classifier, Judge, Reward, exact_match
 from lit_rl.types import Picture, Step
+from tests.rewards.classifiers import make_classifier
 from tests.support.judge_server import JudgeServer
 from tests.support.judging import given_to_kwargs, judge, make_episode, make_episodes, scores
+from tests.support.tiny import make_tokenizer
 from tests.support.vision import make_image
 
 WIDE, TALL = (Picture.from_image(make_image(0, size)) for size in [(3136, 8), (4, 8)])
@@ -60,3 +63,9 @@ def test_the_judge_sees_each_picture_once_and_where_it_belongs():
     case = server.asked[0].case
     assert case["prompt"] == [{"role": "user", "content": [{"picture": 1}, "See?"]}]
     assert sorted(each["completion"][1]["content"][0]["picture"] for each in case["candidates"].values()) == [1, 2]
+
+
+def test_a_classifier_reads_the_words_alone():
+    classifier = Classifier(make_classifier(), make_tokenizer(), "good", chat_template="{{ messages | string }}")
+    with pytest.warns(LitRLWarning, match="not its pictures"):
+        assert classifier([showing(TALL)], ["a"]) == classifier([[{"role": "user", "content": "See?"}]], ["a"])

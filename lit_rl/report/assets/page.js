@@ -3,6 +3,7 @@
 const { layout, prefix, runs } = JSON.parse(section("data").textContent);
 runs.forEach((run, place) => {
   run.colour = colour(place);
+  Object.assign(thumbnails, run.thumbnails);
   if (run.keeps_every_token) delete run.metrics["train/entropy_threshold"];
 });
 

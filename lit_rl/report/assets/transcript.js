@@ -39,6 +39,20 @@ function folded(text, head = 240, tail = 360) {
   return [characters.slice(0, start).join(""), button, characters.slice(end).join("")];
 }
 
+const thumbnails = {}; // by hash
+
+function picture({ hash }) {
+  const click = ({ target }) => target.classList.toggle("large");
+  const attributes = { class: "thumbnail", src: thumbnails[hash], alt: `picture ${hash}`, click };
+  return thumbnails[hash] ? el("img", attributes) : el("span", { class: "note" }, `[picture ${hash}, not shown]`);
+}
+
+/** A message's content. That is a list of parts if it has a picture. */
+function content(given, ...lengths) {
+  const parts = Array.isArray(given) && given.some((part) => part?.image?.hash) ? given : [given];
+  return parts.map((part) => (part?.image?.hash ? picture(part.image) : folded(asText(part?.text ?? part), ...lengths)));
+}
+
 function messages(prompt, role) {
   if (!prompt) return [];
   const asMessage = (each) => (typeof each === "string" ? { role: each === prompt ? role : "", content: each } : each);
@@ -47,7 +61,7 @@ function messages(prompt, role) {
       "message",
       [message.role, message.name].filter(Boolean).join(" "),
       message.reasoning_content && el("span", { class: "reasoning" }, folded(asText(message.reasoning_content)), "\n"),
-      ["system", "developer"].includes(message.role) ? folded(asText(message.content), 120, 0) : folded(asText(message.content)),
+      ["system", "developer"].includes(message.role) ? content(message.content, 120, 0) : content(message.content),
       calls(message),
     ),
   );
@@ -158,6 +172,6 @@ function episodeCard(episode, limits, prompt) {
     rewards.length > 1 && el("div", { class: "note" }, rewards.join(" · ")),
     failureNotes(episode),
     el("div", { class: "turns" }, opening(prompt), turns, messages(episode.final_observation, "environment")),
-    Object.entries(episode.reasons).map(([name, reason]) => labelled("message why", `${name} says`, folded(asText(reason)))),
+    Object.entries(episode.reasons).map(([name, reason]) => labelled("message", `${name} says`, folded(asText(reason)))),
   );
 }
