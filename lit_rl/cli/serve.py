@@ -1,5 +1,6 @@
 """`lit-rl serve`: `vllm serve`, with the flags that a config needs."""
 
+import json
 import os
 import shlex
 import shutil
@@ -8,12 +9,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+from lightning import Trainer
 
 from lit_rl.backends.hardware import default_precision
+from lit_rl.cli.doctor.task import STAGES, connect
+from lit_rl.cli.doctor.trial import QUIET
 from lit_rl.cli.noise import quiet_libraries
 from lit_rl.cli.training import CLI, parse
 from lit_rl.errors import LitRLError, warn
 from lit_rl.models.memory import USUAL_CACHE_BYTES
+from lit_rl.models.vision import can_see
 from lit_rl.modules.sizing import most_tokens
 from lit_rl.samplers import VLLMServer
 from lit_rl.samplers.engines.arguments import engine_arguments
@@ -66,11 +71,24 @@ def _arguments(cli: CLI) -> dict[str, Any]:
         device, weights = torch.device("cuda", 0), dtype.itemsize * sum(map(torch.numel, model.parameters()))
         cache_bytes = max(cache_bytes, CARD_SHARE * torch.cuda.get_device_properties(device).total_memory - weights)
     tokens = most_tokens(module.settings, cli.datamodule, module.origins.positions)
-    return engine_arguments(module.origin, model, dtype, device, tokens, cache_bytes)
+    return engine_arguments(module.origin, model, dtype, device, tokens, cache_bytes, _has_pictures(cli))
+
+
+def _has_pictures(cli: CLI) -> bool:
+    """Say whether the server needs its vision tower. The data is read only if the policy has one."""
+    module, data = cli.model, cli.datamodule
+    if (asked := getattr(module.settings.sampler, "images", False)) or not can_see(module.origin.config):
+        return asked
+    connect(module, data, Trainer(accelerator="cpu", **QUIET))
+    try:
+        return any(data.splits(stage) and data.has_pictures for stage in filter(data.has_data, STAGES))
+    except LitRLError as error:  # The data may well be on the trainer's machine alone.
+        warn(f"The server will take only text, unless you set the sampler's images. The data can't be read: {error}")
+        return False
 
 
 def _as_flags(arguments: dict[str, Any]) -> Iterator[str]:
     for name, value in arguments.items():
         flag = f"--{name.replace('_', '-')}"
         if value:
-            yield flag if value is True else f"{flag}={value}"
+            yield flag if value is True else f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"

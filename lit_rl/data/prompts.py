@@ -44,6 +44,7 @@ class Prompts:
         self.groups: dict[int, list[int]] = {}  # for recorded episodes, all the rows that each of `rows` stands for
         self.dropped: set[int] = set()  # the rows found to be too long so far
         self.has_pictures = False  # whether any has been met, in a prompt or in a transcript
+        self.picture_sizes: dict[tuple[int, int], int] = {}  # each width and height met, with a bound on its tokens
         self._drop = drop
         self._uncut = replace(chat, overlong="error")
         self._overheads: dict[tuple[str, ...], int] = {}
@@ -132,7 +133,9 @@ class Prompts:
             raise LitRLError(BLIND)
         self.has_pictures = True
         picture.check()
-        return self.chat.processor.most_tokens(picture)
+        if (size := picture.size) not in self.picture_sizes:
+            self.picture_sizes[size] = self.chat.processor.most_tokens(picture)
+        return self.picture_sizes[size]
 
     def _fits(self, index: int) -> bool:
         try:

@@ -1,9 +1,9 @@
 """An estimate of the memory that a run needs on each device, and the defaults that follow from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -13,6 +13,7 @@ from lit_rl.models.quantization import packed_shapes
 from lit_rl.models.routers import experts_per_token
 from lit_rl.models.saving import SLICES, Saving, mlps_of
 from lit_rl.models.scorer import blocks_of
+from lit_rl.models.vision import vision_of
 
 USABLE = 0.85  # This share of free memory is planned. The rest is for fragments, workspaces and what the sums miss.
 TOKEN_STEP, MOST_TOKENS = 512, 16_384  # Larger micro-batches are no faster.
@@ -42,6 +43,17 @@ class Plan(NamedTuple):
 Asked = tuple[bool | None, int | None, float | None]  # In this plan, each `None` is left to the device's memory.
 
 
+class TowerFootprint(NamedTuple):
+    """The bytes that pictures add."""
+
+    weights: float = 0  # the vision tower's, which is whole on every device
+    passing: float = 0  # those of its pass over one picture
+    features: float = 0  # one image token's. They wait on the host, and a micro-batch's go to the device
+
+
+NO_TOWER = TowerFootprint()
+
+
 @dataclass(frozen=True)
 class Footprint:
     """Bytes on one device."""
@@ -53,6 +65,17 @@ class Footprint:
     cached: float  # one token's keys and values
     inputs: float  # one token's inputs to all the blocks
     folded: float = 0  # the copies of weights that peft adds adapters to, kept unless blocks are recomputed
+    tower: TowerFootprint = NO_TOWER  # the part of the other fields that is for pictures
+
+    def with_tower(self, tower: TowerFootprint) -> Self:
+        return replace(
+            self,
+            resident=self.resident + tower.weights,
+            sampling=self.sampling + tower.passing,
+            update=self.update + tower.passing,
+            activations={saving: each + tower.features for saving, each in self.activations.items()},
+            tower=tower,
+        )
 
     def fill(self, asked: Asked, memory: float, longest: int, most_cached: float = inf) -> Plan:
         """Settle a plan for this much free memory, an episode of `longest` tokens, and `most_cached` in all."""
@@ -128,6 +151,17 @@ def footprint(
         inputs=sum(_stream_bytes(model) * len(blocks_of(model)) for model in models),
         folded=sum(folded),
     )
+
+
+def tower_footprint(model: Any, patches: int, width: int) -> TowerFootprint:
+    """Estimate what pictures of so many patches add, for a tower that runs in `width` bytes a number."""
+    if not (patches and (vision := vision_of(model))):
+        return NO_TOWER
+    tower, text = model.config.vision_config, model.config.get_text_config()
+    # It keeps nothing for a backward pass, so only one block's features are alive, with their temporaries.
+    passing = 4 * patches * (tower.hidden_size + tower.intermediate_size)
+    features = text.hidden_size * (1 + len(getattr(tower, "deepstack_visual_indexes", ())))
+    return TowerFootprint(width * sum(map(torch.numel, vision.weights.values())), width * passing, width * features)
 
 
 def _folded(block: Any) -> int:

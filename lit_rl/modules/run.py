@@ -34,7 +34,7 @@ from lit_rl.modules.phases import Phases
 from lit_rl.modules.planner import Planner
 from lit_rl.modules.rates import Rates
 from lit_rl.modules.settings import Settings
-from lit_rl.modules.sizing import Sizing, most_tokens
+from lit_rl.modules.sizing import Sizing, largest_picture, most_tokens
 from lit_rl.observation import Observation
 from lit_rl.ranks import Ranks
 from lit_rl.rewards.reward_set import RewardSet
@@ -153,7 +153,7 @@ class Run:
             origins.add_reference(networks)
         match_ends(networks.policy, networks.frozen, origins.copies, self._tokenizer)
         networks.policy.routers = self._fitting and any("router_balance" in term.needs for term in settings.losses)
-        if self.data and self.data.has_pictures:
+        if (self.data and self.data.has_pictures) or getattr(settings.sampler, "images", False):
             networks.expect_pictures()
         inform(describe_path(networks.policy, settings.plain))
 
@@ -177,6 +177,7 @@ class Run:
                 ranks=self.ranks,
                 poll=partial(_call_each, poll),
                 score=lambda episodes, temperature: networks.score_portably(episodes, temperature).logprobs,
+                picture_size=largest_picture(self.data),
             )
         )
 

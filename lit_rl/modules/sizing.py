@@ -2,24 +2,27 @@
 
 from dataclasses import replace
 from functools import cache, cached_property
-from math import ceil, inf
-from typing import Any, NamedTuple
+from math import ceil, inf, prod
+from typing import Any, NamedTuple, get_args
 
 import psutil
 import torch
 from lightning import Trainer
 
 from lit_rl.data import RLDataModule
-from lit_rl.errors import warn
+from lit_rl.data.datamodule import Stage
+from lit_rl.errors import import_extra, warn
 from lit_rl.models.check import plain_by_design
 from lit_rl.models.lora import LoRA
-from lit_rl.models.memory import USABLE, USUAL_CACHE_BYTES, Footprint, Plan, footprint
+from lit_rl.models.memory import USABLE, USUAL_CACHE_BYTES, Footprint, Plan, footprint, tower_footprint
 from lit_rl.models.networks import Networks
 from lit_rl.models.reference import Frozen, Reference
+from lit_rl.models.vision import tower_dtype
 from lit_rl.modules import strategies
 from lit_rl.modules.origins import Origins
 from lit_rl.modules.settings import Settings
 from lit_rl.samplers import VLLM, RemoteSampler
+from lit_rl.types import Picture
 
 USUAL_PROMPT_TOKENS = 512
 ENGINE_BYTES = 4e9  # This is a guess at vLLM's graphs and workspaces, of which half may stay while it sleeps.
@@ -114,14 +117,28 @@ class Sizing:
         longest = max(min(sampled, limit or sampled), given and self.prompt + given)
         return min(longest, self._origins.positions or longest)
 
+    @cached_property
+    def patches(self) -> int:
+        """The most patches that a tower reads for one of the data's pictures, or 0 if it has none."""
+        policy = self._origins.policy
+        if not (policy.processor and (size := largest_picture(self._data))):
+            return 0
+        blank = Picture.from_image(import_extra("PIL.Image", "images").new("RGB", size))
+        return policy.processor(blank).tensors["pixel_values"].numel() // (
+            3 * policy.config.vision_config.patch_size**2
+        )
+
     def _estimate(self, choice: Choice, trained: list[Any], **facts: Any) -> tuple[Footprint, Plan]:
         needs = footprint(*trained, autocast=self._autocast, ranks=choice.ranks, sharded=choice.sharded, **facts)
+        tower = tower_footprint(trained[0], self.patches, tower_dtype(self._autocast).itemsize)
         # The footprint counts the local sampler, which shares what weights it can.
         if isinstance(self._settings.sampler, RemoteSampler):
             needs = replace(needs, sampling=0, cached=0)
         elif isinstance(self._settings.sampler, VLLM):
             weights = sum(map(torch.numel, trained[0].parameters())) * (self._autocast or torch.float32).itemsize
             needs = replace(needs, resident=needs.resident + ENGINE_BYTES / 2, sampling=weights + ENGINE_BYTES / 2)
+            needs = replace(needs, sampling=needs.sampling + tower.weights)
+        needs = needs.with_tower(tower)
         return needs, needs.fill(choice[3:], self.memory, self.longest, self._most_cached(choice.ranks))
 
     def _most_cached(self, ranks: int) -> float:
@@ -139,6 +156,17 @@ class Sizing:
 
     def _outlines(self, base_dtype: str | None) -> list[Any]:
         return [origin.outline(self._lora(base_dtype), self._autocast) for origin in self._origins.trained]
+
+
+def largest_picture(data: RLDataModule | None) -> tuple[int, int] | None:
+    """Return the width and height of the picture with the most tokens that surely fits, or else of the smallest."""
+    read = [prompts for stage in get_args(Stage) for prompts in data.read_so_far(stage).values()] if data else []
+    ranked = [
+        (tokens if tokens <= (prompts.chat.max_prompt_tokens or inf) else -tokens, prod(size), size)
+        for prompts in read
+        for size, tokens in prompts.picture_sizes.items()
+    ]
+    return max(ranked)[-1] if ranked else None
 
 
 def most_tokens(settings: Settings, data: RLDataModule | None, positions: int | None) -> int | None:

@@ -33,6 +33,7 @@ class RunInfo:
         ranks: This process's place among all.
         poll: To call while waiting. It may raise, to abandon the rollout.
         score: The trainer's log-probabilities of some episodes' actions at a temperature. All ranks call it together.
+        picture_size: The width and height of the largest picture in the data, if it has any.
     """
 
     origin: ModelOrigin
@@ -45,6 +46,7 @@ class RunInfo:
     ranks: Ranks
     poll: Callable[[], None]
     score: Callable[[Sequence[Episode], float], Tensor]
+    picture_size: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

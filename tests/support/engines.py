@@ -24,14 +24,14 @@ def save_policy(folder, family="llama", **overrides):
 
 
 @contextmanager
-def real_server(folder, policy, **settings):
+def real_server(folder, policy, data=None, **settings):
     """Started by `lit-rl serve`."""
     if shutil.which("vllm") is None:
         pytest.skip("needs vLLM")
     url = f"http://127.0.0.1:{free_port()}"
     sampler = {"class_path": "lit_rl.samplers.VLLMServer", "init_args": {"url": url}}
     arguments = {"policy": policy, "rewards": "lit_rl.rewards.last_number", "sampler": sampler, **settings}
-    write_config(arguments, folder / "run.yaml", trainer={"precision": "32-true"})
+    write_config(arguments, folder / "run.yaml", trainer={"precision": "32-true"}, **{"data": data} if data else {})
     small = [f"--{name}" if value is True else f"--{name}={value}" for name, value in SMALL.items()]
     serve = ["serve", "-c", folder / "run.yaml", "--", *small, "--distributed-executor-backend=uni"]
     with started("-m", "lit_rl", *serve, log=folder / "log.txt") as process:

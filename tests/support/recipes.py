@@ -26,3 +26,16 @@ RECIPES = {
     "gpu_80gb": Recipe("gpt-oss", 80, AutoConfig.for_model("gpt_oss", **GPT_OSS_20B)),
     "gpu_8x80gb": Recipe("Qwen3.5", 80, AutoConfig.for_model("qwen3_5", text_config=QWEN3_5_9B)),
 }
+
+QWEN3_VL_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
+ITS_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+FOR_IMAGES = Recipe(
+    "Qwen3-VL",
+    24,
+    AutoConfig.for_model(
+        "qwen3_vl",
+        text_config=QWEN3_VL_4B | {"dtype": "bfloat16", "tie_word_embeddings": True},
+        vision_config=ITS_TOWER | {"deepstack_visual_indexes": [5, 11, 17]},
+        tie_word_embeddings=True,
+    ),
+)

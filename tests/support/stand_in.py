@@ -1,17 +1,21 @@
 """A small server that answers as vLLM does, on a real transformers model, and fails on request."""
 
+import io
 import json
 import threading
 import time
+from base64 import b64decode, b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
 from peft import PeftModel
+from PIL import Image
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 GENERATE = "/inference/v1/generate"
+RENDER = "/v1/chat/completions/render"
 
 
 class StandIn(ThreadingHTTPServer):
@@ -19,10 +23,12 @@ class StandIn(ThreadingHTTPServer):
 
     daemon_threads, request_queue_size = True, 256
 
-    def __init__(self, name, tempered=True, seconds_a_token=0.0):
+    def __init__(self, name, tempered=True, seconds_a_token=0.0, **processor_kwargs):
         super().__init__(("127.0.0.1", 0), Handler)
         self.name, self.tempered, self.seconds_a_token = name, tempered, seconds_a_token
         self.url, self.tokenizer = f"http://127.0.0.1:{self.server_port}", AutoTokenizer.from_pretrained(name)
+        self.sees = hasattr(AutoConfig.from_pretrained(name), "vision_config")
+        self.processor = AutoProcessor.from_pretrained(name, **processor_kwargs) if self.sees else None
         self.lock, self.running = threading.Lock(), threading.Event()
         self.fault, self.calls = lambda path, body: None, []
         self.restart()
@@ -44,7 +50,7 @@ class StandIn(ThreadingHTTPServer):
         self.running.set()
 
     def load(self):
-        return AutoModelForCausalLM.from_pretrained(self.name)
+        return (AutoModelForImageTextToText if self.sees else AutoModelForCausalLM).from_pretrained(self.name)
 
     def bodies(self, path):
         return [body for called, body in self.calls if called == path]
@@ -61,6 +67,8 @@ class StandIn(ThreadingHTTPServer):
     def control(self, path, body):
         if path == "/weight_info":
             return 200, {"weight_version": self.version}
+        if path == RENDER:
+            return self.render(body["messages"])
         if path == "/is_paused":
             return 200, {"is_paused": not self.running.is_set()}
         if path == "/pause?mode=keep&clear_cache=true":
@@ -80,6 +88,30 @@ class StandIn(ThreadingHTTPServer):
             return 404, {"detail": "Not Found"}
         return 200, {}
 
+    def render(self, messages):
+        data = b64decode(messages[0]["content"][0]["image_url"]["url"].partition(",")[2])
+        made = self.processor(images=[Image.open(io.BytesIO(data))], text="a<image>b", return_tensors="pt")
+        ids = made["input_ids"][0].tolist()
+        is_embed = [token == self.model.config.image_token_id for token in ids[1:-1]]
+        torch.save({name: made[name] for name in made if name.startswith("pixel")}, file := io.BytesIO())
+        features = {
+            "mm_hashes": str(hash(data)),
+            "mm_placeholders": {"offset": 1, "length": len(is_embed), "is_embed": is_embed},
+            "kwargs_data": b64encode(file.getvalue()).decode(),
+        }
+        return 200, {"token_ids": ids, "features": {name: {"image": [each]} for name, each in features.items()}}
+
+    def inputs(self, ids, features):
+        """As in vLLM, a picture's features go where the request says, whatever tokens stand there."""
+        if not features:
+            return {"input_ids": torch.tensor([ids])}
+        embeddings = self.model.get_input_embeddings()(torch.tensor(ids))
+        for place, data in zip(features["mm_placeholders"]["image"], features["kwargs_data"]["image"], strict=True):
+            seen = self.model.get_image_features(**torch.load(io.BytesIO(b64decode(data))), return_dict=True)
+            is_embed = torch.tensor(place["is_embed"] or [True] * place["length"])
+            embeddings[place["offset"] :][: place["length"]][is_embed] = seen.pooler_output.flatten(0, -2)
+        return {"inputs_embeds": embeddings[None]}
+
     def generate(self, body):
         if body["model"] and body["model"] not in self.adapters:
             return 404, {"error": {"message": "The model does not exist."}}
@@ -92,7 +124,7 @@ class StandIn(ThreadingHTTPServer):
                 if not self.running.is_set():
                     continue
                 model = self.adapters.get(body["model"], self.model)
-                logits = model(torch.tensor([body["token_ids"] + tokens])).logits[0, -1]
+                logits = model(**self.inputs(body["token_ids"] + tokens, body.get("features"))).logits[0, -1]
                 spans.append({"version": self.version, "start": len(tokens), "end": len(tokens) + 1})
             tempered = logits / (settings["temperature"] or 1)
             if settings["top_k"]:

@@ -10,6 +10,7 @@ from lit_rl.cli.doctor.checks import Finding
 from lit_rl.data import RLDataModule
 from lit_rl.models.memory import USABLE
 from lit_rl.models.saving import Saving
+from lit_rl.models.vision import can_see
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.sizing import Choice, Sizing
 
@@ -43,6 +44,14 @@ def memory_findings(module: RLModule, data: RLDataModule, trainer: Trainer, memo
         f"{update / 1e9:6.1f} GB in an update, at micro_batch_tokens {plan.micro_batch_tokens}, "
         f"{'with' if plan.recompute else 'without'} activation_checkpointing"
     )
+    if tower := needs.tower.weights:
+        waiting = needs.tower.features * sizing.prompt * data.batch_size * (1 + module.settings.max_staleness)
+        yield Finding(
+            f"Those include {tower / 1e9:.1f} GB for the vision tower, and {needs.tower.passing / 1e9:.1f} GB for its "
+            f"pass over the largest picture. The prompts' features take up to {waiting / 1e9:.1f} GB on the host"
+        )
+    elif module.settings.environment and can_see(module.origin.config):
+        yield Finding("The vision tower is not counted. It takes spare memory if the environment gives a picture")
     if saving >= Saving.SLICE:
         host = needs.on_host(plan, sizing.longest) / 1e9
         offload = f", and keep {host:.1f} GB of activations in the host's memory" if saving > Saving.SLICE else ""

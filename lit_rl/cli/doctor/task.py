@@ -8,6 +8,7 @@ from lightning import Trainer
 from lit_rl.callbacks.steering import SteeringCallback
 from lit_rl.cli.doctor.answers import agree, quote
 from lit_rl.cli.doctor.checks import Finding
+from lit_rl.cli.doctor.pictures import picture_findings
 from lit_rl.data import RLDataModule
 from lit_rl.data.datamodule import Stage
 from lit_rl.data.prompts import Prompts
@@ -29,14 +30,14 @@ def data_findings(module: RLModule, data: RLDataModule, trainer: Trainer) -> Ite
     except LitRLError as error:  # A model's config.json alone still does for the memory.
         yield Finding(f"It was not read, for lack of a tokenizer. {error}")
         return
-    trainer.strategy.connect(module)
-    data.trainer = trainer
+    connect(module, data, trainer)
     for stage in filter(data.has_data, STAGES):
         for name, split in data.splits(stage).items():
             title = split_name(stage, name)
             yield Finding(f"{title}: {split.prompts.samples.table.name} gives {len(split.rows):,} prompts")
             if name in data.read_so_far(stage):  # Otherwise they are held out of `train`, which covered them.
                 yield from _duplicates(split.prompts)
+                yield from picture_findings(split.prompts)
     train = list(data.read_so_far("train").values())
     distinct = np.concatenate([np.unique(each.fingerprints.prompts[each.rows]) for each in train])
     if repeats := len(distinct) - len(np.unique(distinct)):
@@ -47,6 +48,12 @@ def data_findings(module: RLModule, data: RLDataModule, trainer: Trainer) -> Ite
         if isinstance(callback, SteeringCallback):
             callback.setup(trainer, module, "fit")
             yield Finding(f"{type(callback).__name__} suits the run and its data", True)
+
+
+def connect(module: RLModule, data: RLDataModule, trainer: Trainer) -> None:
+    """Let the data be read as the module needs it, though no run has begun."""
+    trainer.strategy.connect(module)
+    data.trainer = trainer
 
 
 def split_name(stage: Stage, source: str | None) -> str:

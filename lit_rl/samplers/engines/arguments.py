@@ -27,6 +27,7 @@ def engine_arguments(
     device: torch.device,
     max_tokens: int | None,
     cache_bytes: float,
+    images: bool = False,
 ) -> dict[str, Any]:
     """Return vLLM's arguments, by their names in Python. `model` is the policy, which may be on the meta device."""
     name, revision = origin.base
@@ -54,8 +55,11 @@ def engine_arguments(
         "max_model_len": max_tokens or WHAT_FITS,
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",  # and not the model's own settings for sampling
-        "language_model_only": True,
+        "language_model_only": not images,
     }
+    if images and origin.processor:
+        arguments["mm_processor_kwargs"] = origin.processor.settings
+        arguments["limit_mm_per_prompt"] = {"video": 0, "audio": 0}  # or it would keep memory for them
     if has_states(origin.config):
         arguments["max_num_seqs"] = _hybrid_sequences(origin.config, cache_bytes)
     return arguments | (_adapter_arguments(model, dtype, device) if is_adapted(model) else {})

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from lit_rl.chat import ChatFormat
-from lit_rl.errors import require
+from lit_rl.errors import import_extra, require
 from lit_rl.models.check import rounding
 from lit_rl.models.lora import is_adapted
 from lit_rl.models.sharding import local
 from lit_rl.samplers.protocol import Completion, Request, RunInfo, Sampler
-from lit_rl.types import Episode, Sample, Sampling, Step
+from lit_rl.types import Episode, Picture, Prompt, Sample, Sampling, Step
 
 PROMPTS = "The capital of France is", "1, 2, 3,", "def add(a, b):", "Once upon a time"
 SAMPLING = Sampling(max_new_tokens=8, temperature=1.5)  # far enough from 1 to show an engine that ignores it
@@ -20,7 +21,9 @@ LEAST_EFFECT = 0.5  # nats a token that the noise in an adapter must make, which
 NOISE = [2.0**power for power in range(-9, 1)]  # the deviations to try, since models' weights differ in size
 
 
-def check_engine(sampler: Sampler, run: RunInfo, engines: int, transfer: Callable[[], None]) -> None:
+def check_engine(
+    sampler: Sampler, run: RunInfo, engines: int, transfer: Callable[[], None], picture_size: tuple[int, int] | None
+) -> None:
     """Refuse an engine that draws from another policy, on all ranks together. `transfer` sends the weights again."""
     # The check of the tuned path bounds the largest gap, and this one the mean.
     most = min(MOST_GAP, 5 * rounding(None if run.dtype == torch.float32 else run.dtype))
@@ -39,6 +42,15 @@ def check_engine(sampler: Sampler, run: RunInfo, engines: int, transfer: Callabl
                 f"{who} gives log-probabilities that differ from the trainer's by {gap:.2g} nats a token. {cure}, "
                 "as `lit-rl serve -c CONFIG` does.",
             )
+    if picture_size:
+        seen = _Draws(sampler, run, engines, [_question_on(picture_size, seed) for seed in range(len(PROMPTS))]).gaps()
+        with run.ranks.failing_together():
+            for who, gap in zip(names, seen, strict=True):
+                require(
+                    gap <= most,
+                    f"{who} agrees with the trainer on text, but after a picture they differ by {gap:.2g} nats a "
+                    "token. Give it the policy's processor and processor_kwargs, as `lit-rl serve -c CONFIG` does.",
+                )
     if not is_adapted(run.model):
         return
     # A new adapter changes nothing, and vLLM skips without a word the weights for which it finds no layer.
@@ -61,17 +73,20 @@ def check_engine(sampler: Sampler, run: RunInfo, engines: int, transfer: Callabl
 class _Draws:
     """A few tokens that each engine drew, with the log-probabilities that it gave them."""
 
-    def __init__(self, sampler: Sampler, run: RunInfo, engines: int) -> None:
+    def __init__(self, sampler: Sampler, run: RunInfo, engines: int, prompts: Sequence[Prompt] = PROMPTS) -> None:
         self._run = run
         self._engines = engines
-        chat = ChatFormat(run.tokenizer)
-        prompts = [tuple(chat.encode_prompt(text)) for text in PROMPTS for _ in range(engines)]
-        requests = [Request((place, 0), prompt, (), SAMPLING, chat, place) for place, prompt in enumerate(prompts)]
+        chat = ChatFormat(run.tokenizer, processor=run.origin.processor)
+        inputs = [each for each in map(chat.prompt_input, prompts) for _ in range(engines)]
+        requests = [
+            Request((place, 0), each.ids, (), SAMPLING, chat, place, media=each.media)
+            for place, each in enumerate(inputs)
+        ]
         with run.ranks.failing_together():
             completions = _complete(sampler, requests, run)
         self._episodes = [
-            Episode(Sample(0, ""), 0, "", prompt, (Step(0, action_ids=completion.tokens),))
-            for prompt, completion in zip(prompts, completions, strict=True)
+            Episode(Sample(0, ""), 0, "", each.ids, (Step(0, action_ids=completion.tokens),), prompt_media=each.media)
+            for each, completion in zip(inputs, completions, strict=True)
         ]
         self._logprobs = torch.tensor([logprob for each in completions for logprob in each.logprobs or ()])
         self._owners = torch.tensor([place % engines for place, each in enumerate(completions) for _ in each.tokens])
@@ -80,6 +95,13 @@ class _Draws:
         """Return how far each engine's log-probabilities are from those of the trainer's present weights."""
         gaps = (self._run.score(self._episodes, temperature).cpu() - self._logprobs).abs()
         return [gaps[self._owners == engine].mean().item() for engine in range(self._engines)]
+
+
+def _question_on(size: tuple[int, int], seed: int) -> Prompt:
+    """Return a prompt with a picture of random colours. Its words are always the same, to try the prefix cache."""
+    colours = np.random.default_rng(seed).integers(256, size=(3, 3, 3), dtype=np.uint8)
+    picture = Picture.from_image(import_extra("PIL.Image", "images").fromarray(colours).resize(size))
+    return [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "Colours?"}]}]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from lit_rl.errors import LitRLError, inform
 from lit_rl.runtime.background import EventLoopThread
 
 GENERATE = "/inference/v1/generate"
+RENDER = "/v1/chat/completions/render"
 FIRST_WAIT = 2.0  # seconds before the first retry. Each later one waits twice as long
 BUSY = 408, 429
 CURES = {
@@ -21,6 +22,7 @@ CURES = {
         400: "If the episode is too long for it, raise its --max-model-len, or set limits.max_tokens.",
         404: "If it was restarted, it has lost the adapter. Its log may say why.",
     },
+    RENDER: {400: "It must take pictures, as it does if `lit-rl serve -c CONFIG` starts it with this config."},
     "/v1/load_lora_adapter": {404: "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."},
 }
 ANY_PATH = {

@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import ExitStack, closing
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT, engine_arguments
 from lit_rl.samplers.engines.engine import Engine, EngineJob, EngineReply, Label
+from lit_rl.samplers.engines.pictures import MOST_PREPARED, Prepared, placeholder_of
 from lit_rl.samplers.protocol import RunInfo
+from lit_rl.types import Media, Picture
 
 KEEP_WEIGHTS, DISCARD_WEIGHTS = 1, 2  # vLLM's levels of sleep
 
@@ -28,10 +31,13 @@ class VLLM(Engine):
 
     Args:
         options: More arguments for `vllm.LLM`, such as `enforce_eager` or `max_num_seqs`.
+        images: Set this if pictures will come from an environment, a tool, an agent or your own loader. Where the
+            DataModule's rows have some, the engine loads its vision tower anyway.
     """
 
-    def __init__(self, options: dict[str, Any] | None = None) -> None:
+    def __init__(self, options: dict[str, Any] | None = None, images: bool = False) -> None:
         self.options = options
+        self.images = images
         require(
             (options or {}).get("tensor_parallel_size", 1) == 1,
             "VLLM() runs a whole engine on each device. For tensor parallelism, use VLLMServer.",
@@ -48,13 +54,15 @@ class VLLM(Engine):
         self._jobs: dict[str, EngineJob] = {}
         self._numbers = count()
         self._awake = False
+        self._prepared: Any = lru_cache(MOST_PREPARED)(self._prepare)
         self._undo = ExitStack()
         self._folder = Path(run.folder, f"{self._link.label.run}-{run.ranks.rank}").resolve()
 
     def release(self) -> None:
         if self._awake:
             self._llm.llm_engine.abort_request(list(self._jobs))
-            self._llm.sleep(KEEP_WEIGHTS if is_adapted(self._link.run.model) else DISCARD_WEIGHTS)
+            has_frozen_part = is_adapted(self._link.run.model) or self._picture_size  # which no transfer would restore
+            self._llm.sleep(KEEP_WEIGHTS if has_frozen_part else DISCARD_WEIGHTS)
             self._jobs = {}
             self._awake = False
 
@@ -67,7 +75,7 @@ class VLLM(Engine):
             with patch.object(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
                 self._llm.llm_engine.engine_core.shutdown()
         self._undo.close()
-        self._llm = self._adapter = None
+        self._llm = self._adapter = self._prepared = None
         super().teardown()
 
     def _transfer(self, policy: PolicyCopy, label: Label) -> None:
@@ -101,7 +109,8 @@ class VLLM(Engine):
     def _start(self, policy: PolicyCopy) -> Any:
         run = self._link.run
         device = policy.backend.device
-        arguments = engine_arguments(run.origin, run.model, run.dtype, device, run.max_tokens, policy.cache_bytes) | {
+        needs = run.max_tokens, policy.cache_bytes, bool(self._picture_size)
+        arguments = engine_arguments(run.origin, run.model, run.dtype, device, *needs) | {
             "distributed_executor_backend": "external_launcher",
             "weight_transfer_config": {"backend": "inproc"},
             "enable_sleep_mode": device.type == "cuda",
@@ -132,9 +141,35 @@ class VLLM(Engine):
             f"An episode outgrew the {most} tokens that vLLM has room for. Raise cache_gb, or set limits.max_tokens.",
         )
         prompt = {"prompt_token_ids": tokens, "cache_salt": str(job.label)}
+        if media := job.turn.request.media:
+            prompt |= self._pictures(media, tokens)
         sampling = vllm.SamplingParams(**parameters, output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY)
         self._llm.llm_engine.add_request(name, prompt, sampling, lora_request=self._adapter)
         self._jobs[name] = job
+
+    def _pictures(self, media: tuple[Media, ...], tokens: list[int]) -> dict[str, Any]:
+        """Return the fields that make a prompt one whose pictures vLLM has processed already."""
+        inputs = import_extra("vllm.multimodal.inputs", "vllm")
+        prepared = [self._prepared(item.picture) for item in media]
+        places = [placeholder_of(item, tokens, each, "vLLM") for item, each in zip(media, prepared, strict=True)]
+        places = [place | {"is_embed": place["is_embed"] and torch.tensor(place["is_embed"])} for place in places]
+        return {
+            "type": "multimodal",
+            "mm_kwargs": inputs.MultiModalKwargsItems({"image": [each.tensors for each in prepared]}),
+            "mm_hashes": {"image": [each.hash for each in prepared]},
+            "mm_placeholders": {"image": [inputs.PlaceholderRange(**place) for place in places]},
+            "skip_mm_cache": True,
+        }
+
+    def _prepare(self, picture: Picture) -> Prepared:
+        run = self._link.run
+        assert run.origin.processor is not None
+        prompt = {"prompt": run.origin.processor.hf.image_token, "multi_modal_data": {"image": [picture.open()]}}
+        with torch.autocast("cpu", enabled=False):
+            (made,) = self._llm.llm_engine.renderer.render_cmpl([prompt], skip_mm_cache=True)
+        place, name, tensors = (made[key]["image"][0] for key in ("mm_placeholders", "mm_hashes", "mm_kwargs"))
+        is_embed = None if place.is_embed is None else place.is_embed.tolist()
+        return Prepared(made["prompt_token_ids"], vars(place) | {"is_embed": is_embed}, name, tensors)
 
     def _receive(self) -> list[tuple[EngineJob, EngineReply]]:
         with torch.autocast(self._link.run.model.device.type, enabled=False):

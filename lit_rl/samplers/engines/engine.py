@@ -19,6 +19,7 @@ from lit_rl.samplers.turn import Turn
 
 NOT_FINITE = -9999.0  # how the server writes such a log-probability
 MOST_EMPTY_REPLIES = 32  # in a row, for one turn
+USUAL_PICTURE = 640, 480
 
 
 class Label(NamedTuple):
@@ -68,6 +69,7 @@ class Link:
 class Engine(Sampler):
     """A sampler over vLLM. A subclass says how weights and requests get there, and how replies come back."""
 
+    images = False
     _link: Link
     _jobs: dict[Any, Any]  # an entry for each turn under way
     _engine_count = 1
@@ -77,6 +79,11 @@ class Engine(Sampler):
             raise LitRLError("vLLM runs no encoder-decoder language models. Leave `sampler` at its default.")
         name = run.ranks.gather(f"lit_rl-{'adapter' if is_adapted(run.model) else 'model'}-{uuid4().hex[:12]}")[0]
         self._link = Link(run, Label(name, 0, 0), set(end_tokens(unwrap(run.model))))
+
+    @property
+    def _picture_size(self) -> tuple[int, int] | None:
+        """The size of picture that the engine is checked on, or `None` if the run has only text."""
+        return self._link.run.picture_size or (USUAL_PICTURE if self.images else None)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -90,11 +97,16 @@ class Engine(Sampler):
 
         transfer()
         if link.label.transfer == 1:
-            check_engine(self, link.run, self._engine_count, transfer)
+            check_engine(self, link.run, self._engine_count, transfer, self._picture_size)
 
     def submit(self, request: Request) -> None:
         temperature = request.sampling.temperature
         require(not temperature or 0.01 <= temperature <= 2, f"vLLM can't apply {temperature=}. Use 0, or 0.01 to 2.")
+        require(
+            self._picture_size or not request.media,
+            "An episode has a picture, but the data has none, so vLLM was set up for text. Set the sampler's images "
+            "to true, and restart any server.",
+        )
         self._ask(EngineJob(Turn(request, request.chat.turn_end_ids | self._link.end_tokens), self._link.label))
 
     def poll(self) -> Progress:
@@ -117,7 +129,7 @@ class Engine(Sampler):
 
     @abstractmethod
     def _send(self, job: EngineJob, tokens: list[int], parameters: dict[str, Any]) -> None:
-        """Ask for a continuation of these tokens, under vLLM's `SamplingParams`."""
+        """Ask for a continuation of these tokens, with the request's media, under vLLM's `SamplingParams`."""
 
     @abstractmethod
     def _receive(self) -> list[tuple[EngineJob, EngineReply]]:

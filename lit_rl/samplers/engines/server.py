@@ -1,11 +1,13 @@
 """Sampling with stock vLLM servers, over HTTP."""
 
+import asyncio
 import copy
 import shutil
 from collections import deque
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Self
@@ -19,9 +21,11 @@ from lit_rl.models.policy_copy import PolicyCopy
 from lit_rl.models.sharding import is_sharded
 from lit_rl.models.weights import published_weights, write_weights
 from lit_rl.samplers.engines.arguments import ADAPTER_LAYOUT
-from lit_rl.samplers.engines.client import GENERATE, Client
+from lit_rl.samplers.engines.client import GENERATE, RENDER, Client
 from lit_rl.samplers.engines.engine import Engine, EngineJob, EngineReply, Label
+from lit_rl.samplers.engines.pictures import MOST_PREPARED, Prepared, placeholder_of
 from lit_rl.samplers.protocol import RemoteSampler, RunInfo
+from lit_rl.types import Media, Picture
 
 POLL_SECONDS = 0.005
 LEAVING_SECONDS = 5.0  # how long a run that ends may wait for its servers
@@ -36,7 +40,9 @@ class VLLMServer(Engine, RemoteSampler):
             the Trainer's `default_root_dir`.
         timeout: Seconds that one request may take.
         retries: How often a failed request is tried again, after 2 s and then twice as long each time.
-        concurrency: The most requests that one process has open.
+        concurrency: The most requests that one process has open. Each carries its pictures' processed pixels.
+        images: Set this if pictures will come from an environment, a tool, an agent or your own loader. Where the
+            DataModule's rows have some, the engine loads its vision tower anyway.
     """
 
     def __init__(
@@ -46,12 +52,14 @@ class VLLMServer(Engine, RemoteSampler):
         timeout: float = 1200.0,
         retries: int = 4,
         concurrency: int = 512,
+        images: bool = False,
     ) -> None:
         self.url = url
         self.folder = folder
         self.timeout = timeout
         self.retries = retries
         self.concurrency = concurrency
+        self.images = images
         require(
             self.urls
             and all(each.startswith(("http://", "https://")) and urlsplit(each).hostname for each in self.urls),
@@ -74,6 +82,7 @@ class VLLMServer(Engine, RemoteSampler):
         self._adapter = self._link.label.run if is_adapted(run.model) else None
         self._folder = Path(self.folder or run.folder).expanduser().resolve() / self._link.label.run
         self._client = Client(self.timeout, self.retries, self.concurrency)
+        self._prepared = lru_cache(MOST_PREPARED)(lambda url, each: asyncio.create_task(self._prepare(url, each)))
         self._begin_session()
 
     def session(self) -> Self:
@@ -95,7 +104,7 @@ class VLLMServer(Engine, RemoteSampler):
                 self._tell_all("/v1/unload_lora_adapter", {"lora_name": self._adapter})
             shutil.rmtree(self._folder, ignore_errors=True)
         self._client.close()
-        del self._client, self._jobs, self._answered
+        del self._client, self._prepared, self._jobs, self._answered
         super().teardown()
 
     def _begin_session(self) -> None:
@@ -110,9 +119,32 @@ class VLLMServer(Engine, RemoteSampler):
             "sampling_params": parameters,
             "cache_salt": str(job.label),
         }
-        future = self._client.start(self._client.call(url, GENERATE, body))
+        future = self._client.start(self._generate(url, body, job.turn.request.media))
         self._jobs[future] = job, url
         future.add_done_callback(self._answered.put)
+
+    async def _generate(self, url: str, body: dict[str, Any], media: tuple[Media, ...]) -> Any:
+        if media:
+            # Other requests wait for the same pictures, so cancelling this one must not cancel those.
+            prepared = await asyncio.gather(*(asyncio.shield(self._prepared(url, item.picture)) for item in media))
+            places = [
+                placeholder_of(item, body["token_ids"], each, f"The vLLM server at {url}")
+                for item, each in zip(media, prepared, strict=True)
+            ]
+            body["features"] = {
+                "mm_hashes": {"image": [each.hash for each in prepared]},
+                "mm_placeholders": {"image": places},
+                "kwargs_data": {"image": [each.tensors for each in prepared]},
+            }
+        return await self._client.call(url, GENERATE, body)
+
+    async def _prepare(self, url: str, picture: Picture) -> Prepared:
+        part = {"type": "image_url", "image_url": {"url": await asyncio.to_thread(picture.as_url)}}
+        made = await self._client.call(
+            url, RENDER, {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
+        )
+        parts = (made["features"][key]["image"][0] for key in ("mm_placeholders", "mm_hashes", "kwargs_data"))
+        return Prepared(made["token_ids"], *parts)
 
     def _receive(self) -> list[tuple[EngineJob, EngineReply]]:
         replies: list[tuple[EngineJob, EngineReply]] = []
