@@ -31,7 +31,8 @@ class Checkpoints(LastFinder):
     Args:
         every_n_steps: Rollouts between regular checkpoints. None saves only on the other occasions.
         keep_last: How many of the newest checkpoints to keep, besides the best. None keeps all.
-        monitor: The validation metric that decides the best checkpoint. None keeps no best.
+        monitor: The validation metric that decides the best checkpoint. None keeps no best. Where validation scores
+            preference pairs, the default stands for `val/accuracy`.
         mode: Whether the best is the highest or the lowest.
         dirpath: The folder, or its URL. By default, `checkpoints` in the Trainer's `default_root_dir`. If it holds
             another run's checkpoints, this run takes `checkpoints-2`, and so on.
@@ -77,7 +78,9 @@ class Checkpoints(LastFinder):
             self._publish_paths()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Leave out ModelCheckpoint's choice of a folder."""
+        """Settle the default monitor, and leave out ModelCheckpoint's choice of a folder."""
+        if self.monitor == "val/reward" and getattr(pl_module, "validates_on_pairs", False):
+            self.monitor = "val/accuracy"
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._lock.release()

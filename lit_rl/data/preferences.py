@@ -40,13 +40,7 @@ class PairedSamples(ImitatedSamples):
         self._layout.check(row | dict.fromkeys(self._sides))
         sides = [self._side(index, row, column) for column in self._sides]
         if all(isinstance(side, str) for side in sides) and not (self._prompt_path or self._fields):
-            require(
-                not (self._options.as_chat or self._options.system_prompt),
-                "the pair is two whole texts, so nothing says which part is the user's. Give the row a 'prompt', or "
-                "remove as_chat and system_prompt.",
-            )
-            prompt: Prompt = _shared_words(*sides)
-            return Preference(prompt, [as_messages(side[len(prompt) :], "assistant") for side in sides])
+            return self._whole_texts(row, sides)
         replies = [as_messages(side, "assistant") for side in sides]
         if any(reply[0]["role"] != "assistant" for reply in replies):
             prompt, replies = _shared_turns(*self._whole_chats(index, row, replies))
@@ -82,6 +76,21 @@ class PairedSamples(ImitatedSamples):
         require(given is not None, f"{column!r} is absent. Fill it, or remove the row.")
         require(isinstance(given, str | int | float), f"{column!r} must be text or messages, not {given!r:.80}.")
         return str(given)
+
+    def _whole_texts(self, row: Row, sides: list[str]) -> Preference:
+        require(
+            not (self._options.as_chat or self._options.system_prompt),
+            "the pair is two whole texts, so nothing says which part is the user's. Give the row a 'prompt', or remove "
+            "as_chat and system_prompt.",
+        )
+        prompt = _shared_words(*sides)
+        others = [name for name in row if isinstance(row[name], str) and name not in (*self._sides, self._margin, "id")]
+        require(
+            prompt or not others,
+            f"the two sides begin differently, so they hold no prompt. Name its column as prompt_column. If there is "
+            f"none, remove the columns {others!s:.80}.",
+        )
+        return Preference(prompt, [as_messages(side[len(prompt) :], "assistant") for side in sides])
 
     def _whole_chats(self, index: int, row: Row, sides: list[list[Message]]) -> list[list[Message]]:
         """Put a prompt of messages before sides that don't repeat it. One of text only repeats their first message."""

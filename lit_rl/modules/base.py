@@ -269,6 +269,11 @@ class RLModule(Attachable):
         """Whether a term trains without a reward."""
         return bool(self.settings.teaching)
 
+    @property
+    def validates_on_pairs(self) -> bool:
+        imitation = self.settings.pair_loss and self.data_needs().imitation
+        return isinstance(imitation, Pairing) and not imitation.plays
+
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling | None = None, **template: Any) -> list[str]:
         """Return the policy's reply to each prompt, which is text or a list of messages. It needs no Trainer.
 

@@ -7,13 +7,14 @@ import yaml
 from torch.nn import Module
 from torchmetrics import Metric
 
-from lit_rl import GRPO, PPO, callbacks
+from lit_rl import GRPO, PPO, RewardModel, callbacks
 from lit_rl.cli import build_parser, main
 from lit_rl.cli.parsing import Parser
 from lit_rl.cli.training import CLI
 from lit_rl.runs.metrics import read_history
 from tests.support.cli import write_rows
 from tests.support.processes import ROOT
+from tests.support.tiny import save_model
 
 SHIPPED = sorted([*ROOT.glob("configs/**/*.yaml"), *ROOT.glob("callbacks/*.yaml")])
 
@@ -57,10 +58,12 @@ def test_a_dotted_key_adds_a_reward_and_a_dict_replaces_them(preset, names):
 def test_every_shipped_file_parses_and_survives_saving(path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr(CLI, "instantiate_trainer", lambda self: None)  # a preset may ask for GPUs
+    if path.stem == "rlhf":  # Its reward reads the config of the model that an earlier step exports.
+        save_model("runs/rlhf/reward-model", num_labels=1)
     complete = "class_path" in yaml.safe_load(path.read_text()).get("model", {})
     base = [] if complete else ["-c", f"{ROOT}/configs/grpo.yaml"]
     cli = CLI("fit", "", [*base, "-c", str(path)])
-    assert isinstance(cli.model, GRPO | PPO)
+    assert isinstance(cli.model, GRPO | PPO | RewardModel)
     saved = cli.saved_config()
     cli.config = cli.parser.parse_string(saved)
     assert cli.saved_config() == saved

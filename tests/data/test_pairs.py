@@ -111,6 +111,7 @@ def test_a_reward_model_reads_the_tool_calls_that_a_pair_differs_in():
     [
         ({"prompt": "a", "chosen": "b", "rejectd": "c"}, {}, "no column 'rejected'.*Did you mean 'rejectd'"),
         ({"question": "a", "chosen": "b", "rejected": "c"}, {}, "no column 'prompt'.*Did you mean 'question'"),
+        ({"request": "a", "chosen": "b", "rejected": "c"}, {}, "hold no prompt. Name its column as prompt_column"),
         (PAIR | {"rejected": None}, {}, "row 1: 'rejected' is absent"),
         (PAIR | {"chosen": ["a", "b"]}, {}, "'chosen' must be text or messages"),
         (PAIR | {"prompt": ""}, {}, "'prompt' is empty"),

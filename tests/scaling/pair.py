@@ -29,7 +29,7 @@ from lit_rl.ranks import Ranks
 from lit_rl.samplers import VLLM, VLLMServer
 from tests.released import runs as released
 from tests.scaling.scenarios import SCENARIOS
-from tests.support import families, vision
+from tests.support import families, pairs, vision
 from tests.support.backends import use_backend
 from tests.support.engines import ON_ENGINES, SMALL, save_policy
 from tests.support.parts import Between
@@ -190,6 +190,20 @@ def with_pictures(folder, **trainer):
     return records
 
 
+def reward_model_saved(folder, **trainer):
+    """Reward models by name that resume and are saved, and what they made of the validation pairs."""
+    ranks, scores = Ranks.of_process(), {}
+    name = ranks.gather(save_model(folder / f"base{ranks.rank}", "llama", TOKENIZER))[0]
+    for kind, lora in {"whole": None, "lora": LoRA(rank=2)}.items():
+        for steps, checkpoint in [(1, None), (2, folder / f"{kind}-1.ckpt")]:
+            module, data = pairs.reward_model(name, lora=lora), pairs.pairs(val=pairs.TEXTS)
+            limits = {"max_steps": steps, "val_check_interval": 1, "ckpt_path": checkpoint}
+            scores[kind] = fit(module, data, run=pairs.Scored(), **limits, **trainer).scores
+            module.trainer.save_checkpoint(folder / f"{kind}-{steps}.ckpt")
+        module.save_pretrained(folder / kind)
+    return scores
+
+
 def in_4_bits(folder, **trainer):
     ranks = Ranks.of_process()
     name = ranks.gather(save_model(folder / f"base{ranks.rank}", "llama", TOKENIZER))[0]
@@ -299,7 +313,7 @@ def as_released(folder, strategy, devices, **_):
 
 JOBS = [shares_held, saved, evaluated, mixed, refusals, by_name, late_rank, unequal_cards, on_cuda_code, as_released]
 JOBS += [with_tower, in_4_bits, served, colocated, ahead_locally, ahead_while_learning, signal_before_validation]
-JOBS += [with_pictures, critic_by_name]
+JOBS += [with_pictures, critic_by_name, reward_model_saved]
 JOBS = {job.__name__: job for job in JOBS}
 JOBS |= {name: partial(play, name) for name in SCENARIOS}
 

@@ -11,7 +11,7 @@ from lit_rl import GRPO, PPO, LoRA, Sampling
 from lit_rl.callbacks import Curriculum, Hints, RefreshReference
 from lit_rl.envs import Agent
 from lit_rl.losses import Distillation, RouterBalance, Supervised
-from tests.support import families
+from tests.support import families, pairs
 from tests.support.agents import rewriting
 from tests.support.parts import Between, Tokens, controller, mixture, recorded
 from tests.support.runs import PROMPTS, TOKENIZER, Echo, early_letters, make_data, make_module, tiny
@@ -151,6 +151,16 @@ def supervised():
     return make_module(losses=[Supervised()], rewards=None), make_data(train=rows, val=rows)
 
 
+def reward_model():
+    """3 pairs on 2 ranks, of which one takes two micro-batches."""
+    rows = pairs.with_margins(pairs.TEXTS)
+    return pairs.reward_model(centering=0.1, micro_batch_tokens=16), pairs.pairs(rows, val=rows, batch_size=3)
+
+
+def dpo():
+    return pairs.dpo(lr=1e-3, micro_batch_tokens=16), pairs.pairs(val=pairs.TEXTS, batch_size=3)
+
+
 def steered():
     """Both ranks must learn the same from each step, and so choose the same prompts and hints."""
     rows = [{"prompt": prompt, "solution": "hg fe"} for prompt in PROMPTS[:3]]
@@ -176,6 +186,6 @@ def preset(name):
 
 FAST = [grpo, ppo, separate_critic, rank_without_prompts, rank_without_useful_tokens, unequal_lengths, multi_turn_lora]
 SLOW = [multi_turn_ppo, agent, unscored_rank, dynamic_sampling, reference_refresh, t5, lora_critic, recomputed]
-SLOW += [routed, shared_keys, sinks, hybrid, distilled, supervised, forfeits, steered]
+SLOW += [routed, shared_keys, sinks, hybrid, distilled, supervised, forfeits, steered, reward_model, dpo]
 SCENARIOS = {scenario.__name__: scenario for scenario in [*FAST, *SLOW, recorded, own_parts, sources]}
 SCENARIOS |= {name: partial(preset, name) for name in PRESETS}

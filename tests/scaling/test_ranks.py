@@ -22,12 +22,14 @@ from tests.scaling.pair import (
     in_4_bits,
     mixed,
     play,
+    reward_model_saved,
     saved,
     with_pictures,
     with_tower,
 )
 from tests.scaling.scenarios import FAST, SCENARIOS
 from tests.support.engines import ON_ENGINES, save_policy
+from tests.support.pairs import TEXTS, classified
 from tests.support.runs import PROMPTS, TOKENIZER, assert_same, fit, logits, make_module, tiny
 from tests.support.stand_in import StandIn
 
@@ -110,6 +112,19 @@ def test_save_pretrained_writes_the_whole_trained_policy(pair, strategy, tmp_pat
     torch.testing.assert_close(logits(PeftModel.from_pretrained(tiny(), folder / "adapter")), expected, **close)
     torch.testing.assert_close(logits(load(folder / "whole")), logits(load(tmp_path / "whole")), **close)
     assert AutoTokenizer.from_pretrained(folder / "whole").chat_template == TOKENIZER.chat_template
+
+
+@pytest.mark.slow
+@either_strategy
+def test_a_reward_model_of_two_ranks_resumes_and_exports_as_that_of_one(pair, strategy, tmp_path):
+    job = "reward_model_saved"
+    folder = pair(job).folder / job / strategy
+    for kind, expected in reward_model_saved(tmp_path).items():
+        scores = pair(job).results(job, strategy)[0][kind]
+        assert scores == pytest.approx(expected, abs=1e-3)
+        export(folder / f"{kind}-2.ckpt", tmp_path / f"{kind}-exported")
+        for written in (folder / kind, tmp_path / f"{kind}-exported"):
+            assert classified(written, TEXTS) == pytest.approx(scores, abs=1e-5)
 
 
 @pytest.mark.slow

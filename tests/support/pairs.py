@@ -2,7 +2,8 @@
 
 from lit_rl import GRPO, RewardModel, RLDataModule
 from lit_rl.losses import DPO
-from tests.support.runs import TOKENIZER, tiny
+from lit_rl.rewards import Classifier
+from tests.support.runs import TOKENIZER, Run, tiny
 
 
 def user(text):
@@ -48,3 +49,15 @@ def reward_model(model=None, **settings):
 def dpo(model=None, **settings):
     defaults = {"tokenizer": TOKENIZER, "lr": 1e-2, "seed": 0, "losses": [DPO(beta=0.3)]}
     return GRPO(tiny() if model is None else model, **defaults | settings)
+
+
+class Scored(Run):
+    """Keeps what the model made of each validated side."""
+
+    def on_validation_batch_end(self, trainer, module, outputs, *_):
+        self.scores = [episode.score for episode in outputs["rollout"].episodes]
+
+
+def classified(folder, rows):
+    sides = [(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
+    return Classifier(str(folder))(*zip(*sides, strict=True))
