@@ -154,19 +154,19 @@ def _server_of(process: int) -> _Server:
 
 
 @web.middleware
-async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except ApiError as error:
-        return _error(http, error)
+        return _error(request, error)
     except web.HTTPRequestEntityTooLarge:
         cause = f"The request's body is over {LARGEST_BODY >> 20} MiB. Send fewer or smaller pictures, or less text."
-        return _error(http, ApiError(cause, 413, "request_too_large"))
+        return _error(request, ApiError(cause, 413, "request_too_large"))
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-        cause = f"{http.method} {http.path} is not served. POST to one of {', '.join(TURNS | COUNTS)} under base_url."
-        return _error(http, ApiError(cause, error.status, "unknown_url"))
+        cause = f"{request.method} {request.path} is not served. POST to one of {', '.join(TURNS | COUNTS)}."
+        return _error(request, ApiError(cause, error.status, "unknown_url"))
     except (web.RequestPayloadError, ConnectionError) as error:
-        return _error(http, ApiError(f"The request's body could not be read: {error}"))
+        return _error(request, ApiError(f"The request's body could not be read: {error}"))
 
 
 def _error(http: web.Request, error: ApiError) -> web.Response:

@@ -62,14 +62,15 @@ class MessagesRequest(ApiRequest):
     def events(self, reply: Reply) -> Iterator[str]:
         message = self.whole(reply)
         ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-        begun = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+        usage = message["usage"]
+        begun: Json = message | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
         events: list[Json] = [{"type": "message_start", "message": begun}]
         for index, block in enumerate(message["content"]):
             empty, deltas = _streamed(block)
             events.append({"type": "content_block_start", "index": index, "content_block": block | empty})
             events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
             events.append({"type": "content_block_stop", "index": index})
-        events += [{"type": "message_delta", "delta": ending, "usage": message["usage"]}, {"type": "message_stop"}]
+        events += [{"type": "message_delta", "delta": ending, "usage": usage}, {"type": "message_stop"}]
         return map(common.named_event, events)
 
     @classmethod

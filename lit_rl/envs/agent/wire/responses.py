@@ -74,8 +74,8 @@ class ResponsesRequest(ApiRequest):
 
     def events(self, reply: Reply) -> Iterator[str]:
         response = self.whole(reply)
-        begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-        events = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        events: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for place, item in enumerate(response["output"]):
             events += [(kind, {"output_index": place, **fields}) for kind, fields in _events_of(item)]
         events.append((response["status"], {"response": response}))
