@@ -15,6 +15,7 @@ def test_most_of_a_page_is_run(page):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # One page starts several jobs of two processes.
 @pytest.mark.parametrize("page", GUIDE, ids=lambda page: page.stem)
 @pytest.mark.usefixtures("command_line")
 def test_a_reader_can_follow_the_page(page, monkeypatch):
