@@ -17,6 +17,7 @@ from typing import NamedTuple
 from lightning import Trainer
 
 from lit_rl.cli import main
+from tests.support import vision
 from tests.support.cli import lit_rl
 from tests.support.processes import ROOT
 from tests.support.tiny import save_model
@@ -27,6 +28,7 @@ POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {
     POLICY: partial(save_model, max_position_embeddings=2048),
     "HuggingFaceTB/SmolLM2-360M-Instruct": partial(save_model, max_position_embeddings=2048, seed=1),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": partial(vision.save_model, max_position_embeddings=2048),
 }
 STAND_INS = {"s3://": "memory://"}
 FENCED = re.compile(r'^(<!-- not run: .+ -->\n)?```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
