@@ -188,7 +188,7 @@ def check_groups(episodes: Sequence[Episode], settings: Settings) -> None:
     firsts: dict[int, Episode] = {}
     for episode in filter(lambda episode: episode.steps, episodes):
         first = firsts.setdefault(episode.group, episode)
-        if episode.prompt_ids == first.prompt_ids:
+        if episode.prompt_input == first.prompt_input:
             continue
         found = f"two episodes of a group opened differently: {_difference(str(first.prompt), str(episode.prompt))}."
         # A user's own environment may differ on purpose. OpenEnv drops, unseen, a seed that a reset doesn't name.

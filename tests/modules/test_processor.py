@@ -1,15 +1,20 @@
 """The processor and its settings go from a module's arguments to its runs, its checkpoints and its exports."""
 
+import itertools
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from transformers import AutoProcessor
 
-from lit_rl import GRPO, LitRLError, Picture, RLDataModule, Sampling
+from lit_rl import GRPO, LitRLError, LitRLWarning, Picture, RLDataModule, Sampling
 from lit_rl.checkpoints import export
+from lit_rl.envs import StepResult
 from tests.support import tiny, vision
+from tests.support.processes import ROOT
 from tests.support.runs import LAST, SAVING, fit
 
 PICTURE = Picture.from_image(vision.make_image())
@@ -96,3 +101,33 @@ def test_max_pixels_bounds_qwens_tokens_in_a_run_and_in_its_export(tmp_path):
     module.save_pretrained(tmp_path / "saved")
     counts = [len(each.origin.processor.ids(PICTURE)) for each in (usual, module, module_of(tmp_path / "saved"))]
     assert counts[0] > 128 // 8**2 >= counts[1] == counts[2]
+
+
+def test_a_group_whose_openings_differ_only_in_their_pictures_is_noticed(policy):
+    seeds = itertools.count()
+
+    class Careless:
+        def reset(self, row, seed):
+            return vision.make_image(next(seeds))
+
+        def step(self, text):
+            return StepResult(None, done=True)
+
+    with pytest.warns(LitRLWarning, match="opened differently"):
+        fit(module_of(policy, environment=Careless), RLDataModule(ROWS[1:], batch_size=1), max_steps=1)
+
+
+@pytest.mark.slow
+def test_a_run_on_text_needs_no_pillow(policy):
+    script = f"""
+import sys
+import torchmetrics  # which may import it for its plots
+sys.modules |= dict.fromkeys(["PIL", "torchvision", *(name for name in sys.modules if name.startswith("PIL."))])
+from lit_rl import GRPO, RLDataModule, Sampling
+from tests.support.runs import early_letters, fit
+module = GRPO({policy!r}, rewards=early_letters, sampling=Sampling(3))
+fit(module, RLDataModule(["Why?"], batch_size=1), max_steps=1)
+module.save_pretrained({policy!r} + "-trained")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+    assert Path(f"{policy}-trained", "processor_config.json").exists()
