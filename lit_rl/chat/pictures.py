@@ -97,7 +97,7 @@ class Processor:
             count = self.hf._get_num_multimodal_tokens(image_sizes=[[height, width]]).num_image_tokens[0]
         except Exception:  # Processing it then gives the count, or says what is wrong.
             count = len(self(picture).ids)
-        return int(1.1 * count) + 16  # Some leave the markers out.
+        return int(1.5 * count) + 16  # Most leave the markers out, and each small tile has its own.
 
     def expand(self, text: str, pictures: Sequence[Picture], encode: Callable[[str], list[int]]) -> ModelInput:
         """Encode a rendered chat, with each picture's tokens in place of the placeholder that the template wrote."""

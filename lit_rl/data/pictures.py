@@ -127,8 +127,12 @@ class RowPictures:
         return any(_is_picture(item, table.folder(index)) for index, item in items)
 
 
-def has_picture_parts(messages: list[Message]) -> bool:
-    return any(isinstance(content, list) and any(map(is_picture_part, content)) for content in map(_content, messages))
+def has_picture_parts(messages: Any) -> bool:
+    for message in messages if isinstance(messages, list) else ():
+        parts = isinstance(message, dict) and (message.get("content") or message.get("value"))
+        if isinstance(parts, list) and any(map(is_picture_part, parts)):
+            return True
+    return False
 
 
 def _is_picture(source: Any, folder: Path) -> bool:

@@ -11,7 +11,7 @@ from lit_rl.chat.schemas import without_nulls
 from lit_rl.data.formats.csv_files import read_csv
 from lit_rl.data.formats.json_files import read_json, read_json_lines
 from lit_rl.data.formats.text_files import check_expansion, open_bytes, read_lines
-from lit_rl.data.pictures import USUAL_COLUMNS
+from lit_rl.data.pictures import USUAL_COLUMNS, has_picture_parts
 from lit_rl.data.table import NumberedRows, Row, Table
 from lit_rl.data.tasks import TASKS
 from lit_rl.errors import LitRLError, did_you_mean, import_extra, require, warn
@@ -202,13 +202,14 @@ def _plain_row(row: Any) -> Any:
         row = {"id": row.id, "prompt": row.prompt, "references": list(row.references), **row.metadata}
     elif hasattr(row, "model_dump"):  # eval-protocol's rows are pydantic models.
         row = row.model_dump()
-    return _with_pictures(row)
+    shows = isinstance(row, dict) and (row.keys() & USUAL_COLUMNS or any(map(has_picture_parts, row.values())))
+    return _with_pictures(row) if shows else row
 
 
 def _with_pictures(value: Any, key: Any = None, depth: int = 6) -> Any:
     """Make a `Picture` of each PIL image in a picture's column or part. Pickling the row would keep its raw pixels."""
-    if depth and type(value) is dict:
-        return {name: x if type(x) is str else _with_pictures(x, name, depth - 1) for name, x in value.items()}
-    if depth and type(value) is list and value and type(value[0]) not in (int, float):
+    if depth and isinstance(value, dict):
+        return {name: _with_pictures(item, name, depth - 1) for name, item in value.items()}
+    if depth and isinstance(value, list):
         return [_with_pictures(item, key, depth - 1) for item in value]
     return read_picture(value) if key in USUAL_COLUMNS and is_pixels(value) else value

@@ -100,11 +100,12 @@ class Samples:
         row = self._parsed(index)
         try:
             pictures = self._pictures.read(index, row)
-            if not is_conversation(chat := cell_at(row, self._prompt_path)):
-                return row | {UNPLACED: pictures} if pictures else row
+            chat = cell_at(row, self._prompt_path)
             rest = row[COMPLETION] if self.imitated and is_conversation(row.get(COMPLETION)) else []
-            if not (pictures or has_picture_parts(chat + rest)):
+            if not (pictures or has_picture_parts(chat) or has_picture_parts(rest)):
                 return row
+            if not is_conversation(chat):
+                return row | {UNPLACED: pictures} if pictures else row
             placed = self._pictures.place(index, chat + rest, pictures)
         except LitRLError as error:
             raise self.table.error(index, error) from None

@@ -133,6 +133,10 @@ class ModelOrigin:
     def processor(self) -> Processor | None:
         """What prepares pictures for the vision tower, if there is one. It loads at the first picture."""
         if getattr(self.config, "vision_config", None) is None or self._auto_class is not AutoModelForImageTextToText:
+            require(
+                self.role != "policy" or not self.processor_kwargs,
+                f"processor_kwargs are for pictures, and the policy '{self.name}' has no vision tower. Remove them.",
+            )
             return None
         source, revision = self._processor_place
         return Processor(source, self.processor_kwargs, revision=revision, trust_remote_code=self.trust_remote_code)

@@ -92,6 +92,8 @@ def test_a_text_model_is_refused_before_it_loads(tmp_path):
     with pytest.raises(LitRLError, match=r"row 1: .*no vision tower"):
         fit(module, RLDataModule(ROWS))
     assert not hasattr(module, "networks")
+    with pytest.raises(LitRLError, match="processor_kwargs are for pictures"):
+        module_of(tmp_path, processor_kwargs=WHOLE).data_needs()
 
 
 @vision.needs_torchvision
