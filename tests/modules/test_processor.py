@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -121,15 +123,16 @@ def test_a_group_whose_openings_differ_only_in_their_pictures_is_noticed(policy)
 
 @pytest.mark.slow
 def test_a_run_on_text_needs_no_pillow(policy):
+    Path("site").mkdir()
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.lower().startswith(("pil", "torchvision", "matplotlib")):
+            Path("site", package.name).symlink_to(package)
     script = f"""
-import sys
-import torchmetrics  # which may import it for its plots
-sys.modules |= dict.fromkeys(["PIL", "torchvision", *(name for name in sys.modules if name.startswith("PIL."))])
 from lit_rl import GRPO, RLDataModule, Sampling
 from tests.support.runs import early_letters, fit
 module = GRPO({policy!r}, rewards=early_letters, sampling=Sampling(3))
 fit(module, RLDataModule(["Why?"], batch_size=1), max_steps=1)
 module.save_pretrained({policy!r} + "-trained")
 """
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-S", "-c", script], env=os.environ | {"PYTHONPATH": f"{ROOT}:site"}, check=True)
     assert Path(f"{policy}-trained", "processor_config.json").exists()
