@@ -18,7 +18,7 @@ from lit_rl.errors import require
 from lit_rl.models.classifiers import make_reward_model
 from lit_rl.models.lora import from_settings, unwrap
 from lit_rl.models.origin import ModelOrigin
-from lit_rl.models.publishing import GENERATION_CONFIG, publish
+from lit_rl.models.publishing import GENERATION_CONFIG, publish, write_processor
 from lit_rl.models.quantization import quantization_of
 from lit_rl.models.towers import auto_class
 from lit_rl.models.vocabulary import keep_embeddings, kept_embeddings, resize
@@ -59,6 +59,7 @@ def export(
     publish(model, tokenizer, folder, adapter, getattr(torch, own["policy_dtype"]))
     written = CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG
     _unpack({name: data for name, data in own["files"].items() if name not in written}, folder)
+    write_processor(own["files"], folder)
     mirror.publish(folder)
 
 

@@ -8,6 +8,7 @@ from hashlib import sha256
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote, urlsplit
 from urllib.request import urlopen
 
@@ -147,7 +148,9 @@ def _file(folder: Path, place: str) -> Path:
     if store.url_of(stored := Path(os.path.normpath(folder / path))):  # It is fetched once, and then stays on the disk.
         store.fill([stored if stored.exists() else store.outline(stored)])
         return stored
-    return folder / path if (folder / path).exists() else path
+    # Windows parts a path with backslashes, and macOS may have stored its accents in another form.
+    spellings = [path, *(Path(normalize(form, str(path).replace("\\", "/"))) for form in ("NFC", "NFD"))]
+    return next((base / each for base in (folder, Path()) for each in spellings if (base / each).exists()), path)
 
 
 def _downloaded(address: str) -> Path:

@@ -58,7 +58,6 @@ class Prompts:
             row = samples.row(index)
             prompt = samples.prompt(index, row)
             self._bounds[index] = self._token_bound(index, prompt, read_schemas(row.get("tools")))
-            self._pictures[index] = len(pictures_in(prompt))
             self.fingerprints.add(index, row, samples.words(row, prompt))
             if samples.recorded:
                 opening = json.dumps([prompt, row.get("tools") or None], sort_keys=True, default=str)
@@ -151,7 +150,10 @@ class Prompts:
         try:
             if isinstance(prompt, str):
                 return len(prompt.encode()) + self._overhead([]) if prompt else 0
-            size = self._overhead(prompt) + sum(map(self.picture_bound, pictures_in(prompt)))
+            size = self._overhead(prompt)
+            for picture in pictures_in(prompt):
+                size += self.picture_bound(picture)
+                self._pictures[index] += 1
             for message in prompt:
                 size += len(content_of(message).encode())
                 if len(message) > 2:

@@ -1,6 +1,7 @@
 """A trained policy as a Hugging Face folder, in the class that it came in."""
 
 import json
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from lit_rl.models import quantization
 from lit_rl.models.classifiers import as_classifier, is_reward_model
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.precision import cast_weights
+from lit_rl.models.towers import PROCESSOR_FILES
 from lit_rl.models.vocabulary import end_tokens, kept_embeddings
 
 GENERATION_CONFIG = "generation_config.json"
@@ -44,6 +46,13 @@ def publish(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, adapte
     cast_weights(model, dtype)
     (_merged(model) if is_adapted(model) else model).save_pretrained(folder)
     generation.to_json_file(folder / GENERATION_CONFIG)
+
+
+def write_processor(files: Mapping[str, bytes], folder: Path) -> None:
+    """Write the processor's files among these beside a published model, and beside any adapter inside it."""
+    for place in filter(Path.is_dir, (folder, folder / ADAPTER)):
+        for name in files.keys() & PROCESSOR_FILES:
+            (place / name).write_bytes(files[name])
 
 
 def _write_adapter(model: Any, generation: GenerationConfig, folder: Path) -> None:

@@ -35,6 +35,7 @@ from lit_rl.keys import Stream
 from lit_rl.losses import KL, Entropy, LossTerm, Policy
 from lit_rl.models.memory import USUAL_CACHE_BYTES
 from lit_rl.models.networks import Networks
+from lit_rl.models.publishing import write_processor
 from lit_rl.modules import loading, strategies
 from lit_rl.modules.checks import check_joining
 from lit_rl.modules.credit import assign_credit, score
@@ -315,9 +316,8 @@ class RLModule(Attachable):
         write = self.global_rank == 0
         self._load()
         self.networks.save_pretrained(folder, self.tokenizer, adapter, write)
-        for name, data in self.origin.processor_files.items() if write else ():
-            (folder / name).write_bytes(data)
         if write:
+            write_processor(self.origin.processor_files, folder)
             mirror.publish(folder)
 
     def refresh_reference(self) -> None:

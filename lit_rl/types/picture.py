@@ -80,9 +80,13 @@ class Picture:
             return image.size[::-1] if sideways else image.size
 
     def check(self) -> None:
-        """Raise for the faults that show without decoding: a wrong format, too many pixels, or a PNG's bad checksum."""
+        """Raise for the faults that show without decoding: a wrong format, too many pixels, a PNG or JPEG cut off."""
         with self._header() as image:
-            image.verify()
+            if image.format in ("JPEG", "MPO") and not self.data.endswith(b"\xff\xd9"):  # Or a phone appended a video.
+                image.draft(None, (1, 1))
+                image.load()
+            else:
+                image.verify()
 
     @contextmanager
     def _header(self) -> Iterator[Image]:
@@ -120,9 +124,11 @@ class Picture:
 
 def pictures_in(prompt: str | list[dict[str, Any]] | None) -> list[Picture]:
     """Return the pictures of normalised messages, in order."""
-    contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    return [part["image"] for part in parts if isinstance(part, dict) and isinstance(part.get("image"), Picture)]
+    pictures = []
+    for message in prompt if isinstance(prompt, list) else ():
+        if isinstance(parts := message.get("content"), list):
+            pictures += [x["image"] for x in parts if isinstance(x, dict) and isinstance(x.get("image"), Picture)]
+    return pictures
 
 
 def _require_few_pixels(image: Image) -> None:

@@ -48,7 +48,7 @@ def folder(tmp_path, monkeypatch):
     """The data's folder, which is not the working directory."""
     monkeypatch.chdir(tmp_path)
     Path("set/pictures").mkdir(parents=True)
-    for name, picture in {"1.png": ONE, "copy of 1": ONE, "2.JPG": TWO}.items():
+    for name, picture in {"1.png": ONE, "\xe9.png": ONE, "copy of 1": ONE, "2.JPG": TWO}.items():
         Path("set/pictures", name).write_bytes(picture.data)
     return tmp_path / "set"
 
@@ -82,6 +82,7 @@ def check(batch, *contents):
     [
         {"prompt": "Why?", "image": "pictures/1.png"},
         {"prompt": "Why?", "Image": "pictures/copy of 1"},
+        {"prompt": "Why?", "image": "pictures\\e\u0301.png"},
         {"prompt": "Why?", "image": "set/pictures/1.png"},
         {"prompt": "Why?", "image": URL, "images": [URL]},
         {"prompt": "Why?", "images": [URL.partition(",")[2]]},
@@ -219,6 +220,7 @@ def png_of(width, height):
         ({"image": b"<html>"}, "no format that Pillow reads"),
         ({"image": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n"}, "no format that Pillow reads"),
         ({"image": ONE.data[:-30]}, "file is broken"),
+        ({"image": TWO.data[:-40]}, "file is broken"),
         ({"image": png_of(40_000, 25_000)}, "limit of 150,000,000 pixels"),
         ({"image": png_of(16_000, 10_000)}, "16,000 × 10,000 pixels"),
         ({"image": np.zeros((2, 2, 3))}, "must be NumPy's uint8"),
@@ -235,7 +237,8 @@ def test_a_bad_picture_is_refused_at_the_start_by_its_row(more, cause):
 
 
 def test_a_fault_that_only_decoding_shows_names_its_row_too():
-    rows = [{"prompt": "a", "image": TWO.data}, {"prompt": "a", "image": TWO.data[:-40]}]
+    rows = [{"prompt": "a", "image": TWO.data + b"a video"}, {"prompt": "a", "image": saved(ONE.open(), "BMP")[:-40]}]
+    set_up(rows)
     with pytest.raises(LitRLError, match=r"row 2: .*file is broken"):
         first_batch(rows)
 

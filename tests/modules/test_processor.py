@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoProcessor
 
-from lit_rl import GRPO, LitRLError, LitRLWarning, Picture, RLDataModule, Sampling
+from lit_rl import GRPO, LitRLError, LitRLWarning, LoRA, Picture, RLDataModule, Sampling
 from lit_rl.checkpoints import export
 from lit_rl.envs import StepResult
 from tests.support import tiny, vision
@@ -62,6 +62,17 @@ def test_a_checkpoint_and_an_export_keep_the_runs_processor(policy, by):
     assert len(loaded.generate([[{"role": "user", "content": [{"type": "image", "image": PICTURE.open()}]}]])) == 1
     for folder in ("saved", "exported", "again"):
         assert tokens_of(AutoProcessor.from_pretrained(folder)) == tokens_of(wanted)
+
+
+@pytest.mark.slow
+def test_an_adapter_goes_on_with_the_processor_that_it_was_trained_with(policy):
+    module = module_of(policy, processor_kwargs=WHOLE, lora=LoRA())
+    fit(module, RLDataModule(ROWS, batch_size=2), max_steps=1).trainer.save_checkpoint(LAST)
+    module.save_pretrained("saved")
+    export(LAST, "exported")
+    export(LAST, "alone", adapter=True)
+    for folder in ("saved/adapter", "exported/adapter", "alone"):
+        assert module_of(folder).origin.processor.ids(PICTURE) == module.origin.processor.ids(PICTURE)
 
 
 def test_a_run_on_text_loads_no_processor(policy):
