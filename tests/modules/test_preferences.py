@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from peft import LoraConfig, get_peft_model
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -14,7 +15,7 @@ from lit_rl.cli import main
 from lit_rl.losses import DPO, Supervised
 from lit_rl.models.packing import Pack
 from lit_rl.rewards import Classifier
-from tests.support import families
+from tests.support import families, vision
 from tests.support.cli import history, write_rows
 from tests.support.naive import assert_same_gradient, gradients, naive_scores
 from tests.support.pairs import CHATS, TEXTS, Scored, classified, dpo, pairs, reward_model, with_margins
@@ -132,7 +133,7 @@ def trained_and_scored(module, rows, **settings):
     [
         ("llama", "<pad>", {}),
         ("gpt2", None, {}),
-        ("llama", "<eos>", {"lora": LoRA(rank=2)}),
+        pytest.param("llama", "<eos>", {"lora": LoRA(rank=2)}, marks=slow),
         pytest.param("llama", "<pad>", {"lora": LoRA(rank=2, base_dtype="nf4")}, marks=slow),
         pytest.param("gemma2", "<|im_end|>", {"plain": True}, marks=slow),
     ],
@@ -152,15 +153,37 @@ def test_classifier_scores_the_export_as_it_was_trained(family, pad, settings):
 
 
 @slow
-@pytest.mark.parametrize("family", ["Qwen3-MoE", "Gemma 3", "Qwen3.5", "gpt-oss", "Phi-3"])
+@pytest.mark.parametrize("family", ["Qwen3-MoE", "Gemma 3", "Qwen3.5", "gpt-oss", "Phi-3 and Phi-4"])
 def test_other_families_export_alike(family):
-    module = reward_model(families.save_model("base", family, TOKENIZER), lr=3e-3)
+    module = reward_model(families.save_model("base", family, TOKENIZER), tokenizer=None, lr=3e-3)
     expected = trained_and_scored(module, TEXTS, **SAVING)
     export(LAST, "exported")
     assert classified("exported", TEXTS) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("as_chat", [False, True])
+@slow
+@pytest.mark.parametrize("start", ["classifier", "adapter"])
+def test_an_adapter_trains_on_from_a_reward_model(start):
+    classifier = AutoModelForSequenceClassification.from_pretrained(save_model("base"), num_labels=1)
+    classifier.save_pretrained("classifier")
+    get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS", r=2)).save_pretrained("adapter")
+    expected = trained_and_scored(reward_model(start, lora=LoRA(rank=2)), TEXTS, **SAVING)
+    export(LAST, "exported")
+    assert classified("exported", TEXTS) == pytest.approx(expected, abs=1e-5)
+
+
+@slow
+def test_pictures_reach_dpo_and_a_reward_model_refuses_them():
+    rows = [row | {"image": vision.make_image(seed)} for seed, row in enumerate(TEXTS[:2])]
+    name = vision.save_model("base", "Gemma 3")
+    run = fit(dpo(name, tokenizer=None), pairs(rows), max_steps=2)
+    assert all(episode.pictures for episode in run.episodes)
+    assert run.logged("margin")[1] > 0
+    with pytest.raises(LitRLError, match="reads text only"):
+        fit(reward_model(name, tokenizer=None), pairs(rows))
+
+
+@pytest.mark.parametrize("as_chat", [False, pytest.param(True, marks=slow)])
 def test_a_played_episode_is_rewarded_as_the_pair_that_it_makes(as_chat):
     module = reward_model()
     fit(module, pairs(), max_steps=2)
@@ -173,7 +196,7 @@ def test_a_played_episode_is_rewarded_as_the_pair_that_it_makes(as_chat):
     assert {episode.truncated for episode in episodes} == {True, False}
 
 
-@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("named", [pytest.param(True, marks=slow), False])
 def test_a_checkpoint_gives_the_module_back(named):
     module = reward_model(save_model("base", tokenizer=TOKENIZER) if named else None, centering=0.1)
     run = fit(module, pairs(val=TEXTS), max_steps=1, val_check_interval=1, **SAVING)
