@@ -23,3 +23,14 @@ def test_a_reader_can_follow_the_page(page, monkeypatch):
     reader.follow(page)
     assert reader.fits
     assert all(reader.fits)
+
+
+@pytest.mark.parametrize(
+    ("code", "passes"),
+    [("def double(x): return 2 * x", True), ("def double(x): return x", False), ("exit()", False), ("def", False)],
+)
+def test_the_code_reward_pays_only_for_passing_the_tests(code, passes):
+    (source,) = [block.text for block in blocks(ROOT / "docs/guide/maths-and-code.md") if block.file.endswith(".py")]
+    exec(source, module := {})
+    completion = [{"role": "assistant", "content": f"Here it is:\n```python\n{code}\n```"}]
+    assert module["passes_tests"]([completion], ["assert double(4) == 8"]) == [passes]
