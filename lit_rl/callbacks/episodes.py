@@ -13,10 +13,10 @@ from lightning import Callback, LightningModule, Trainer
 from transformers import PreTrainedTokenizerBase
 
 from lit_rl.errors import LitRLError, require
-from lit_rl.paths import local_path
 from lit_rl.runs import atomic, journal
 from lit_rl.runs.failures import failures_of
 from lit_rl.runs.folder import RunFolder
+from lit_rl.runs.mirror import mirrored
 from lit_rl.types import Episode, Message, Picture, Rollout, pictures_in
 
 INCOMPLETE = "\ufffd"  # what a part of a character decodes to
@@ -37,7 +37,7 @@ class EpisodeLog(Callback):
         every_n_steps: How often to save. The first and the last step are always saved.
         episodes: Save whole groups, those whose rewards differ most first, until there are this many episodes.
             `None` saves the whole rollout.
-        folder: Where to write. `None` is the run's folder.
+        folder: Where to write, which may be a URL. `None` is the run's folder.
     """
 
     def __init__(self, every_n_steps: int = 10, episodes: int | None = 4, folder: str | Path | None = None) -> None:
@@ -45,10 +45,14 @@ class EpisodeLog(Callback):
         require(episodes is None or episodes >= 1, f"EpisodeLog's episodes must be at least 1 or None, not {episodes}.")
         self.every_n_steps = every_n_steps
         self.episodes = episodes
-        self.folder = folder and local_path(folder)
+        self.folder = folder
         self._unsaved: tuple[Rollout, list[int]] | None = None  # the last step, and which of its episodes are saved
         self._kept: dict[tuple[str, str], list[int]] = defaultdict(list)  # saved failures' steps, by stage and kind
         self._before_training: list[dict[str, Any]] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.folder:
+            RunFolder(mirrored(self.folder)).fetch()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unsaved = None
@@ -88,7 +92,7 @@ class EpisodeLog(Callback):
             self._save(trainer, pl_module, rollout, rest)
 
     def _run(self, trainer: Trainer) -> RunFolder:
-        return RunFolder(self.folder) if self.folder else RunFolder.of_trainer(trainer) or RunFolder(".")
+        return RunFolder(mirrored(self.folder)) if self.folder else RunFolder.of_trainer(trainer) or RunFolder(".")
 
     def _save_failures(
         self, trainer: Trainer, module: LightningModule, rollout: Rollout, stage: str, but: Collection[int] = ()

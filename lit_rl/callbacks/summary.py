@@ -192,4 +192,4 @@ def _files(run: RunFolder) -> list[str]:
         lines.append(f"  tensorboard --logdir {quoted}")
     if run.checkpoints.last.exists():
         lines.append(f"  lit-rl export {shlex.quote(str(run.checkpoints.last))} my-model")
-    return lines
+    return list(map(printable, lines))

@@ -49,7 +49,7 @@ class Uploads:
         require(len(chosen) == 1, f"The ranks found different checkpoints, {chosen}, as one arrived. Start again.")
         if self._trainer.is_global_zero:
             for folder in (self._trainer.default_root_dir, *(each.log_dir for each in file_loggers(self._trainer))):
-                store.fill(RunFolder(folder).path.glob("*.jsonl"))
+                RunFolder(folder).fetch()
 
     def free_disk(self) -> None:
         """Delete the download of the checkpoint that has been restored."""

@@ -61,7 +61,7 @@ class Storage:
         # A run's working folder is uploaded in the background. Whoever names a URL expects the file there at once.
         if store.is_remote(filepath) or (store.url_of(path) and not store.mirror_of(path)):
             with Ranks.of_process().failing_together():
-                if path.exists():
+                if Ranks.of_process().rank == 0 and path.exists():
                     mirror.publish(path)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:

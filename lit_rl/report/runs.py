@@ -39,6 +39,7 @@ def read_runs(folders: list[Path]) -> list[ReportedRun]:
 
 
 def _read(run: RunFolder, name: str, share: float) -> ReportedRun:
+    run.fetch()
     settings = read_settings(run.config)
     episodes = read_episodes(run.episodes, share)
     findings = list(journal.read(run.health)) if run.health.exists() else None

@@ -5,6 +5,7 @@ only one can win, and then keeps writing the time into it. A successor waits for
 A writer that comes back after that finds the next lease, and writes no more. Clocks decide only how long anyone waits.
 """
 
+import threading
 import time
 from pathlib import Path
 from uuid import uuid4
@@ -25,6 +26,7 @@ class Lease:
         self.file = file
         self._token = file.read_bytes().split()[0]
         self._renewed = 0.0
+        self._renewing = threading.Lock()
 
     @classmethod
     def take(cls, folder: Path) -> "Lease | None":
@@ -48,15 +50,16 @@ class Lease:
         """Show that this writer is alive, or that it is `ending`. Raise if it has a successor."""
         if 0 <= (now := time.time()) - self._renewed < unless_within:
             return
-        if store.read(_after(self.file)) is not None or not (store.read(self.file) or b"").startswith(self._token):
-            raise Superseded(f"Another run has taken over {store.address(self.file.parent)}, or it was deleted.")
-        store.write(self.file, b"%b %f" % (self._token, 0 if ending else now))
+        with self._renewing:
+            if store.read(_after(self.file)) is not None or self._token not in (store.read(self.file) or b""):
+                raise Superseded(f"Another run has taken over {store.address(self.file.parent)}, or it was deleted.")
+            store.write(self.file, b"%b %f" % (self._token, 0 if ending else now))
         self._renewed = now
 
 
 def _falls_silent(seen: Path) -> bool:
     text = seen.read_bytes()
-    deadline = time.monotonic() + min(TERM, float(text.split()[1]) + TERM - time.time())
+    deadline = time.monotonic() + min(TERM, float(text.partition(b" ")[2] or 0) + TERM - time.time())
     while store.read(seen) == text:
         if time.monotonic() >= deadline:
             return True

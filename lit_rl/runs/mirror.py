@@ -31,9 +31,11 @@ class Mirror:
         self.root = root
         self.leases = {file.parent: Lease(file) for file in root.rglob(".lease-*") if is_changed(file)}
         self.superseded: Superseded | None = None
+        self._outlined = set(files_in(root))
         self._sent: dict[Path, tuple[int, ...]] = {}  # the store's files that are ours to delete, as they were sent
         self._logs: dict[Path, tuple[patches.Ending, int]] = {}  # each one's state there, and its size when whole
         self._retries = list(RETRIES)
+        self._workspace = workspace.own()
         self._pushing = threading.Lock()
         self._wake, self._closed = threading.Event(), threading.Event()
 
@@ -76,11 +78,11 @@ class Mirror:
 
     def close(self) -> None:
         """Upload the rest, give up the leases and delete the working copy. What can't be uploaded stays on the disk."""
-        self._closed.set()
-        self._wake.set()
-        RUNNING.pop(self.root, None)
         try:
-            self.flush(last=True)
+            try:
+                self.flush(last=True)
+            finally:
+                self._stop()
         except StoreError as error:
             for lease in self.leases.values() if self.superseded else ():
                 lease.file.unlink(missing_ok=True)
@@ -95,18 +97,23 @@ class Mirror:
         if not any(root.is_relative_to(self.root) for root in RUNNING):
             shutil.rmtree(self.root) if self.root.is_dir() else self.root.unlink(missing_ok=True)
 
+    def _stop(self) -> None:
+        with self._pushing:
+            RUNNING.pop(self.root, None)
+            self._closed.set()
+            self._wake.set()
+
     def _keep_pushing(self) -> None:
         pause = INTERVAL
-        while not self.superseded:
+        while not (self.superseded or self._closed.is_set()):
             self._wake.wait(pause)
             self._wake.clear()
-            if self._closed.is_set():
-                return
             try:
-                self._push(last=False)
+                with suppress(Superseded, FileNotFoundError):  # The run may have deleted a file as it was listed.
+                    self._push(last=False)
                 pause = INTERVAL
-            except (StoreError, OSError) as error:  # A file may also have vanished as it was read.
-                if pause == INTERVAL and type(error) is StoreError:
+            except (StoreError, OSError) as error:
+                if pause == INTERVAL:
                     warn(f"{error} The run goes on, and keeps its files on the disk until they can be uploaded.")
                 pause = min(2 * pause, LONGEST_PAUSE)
 
@@ -131,7 +138,9 @@ class Mirror:
 
     def _push(self, last: bool) -> None:
         """Upload the logs, then checkpoints from the newest back, then links, and only then delete what is gone."""
-        with self._pushing, TemporaryDirectory(prefix=".", dir=workspace.own()) as held:
+        with self._pushing, TemporaryDirectory(prefix=".", dir=self._workspace) as held:
+            if self._closed.is_set():
+                return
             with STEADY:  # Hard links keep what the run deletes or replaces in mid-upload.
                 gone = [file for file in self._sent if not os.path.lexists(file)]
                 due = {file: (Path(held, str(n)), _state(file)) for n, file in enumerate(self._due(last))}
@@ -153,16 +162,21 @@ class Mirror:
             self._retries = list(RETRIES)
 
     def _due(self, last: bool) -> list[Path]:
-        due = []
-        for file in files_in(self.root):
-            if file == self.root or not PRIVATE.search(file.relative_to(self.root).as_posix()):
-                patched = last and patches.folder_of(file).exists() and not store.is_placeholder(file)
-                if is_changed(file):
-                    due += [file] * (patched or _state(file) != self._sent.get(file))
-                elif patched and file.parent in self.leases:  # An earlier writer was killed before it made it whole.
-                    due.append(file)
+        named = {file: file.relative_to(self.root).as_posix() for file in files_in(self.root)}
+        files = [file for file, name in named.items() if file == self.root or not PRIVATE.search(name)]
+        for file in set(files) - self._outlined - self._sent.keys():
+            if not is_changed(file):  # A copy of a fetched file has kept its date.
+                os.utime(file, follow_symlinks=False)
+        due = [file for file in files if self._is_due(file, last)]
         due.sort(key=lambda file: (str(_checkpoint_of(file)), file.name not in LAST), reverse=True)
         return sorted(due, key=lambda file: (file.is_symlink(), bool(_checkpoint_of(file))))
+
+    def _is_due(self, file: Path, last: bool) -> bool:
+        """Whether a file has changed since it was sent. At the end, logs are made whole, a killed writer's too."""
+        patched = last and patches.folder_of(file).exists() and not store.is_placeholder(file)
+        if is_changed(file):
+            return patched or _state(file) != self._sent.get(file)
+        return patched and file.parent in self.leases
 
     def _send(self, file: Path, source: Path, last: bool) -> None:
         if source.is_symlink():
@@ -184,7 +198,7 @@ class Mirror:
         copy = Path(shutil.copyfile(source, source.with_name("log")))  # The run still writes to the source.
         store.upload(copy, file, self._raise_if_superseded)
         if folder.exists():
-            store.remove(folder)
+            store.side_by_side(store.remove, store.listing(folder))
             shutil.rmtree(folder)
         self._logs[file] = patches.Ending.of(copy), copy.stat().st_size
 
@@ -199,6 +213,7 @@ def look(place: str | Path) -> Path:
                 if (mirror := Mirror(copy)).leases:
                     inform(f"Uploading what an earlier run left of {path}.")
                     try:
+                        mirror.start()  # This keeps its leases alive.
                         mirror.close()
                     except Superseded as error:
                         warn(str(error))

@@ -51,7 +51,7 @@ def local(place: str | Path) -> Path:
         return Path(f"/{host}{rest}")
     folder = workspace.own() / scheme / re.sub(r":.*@", "@", host)
     path = Path(os.path.normpath(f"{folder}/{rest.partition('?')[0]}"))
-    require(host.strip(".") and path.is_relative_to(folder), f"{place} names no place. A URL is like s3://bucket/run.")
+    require(host.strip(".") and path.is_relative_to(folder), f"{place} lies in no bucket. Write it as s3://bucket/run.")
     SHOWN_AS[f"{folder.parent}/"] = f"{scheme}://"
     URLS[folder] = f"{scheme}://{host}"
     if "?" in rest:
@@ -159,8 +159,7 @@ def model_folder(name: str, weights: bool = True) -> str:
 
 def fill(paths: Iterable[Path]) -> None:
     """Download the files whose placeholders are among these."""
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(_download, {path.resolve() for path in paths if is_placeholder(path)}))
+    side_by_side(_download, {path.resolve() for path in paths if is_placeholder(path)})
 
 
 def evict(path: Path) -> None:
@@ -209,7 +208,12 @@ def upload(source: Path, path: Path, check: Callable[[], None]) -> None:
 
 def remove(path: Path) -> None:
     with reaching(path) as (system, key), suppress(FileNotFoundError):
-        system.rm(key, recursive=True)
+        system.rm_file(key)  # `rm` would take a name with `[` or `*` for a pattern.
+
+
+def side_by_side(request: Callable[[Path], Any], paths: Iterable[Path]) -> list[Any]:
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(request, paths))
 
 
 def link_of(path: Path) -> Path:
@@ -243,5 +247,5 @@ def _download(path: Path) -> None:
         if not partial.exists():
             with reaching(path) as (system, key):
                 system.get_file(key, str(partial))
-            with ThreadPoolExecutor(16) as pool:
-                patches.apply(partial, dict(pool.map(lambda x: (x.name, read(x)), files_in(patches.folder_of(path)))))
+            found = side_by_side(lambda patch: (patch.name, read(patch)), files_in(patches.folder_of(path)))
+            patches.apply(partial, dict(found))

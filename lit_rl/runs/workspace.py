@@ -7,6 +7,7 @@ it today's date, so the disk alone tells what has yet to be uploaded, even after
 import atexit
 import os
 import shutil
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
@@ -18,6 +19,7 @@ from filelock import FileLock, Timeout
 from lit_rl.runs import atomic
 
 VERSIONS = 2**28
+HOST = f"+{socket.gethostname()}"  # Nodes may share a home folder, and yet not see each other's locks.
 
 
 def own() -> Path:
@@ -33,7 +35,7 @@ def _made_by(process: int, home: Path) -> tuple[Path, FileLock]:
     with _abandoned(home) as others:
         for other in others:
             _remove_if_uploaded(other)
-        folder = Path(mkdtemp(prefix="lit_rl-work-", dir=home))
+        folder = Path(mkdtemp(HOST, "lit_rl-work-", dir=home))
         lock = FileLock(folder / ".lock", thread_local=False)
         lock.acquire()
     atexit.register(lambda: _remove_if_uploaded(folder) if os.getpid() == process else None)
@@ -98,7 +100,7 @@ def files_in(path: Path) -> list[Path]:
 def _abandoned(home: Path) -> Iterator[list[Path]]:
     with FileLock(home / ".lit_rl.lock"):
         folders = []
-        for folder in [*home.glob("lit_rl-work-*"), *home.glob("lit_rl-unsent-*")]:
+        for folder in [*home.glob(f"lit_rl-work-*{HOST}"), *home.glob("lit_rl-unsent-*")]:
             with suppress(Timeout), FileLock(folder / ".lock", blocking=False):
                 folders.append(folder)
         yield folders

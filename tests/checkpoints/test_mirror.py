@@ -241,7 +241,7 @@ def test_no_name_in_a_store_leads_out_of_the_working_folder(bucket):
     assert [(file.name, file.readlink().name) for file in root.iterdir()] == [("last.ckpt", "passwd")]
     assert not (root / "last.ckpt").exists()
     assert not list(Path(os.environ["LIT_RL_WORK_DIR"]).parent.glob("**/escaped"))
-    with pytest.raises(LitRLError, match="names no place"):
+    with pytest.raises(LitRLError, match="lies in no bucket"):
         store.local("memory://b/../../x")
 
 
@@ -255,3 +255,18 @@ def test_a_store_that_can_rename_never_shows_half_a_file(bucket, monkeypatch):
     uploader.close()
     assert bucket.asked("put_file") == ["/b/run/.step-000001.ckpt.partial"]
     assert seen_elsewhere(bucket, monkeypatch) == (1, {"weights 1"})
+
+
+def test_copies_of_fetched_files_are_uploaded_and_brackets_in_a_name_are_no_pattern(bucket):
+    bucket.files.pipe({"b/run/a.jpg": b"picture", "b/run/lr1/step-000001.ckpt": b"another run's"})
+    root = mirror.mirrored(URL)
+    shutil.copy2(store.fetch(root / "a.jpg"), root / "b.jpg")
+    folder = CheckpointFolder(root / "lr[12]")
+    for step in (1, 2):
+        save(folder, step)
+        mirror.flush_all()
+    assert bucket.files.cat("b/run/b.jpg") == b"picture"
+    assert [name for name in bucket.names("b/run") if "step" in name] == [
+        "lr1/step-000001.ckpt",
+        "lr[12]/step-000002.ckpt",
+    ]

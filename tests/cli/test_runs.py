@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from lit_rl.cli.loggers import MetricsCSV
 from lit_rl.cli.training import parse
 from lit_rl.runs.folder import claim_run, list_runs
+from lit_rl.runs.lock import FolderLock
 from lit_rl.runs.metrics import read_history
 from tests.support.cli import history, snapshot
 from tests.support.locks import held_by_another_process
@@ -49,7 +50,7 @@ def test_each_fresh_run_gets_its_own_folder(cli):
 
 def test_racing_jobs_never_share_a_folder(tmp_path):
     with ThreadPoolExecutor(12) as pool:
-        folders = {run.path for run in pool.map(claim_run, [tmp_path] * 12)}
+        folders = {run.path for run in pool.map(claim_run, [tmp_path] * 12, [FolderLock() for _ in range(12)])}
     assert folders == {tmp_path, *(tmp_path / f"run-{number}" for number in range(2, 13))}
     assert list_runs(tmp_path)[0].name == "run-12"
 

@@ -31,7 +31,7 @@ def memory_bucket(monkeypatch):
         setattr(Watched, verb, request)
 
     plain = MemoryFileSystem(global_store=False, skip_instance_cache=True)
-    for verb in ("info", "find", "cat_file", "get_file", "pipe_file", "put_file", "open", "rm"):
+    for verb in ("info", "find", "cat_file", "get_file", "pipe_file", "put_file", "open", "rm_file"):
         watch(verb, place=verb == "put_file")
     bucket.files = plain
     bucket.names = lambda folder: [name.removeprefix(f"/{folder}/") for name in plain.find(folder)]

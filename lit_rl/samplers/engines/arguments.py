@@ -11,6 +11,7 @@ from lit_rl.models.layers import caching_layers, has_states
 from lit_rl.models.lora import is_adapted, unwrap
 from lit_rl.models.origin import ModelOrigin
 from lit_rl.models.quantization import method, packed_shapes, quantization_of
+from lit_rl.runs.store import model_folder
 
 LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # the bounds that vLLM offers
 WHAT_FITS = -1
@@ -30,7 +31,7 @@ def engine_arguments(
     images: bool = False,
 ) -> dict[str, Any]:
     """Return vLLM's arguments, by their names in Python. `model` is the policy, which may be on the meta device."""
-    name, revision = origin.base
+    name, revision = model_folder(origin.base[0]), origin.base[1]
     require(
         name,
         "vLLM loads a model by name, and this policy was never saved. Write it and its tokenizer to a folder with "
