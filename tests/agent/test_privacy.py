@@ -88,8 +88,11 @@ with agents.trace("before training"):  # which has it read its variable
     pass
 
 async def agent(row, base_url, api_key):
-    config = agents.RunConfig(model_provider=agents.OpenAIProvider(base_url=base_url, api_key=api_key))
-    return len((await agents.Runner.run(agents.Agent("speaker"), row["prompt"], run_config=config)).final_output)
+    for name, responses in [("on chat", False), ("on responses", True)]:
+        provider = agents.OpenAIProvider(base_url=base_url, api_key=api_key, use_responses=responses)
+        config = agents.RunConfig(model_provider=provider)
+        result = await agents.Runner.run(agents.Agent(name), row["prompt"], run_config=config)
+    return len(result.final_output)
 
 assert play(agent, prompts=["a secret"]).total_reward == 3
 processor.force_flush()
@@ -101,4 +104,4 @@ processor.force_flush()
 def test_the_agents_sdk_uploads_episodes_only_if_asked(listener, asked):
     python("-c", TRACED, env={"COLLECTOR": listener.url} | ({NO_TRACING: "0"} if asked else {}))
     heard = "".join(listener.heard)
-    assert ("before training" in heard, "a secret" in heard) == (True, asked)
+    assert [words in heard for words in ("before training", "a secret", "on responses")] == [True, asked, asked]
