@@ -18,6 +18,7 @@ from lit_rl.losses import BradleyTerry, LossTerm
 from lit_rl.models.lora import LoRA
 from lit_rl.modules.base import RLModule
 from lit_rl.modules.grpo import GRPO
+from lit_rl.trl_names import answering_trl
 
 FULL_LR, LORA_LR = 1e-5, 1e-4
 
@@ -60,6 +61,7 @@ class RewardModel(RLModule):
 
     model_argument = "model"
 
+    @answering_trl
     def __init__(
         self,
         model: str | Path | nn.Module,
@@ -83,7 +85,7 @@ class RewardModel(RLModule):
     ) -> None:
         given = dict(locals())
         unused = {name: each.default for name, each in inspect.signature(GRPO).parameters.items() if name not in given}
-        implied = {
+        implied: dict[str, Any] = {
             "policy": model,
             "lr": (LORA_LR if lora else FULL_LR) if lr is None else lr,
             "losses": [BradleyTerry(centering)],

@@ -17,18 +17,28 @@ from typing import NamedTuple
 from lightning import Trainer
 
 from lit_rl.cli import main
+from tests.rewards.classifiers import make_classifier
 from tests.support import vision
 from tests.support.cli import lit_rl
 from tests.support.processes import ROOT
-from tests.support.tiny import save_model
+from tests.support.tiny import make_tokenizer, save_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def save_sentiment_classifier(folder):
+    make_classifier(id2label={0: "NEGATIVE", 1: "POSITIVE"}).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
 # Each writes a tiny model into a folder, which then stands in for the hub's model of that name.
 MODELS = {
     POLICY: partial(save_model, max_position_embeddings=2048),
     "HuggingFaceTB/SmolLM2-360M-Instruct": partial(save_model, max_position_embeddings=2048, seed=1),
     "HuggingFaceTB/SmolVLM-256M-Instruct": partial(vision.save_model, max_position_embeddings=2048),
+    "distilbert/distilgpt2": partial(save_model, family="gpt2"),
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": save_sentiment_classifier,
 }
 STAND_INS = {"s3://": "memory://"}
 FENCED = re.compile(r'^(<!-- not run: .+ -->\n)?```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
