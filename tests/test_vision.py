@@ -38,7 +38,7 @@ def encoded(monkeypatch):
 
 
 def never_equal(completions):
-    return [0.37 * place for place in range(len(completions))]
+    return [0.13 * place**2 for place in range(len(completions))]
 
 
 def family_cases():
@@ -115,7 +115,7 @@ def test_in_bf16_the_tower_comes_out_as_it_went_in(name, lora):
     assert record.logged("logprob_gap")[0] < 0.03
     export(LAST, "whole")
     before, after = (load(folder, dtype=torch.bfloat16).state_dict() for folder in ("model", "whole"))
-    assert all(torch.equal(before[key], after[key]) for key in module.networks.visions[0].weights)
+    assert all(torch.equal(before[f"model.{key}"], after[f"model.{key}"]) for key in module.networks.visions[0].weights)
 
 
 @pytest.mark.parametrize(("spare_bytes", "times"), [(0, 2), pytest.param(1e6, 1, marks=pytest.mark.slow)])

@@ -74,6 +74,14 @@ def with_towers(model: Any, clone: bool = False) -> Any:
     return model
 
 
+def vision_alone(model: Any) -> Any:
+    """Take a model without its towers. Return a new body that has those for pictures, and no language model."""
+    inner = unwrap(model)
+    decoder = next(name for name, part in inner.named_modules() if part is inner.get_decoder())
+    towers = {name: tower for name, tower in inner.towers.items() if "audio" not in name}
+    return _with_parts(inner, towers | {decoder: None}).base_model
+
+
 def _with_parts(model: Any, parts: dict[str, Any]) -> Any:
     inner = unwrap(model)
     shared = [inner.get_decoder(), inner.get_output_embeddings(), *find_towers(inner).values(), *model.parameters()]

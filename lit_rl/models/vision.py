@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from lit_rl.chat.pictures import Processor
 from lit_rl.errors import require
-from lit_rl.models.blueprint import skeleton
 from lit_rl.models.lora import unwrap
 from lit_rl.models.precision import weight_types
-from lit_rl.models.towers import find_towers, with_towers
+from lit_rl.models.towers import vision_alone
 from lit_rl.types import Picture
 
 SPARE_BYTES = 2**28
@@ -50,7 +49,7 @@ class Vision:
     def __init__(self, model: Any, processor: Processor) -> None:
         self.processor = processor
         self.in_use = False
-        self._on_host = unwrap(with_towers(skeleton(model)))  # Only its towers have weights.
+        self._on_host = vision_alone(model)
         self._on_device: Any = None
         self._place = torch.device("cpu"), torch.float32
         # By digest, there is a map for each rollout that may still need them, from the latest, and then the spare ones.
@@ -58,9 +57,7 @@ class Vision:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{key}": x for name, tower in _towers(self._on_host).items() for key, x in tower.named_parameters()
-        }
+        return dict(self._on_host.named_parameters())
 
     def equals(self, other: "Vision") -> bool:
         ours, theirs = self.weights, other.weights
@@ -101,14 +98,14 @@ class Vision:
         tensors = self.processor(picture).tensors
         inputs = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in tensors.items()}
         with torch.autocast(device.type, enabled=False):
-            return self._on_device.base_model.get_image_features(**inputs, return_dict=True)
+            return self._on_device.get_image_features(**inputs, return_dict=True)
 
     @torch.inference_mode(False)
     def _compute(self, picture: Picture) -> Features:
         output = self.run_tower(picture)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         vectors = torch.stack([torch.cat(list(crops)) for crops in levels]).cpu()
-        count, body = vectors.shape[1], self._on_host.base_model
+        count, body = vectors.shape[1], self._on_host
         if not hasattr(body, "get_rope_index"):
             return Features(vectors, np.zeros((3, count + 1), np.int64))
         kinds = torch.tensor([[1] * count + [0]], device="cpu")  # The image tokens, and one of text after them.
@@ -153,11 +150,4 @@ def _copy_to(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """
     type_of = weight_types(model, dtype)
     cast = {id(x): nn.Parameter(x.detach().to(dtype=type_of(name)), False) for name, x in model.named_parameters()}
-    copy = deepcopy(model, cast)
-    for tower in _towers(copy).values():
-        tower.to(device)
-    return copy
-
-
-def _towers(model: Any) -> dict[str, Any]:
-    return {name: tower for name, tower in find_towers(model).items() if "audio" not in name}
+    return nn.Module.to(deepcopy(model, cast), device)  # transformers' own refuses some models with packed weights.
