@@ -19,7 +19,7 @@ from lit_rl.models.sharding import whole
 FILE_BYTES = 2e9  # as much as the host holds at once
 
 
-def published_weights(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def published_weights(model: Any, dtype: torch.dtype, with_towers: bool = False) -> Iterator[tuple[str, Tensor]]:
     """Yield each whole weight, or only the adapter's. All ranks gather a sharded model, a block at a time."""
     if is_adapted(model):
         adapter = import_extra("peft", "lora").get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -34,6 +34,8 @@ def published_weights(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Ten
             for name in names
         }
         yield from revert_weight_conversion(model, block).items()
+    for name, tower in model.towers.items() if with_towers else ():  # They never change, but vLLM takes a whole model.
+        yield from revert_weight_conversion(model, tower.state_dict(prefix=f"{name}.")).items()
 
 
 def write_weights(model: Any, weights: Iterator[tuple[str, Tensor]], folder: Path) -> None:

@@ -79,7 +79,9 @@ class StandIn(ThreadingHTTPServer):
             self.version = body["new_version"]
         elif path == "/collective_rpc":
             for file in Path(body["kwargs"]["weights_path"]).glob("*.safetensors"):
-                assert not self.model.load_state_dict(load_file(file), strict=False).unexpected_keys
+                missing, unexpected = self.model.load_state_dict(load_file(file), strict=False)
+                assert not unexpected
+                assert not any("vision" in name for name in missing)  # vLLM takes only a whole model
         elif path == "/v1/load_lora_adapter":
             self.adapters[body["lora_name"]] = PeftModel.from_pretrained(self.load(), body["lora_path"])
         elif path == "/v1/unload_lora_adapter":
@@ -109,7 +111,7 @@ class StandIn(ThreadingHTTPServer):
         for place, data in zip(features["mm_placeholders"]["image"], features["kwargs_data"]["image"], strict=True):
             seen = self.model.get_image_features(**torch.load(io.BytesIO(b64decode(data))), return_dict=True)
             is_embed = torch.tensor(place["is_embed"] or [True] * place["length"])
-            embeddings[place["offset"] :][: place["length"]][is_embed] = seen.pooler_output.flatten(0, -2)
+            embeddings[place["offset"] :][: place["length"]][is_embed] = torch.cat(list(seen.pooler_output))
         return {"inputs_embeds": embeddings[None]}
 
     def generate(self, body):

@@ -61,8 +61,7 @@ class VLLM(Engine):
     def release(self) -> None:
         if self._awake:
             self._llm.llm_engine.abort_request(list(self._jobs))
-            has_frozen_part = is_adapted(self._link.run.model) or self._picture_size  # which no transfer would restore
-            self._llm.sleep(KEEP_WEIGHTS if has_frozen_part else DISCARD_WEIGHTS)
+            self._llm.sleep(KEEP_WEIGHTS if is_adapted(self._link.run.model) else DISCARD_WEIGHTS)
             self._jobs = {}
             self._awake = False
 
@@ -87,7 +86,7 @@ class VLLM(Engine):
         else:
             self._llm.wake_up(["weights"])
         self._awake = True
-        weights = published_weights(run.model, run.dtype)
+        weights = published_weights(run.model, run.dtype, bool(self._picture_size))
         if is_adapted(run.model):  # vLLM reads adapters only from files, and merging would round their changes away
             shutil.rmtree(self._folder, ignore_errors=True)
             write_weights(run.model, weights, self._folder)

@@ -163,7 +163,7 @@ class VLLMServer(Engine, RemoteSampler):
         run = self._link.run
         first = run.ranks.rank == 0
         folder = self._folder / str(label.transfer)
-        weights = published_weights(run.model, run.dtype)
+        weights = published_weights(run.model, run.dtype, bool(self._picture_size))
         if label.transfer == 1:
             with run.ranks.failing_together():
                 self._wait([self._check_server(url) for url in self.urls if first])
