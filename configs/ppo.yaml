@@ -17,7 +17,6 @@ model:
     minibatches: 2
     lr: 4e-5
     lr_schedule: linear  # a critic can only catch up with a policy that slows down
-    value_head_lr: 7e-4
     kl_coef: 0.05
 data:
   train: review_openings  # a built-in task, whose validation openings never occur in training

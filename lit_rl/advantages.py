@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from math import isfinite, nan
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -205,43 +205,75 @@ class GDPO(Advantage):
         return _spread((sums / (std + self.epsilon)).unsqueeze(1), rollout, self.credit)
 
 
+class Lambdas(NamedTuple):
+    """`GAE`'s settings of λ, with the defaults of a new run. A `critic_lam` of None follows `lam`."""
+
+    lam: float | Literal["adaptive"] = 1.0
+    critic_lam: float | None = 1.0
+    length_alpha: float = 0.05
+
+
 @dataclass
 class GAE(Advantage):
     """Generalised advantage estimation over action tokens, from a critic's values.
 
+    In a resumed run, a `lam`, `critic_lam` or `length_alpha` that is not set keeps the value that it had.
+
     Args:
         gamma: The discount from one action token to the next.
-        lam: From 0 (trust the critic after one token) to 1 (use the whole return).
+        lam: The advantages' λ, from 0 (trust the critic after one token) to 1 (use the whole return), which is the
+            default. With "adaptive", an episode of n action tokens takes 1 − 1/(α·n), as in VAPO, and 0 where that
+            is negative. Below 1, a reward reaches tokens long before it only through the critic, which must be good.
         whiten: Give the rollout's advantages a mean of 0 and a variance of 1.
+        critic_lam: The λ of the critic's targets. By default 1, so that the last token's reward reaches the first
+            token's value at once, however long the episode.
+        length_alpha: The α of an adaptive `lam`. By default 0.05, which gives λ = 0 to episodes of up to 20 tokens.
     """
 
     gamma: float = 1.0
-    lam: float = 0.95
+    lam: float | Literal["adaptive"] | None = None
     whiten: bool = True
+    critic_lam: float | None = None
+    length_alpha: float | None = None
 
     credit = "token"
     needs_values = True
+    defaults = Lambdas()  # A module that resumes puts its run's here.
 
     def __post_init__(self) -> None:
+        lam, critic_lam, alpha = self.lambdas
         require(0 <= self.gamma <= 1, f"gamma must be from 0 to 1, not {self.gamma}.")
-        require(0 <= self.lam <= 1, f"lam must be from 0 to 1, not {self.lam}.")
+        valid = lam == "adaptive" if isinstance(lam, str) else 0 <= lam <= 1
+        require(valid, f"lam must be from 0 to 1, or 'adaptive', not {lam!r}.")
+        require(0 <= (critic_lam or 0) <= 1, f"critic_lam must be from 0 to 1, not {critic_lam}.")
+        require(alpha > 0, f"length_alpha must be above 0, not {alpha}.")
+        require(self.length_alpha is None or lam == "adaptive", "length_alpha has no effect unless lam is 'adaptive'.")
+
+    @property
+    def lambdas(self) -> Lambdas:
+        """The settings in force."""
+        given = {name: getattr(self, name) for name in Lambdas._fields}
+        return self.defaults._replace(**{name: value for name, value in given.items() if value is not None})
 
     @padding_result
     def __call__(self, rollout: Rollout) -> Tensor:
-        advantages, _ = self._estimate(rollout)
+        advantages, _ = self._estimate(rollout, self.lambdas.lam)
         everyone = torch.zeros_like(rollout.group_ids)
         return _whiten(advantages, rollout, everyone, self.credit) if self.whiten else advantages
 
     @padding_result
     def value_targets(self, rollout: Rollout) -> Tensor:
-        _, returns = self._estimate(rollout)
+        lam, critic_lam, _ = self.lambdas
+        _, returns = self._estimate(rollout, lam if critic_lam is None else critic_lam)
         return returns
 
-    def _estimate(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _estimate(self, rollout: Rollout, lam: float | Literal["adaptive"]) -> tuple[Tensor, Tensor]:
         flat = rollout.flat
         if flat.values is None:
             raise LitRLError("GAE needs a critic's values. Use PPO, or another advantage estimator.")
-        return flat_gae(flat.rewards, flat.values, flat.mask, rollout.spans.count(flat.mask), self.gamma, self.lam)
+        lengths = rollout.spans.count(flat.mask)
+        each = (1 - 1 / (self.lambdas.length_alpha * lengths)).clamp(min=0) if lam == "adaptive" else lam
+        return flat_gae(flat.rewards, flat.values, flat.mask, lengths, self.gamma, each)
 
 
 def equal_groups(rollout: Rollout, credit: Credit) -> Tensor:

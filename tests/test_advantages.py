@@ -191,6 +191,36 @@ def test_gae_whitens_advantages_but_not_value_targets():
         GAE()(rollout_of(play(1)))
 
 
+def naive_gae(rewards, values, gamma, lam):
+    errors = [r + gamma * after - before for r, before, after in zip(rewards, values, [*values[1:], 0], strict=True)]
+    return [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
+
+
+@pytest.mark.parametrize(
+    ("settings", "lams", "critic_lam"),
+    [
+        ({}, [1] * 5, 1),
+        ({"lam": 0.7}, [0.7] * 5, 1),
+        ({"lam": 0.7, "critic_lam": 0.0}, [0.7] * 5, 0),
+        ({"lam": "adaptive"}, [0, 0, 0, 0.5, 0.9], 1),
+        ({"lam": "adaptive", "length_alpha": 0.25, "critic_lam": 0.9}, [0, 0.75, 0.8, 0.9, 0.98], 0.9),
+    ],
+)
+def test_the_advantages_and_the_targets_each_have_their_lambda(settings, lams, critic_lam):
+    """The episodes that count have 1, 16, 20, 40 and 200 action tokens, some in two turns."""
+    played = [play(1), play(), play(1, -2, tokens=8), play(3, score=None), play(2, tokens=20), play(0, 1, tokens=20)]
+    rollout = rollout_of(*played, play(-1, tokens=200))
+    rollout = replace(rollout, values=torch.randn(rollout.mask.shape, generator=torch.Generator().manual_seed(0)))
+    estimator = GAE(0.99, whiten=False, **settings)
+    advantages, errors = estimator(rollout), estimator.value_targets(rollout) - rollout.values
+    assert not advantages[~rollout.mask].any()
+    for row, lam in zip([0, 2, 4, 5, 6], lams, strict=True):
+        mask = rollout.mask[row]
+        episode = rollout.rewards[row, mask].tolist(), rollout.values[row, mask].tolist()
+        assert_equals(advantages[row, mask], naive_gae(*episode, 0.99, lam))
+        assert_equals(errors[row, mask], naive_gae(*episode, 0.99, critic_lam))
+
+
 @pytest.mark.parametrize(
     "estimator",
     [GroupNormalized(), RLOO(), ReinforcePlusPlus(), ReinforcePlusPlus(True), GDPO(), GAE(), MaxRL(-7)],

@@ -26,6 +26,7 @@ from lit_rl.objectives import CISPO, DPPO, GSPO, SAPO, Clipped, Objective
         (Advantage, ReinforcePlusPlus, {"baseline": True}),
         (Advantage, GDPO, {"epsilon": 1e-4}),
         (Advantage, GAE, {"lam": 0.9, "whiten": False}),
+        (Advantage, GAE, {"lam": "adaptive", "length_alpha": 0.1, "critic_lam": 0.9}),
     ],
 )
 def test_it_loads_by_class_path_and_survives_a_dump(base, variant, arguments):
@@ -61,6 +62,9 @@ def test_it_loads_by_class_path_and_survives_a_dump(base, variant, arguments):
         (GDPO, "epsilon", 0),
         (GAE, "gamma", 1.1),
         (GAE, "lam", -1),
+        (GAE, "lam", "long"),
+        (GAE, "critic_lam", 2),
+        (GAE, "length_alpha", 0),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(variant, name, value):

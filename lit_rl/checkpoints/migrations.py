@@ -22,6 +22,8 @@ CHANGED_DEFAULTS = {"trainer.enable_autolog_hparams"}
 _FIRST_RELEASE_RULES = LoadingRules(text_only=True, peft_targets=True, keep_embeddings=False, strict_adapter=False)
 _FIRST_RELEASE_LR = 1e-5
 _FIRST_RELEASE_TOKENS = 256
+_FIRST_RELEASE_LAM = 0.95
+_FIRST_RELEASE_HEAD_LR = 1e-3
 
 
 def upgrade(checkpoint: Any, path: object = "The checkpoint") -> dict[str, Any]:
@@ -56,6 +58,7 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
     own["loading"]["keep_score"] = False
     if "began_with" not in own:
         own["began_with"] = _began_with(arguments)
+    own["began_with"] |= _of_the_critic(arguments)
     if "experiment" not in own:
         own["experiment"] = asdict(_experiment(arguments, config))
     for model in own["models"].values():
@@ -69,6 +72,13 @@ def _began_with(arguments: dict[str, Any]) -> dict[str, Any]:
     sampling = arguments.get("sampling") or {}
     length = sampling.get("init_args", sampling).get("max_new_tokens", _FIRST_RELEASE_TOKENS)
     return {"lr": arguments.get("lr", _FIRST_RELEASE_LR), "max_new_tokens": length, "reserved_tokens": length}
+
+
+def _of_the_critic(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Releases had one λ for everything, one default rate for a value head of any width, and no centring."""
+    lam = (arguments.get("advantage") or {}).get("init_args", {}).get("lam", _FIRST_RELEASE_LAM)
+    head_lr = arguments.get("value_head_lr", _FIRST_RELEASE_HEAD_LR)
+    return {"lambdas": {"lam": lam, "critic_lam": None}, "value_head_lr": head_lr, "center_values": False}
 
 
 def _experiment(arguments: dict[str, Any], config: dict[str, Any] | None) -> Experiment:

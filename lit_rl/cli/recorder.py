@@ -16,6 +16,7 @@ from lit_rl.cli.loggers import Dashboard, MetricsCSV
 from lit_rl.errors import inform, require
 from lit_rl.integration.attaching import set_root_dir
 from lit_rl.modules.base import RLModule
+from lit_rl.modules.settings import OF_THE_CRITIC
 from lit_rl.runs import atomic, store
 from lit_rl.runs.folder import RunFolder, claim_run, run_to_continue
 from lit_rl.runs.lock import FolderLock, in_use
@@ -147,6 +148,8 @@ def _supplied(module: RLModule) -> dict[str, Any]:
     """Return the settings that come from the checkpoint, or from other settings, unless they are given."""
     settings = module.settings
     model = {name: asdict(getattr(settings, name)) for name in ("sampling", "val_sampling")} | {"lr": settings.lr}
+    model |= {name: getattr(settings, name, None) for name in OF_THE_CRITIC}
+    model["advantage"] = settings.began_with.lambdas
     model["limits"] = {"max_turns": settings.limits.turns_for(settings.environment or object)}
     return dict(_settings({"model": model}))
 

@@ -30,13 +30,17 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: flo
 
 
 def flat_gae(
-    rewards: Tensor, values: Tensor, mask: Tensor, lengths: Tensor, gamma: float, lam: float
+    rewards: Tensor, values: Tensor, mask: Tensor, lengths: Tensor, gamma: float, lam: float | Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Compute `gae` on tensors of any shape, whose entries inside the mask are episodes of these `lengths` in turn."""
+    """Compute `gae` on tensors of any shape, whose entries inside the mask are episodes of these `lengths` in turn.
+
+    `lam` may have an entry for each episode.
+    """
     spans = Spans.of(lengths.tolist(), mask.device)
     rewards, values = select(rewards.detach(), mask), select(values.detach(), mask)
     next_values = values.roll(-1).where(spans.remaining() > 0, 0)
-    advantages = _discounted_sums(rewards + gamma * next_values - values, spans, gamma * lam)
+    decay = gamma * (spans.spread(lam) if isinstance(lam, Tensor) else lam)
+    advantages = _discounted_sums(rewards + gamma * next_values - values, spans, decay)
     zeros = advantages.new_zeros(mask.shape)
     return zeros.masked_scatter(mask.bool(), advantages), zeros.masked_scatter(mask.bool(), advantages + values)
 
@@ -57,12 +61,13 @@ def turn_returns(rewards: Tensor, turns: Tensor, mask: Tensor, spans: Spans) -> 
     return returns[first_tokens].where(first_tokens < (spans.starts + spans.lengths)[:, None], 0)
 
 
-def _discounted_sums(flat: Tensor, spans: Spans, discount: float) -> Tensor:
+def _discounted_sums(flat: Tensor, spans: Spans, discount: float | Tensor) -> Tensor:
     """Add to each number the later ones of its episode, discounted. Each pass doubles how far the sums reach."""
     # The order of the additions depends on an episode's length. In fp64, equal rewards still give equal returns.
     sums = flat.to(flat.dtype if flat.is_mps else torch.float64, copy=True)
+    discounts = torch.as_tensor(discount, dtype=sums.dtype, device=sums.device).expand_as(sums)
     remaining, reach = spans.remaining(), 1
     while reach < spans.width:
-        sums[:-reach].add_(sums[reach:].where(remaining[:-reach] >= reach, 0), alpha=discount**reach)
+        sums[:-reach].addcmul_(sums[reach:].where(remaining[:-reach] >= reach, 0), discounts[reach:] ** reach)
         reach *= 2
     return sums.to(flat.dtype)

@@ -217,7 +217,7 @@ class RLModule(Attachable):
                 rollout, reusable = score(rollout, networks, settings, terms, run.learner.split)
                 rollout = assign_credit(rollout, settings, statistics.entropy_threshold)
             with phase("update"):
-                rollout, learned = run.learner.learn(rollout, reusable, terms, batch_idx)
+                rollout, learned = self._learn(rollout, reusable, terms, batch_idx)
             statistics.update(rollout, collection)
             statistics.update_staleness(rollout, step)
         metrics = statistics.compute() | learned | {"kl_coef": self.kl_coef} | run.observe(step, collection)
@@ -382,6 +382,9 @@ class RLModule(Attachable):
             Entropy(settings.entropy_coef),
             *settings.losses,
         ]
+
+    def _learn(self, rollout: Rollout, *arguments: Any) -> tuple[Rollout, dict[str, float]]:
+        return self.open_run().learner.learn(rollout, *arguments)
 
     def _parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
         return [(trainable(self.networks.policy.model), self.lr)]

@@ -61,7 +61,7 @@ class UpdateLoss:
         loss = torch.cat([flat[:0] for flat in scores if flat is not None]).sum()  # 0, but DDP needs every weight in it
         numbers: defaultdict[str, Any] = defaultdict(float)
         for batch in laid_out(self.rollout, part, scores, self.terms):
-            weights = batch.take_flat(self._weights)
+            weights = batch.take_flat(self.weights)
             for term in self.terms:
                 shares = self._shares(term, batch, weights)
                 loss = loss + term.weight * shares[f"losses/{term.name}"]
@@ -82,7 +82,7 @@ class UpdateLoss:
         return self.minibatch.sum() / 2
 
     @cached_property
-    def _weights(self) -> Tensor:
+    def weights(self) -> Tensor:
         return self.settings.aggregation.flat_weights(self.mask, self.rollout.spans)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from lit_rl.advantages import Advantage
+from lit_rl.advantages import GAE, Advantage, Lambdas
 from lit_rl.aggregations import Aggregation, TokenMean
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import LitRLError, require
@@ -27,6 +27,7 @@ from lit_rl.types import Sampling
 
 SCHEDULES = "constant", "linear", "cosine"
 OWN_TERMS = "policy", "kl", "entropy", "value"
+OF_THE_CRITIC = "value_head_lr", "center_values"  # PPO's own arguments that have `Defaults`
 IMPORTANCE_CAP = 2.0
 FULL_LR, LORA_LR = 1e-6, 1e-5
 RESERVED_TOKENS = 256
@@ -35,7 +36,7 @@ USUAL_SAMPLING = Sampling(temperature=1.0, top_p=1.0, top_k=0, stop=None)  # A s
 
 @dataclass(frozen=True)
 class Defaults:
-    """The rate and a turn's length where the user sets none, and the positions that a prompt must leave for its turn.
+    """The settings that apply where the user gives none, and the positions that a prompt must leave for its turn.
 
     A new run's follow from its models. A resumed run's are the values that it had.
     """
@@ -43,6 +44,9 @@ class Defaults:
     lr: float
     max_new_tokens: int
     reserved_tokens: int
+    lambdas: dict[str, Any] = field(default_factory=dict)  # GAE's
+    value_head_lr: float | None = None  # which None leaves to the model's width
+    center_values: bool = True
 
     @classmethod
     def of_models(cls, adapters: bool, positions: int | None = None) -> Self:
@@ -126,6 +130,7 @@ class Settings:
             _as(Sampling, "sampling", self.sampling),
             _as(Sampling, "val_sampling", self.val_sampling),
         )
+        self._of_critic = {name: arguments[name] for name in OF_THE_CRITIC if name in arguments}
         self._filled: dict[str, Any] = {}
         self.fill(Defaults.of_models(adapters=bool(self.lora)))
         self._check_kinds()
@@ -134,14 +139,18 @@ class Settings:
         self.check_sampler()
 
     def fill(self, defaults: Defaults) -> None:
-        """Supply the rate and the lengths that were not given. A setting that has been changed since stays."""
+        """Supply the settings that were not given. A setting that has been changed since stays."""
         lr, sampling, val_sampling = self._given
         lr = defaults.lr if lr is None else lr
         if (length := vars(sampling).get("max_new_tokens")) is not None:
             defaults = replace(defaults, max_new_tokens=length, reserved_tokens=length)
-        self.began_with = replace(defaults, lr=lr)  # A checkpoint hands these to the run that resumes from it.
+        if isinstance(self.advantage, GAE):
+            self.advantage.defaults = Lambdas(**defaults.lambdas)
+            defaults = replace(defaults, lambdas=self.advantage.lambdas._asdict())
+        own = {name: getattr(defaults, name) if given is None else given for name, given in self._of_critic.items()}
+        self.began_with = replace(defaults, lr=lr, **own)  # A checkpoint hands these to the run that resumes from it.
         sampling = sampling.inheriting(Sampling(defaults.max_new_tokens))
-        filled = {"lr": lr, "sampling": sampling, "val_sampling": val_sampling.inheriting(sampling)}
+        filled = {"lr": lr, "sampling": sampling, "val_sampling": val_sampling.inheriting(sampling), **own}
         for name, value in filled.items():
             if name not in self._filled or getattr(self, name) == self._filled[name]:
                 setattr(self, name, value)

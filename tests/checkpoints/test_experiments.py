@@ -94,7 +94,8 @@ def test_an_earlier_releases_checkpoint_is_read_with_every_key_of_todays(name):
     today, earlier = (files.read(path)["lit_rl"] for path in (Path("checkpoints/last.ckpt"), RELEASED / name))
     assert (earlier.keys(), earlier["format"]) == (today.keys(), today["format"])
     assert earlier["models"]["policy"].keys() == today["models"]["policy"].keys()
-    assert (earlier["loading"] == today["loading"]) == name.startswith("second")
+    assert earlier["began_with"].keys() == today["began_with"].keys()
+    assert (earlier["loading"] == today["loading"] | {"keep_score": False}) == name.startswith("second")
 
 
 def test_last_never_touches_another_experiments_checkpoints():

@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from lit_rl import PPO, LitRLError, LoRA
+from lit_rl.advantages import GAE
 from lit_rl.models.origin import ModelOrigin
 from tests.support import families
 from tests.support.runs import LAST, SAVING, TOKENIZER, assert_same, fit, make_module, tiny
@@ -117,7 +118,8 @@ def test_a_released_run_goes_on_without_the_head_that_it_dropped():
     folder = saved(as_reward_model(tiny("gpt2")))
 
     def module(critic):
-        return make_module(PPO, critic=critic, group_size=2)
+        as_released = {"advantage": GAE(lam=0.95, critic_lam=0.95), "value_head_lr": 1e-3, "center_values": False}
+        return make_module(PPO, critic=critic, group_size=2, **as_released)
 
     fit(module(AutoModelForCausalLM.from_pretrained(folder)), max_steps=1).trainer.save_checkpoint(LAST)
     expected = fit(module(AutoModelForCausalLM.from_pretrained(folder)), max_steps=2, ckpt_path=LAST)

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 
 from lit_rl import GRPO, PPO, LitRLError, LoRA, RLDataModule, Sampling, StopReason
+from lit_rl.advantages import GAE
 from lit_rl.cli.training import parse
 from lit_rl.samplers import VLLM, LocalSampler, VLLMServer
 from tests.released import runs as released
@@ -129,6 +130,34 @@ def test_a_resumed_run_keeps_what_it_had_unless_it_is_given_another():
     ]:
         run = resumed("second release.ckpt", change, compile=False, **settings)
         assert (*run.logged("lr"), run.module.sampling.max_new_tokens) == expected
+
+
+def of_the_critic(checkpoint=None, **settings):
+    """Take a step, and give the λ of the advantages and of the targets, the head's rate, and whether it centres."""
+    module = PPO(str(released.HERE / "model"), rewards=released.letters, sampling=Sampling(4), **settings)
+    steps = 1 + (torch.load(checkpoint)["global_step"] if checkpoint else 0)
+    trainer = trace(module, RLDataModule(released.ROWS, batch_size=1), max_steps=steps, ckpt_path=checkpoint).trainer
+    trainer.save_checkpoint("later.ckpt")
+    lam, critic_lam, _ = module.settings.advantage.lambdas
+    head_lr = trainer.optimizers[0].param_groups[1]["lr"]
+    return lam, lam if critic_lam is None else critic_lam, head_lr, module.center_values
+
+
+def test_a_resumed_run_keeps_its_lambdas_and_its_heads_settings_unless_it_is_given_others():
+    assert of_the_critic() == (1, 1, 0.3 / 16, True)
+    own = {"advantage": GAE(lam="adaptive", critic_lam=0.9), "value_head_lr": 0.1, "center_values": False}
+    assert of_the_critic("later.ckpt", **own) == of_the_critic("later.ckpt") == ("adaptive", 0.9, 0.1, False)
+    assert PPO.load_from_checkpoint("later.ckpt").settings.advantage.lambdas == ("adaptive", 0.9, 0.05)
+
+
+def test_a_released_run_keeps_one_lambda_for_both_whether_or_not_it_stored_that():
+    first = released.HERE / "ppo.ckpt"
+    assert of_the_critic(first) == of_the_critic("later.ckpt", advantage=GAE(0.9)) == (0.95, 0.95, 1e-3, False)
+    assert of_the_critic(first, advantage=GAE(lam=0.8)) == (0.8, 0.8, 1e-3, False)
+    advantage = {"class_path": "lit_rl.advantages.GAE", "init_args": {"gamma": 1.0, "lam": 0.7, "whiten": True}}
+    stored = {"hyper_parameters": {"advantage": advantage, "value_head_lr": 0.02}}
+    torch.save(torch.load(first) | stored, "second release.ckpt")
+    assert of_the_critic("second release.ckpt") == (0.7, 0.7, 0.02, False)
 
 
 def coarse():

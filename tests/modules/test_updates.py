@@ -30,9 +30,9 @@ def test_ppos_whole_update(environment):
         "group_size": 2,
         "sampling": Sampling(max_new_tokens=5, temperature=0.8),
         "objective": Clipped(0.1),
-        "advantage": GAE(gamma=0.9, lam=0.8),
+        "advantage": GAE(gamma=0.9, lam=0.8, critic_lam=0.6),
     }
-    naive = {"temperature": 0.8, "epsilon": 0.1, "gamma": 0.9, "lam": 0.8}
+    naive = {"temperature": 0.8, "epsilon": 0.1, "gamma": 0.9, "lam": 0.8, "critic_lam": 0.6}
     shared = {"value_clip": 0.05, "value_coef": 0.7, "entropy_coef": 0.1, "top_entropy_fraction": 0.7}
     run = check(PPO, steps=2, epochs=2, parts=2, module=module, naive=naive, **shared)
     assert min(run.logged("clip_fraction")) > 0
@@ -49,6 +49,11 @@ def test_whole_updates_on_the_other_back_ends(on_backend, algorithm, backend):
     assert (run.module.networks.backend.name, run.module.networks.policy.tuned) == (backend, True)
     assert set(run.module.networks.backend.off) <= {"CUDA graphs"}
     assert run.logged("logprob_gap")[0] < 1e-5
+
+
+@pytest.mark.parametrize("settings", [{"center_values": False}, {"mask_truncated": True}])
+def test_values_are_centred_on_the_tokens_that_train_or_not_at_all(settings):
+    check(PPO, steps=2, **settings)
 
 
 def test_ppo_with_a_separate_critic():

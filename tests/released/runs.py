@@ -23,6 +23,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from transformers import AutoModelForCausalLM
 
 from lit_rl import GRPO, PPO, EvaluateResult, LoRA, RLDataModule, Sampling, StepOutput
+from lit_rl.advantages import GAE
 from lit_rl.callbacks import AdaptiveKLController, Checkpoints
 from lit_rl.checkpoints import export
 from lit_rl.envs import StepResult
@@ -105,7 +106,10 @@ class Values(Logger):
 def play(run, folder, data=HERE, ckpt_path=None, strategy="auto", devices=1):
     """What four steps log, with a validation after every second one. A run from the start is tested afterwards."""
     sampling = Sampling(max_new_tokens=5, temperature=0.9)
-    module, callbacks = run(policy=str(data / "model"), sampling=sampling, group_size=4, kl_coef=0.1, lr=5e-3, seed=0)
+    common = {"sampling": sampling, "group_size": 4, "kl_coef": 0.1, "lr": 5e-3, "seed": 0}
+    if run is ppo and ckpt_path is None and hasattr(PPO, "center_values"):  # A resumed run must find these itself.
+        common |= {"advantage": GAE(lam=0.95, critic_lam=0.95), "value_head_lr": 1e-3, "center_values": False}
+    module, callbacks = run(policy=str(data / "model"), **common)
     trainer = Trainer(
         accelerator="cpu",
         strategy=ModelParallelStrategy() if strategy == "fsdp2" else strategy,

@@ -59,7 +59,9 @@ class NaiveLearner:
     temperature: float = 1.0
     epsilon: float = 0.2
     gamma: float = 1.0
-    lam: float = 0.95
+    lam: float = 1.0
+    critic_lam: float = 1.0
+    center_values: bool = True
     value_coef: float = 0.5
     value_clip: float | None = 0.2
     entropy_coef: float = 0.0
@@ -76,6 +78,7 @@ class NaiveLearner:
         self.policy, self.critic, self.head = deepcopy((self.policy, self.critic, self.head))
         parts = [(self.policy, self.lr), (self.critic, self.critic_lr), (self.head, self.value_head_lr)]
         self.rates = [(weight, lr) for part, lr in parts if part is not None for weight in part.parameters()]
+        self.centered = self.head is not None and self.center_values
 
     @property
     def weights(self):
@@ -88,7 +91,12 @@ class NaiveLearner:
         entropies = [token.entropy for _, tokens in played for token in tokens]
         threshold = np.quantile(entropies, 1 - self.top_entropy_fraction)
         counted = [(e, tokens) for e, tokens in played if not (self.mask_truncated and e.truncated)]
+        offset = fmean(t.target - t.value for _, tokens in counted for t in tokens) if self.centered else 0
+        for token in (token for _, tokens in counted for token in tokens):
+            token.target -= offset
         updates = [self._update([(e, t) for e, t in counted if e.group in groups], threshold) for groups in minibatches]
+        if self.centered:
+            self.head.bias.data += offset
         kl = fmean(sum(token.old - token.reference for token in tokens) for _, tokens in played)
         return dict(zip(["loss", "grad_norm"], map(fmean, zip(*updates, strict=True)), strict=True)) | {"kl": kl}
 
@@ -118,10 +126,12 @@ class NaiveLearner:
 
     def _gae(self, played):
         for _, tokens in played:
-            advantage = next_value = 0.0
+            advantage = error = next_value = 0.0
             for token in reversed(tokens):
-                advantage = token.reward + self.gamma * next_value - token.value + self.gamma * self.lam * advantage
-                token.advantage, token.target, next_value = advantage, advantage + token.value, token.value
+                delta = token.reward + self.gamma * next_value - token.value
+                advantage = delta + self.gamma * self.lam * advantage
+                error = delta + self.gamma * self.critic_lam * error
+                token.advantage, token.target, next_value = advantage, error + token.value, token.value
         every = [token for _, tokens in played for token in tokens]
         mean, spread = fmean(t.advantage for t in every), sqrt(variance(t.advantage for t in every) + 1e-8)
         for token in every:
@@ -162,9 +172,10 @@ class NaiveLearner:
             for token, *scores in zip(tokens, *self._scores(episode), strict=True)
         ]
         loss = sum(losses) / len(losses)
-        grads = torch.autograd.grad(loss, [weight for weight, _ in self.rates], materialize_grads=True)
+        rates = [(weight, lr) for weight, lr in self.rates if not (self.centered and weight is self.head.bias)]
+        grads = torch.autograd.grad(loss, [weight for weight, _ in rates], materialize_grads=True)
         norm = sqrt(sum(grad.square().sum().item() for grad in grads))
-        for (weight, lr), grad in zip(self.rates, grads, strict=True):
+        for (weight, lr), grad in zip(rates, grads, strict=True):
             weight.data -= lr * grad * min(1.0, (self.max_grad_norm or inf) / norm)
         return loss.item(), norm
 
