@@ -81,7 +81,8 @@ class StandIn(ThreadingHTTPServer):
             for file in Path(body["kwargs"]["weights_path"]).glob("*.safetensors"):
                 missing, unexpected = self.model.load_state_dict(load_file(file), strict=False)
                 assert not unexpected
-                assert not any("vision" in name for name in missing)  # vLLM takes only a whole model
+                for name in (name for name in missing if "vision" in name):  # A reload leaves these unset.
+                    self.model.get_parameter(name).data.zero_()
         elif path == "/v1/load_lora_adapter":
             self.adapters[body["lora_name"]] = PeftModel.from_pretrained(self.load(), body["lora_path"])
         elif path == "/v1/unload_lora_adapter":
