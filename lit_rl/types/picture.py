@@ -5,7 +5,9 @@ from __future__ import annotations
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from hashlib import sha256
+from importlib import import_module
 from io import BytesIO
 from typing import TYPE_CHECKING, Any, final
 from weakref import WeakValueDictionary
@@ -22,7 +24,7 @@ _alive: WeakValueDictionary[int, Picture] = WeakValueDictionary()
 
 @final
 class Picture:
-    """An image file's bytes, in any format that Pillow reads but EPS, of at most 256 MiB and 150 million pixels.
+    """An image file's bytes, in HEIC or any format of Pillow's but EPS, of at most 256 MiB and 150 million pixels.
 
     Equal bytes give the same object, so a picture that many episodes hold is stored and pickled once.
 
@@ -44,9 +46,12 @@ class Picture:
     def from_image(cls, image: Image) -> Picture:
         """Keep a PIL image without loss. One that has been opened and not yet decoded is kept as its file."""
         _require_few_pixels(image)
-        if getattr(image, "tile", None) and getattr(image, "fp", None) and not image.tell():
-            image.fp.seek(0)  # type: ignore[attr-defined]
-            return cls(image.fp.read(MAX_BYTES + 1))  # type: ignore[attr-defined]
+        if getattr(image, "tile", None) and not image.tell():
+            source = getattr(image, "fp", None)
+            if not source or source.closed:
+                raise LitRLError("A PIL image's file was closed before its pixels were read. Call its load() first.")
+            source.seek(0)
+            return cls(source.read(MAX_BYTES + 1))
         file = BytesIO()
         _as_seen(image).save(file, "PNG", compress_level=1)
         return cls(file.getvalue())
@@ -76,8 +81,10 @@ class Picture:
         with self._header() as image:
             # A PNG would be decoded in search of a late tag, and Pillow turns a TIFF itself.
             tagged = "exif" in image.info or "xmp" in image.info or "Raw profile type exif" in image.info
-            sideways = tagged and image.format != "TIFF" and image.getexif().get(0x0112) in (5, 6, 7, 8)
-            return image.size[::-1] if sideways else image.size
+            with suppress(Exception):  # as in `_as_seen`
+                if tagged and image.format != "TIFF" and image.getexif().get(0x0112) in (5, 6, 7, 8):
+                    return image.size[::-1]
+            return image.size
 
     def check(self) -> None:
         """Raise for the faults that show without decoding: a wrong format, too many pixels, a PNG or JPEG cut off."""
@@ -91,10 +98,8 @@ class Picture:
     @contextmanager
     def _header(self) -> Iterator[Image]:
         pillow = import_extra("PIL.Image", "images")
-        pillow.init()
-        formats = [name for name in pillow.ID if name != "EPS"]  # That is a program, which Ghostscript would run.
         try:
-            with pillow.open(BytesIO(self.data), formats=formats) as image:
+            with pillow.open(BytesIO(self.data), formats=_formats()) as image:
                 _require_few_pixels(image)
                 yield image
         except pillow.UnidentifiedImageError:
@@ -131,6 +136,16 @@ def pictures_in(prompt: str | list[dict[str, Any]] | None) -> list[Picture]:
     return pictures
 
 
+@cache
+def _formats() -> list[str]:
+    from PIL import Image as pillow
+
+    pillow.init()
+    with suppress(ImportError):  # Pillow may have come without the extra.
+        import_module("pillow_heif").register_heif_opener()
+    return [name for name in pillow.ID if name != "EPS"]  # That is a program, which Ghostscript would run.
+
+
 def _require_few_pixels(image: Image) -> None:
     width, height = image.size
     require(
@@ -143,9 +158,12 @@ def _as_seen(image: Image) -> Image:
     from PIL import Image as pillow
     from PIL import ImageCms, ImageOps
 
-    image = ImageOps.exif_transpose(image)
+    image = image.copy()
+    with suppress(Exception):  # Pillow can't write back a camera's malformed tags, but turns the picture first.
+        ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
+    # Pillow would clip 16 bits to 8, and not scale them. An array of integers may well hold only 8.
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.getextrema()[1] > 255):  # type: ignore[operator]
         image = image.convert("I").point(lambda value: value / 257 + 0.5)
     elif image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
         image = image.point(lambda value: value * 255 + 0.5)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from lit_rl import Picture
+from lit_rl import LitRLError, Picture
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 UPRIGHT = np.array([[RED, GREEN, BLUE], [WHITE, BLUE, RED]], np.uint8).repeat(16, 0).repeat(16, 1)
@@ -48,6 +48,25 @@ def test_a_picture_is_turned_upright(kind):
         check(saved(Image.fromarray(pixels), kind, exif=exif), UPRIGHT, 12)
 
 
+def test_a_phones_heic_is_turned_upright_once():
+    heif = pytest.importorskip("pillow_heif")
+    for orientation, pixels in STORED.items():
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        heif.from_bytes("RGB", pixels.shape[1::-1], pixels.tobytes()).save(file := BytesIO(), exif=exif.tobytes())
+        (picture := Picture(file.getvalue())).check()
+        check(picture, UPRIGHT, 12)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_malformed_tags_spoil_nothing(kind):
+    sideways, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (sideways, resolution_as_text))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    check(saved(Image.fromarray(STORED[6]), kind, exif=exif), UPRIGHT, 12)
+    check(saved(SCENE, kind, exif=b"Exif\0\0not even a header"), UPRIGHT, 12)
+
+
 @pytest.mark.parametrize(
     ("mode", "kind"), [("P", "PNG"), ("P", "GIF"), ("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGB", "BMP"), ("RGB", "PPM")]
 )
@@ -75,6 +94,7 @@ def test_grey_of_any_depth_keeps_its_shades():
         (deep, "PNG"),
         (deep, "PPM"),
         (deep.astype(">u2"), "TIFF"),
+        (grey.astype(np.int32), "TIFF"),
         (grey / np.float32(255), "TIFF"),
     ]
     for pixels, kind in files:
@@ -96,6 +116,15 @@ def test_a_colour_profile_is_applied_and_a_broken_one_ignored():
 def test_an_animation_shows_its_first_frame(kind):
     later = [Image.new("RGB", SCENE.size)]
     check(saved(SCENE, kind, save_all=True, append_images=later, lossless=True), UPRIGHT, 3 * (kind == "MPO"))
+
+
+def test_an_image_whose_file_was_closed_too_soon_is_refused(tmp_path):
+    SCENE.save(path := tmp_path / "scene.png")
+    with Image.open(path) as by_name, path.open("rb") as file:
+        by_file = Image.open(file)
+    for image in (by_name, by_file):
+        with pytest.raises(LitRLError, match="closed before its pixels were read"):
+            Picture.from_image(image)
 
 
 def test_an_opened_image_is_kept_as_its_file_and_equal_pictures_travel_once():
