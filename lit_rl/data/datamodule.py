@@ -75,9 +75,9 @@ class RLDataModule(LightningDataModule):
             from the data file's folder or else the working directory. Pictures fill the prompt's `{"type": "image"}`
             parts, or else its `<image>` markers, or else open the first user's message. A part may also hold its own,
             as `image`, `path`, `url` or `image_url`. With such a column, every prompt is a chat. A file may have
-            256 MiB and 150 million pixels, and a row that holds the picture itself 16 MiB.
-        fetch_images: Download the pictures that the data gives as web addresses. Each is fetched once, and kept in
-            Hugging Face's cache, under `assets/lit_rl`.
+            256 MiB and 150 million pixels, but a data URL counts towards its row's 16 MiB. `[]` shows no column.
+        fetch_images: Download the pictures that the data gives as web addresses or stores' URLs. One from the web is
+            fetched once, and kept in Hugging Face's cache, under `assets/lit_rl`.
     """
 
     @answering_trl

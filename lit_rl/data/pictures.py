@@ -7,15 +7,16 @@ from functools import partial
 from hashlib import sha256
 from http.client import HTTPException
 from pathlib import Path
+from string import punctuation
 from typing import Any
 from unicodedata import normalize
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 from urllib.request import urlopen
 
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
-from lit_rl.chat.parts import is_inline, is_picture_part, read_picture, source_of
+from lit_rl.chat.parts import is_inline, is_picture_part, is_pixels, read_picture, source_of
 from lit_rl.data.formats.conversations import is_sharegpt
 from lit_rl.data.formats.csv_files import parse_cell
 from lit_rl.data.table import Row, Table
@@ -28,7 +29,7 @@ from lit_rl.types.picture import MAX_BYTES
 USUAL_COLUMNS = "image", "images"
 MARKER = "<image>"
 WEB = re.compile("https?://", re.IGNORECASE)
-PLACE = re.compile(r"^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
+NAME = re.compile(r"^data:image/|\.(png|jpe?g|jfif|jp2|gif|webp|bmp|tiff?|avif|hei[cf]|p[bgp]m)\s*$", re.IGNORECASE)
 PATIENCE = 30  # seconds of silence from a web server
 
 
@@ -88,6 +89,11 @@ class RowPictures:
         pairs = zip(messages, filled, strict=True)
         return [m | {_content_key(m): content} if isinstance(content, list) else m for m, content in pairs]
 
+    def overlooked(self) -> list[str]:
+        """Return the columns that have a picture in the first row, unless the user has said which are to be shown."""
+        cells = {} if self._are_named else self._table[0]
+        return [column for column, cell in cells.items() if any(map(_is_surely_picture, _items(_listed(cell))))]
+
     def _filled(self, index: int, part: Any, waiting: Iterator[Picture]) -> Any:
         if not is_picture_part(part) or part.get("text"):
             return part
@@ -139,7 +145,13 @@ def has_picture_parts(messages: Any) -> bool:
 def _is_picture(source: Any, folder: Path) -> bool:
     if is_inline(source) or not isinstance(source, str):
         return is_inline(source) or isinstance(source, Path)
-    return bool(PLACE.search(source)) or os.path.isfile(folder / source)  # noqa: PTH113
+    return bool(WEB.match(source) or NAME.search(source)) or os.path.isfile(folder / source)  # noqa: PTH113
+
+
+def _is_surely_picture(source: Any) -> bool:
+    if isinstance(source, bytes):
+        return source.startswith((b"\x89PNG", b"\xff\xd8"))
+    return is_pixels(source) or (isinstance(source, str) and bool(NAME.search(source)))
 
 
 def _file(folder: Path, place: str) -> Path:
@@ -158,7 +170,7 @@ def _downloaded(address: str) -> Path:
     path = cached_assets_path("lit_rl", "pictures") / sha256(address.encode()).hexdigest()
     with FileLock(path.with_name("lock")):
         if not path.exists():
-            with urlopen(address, timeout=PATIENCE) as response:
+            with urlopen(quote(address, safe=punctuation), timeout=PATIENCE) as response:
                 picture = Picture(response.read(MAX_BYTES + 1))
             picture.open()  # An error page or half a file must not be kept.
             with staged(path) as partial_file:

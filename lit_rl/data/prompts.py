@@ -66,6 +66,9 @@ class Prompts:
             self.fingerprints.skip_instructions(map(samples.row, range(len(table))))
         if samples.has_environment or samples.imitated:
             self.fingerprints.skip_shared_prompt()
+        sees_nothing = chat.processor and not (self.has_pictures or samples.has_environment)
+        if sees_nothing and (unseen := samples.pictures.overlooked()):
+            warn(f"{table.name} has pictures in {unseen}, which the policy won't see. Set image_column to them or [].")
         self._costs = self._bounds + PICTURE_BYTES * self._pictures
         self.rows: NDArray[np.int64] = np.array(list(self.groups)) if samples.recorded else np.arange(len(table))
 

@@ -64,7 +64,7 @@ def read_table(data: Data, stage: str, wanted: Sequence[str] = ()) -> Table:
 
 def read_rows(rows: Iterable[Any], stage: str) -> Table:
     """Read rows that are in memory already. Text among them is a prompt, even if it looks like a file's name."""
-    return Table(f"The {stage} data", enumerate(_object_rows(rows, stage), 1))
+    return Table(f"The {stage} data", enumerate(_object_rows(rows, stage), 1), convert=_plain_row)
 
 
 def names_file(item: Any) -> bool:
@@ -183,9 +183,9 @@ def _object_rows(data: Any, stage: str) -> Iterator[Any]:
             yield from _arrow_rows(batch)
     elif hasattr(data, "iloc"):  # A loop over a pandas table would give the columns' names.
         data = data.astype(object).where(data.notna(), None)
-        yield from map(_plain_row, data.to_dict("records") if data.ndim == 2 else data)
+        yield from data.to_dict("records") if data.ndim == 2 else data
     else:
-        yield from map(_plain_row, data)
+        yield from data
 
 
 def _arrow_rows(batch: Any) -> list[Row]:

@@ -74,8 +74,8 @@ class Samples:
             )
         self._fields = {field: self._path(field, "prompt_template") for field in options.fields if templated}
         self._prompt_path = () if templated else self._find_prompt()
-        self._pictures = RowPictures(table, options.image_column, options.fetch_images)
-        shown = self._pictures.columns if self._prompt_path or templated else []  # Else they are the environment's.
+        self.pictures = RowPictures(table, options.image_column, options.fetch_images)
+        shown = self.pictures.columns if self._prompt_path or templated else []  # Else they are the environment's.
         if shown:  # Only a chat can hold a picture, and the rows without one should look alike.
             self._options = replace(self._options, as_chat=True)
         self._reference_paths = self._find_references()
@@ -99,14 +99,14 @@ class Samples:
         """Return the table's row with its pictures read, and in their places if it has messages."""
         row = self._parsed(index)
         try:
-            pictures = self._pictures.read(index, row)
+            pictures = self.pictures.read(index, row)
             chat = cell_at(row, self._prompt_path)
             rest = row[COMPLETION] if self.imitated and is_conversation(row.get(COMPLETION)) else []
             if not (pictures or has_picture_parts(chat) or has_picture_parts(rest)):
                 return row
             if not is_conversation(chat):
                 return row | {UNPLACED: pictures} if pictures else row
-            placed = self._pictures.place(index, chat + rest, pictures)
+            placed = self.pictures.place(index, chat + rest, pictures)
         except LitRLError as error:
             raise self.table.error(index, error) from None
         row = _with_cell(row, self._prompt_path, placed[: len(chat)])
@@ -142,7 +142,7 @@ class Samples:
             if prompt and self._is_laid_out and not self.imitated:
                 prompt = self._layout.prompt_to_play(row, prompt, as_chat)
             if prompt and UNPLACED in row:
-                prompt = read_messages(self._pictures.place(index, as_messages(prompt), row[UNPLACED]))
+                prompt = read_messages(self.pictures.place(index, as_messages(prompt), row[UNPLACED]))
         except LitRLError as error:
             raise self.table.error(index, error) from None
         if prompt and as_chat:
@@ -167,7 +167,7 @@ class Samples:
     def _layout(self) -> OtherColumns:
         prompt_columns = [path[0] for path in (self._prompt_path, *self._fields.values()) if path]
         named_references = self.reference_columns if self._options.reference_column else []
-        return OtherColumns(self.table, prompt_columns + self._pictures.columns, named_references)
+        return OtherColumns(self.table, prompt_columns + self.pictures.columns, named_references)
 
     def _cells(self, index: int) -> Row:
         return self.table[index]

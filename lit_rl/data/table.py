@@ -3,10 +3,11 @@
 import pickle
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from math import inf
 from pathlib import Path
+from pickletools import genops
 from typing import Any, NamedTuple
 
 from lit_rl.errors import LitRLError, did_you_mean, require, warn
@@ -37,7 +38,8 @@ class Table:
 
     Rows are kept pickled. That takes a fraction of the memory of dictionaries, and whoever gets a row gets a copy.
     `rows` gives each row after its number, which counts `unit`s. With `text_cells`, their file could hold nothing but
-    text, as a CSV. They may take `max_bytes` of memory, and their relative paths count from `folder`.
+    text, as a CSV. They may take `max_bytes` of memory, and their relative paths count from `folder`. Each
+    goes through `convert`, whose errors then name it.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Table:
         text_cells: bool = False,
         max_bytes: float = inf,
         folder: Path = Path(),
+        convert: Callable[[Any], Any] = lambda row: row,
     ) -> None:
         self.name = name
         self._parts = [_Part(0, name, unit, text_cells, folder.absolute())]
@@ -58,7 +61,7 @@ class Table:
         for number, value in rows:
             self._numbers.append(number)
             try:
-                row = _as_row(value)
+                row = _as_row(convert(value))
                 self._rows.append(_pack(row))
             except LitRLError as error:
                 raise self.error(-1, error) from None
@@ -140,7 +143,9 @@ def _pack(row: Row) -> bytes:
         packed = pickle.dumps(row)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise LitRLError(f"the row can't be pickled ({error}). Keep to plain data, which devices can share.") from None
-    require(len(packed) <= MAX_ROW_SIZE, TOO_LARGE)
+    if len(packed) > MAX_ROW_SIZE:  # Bytes don't count, since pictures have a limit of their own.
+        binary = sum(len(value) for _, value, _ in genops(packed) if isinstance(value, bytes))
+        require(len(packed) - binary <= MAX_ROW_SIZE, TOO_LARGE)
     return packed
 
 

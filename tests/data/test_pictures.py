@@ -20,6 +20,7 @@ from lit_rl import LitRLError, LitRLWarning, Picture, RLDataModule
 from lit_rl.chat import ChatFormat, Processor
 from lit_rl.data.demonstrations import Imitation
 from lit_rl.data.needs import DataNeeds
+from lit_rl.data.table import MAX_ROW_SIZE
 from tests.support import vision
 from tests.support.templates import assistant, user
 
@@ -146,6 +147,25 @@ def test_a_column_that_names_no_picture_is_metadata_and_an_environment_gets_its_
     assert batch.samples[0].metadata == {"image": ONE}
 
 
+@pytest.mark.parametrize("cell", ["pictures/1.png", [URL], {"bytes": TWO.data}, ONE.open()], ids=type)
+def test_pictures_under_another_name_are_not_overlooked_in_silence(cell, recwarn):
+    rows = [{"prompt": "Why?", "photo": cell, "page": "https://example.org", "tests": b"\x00"}]
+    with pytest.warns(LitRLWarning, match=r"pictures in \['photo'\]"):
+        set_up(rows)
+    set_up(rows, image_column=[])
+    set_up(rows, {"processor": None})
+    set_up([rows[0] | {"image": ONE.data}])
+    assert not recwarn.list
+
+
+def test_a_rows_pictures_may_be_larger_than_its_text_may_be():
+    photograph = Picture(TWO.data + bytes(MAX_ROW_SIZE))
+    for cell in (photograph, {"bytes": photograph.data}):
+        check(first_batch([{"prompt": "Why?", "image": cell}]), parts(photograph, "Why?"))
+    with pytest.raises(LitRLError, match=r"row 1: .*16 MiB"):
+        set_up([{"prompt": "a" * MAX_ROW_SIZE, "image": ONE.data}])
+
+
 def test_only_drawn_pictures_are_decoded(monkeypatch):
     rows = [{"prompt": "Why?", "image": saved(vision.make_image(seed, (8 + seed, 8)))} for seed in range(30)]
     opened = set()
@@ -223,6 +243,7 @@ def png_of(width, height):
         ({"image": TWO.data[:-40]}, "file is broken"),
         ({"image": png_of(40_000, 25_000)}, "limit of 150,000,000 pixels"),
         ({"image": png_of(16_000, 10_000)}, "16,000 × 10,000 pixels"),
+        ({"image": Image.new("L", (0, 9))}, "0 × 9 pixels"),
         ({"image": np.zeros((2, 2, 3))}, "must be NumPy's uint8"),
         ({"image": 7}, "must be a PIL image"),
         ({"image": ONE.data, "images": [TWO.data]}, "'image' and 'images' differ"),
@@ -261,12 +282,12 @@ def test_a_web_address_is_fetched_once_and_only_if_allowed(folder, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             site = f"http://127.0.0.1:{server.server_port}"
-            rows = [{"prompt": "Why?", "image": f"{site}/pictures/1.png?size=2"}]
+            rows = [{"prompt": "Why?", "image": f"{site}/pictures/\xe9.png?size=2%20 3"}]
             with pytest.raises(LitRLError, match=r"row 1: .*set fetch_images"):
                 set_up(rows)
             assert not asked
             check(first_batch(rows, fetch_images=True), parts(ONE, "Why?"))
-            assert asked == ["/pictures/1.png?size=2"]
+            assert asked == ["/pictures/%C3%A9.png?size=2%20%203"]
             for path, cause in [("gone.png", "404"), ("pictures/", "no format")]:
                 with pytest.raises(LitRLError, match=f"row 1: .*{cause}"):
                     set_up([{"prompt": "a", "image": f"{site}/{path}"}], fetch_images=True)
