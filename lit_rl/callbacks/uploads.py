@@ -82,7 +82,7 @@ class Uploads:
         if store.is_remote(self._root):
             set_root_dir(self._trainer, self._root)
         with ExitStack() as closing:
-            for each in self._mirrors():
+            for each in reversed(self._mirrors()):  # One that lies inside another began first, and must end first.
                 closing.callback(each.close)
 
     def _mirrors(self) -> list[mirror.Mirror]:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from lit_rl.checkpoints import files, tensors
 from lit_rl.checkpoints.migrations import upgrade
-from lit_rl.errors import LitRLError
+from lit_rl.errors import LitRLError, require
 from lit_rl.integration.strategy import replace_methods, saves_shards
 from lit_rl.ranks import Ranks
 from lit_rl.runs import mirror, store
@@ -47,6 +47,10 @@ class Storage:
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         strategy = self._strategy
         path = store.local(filepath)
+        require(
+            not (storage_options and store.url_of(path)) or self._has_plugin,
+            "storage_options don't reach a store. Set them in fsspec's variables, such as FSSPEC_S3_ENDPOINT_URL.",
+        )
         strategy.lightning_module.contents.add_to(checkpoint)
         _require_finite(checkpoint, strategy.lightning_module)
         with mirror.STEADY:

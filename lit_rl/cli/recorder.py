@@ -75,8 +75,7 @@ class Recorder(Callback):
         if wanted and not self.lock.take(wanted.path):
             return wanted, False
         if not folder:
-            folder = self.claimed = claim_run(self.root)
-            self.lock.take(folder.path)
+            folder = self.claimed = claim_run(self.root, self.lock)
             atomic.write_text(folder.config, self.config_file)
         return folder, True
 
@@ -89,6 +88,7 @@ class Recorder(Callback):
         for change in changed_settings(self.saved_config, self.config, _supplied(cast(RLModule, pl_module))):
             inform(f"  changed {change}")
         if origin and self.claimed:
+            origin.fetch()
             self.folder.copy_journals(origin)  # their callbacks cut them short
         atomic.write_text(self.folder.config, self.config_file)
         self.folder.rewind_validations(origin or self.folder, trainer.global_step)

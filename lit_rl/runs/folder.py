@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lit_rl.runs import atomic, journal, store
+from lit_rl.runs import atomic, journal, patches, store
 from lit_rl.runs.checkpoints import CheckpointFolder
 from lit_rl.runs.lock import FolderLock
 
@@ -51,9 +51,13 @@ class RunFolder:
         return run if checkpoint.parent.name == run.checkpoints.path.name and run.config.exists() else None
 
     def fetch(self) -> None:
-        """Download the run's files, if it lies in a store. Its checkpoints, and other runs inside it, stay there."""
-        parts = [part for part in vars(self).values() if isinstance(part, Path) and store.url_of(part)]
-        store.fill(file for part in parts for file in part.glob("*") if file.suffix not in store.WEIGHTS)
+        """Download the run's files if it lies in a store, with any log that a callback might add to, but no weights."""
+        if store.url_of(self.path):
+            others = [config.parent for config in self.path.glob(f"*/**/{self.config.name}")]
+            logs = (file for file in self.path.glob("*/**/*") if patches.is_log(file))
+            own = (file for file in logs if not any(map(file.is_relative_to, others)))
+            files = [*self.path.glob("*"), *self.thumbnails.glob("*"), *own]
+            store.fill(file for file in files if file.suffix not in store.WEIGHTS)
 
     def validation(self, step: int) -> Path:
         """Return the file of each prompt's outcome in the validation after a step."""
@@ -109,13 +113,13 @@ def list_runs(root: Path) -> list[Path]:
     return [folder for folder in [*sorted(numbered, key=_number, reverse=True), root] if RunFolder(folder).is_taken()]
 
 
-def claim_run(root: Path, lock: FolderLock | None = None) -> RunFolder:
+def claim_run(root: Path, lock: FolderLock) -> RunFolder:
     """Lock the next free folder and create its config file, which only one of several racing jobs can do."""
     taken = [1 if folder == root else _number(folder) for folder in list_runs(root)]
     for number in itertools.count(max(taken, default=0) + 1):
         run = RunFolder(root if number == 1 else root / f"run-{number}")
         with suppress(FileExistsError):
-            if not run.config.exists() and (not lock or lock.take(run.path)):
+            if not run.config.exists() and lock.take(run.path):
                 run.path.mkdir(parents=True, exist_ok=True)
                 run.config.touch(exist_ok=False)
                 break

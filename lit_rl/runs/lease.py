@@ -5,12 +5,14 @@ only one can win, and then keeps writing the time into it. A successor waits for
 A writer that comes back after that finds the next lease, and writes no more. Clocks decide only how long anyone waits.
 """
 
+import os
 import threading
 import time
 from pathlib import Path
 from uuid import uuid4
 
 from lit_rl.runs import store
+from lit_rl.runs.workspace import VERSIONS
 
 TERM = 30.0
 
@@ -44,6 +46,7 @@ class Lease:
                 return None
         folder.mkdir(parents=True, exist_ok=True)
         file.write_bytes(text)
+        os.utime(file, (VERSIONS + 1, VERSIONS + 1))  # Whatever clears the disk of old placeholders must take it too.
         return cls(file)
 
     def renew(self, unless_within: float = 0.0, ending: bool = False) -> None:

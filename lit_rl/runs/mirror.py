@@ -19,7 +19,8 @@ INTERVAL = 10.0  # seconds between looks for changes, and between renewals of a 
 LONGEST_PAUSE = 300.0  # between attempts in the background, while a store is down
 RETRIES = 1.0, 4.0  # seconds before each further attempt, when someone waits for it
 LAST = store.INDEX, "config.json", "adapter_config.json"  # Without these, half a checkpoint or model can't be loaded.
-PRIVATE = re.compile(r"(^|/)(\.(?!slurm_job$)|lit_rl-)")  # unfinished files, locks, and weights on their way to vLLM
+# These are unfinished files, locks, and weights on their way to vLLM.
+PRIVATE = re.compile(r"(^|/)(\.(?!slurm_job$)|lit_rl-\w+-[0-9a-f]{12}/)")
 DELETABLE = re.compile(r"(validations/)?step-[0-9]+\.(ckpt|jsonl)(/[^/]+)?|shard-.*\.pt")
 STEADY = threading.RLock()  # This is held while checkpoints appear or vanish on the disk.
 
@@ -29,9 +30,11 @@ class Mirror:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.leases = {file.parent: Lease(file) for file in root.rglob(".lease-*") if is_changed(file)}
+        self._inner = [other for other in RUNNING if other.is_relative_to(root)]  # They have mirrors of their own.
+        self._outlined = self._files()
+        leases = (file for file in self._outlined if file.name.startswith(".lease-") and is_changed(file))
+        self.leases = {file.parent: Lease(file) for file in leases}
         self.superseded: Superseded | None = None
-        self._outlined = set(files_in(root))
         self._sent: dict[Path, tuple[int, ...]] = {}  # the store's files that are ours to delete, as they were sent
         self._logs: dict[Path, tuple[patches.Ending, int]] = {}  # each one's state there, and its size when whole
         self._retries = list(RETRIES)
@@ -45,17 +48,20 @@ class Mirror:
             threading.Thread(target=work, name="lit_rl uploads", daemon=True).start()
 
     def take(self, folder: Path) -> bool:
-        """Become the only writer of a folder, or return False if it has another."""
+        """Become the only writer of a folder, or return False if another has written there since it was outlined."""
         if folder not in self.leases and (lease := Lease.take(folder)):
-            self.leases = self.leases | {folder: lease}
-            self.adopt(folder)
+            left = _deletable(folder)
+            if all(file.exists() or file.name.startswith("shard-") for file in left):
+                self.leases = self.leases | {folder: lease}
+                self.adopt(left)
+            else:
+                lease.renew(ending=True)
         return folder in self.leases
 
-    def adopt(self, folder: Path) -> None:
-        """Answer for the checkpoints that earlier writers left in a folder, and for the halves of any."""
-        ours = [file for file in store.listing(folder) if DELETABLE.fullmatch(file.relative_to(folder).as_posix())]
+    def adopt(self, files: list[Path]) -> None:
+        """Answer for files that earlier writers left, so that the store loses any that the working copy lacks."""
         with self._pushing:
-            self._sent = dict.fromkeys(ours, ()) | self._sent
+            self._sent = dict.fromkeys(files, ()) | self._sent
 
     def wake(self) -> None:
         self._wake.set()
@@ -161,11 +167,14 @@ class Mirror:
                     del self._sent[file]
             self._retries = list(RETRIES)
 
+    def _files(self) -> set[Path]:
+        return {file for file in files_in(self.root) if not any(map(file.is_relative_to, self._inner))}
+
     def _due(self, last: bool) -> list[Path]:
-        named = {file: file.relative_to(self.root).as_posix() for file in files_in(self.root)}
+        named = {file: file.relative_to(self.root).as_posix() for file in sorted(self._files())}
         files = [file for file, name in named.items() if file == self.root or not PRIVATE.search(name)]
         for file in set(files) - self._outlined - self._sent.keys():
-            if not is_changed(file):  # A copy of a fetched file has kept its date.
+            if file.lstat().st_size and not is_changed(file):  # A copy of a fetched file has kept its date.
                 os.utime(file, follow_symlinks=False)
         due = [file for file in files if self._is_due(file, last)]
         due.sort(key=lambda file: (str(_checkpoint_of(file)), file.name not in LAST), reverse=True)
@@ -239,11 +248,16 @@ def publish(place: str | Path) -> None:
     if store.url_of(path := store.local(place)):
         mirror = mirror_of(path) or Mirror(path)
         if (path / store.INDEX).exists():  # It may replace a checkpoint whose shards have other names.
-            mirror.adopt(path)
+            mirror.adopt(_deletable(path))
         mirror.flush() if mirror.root in RUNNING else mirror.close()
         for file in files_in(path):
             if file.suffix in store.WEIGHTS:
                 mirror.release(file)
+
+
+def _deletable(folder: Path) -> list[Path]:
+    """Return the store's checkpoints and validations in a folder, with the halves of any."""
+    return [file for file in store.listing(folder) if DELETABLE.fullmatch(file.relative_to(folder).as_posix())]
 
 
 def _checkpoint_of(file: Path) -> Path | None:

@@ -40,9 +40,13 @@ class Ending:
         return b"%d\n%b" % (start + kept, rest[kept:]), Ending(start + len(rest), rest[-WINDOW:])
 
 
+def is_log(path: Path) -> bool:
+    return path.suffix in (".csv", ".jsonl", ".log", ".txt") or "tfevents" in path.name
+
+
 def suit(path: Path, size: int) -> bool:
     """Whether a file is a log, and long enough to have patches."""
-    return size >= WINDOW // 2 and (path.suffix in (".csv", ".jsonl", ".log", ".txt") or "tfevents" in path.name)
+    return size >= WINDOW // 2 and is_log(path)
 
 
 def folder_of(path: Path) -> Path:

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from lit_rl.credentials import notice
 from lit_rl.errors import SHOWN_AS, LitRLError, require, summarise
 from lit_rl.runs import patches, workspace
 from lit_rl.runs.workspace import files_in, is_changed
@@ -21,7 +22,6 @@ from lit_rl.runs.workspace import files_in, is_changed
 INDEX = "meta.pt"  # A sharded checkpoint counts only once it has this file.
 LINK = ".link"  # A store has no links, so `last.ckpt.link` holds the name that `last.ckpt` points to.
 WEIGHTS = ".ckpt", ".pt", ".bin", ".safetensors"  # These are large, and never changed in place.
-DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 # A `Path` keeps only one slash of `s3://`, and fsspec chains protocols with `::`.
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+(::\w+)*):/+(?P<host>[^/]*)(?P<rest>.*)", re.DOTALL)
 URLS: dict[Path, str] = {}  # These keep what a local path must not show: a password, or a signed query.
@@ -49,6 +49,7 @@ def local(place: str | Path) -> Path:
     scheme, host, rest = url.group("scheme", "host", "rest")
     if scheme == "file":
         return Path(f"/{host}{rest}")
+    notice("url", f"{scheme}://{host}{rest}")  # A driver's error may quote its password alone.
     folder = workspace.own() / scheme / re.sub(r":.*@", "@", host)
     path = Path(os.path.normpath(f"{folder}/{rest.partition('?')[0]}"))
     require(host.strip(".") and path.is_relative_to(folder), f"{place} lies in no bucket. Write it as s3://bucket/run.")
@@ -88,9 +89,7 @@ def reaching(path: Path) -> Iterator[tuple[Any, str]]:
     except StoreError:
         raise
     except ImportError as error:
-        driver = DRIVERS.get(url.partition(":")[0])
-        cure = f"Install it: pip install {driver}" if driver else error
-        raise StoreError(f"{url} needs a driver for its store. {cure}") from None
+        raise StoreError(f"{url} needs a driver for its store. {error}") from None
     except Exception as error:  # Each driver has errors of its own, whose tracebacks may show a signed URL.
         cure = "Check the URL, the network and your credentials."
         raise StoreError(f"Can't use {url} ({summarise(error)}). {cure}") from None

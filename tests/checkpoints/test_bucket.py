@@ -74,6 +74,29 @@ def test_a_fresh_run_keeps_an_earlier_ones_checkpoints_and_journals(bucket):
     assert bucket.files.cat("b/run/episodes-1.jsonl") == bucket.files.cat("b/run/episodes.jsonl") != b""
 
 
+def test_a_callback_adds_to_its_own_log_and_other_runs_stay_in_the_store(bucket):
+    class Noting(Callback):
+        def on_train_end(self, trainer, _):
+            with Path(trainer.default_root_dir, "mine/notes.txt").open("a") as file:
+                file.write("second")
+
+    names = "mine/notes.txt", "mine/rows.parquet", "run-2/config.yaml", "run-2/metrics.csv"
+    bucket.files.pipe({f"b/run/{name}": b"first " for name in names})
+    fit(make_module(), None, Noting(), max_steps=1, **IN_BUCKET)
+    assert bucket.files.cat("b/run/mine/notes.txt") == b"first second"
+    assert bucket.asked("get_file") == ["/b/run/mine/notes.txt"]
+
+
+def test_a_logger_may_have_the_folder_that_holds_the_runs(bucket):
+    logger = CSVLogger("memory://b", name="logs", version="")
+    fit(make_module(), None, Checkpoints(1), At(2, mirror.flush_all), max_steps=2, logger=logger, **IN_BUCKET)
+    for step in (1, 2):
+        saved = bucket.files.cat(f"b/run/checkpoints/step-00000{step}.ckpt")
+        assert torch.load(io.BytesIO(saved))["global_step"] == step
+    assert len(bucket.files.cat("b/logs/metrics.csv").splitlines()) == 3
+    assert not list(Path(os.environ["LIT_RL_WORK_DIR"]).glob("**/*.csv"))
+
+
 def test_training_goes_on_while_an_upload_hangs_and_the_store_fails(bucket):
     uploading, trained = threading.Event(), threading.Event()
 
@@ -144,6 +167,8 @@ def test_best_is_found_with_no_download_of_other_checkpoints(bucket, monkeypatch
 def test_a_checkpoint_that_is_saved_to_a_url_is_there_at_once_and_exports_as_a_model(bucket):
     saver = ModelCheckpoint("memory://b/own", "mine", every_n_train_steps=1)
     run = fit(make_module(), None, saver, max_steps=1, enable_checkpointing=True)
+    with pytest.raises(LitRLError, match="FSSPEC_"):  # Without them it would go to another store.
+        run.trainer.save_checkpoint("memory://b/own/other.ckpt", storage_options={"endpoint_url": "elsewhere"})
     assert bucket.names("b/own") == ["mine.ckpt"]
     export("memory://b/own/mine.ckpt", "memory://b/exported")
     assert bucket.asked("put_file")[-1] == "/b/exported/config.json"

@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,28 @@ def test_clearing_the_disk_deletes_nothing_in_the_store(bucket):
     atomic.write_text(folder.path / "metrics.csv", "step\n")
     uploader.flush()
     assert "step-000001.ckpt" in bucket.names("b/run")
+
+
+def test_nor_does_a_cleaner_of_old_files_which_takes_the_placeholders(bucket):
+    folder, uploader = begin()
+    save(folder, 1)
+    uploader.flush()
+    for file in store.files_in(folder.path):
+        if file.lstat().st_mtime < time.time() - 86400:
+            file.unlink()
+    uploader.flush()
+    assert "step-000001.ckpt" in bucket.names("b/run")
+
+
+def test_a_checkpoint_that_came_after_the_look_is_not_deleted(bucket):
+    bucket.files.pipe({"b/run/step-000001.ckpt": b"old", "b/run/.lease-000001": b"token 0"})
+    root = mirror.mirrored(URL)
+    bucket.files.mv("b/run/step-000001.ckpt", "b/run/step-000002.ckpt")  # as its last writer was leaving
+    taken = FolderLock().take(root)
+    store.mirror_of(root).close()
+    assert "step-000002.ckpt" in bucket.names("b/run")
+    assert not taken
+    assert begin()[0].steps() == [2]
 
 
 def test_a_superseded_writer_changes_nothing(bucket, monkeypatch):
@@ -229,9 +252,18 @@ def test_a_store_that_fails_is_never_an_empty_folder(bucket, error):
         mirror.look(URL)
 
 
+def test_an_error_of_the_driver_shows_no_password(bucket):
+    def refuse(verb, key):
+        raise ValueError(f"Invalid bucket name {key}")
+
+    bucket.before = refuse
+    with pytest.raises(LitRLError, match="Invalid bucket name /me:<hidden>@b/run"):
+        mirror.look("memory://me:hunter2hunter2@b/run")
+
+
 def test_a_missing_driver_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(LitRLError, match="pip install gcsfs"):
+    with pytest.raises(LitRLError, match="install gcsfs"):
         mirror.look("gs://b/run")
 
 
@@ -270,3 +302,11 @@ def test_copies_of_fetched_files_are_uploaded_and_brackets_in_a_name_are_no_patt
         "lr1/step-000001.ckpt",
         "lr[12]/step-000002.ckpt",
     ]
+
+
+def test_a_folder_whose_name_starts_like_ours_is_uploaded_but_not_weights_for_vllm(bucket):
+    root = mirror.mirrored(URL)
+    for name in ("lit_rl-model", "lit_rl-model-0123456789ab"):
+        atomic.write_text(root / name / "config.json", "{}")
+    store.mirror_of(root).close()
+    assert bucket.names("b/run") == ["lit_rl-model/config.json"]

@@ -80,6 +80,14 @@ def test_runs_under_one_root_keep_out_of_each_others_way(cli, bucket, monkeypatc
     assert bucket.files.cat("b/run/run-3/episodes.jsonl").startswith(bucket.files.cat("b/run/episodes.jsonl"))
 
 
+def test_a_run_that_goes_on_in_another_folder_takes_its_history_along(cli, bucket):
+    cli("fit", ROOT, URL, STEPS, 1)
+    cli("fit", "--ckpt_path", f"{URL}/checkpoints/last.ckpt", "--trainer.limit_val_batches", 0)
+    assert [row["step"] for row in history("out")] == [0, 1, 2]
+    for name in ("episodes.jsonl", "validations/step-000000.jsonl"):
+        assert Path("out", name).read_bytes().startswith(bucket.files.cat(f"b/run/{name}"))
+
+
 def test_a_password_in_a_url_is_stored_nowhere(cli, bucket, policy):
     root = "memory://me:hunter2hunter2@b"
     bucket.files.put(policy, "me:hunter2hunter2@b/policy", recursive=True)

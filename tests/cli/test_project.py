@@ -19,6 +19,11 @@ def shared_files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
+def package_files(folder):
+    paths = (path for path in folder.glob("lit_rl/**/*") if "__pycache__" not in path.parts)
+    return {path.relative_to(folder) for path in paths if path.is_file()}
+
+
 def test_init_writes_a_project_that_trains(project, monkeypatch, capsys):
     policy = save_model(project / "tiny")
     assert main(["init", "my run"]) == 0
@@ -75,3 +80,6 @@ def test_an_installed_copy_starts_a_project_that_trains(tmp_path, source):
     assert shared_files(tmp_path / "my-run") == shared_files(ROOT)
     run("sh", "-c", f"{printed} --model.policy {save_model(tmp_path / 'tiny')} --trainer.max_steps 2", env=env)
     assert list(read_history(tmp_path / "my-run/runs/my_run")) == [0, 1, 2]
+
+    run("lit-rl", "report", "my-run/runs/my_run", env=env)
+    assert package_files(ROOT) <= package_files(next(tmp_path.glob("env/lib/*/site-packages")))  # The kernels too.
