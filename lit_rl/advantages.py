@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from math import isfinite, nan
-from typing import Literal, NamedTuple
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -205,12 +205,21 @@ class GDPO(Advantage):
         return _spread((sums / (std + self.epsilon)).unsqueeze(1), rollout, self.credit)
 
 
-class Lambdas(NamedTuple):
-    """`GAE`'s settings of λ, with the defaults of a new run. A `critic_lam` of None follows `lam`."""
+LAMBDAS: dict[str, Any] = {"lam": 1.0, "critic_lam": 1.0, "length_alpha": 0.05}  # `GAE`'s defaults in a new run
 
-    lam: float | Literal["adaptive"] = 1.0
-    critic_lam: float | None = 1.0
-    length_alpha: float = 0.05
+
+class _Inherited:
+    """A field whose default is None, and which then reads as the entry in its object's `defaults`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, gae: Any, owner: type | None = None) -> Any:
+        given = None if gae is None else vars(gae).get(self._name)
+        return given if gae is None or given is not None else gae.defaults[self._name]
+
+    def __set__(self, gae: Any, value: Any) -> None:
+        vars(gae)[self._name] = value
 
 
 @dataclass
@@ -231,49 +240,43 @@ class GAE(Advantage):
     """
 
     gamma: float = 1.0
-    lam: float | Literal["adaptive"] | None = None
+    lam: float | Literal["adaptive"] | None = cast(None, _Inherited())
     whiten: bool = True
-    critic_lam: float | None = None
-    length_alpha: float | None = None
+    critic_lam: float | None = cast(None, _Inherited())
+    length_alpha: float | None = cast(None, _Inherited())
 
     credit = "token"
     needs_values = True
-    defaults = Lambdas()  # A module that resumes puts its run's here.
+    defaults = LAMBDAS  # A module that resumes puts its run's here. There, a `critic_lam` of None follows `lam`.
 
     def __post_init__(self) -> None:
-        lam, critic_lam, alpha = self.lambdas
+        lam, critic_lam, alpha = (getattr(self, name) for name in LAMBDAS)
         require(0 <= self.gamma <= 1, f"gamma must be from 0 to 1, not {self.gamma}.")
         valid = lam == "adaptive" if isinstance(lam, str) else 0 <= lam <= 1
         require(valid, f"lam must be from 0 to 1, or 'adaptive', not {lam!r}.")
-        require(0 <= (critic_lam or 0) <= 1, f"critic_lam must be from 0 to 1, not {critic_lam}.")
+        require(0 <= critic_lam <= 1, f"critic_lam must be from 0 to 1, not {critic_lam}.")
         require(alpha > 0, f"length_alpha must be above 0, not {alpha}.")
-        require(self.length_alpha is None or lam == "adaptive", "length_alpha has no effect unless lam is 'adaptive'.")
-
-    @property
-    def lambdas(self) -> Lambdas:
-        """The settings in force."""
-        given = {name: getattr(self, name) for name in Lambdas._fields}
-        return self.defaults._replace(**{name: value for name, value in given.items() if value is not None})
+        require(lam == "adaptive" or alpha == LAMBDAS["length_alpha"], "length_alpha needs lam to be 'adaptive'.")
 
     @padding_result
     def __call__(self, rollout: Rollout) -> Tensor:
-        advantages, _ = self._estimate(rollout, self.lambdas.lam)
+        advantages, _ = self._estimate(rollout, self.lam)
         everyone = torch.zeros_like(rollout.group_ids)
         return _whiten(advantages, rollout, everyone, self.credit) if self.whiten else advantages
 
     @padding_result
     def value_targets(self, rollout: Rollout) -> Tensor:
-        lam, critic_lam, _ = self.lambdas
-        _, returns = self._estimate(rollout, lam if critic_lam is None else critic_lam)
+        _, returns = self._estimate(rollout, self.lam if self.critic_lam is None else self.critic_lam)
         return returns
 
-    def _estimate(self, rollout: Rollout, lam: float | Literal["adaptive"]) -> tuple[Tensor, Tensor]:
+    def _estimate(self, rollout: Rollout, lam: Any) -> tuple[Tensor, Tensor]:
         flat = rollout.flat
         if flat.values is None:
             raise LitRLError("GAE needs a critic's values. Use PPO, or another advantage estimator.")
         lengths = rollout.spans.count(flat.mask)
-        each = (1 - 1 / (self.lambdas.length_alpha * lengths)).clamp(min=0) if lam == "adaptive" else lam
-        return flat_gae(flat.rewards, flat.values, flat.mask, lengths, self.gamma, each)
+        if lam == "adaptive":
+            lam = (1 - 1 / (cast(float, self.length_alpha) * lengths)).clamp(min=0)
+        return flat_gae(flat.rewards, flat.values, flat.mask, lengths, self.gamma, lam)
 
 
 def equal_groups(rollout: Rollout, credit: Credit) -> Tensor:

@@ -147,8 +147,8 @@ def changed_settings(old_config: str, new_config: str, supplied: dict[str, Any])
 def _supplied(module: RLModule) -> dict[str, Any]:
     """Return the settings that come from the checkpoint, or from other settings, unless they are given."""
     settings = module.settings
-    model = {name: asdict(getattr(settings, name)) for name in ("sampling", "val_sampling")} | {"lr": settings.lr}
-    model |= {name: getattr(settings, name, None) for name in OF_THE_CRITIC}
+    model: dict[str, Any] = {name: asdict(getattr(settings, name)) for name in ("sampling", "val_sampling")}
+    model |= {name: getattr(settings, name, None) for name in ("lr", *OF_THE_CRITIC)}
     model["advantage"] = settings.began_with.lambdas
     model["limits"] = {"max_turns": settings.limits.turns_for(settings.environment or object)}
     return dict(_settings({"model": model}))

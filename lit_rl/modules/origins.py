@@ -10,7 +10,7 @@ from torch import nn
 from lit_rl import backends
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import require
-from lit_rl.models.classifiers import make_reward_model
+from lit_rl.models.classifiers import is_reward_model, make_reward_model
 from lit_rl.models.networks import Networks
 from lit_rl.models.origin import LoadingRules, ModelOrigin
 from lit_rl.modules import strategies
@@ -108,8 +108,9 @@ class Origins:
 
     def fill_defaults(self) -> None:
         """Settle the rate and the lengths, which takes the models' configs but no weights."""
-        adapters = bool(self._settings.lora) or self.policy.has_adapter
-        self._settings.fill(self._kept_defaults or Defaults.of_models(adapters, self.positions))
+        settings = self._settings
+        adapters = bool(settings.lora) or self.policy.has_adapter
+        settings.fill(self._kept_defaults or Defaults.of_models(adapters, settings.classifies, self.positions))
 
     def build(self, trainer: Trainer | None, backend: Backend | None) -> Networks:
         """Load the models for a Trainer's precision and sharding. Without a back end, they stay where the policy is."""
@@ -126,6 +127,10 @@ class Origins:
         policy, *critic = (origin.load_on_first_rank(settings.lora, autocast, ranks) for origin in self.trained)
         if settings.classifies:
             make_reward_model(policy)
+        require(
+            settings.classifies or not is_reward_model(policy),
+            "The policy is an object that RewardModel has trained in place, so it can't write. Load it afresh.",
+        )
         networks = Networks(
             policy,
             *critic,

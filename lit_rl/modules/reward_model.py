@@ -20,8 +20,6 @@ from lit_rl.modules.base import RLModule
 from lit_rl.modules.grpo import GRPO
 from lit_rl.trl_names import answering_trl
 
-FULL_LR, LORA_LR = 1e-5, 1e-4
-
 
 class RewardModel(RLModule):
     """Learns to score the chosen reply of each preference pair above the rejected one, by the Bradley-Terry loss.
@@ -39,7 +37,8 @@ class RewardModel(RLModule):
             sequence classifier with one output keeps its head.
         revision: The branch, tag or commit to load, where the model is a hub id.
         tokenizer: A hub id, a folder or a tokenizer object. By default, the model's.
-        lr: The learning rate, which overrides that of `optimizer`. By default, 1e-5, or 1e-4 with `lora`.
+        lr: The learning rate, which overrides that of `optimizer`. By default, 1e-5, or 1e-4 for adapters, or a
+            resumed run's own.
         lr_schedule: How the learning rate decays towards the run's end, or its factor as a function of the step.
         warmup_steps: Steps over which the learning rate rises from near 0.
         optimizer: Makes an optimizer from parameter groups. By default, fused AdamW without weight decay.
@@ -87,7 +86,6 @@ class RewardModel(RLModule):
         unused = {name: each.default for name, each in inspect.signature(GRPO).parameters.items() if name not in given}
         implied: dict[str, Any] = {
             "policy": model,
-            "lr": (LORA_LR if lora else FULL_LR) if lr is None else lr,
             "losses": [BradleyTerry(centering)],
             "limits": EpisodeLimits(max_tokens=max_tokens),
         }

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from lit_rl.advantages import GAE, Advantage, Lambdas
+from lit_rl.advantages import GAE, LAMBDAS, Advantage
 from lit_rl.aggregations import Aggregation, TokenMean
 from lit_rl.envs import EnvironmentFactory, EpisodeLimits
 from lit_rl.errors import LitRLError, require
@@ -29,7 +29,7 @@ SCHEDULES = "constant", "linear", "cosine"
 OWN_TERMS = "policy", "kl", "entropy", "value"
 OF_THE_CRITIC = "value_head_lr", "center_values"  # PPO's own arguments that have `Defaults`
 IMPORTANCE_CAP = 2.0
-FULL_LR, LORA_LR = 1e-6, 1e-5
+POLICY_LRS, REWARD_MODEL_LRS = (1e-6, 1e-5), (1e-5, 1e-4)  # for all the weights, and for adapters
 RESERVED_TOKENS = 256
 USUAL_SAMPLING = Sampling(temperature=1.0, top_p=1.0, top_k=0, stop=None)  # A saved config lists the fields set here.
 
@@ -49,8 +49,8 @@ class Defaults:
     center_values: bool = True
 
     @classmethod
-    def of_models(cls, adapters: bool, positions: int | None = None) -> Self:
-        lr = LORA_LR if adapters else FULL_LR
+    def of_models(cls, adapters: bool, classifies: bool, positions: int | None = None) -> Self:
+        lr = (REWARD_MODEL_LRS if classifies else POLICY_LRS)[adapters]
         if positions is None:
             return cls(lr, Sampling.max_new_tokens, RESERVED_TOKENS)
         return cls(lr, min(Sampling.max_new_tokens, positions - 1), min(RESERVED_TOKENS, positions // 2))
@@ -132,8 +132,8 @@ class Settings:
         )
         self._of_critic = {name: arguments[name] for name in OF_THE_CRITIC if name in arguments}
         self._filled: dict[str, Any] = {}
-        self.fill(Defaults.of_models(adapters=bool(self.lora)))
         self._check_kinds()
+        self.fill(Defaults.of_models(bool(self.lora), self.classifies))
         self._check_numbers()
         self._check_algorithm()
         self.check_sampler()
@@ -145,8 +145,8 @@ class Settings:
         if (length := vars(sampling).get("max_new_tokens")) is not None:
             defaults = replace(defaults, max_new_tokens=length, reserved_tokens=length)
         if isinstance(self.advantage, GAE):
-            self.advantage.defaults = Lambdas(**defaults.lambdas)
-            defaults = replace(defaults, lambdas=self.advantage.lambdas._asdict())
+            self.advantage.defaults = LAMBDAS | defaults.lambdas
+            defaults = replace(defaults, lambdas={name: getattr(self.advantage, name) for name in LAMBDAS})
         own = {name: getattr(defaults, name) if given is None else given for name, given in self._of_critic.items()}
         self.began_with = replace(defaults, lr=lr, **own)  # A checkpoint hands these to the run that resumes from it.
         sampling = sampling.inheriting(Sampling(defaults.max_new_tokens))

@@ -138,7 +138,7 @@ def of_the_critic(checkpoint=None, **settings):
     steps = 1 + (torch.load(checkpoint)["global_step"] if checkpoint else 0)
     trainer = trace(module, RLDataModule(released.ROWS, batch_size=1), max_steps=steps, ckpt_path=checkpoint).trainer
     trainer.save_checkpoint("later.ckpt")
-    lam, critic_lam, _ = module.settings.advantage.lambdas
+    lam, critic_lam = module.settings.advantage.lam, module.settings.advantage.critic_lam
     head_lr = trainer.optimizers[0].param_groups[1]["lr"]
     return lam, lam if critic_lam is None else critic_lam, head_lr, module.center_values
 
@@ -147,7 +147,7 @@ def test_a_resumed_run_keeps_its_lambdas_and_its_heads_settings_unless_it_is_giv
     assert of_the_critic() == (1, 1, 0.3 / 16, True)
     own = {"advantage": GAE(lam="adaptive", critic_lam=0.9), "value_head_lr": 0.1, "center_values": False}
     assert of_the_critic("later.ckpt", **own) == of_the_critic("later.ckpt") == ("adaptive", 0.9, 0.1, False)
-    assert PPO.load_from_checkpoint("later.ckpt").settings.advantage.lambdas == ("adaptive", 0.9, 0.05)
+    assert PPO.load_from_checkpoint("later.ckpt").settings.advantage == GAE(lam="adaptive", critic_lam=0.9)
 
 
 def test_a_released_run_keeps_one_lambda_for_both_whether_or_not_it_stored_that():

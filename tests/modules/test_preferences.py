@@ -108,6 +108,18 @@ def test_it_learns_and_resumes_as_the_unbroken_run(make):
     assert resumed.trainer.checkpoint_callback.best_model_score == 1
 
 
+def test_a_resumed_reward_model_keeps_its_rate():
+    assert (reward_model(lr=None).lr, reward_model(lr=None, lora=LoRA()).lr) == (1e-5, 1e-4)
+    fit(reward_model(lr=0.03), pairs(), max_steps=1, **SAVING)
+    assert fit(reward_model(lr=None), pairs(), max_steps=2, ckpt_path=LAST, **SAVING).logged("lr") == [0.03]
+
+
+def test_an_object_that_became_a_reward_model_is_no_policy():
+    reward_model(model := tiny()).configure_model()
+    with pytest.raises(LitRLError, match="Load it afresh"):
+        make_module(PPO, model).configure_model()
+
+
 @either
 def test_before_training_every_pair_is_a_tie(make):
     found = validate(make(), pairs(val=TEXTS))
