@@ -104,7 +104,7 @@ def assign_credit(rollout: Rollout, settings: Settings, threshold: QuantileThres
             "each group has one. To train on them too, raise group_size."
         )
     check_groups(rollout.episodes, settings)
-    # An episode that only a teacher judges has no return, and 0 in its place would shift the others' advantages.
+    # An episode that only a teacher judges has no return. A 0 would shift the others' advantages, and the critic.
     rewarded = flat.mask.new_tensor([episode.score is not None for episode in rollout.episodes])
     mask = flat.mask & rollout.spans.spread(rewarded)
     judged = rollout.with_flat(mask=mask)
@@ -112,7 +112,7 @@ def assign_credit(rollout: Rollout, settings: Settings, threshold: QuantileThres
         penalty = settings.kl_coef * kl_penalty(flat.old_logprobs, flat.ref_logprobs, settings.kl_estimator, mask)
         judged = judged.with_flat(rewards=flat.rewards - penalty, unpenalised_rewards=flat.rewards)
     advantages = flat_result(estimator, "__call__", judged).where(mask, 0)
-    returns = None if flat.values is None else flat_result(estimator, "value_targets", judged)
+    returns = None if flat.values is None else flat_result(estimator, "value_targets", judged).where(mask, flat.values)
     known = flat.mask & ~flat.entropy.isnan()
     threshold.update(flat.entropy, known)
     rollout = replace(rollout, entropy_threshold=threshold.compute().item() if known.any() else None)

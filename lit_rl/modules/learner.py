@@ -61,9 +61,9 @@ class Learner:
         self.split = Splitter(self.ranks, backend.micro_batch_tokens, networks.packed, backend.length_unit, pairs)
 
     def learn(
-        self, rollout: Rollout, reusable: Reusable, terms: Sequence[LossTerm], batch_idx: int
+        self, rollout: Rollout, reusable: Reusable, terms: Sequence[LossTerm], batch_idx: int, held: Sequence[Any] = ()
     ) -> tuple[Rollout, dict[str, float]]:
-        """Make the rollout's updates. Give it back with its old log-probabilities, and the updates' mean metrics."""
+        """Update all but the `held` weights. Return the rollout with its old log-probabilities, and mean metrics."""
         settings, trainer = self.settings, self.module.trainer
         step = trainer.global_step
         lr = self.rates.set()
@@ -77,8 +77,8 @@ class Learner:
             if updates and self.stop_kl is not None and metrics["policy_kl"] > self.stop_kl:
                 self.module.zero_grad()
                 break
-            if step < self.policy_from:
-                self.networks.policy.model.zero_grad()  # before a loss scaler looks for overflows in them
+            for weight in [*held, *(self.networks.policy.model.parameters() if step < self.policy_from else ())]:
+                weight.grad = None  # before a loss scaler looks for overflows in them
             updates.append(metrics | self._step(metrics["loss"], bool(loss.useful.any()), counted=not updates))
         self.split.forget()
         self.networks.forget_pictures(settings.max_staleness)

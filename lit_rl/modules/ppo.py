@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torch import nn
 from torch.optim import Optimizer
@@ -140,23 +140,26 @@ class PPO(RLModule):
         Much of a language model's features is the same at every token. Under Adam the mean error would swing along
         that part, and drown what tells one prefix from another.
         """
-        flat, head = rollout.flat, self.networks.value_head
-        assert head is not None
-        if not self.center_values or self.value_head_lr == 0 or flat.values is None or flat.returns is None:
+        flat, bias = rollout.flat, self._head.get_parameter("bias")
+        moves = self.center_values and self.value_head_lr != 0 and bias.requires_grad
+        if not moves or flat.values is None or flat.returns is None:
             return super()._learn(rollout, *arguments)
         weights = UpdateLoss(rollout, rollout.scored, [], self.settings).weights
         errors = (flat.returns - flat.values).where(flat.mask, 0)
         offset = ((weights * errors).sum() / weights.sum()).nan_to_num(0, 0, 0).item()
-        rollout, metrics = super()._learn(rollout.with_flat(returns=flat.returns - offset), *arguments)
-        head.get_parameter("bias").detach().add_(offset)
+        # The bias is held, as its gradient is now a rounding error, which Adam would scale up to a whole step.
+        rollout, metrics = super()._learn(rollout.with_flat(returns=flat.returns - offset), *arguments, [bias])
+        if metrics["updates"]:  # A rollout whose loss was not finite must leave no trace.
+            bias.detach().add_(offset)
         return rollout.with_flat(returns=flat.returns), metrics
 
     def _parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
-        head, critic = self.networks.value_head, self.networks.critic
-        assert head is not None
+        head, critic = self._head, self.networks.critic
         head_lr = VALUE_STEP / len(head.get_parameter("weight")) if self.value_head_lr is None else self.value_head_lr
-        # Centring leaves the bias only a rounding error for a gradient, which Adam would scale up to a whole step.
-        learnt = [weight for weight in trainable(head) if not (self.center_values and weight is head.bias)]
-        groups = [*super()._parameter_groups(), (learnt, head_lr)]
+        groups = [*super()._parameter_groups(), (trainable(head), head_lr)]
         critic_lr = self.settings.began_with.lr if self.critic_lr is None else self.critic_lr
         return groups if critic is None else [*groups, (trainable(critic.model), critic_lr)]
+
+    @property
+    def _head(self) -> nn.Module:
+        return cast(nn.Module, self.networks.value_head)
