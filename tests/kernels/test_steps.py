@@ -73,15 +73,27 @@ def test_a_step_equals_the_portable_back_ends(on_both, algorithm):
     assert_same(found, expected)
 
 
-def test_a_step_with_a_picture_whose_tokens_see_each_other_both_ways(on_both):
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("Gemma 3", {"layer_types": ["sliding_attention"], "sliding_window": 24}),
+        pytest.param(
+            "Qwen3-VL",
+            {"rope_parameters": vision.M_ROPE | {"mrope_section": [4, 2, 2]}},
+            marks=vision.needs_torchvision,
+        ),
+    ],
+    ids=["two-way attention", "M-RoPE"],
+)
+def test_a_step_with_a_picture(on_both, name, layers):
     """The picture lies across the edge of flex's first square."""
 
     def work():
         settings = {"group_size": 2, "sampling": Sampling(3, 0.9), "cache_gb": CACHE_BYTES / 1e9, "kl_coef": 0}
-        module = vision.seeing_module(name="Gemma 3", optimizer=torch.optim.SGD, **settings)
-        return fit(module, vision.data([vision.question(0, text="ab " * 37 + "<image>")]), max_steps=1)
+        module = vision.seeing_module(name=name, optimizer=torch.optim.SGD, **settings)
+        return fit(module, vision.data([vision.question(0, (32, 32), "ab " * 37 + "<image>")]), max_steps=1)
 
-    vision.saved("Gemma 3", **SHAPE, layer_types=["sliding_attention"], sliding_window=24)
+    vision.saved(name, **SHAPE, **layers)
     found, expected = on_both(work)
     (picture,) = expected.episodes[0].prompt_media
     assert picture.start + 1 < 128 < picture.start + picture.length - 1
