@@ -303,6 +303,7 @@ class RLModule(Attachable):
         sampler = settings.sampler if isinstance(settings.sampler, LocalSampler) else LocalSampler()
         with self.networks.backend.running():
             episodes = Scheduler(sampler, policy, Ranks()).collect(plan, plan.places).episodes
+        self.networks.forget_pictures()
         return [episode.steps[0].action for episode in episodes]
 
     def save_pretrained(self, folder: str | Path, adapter: bool = False) -> None:
