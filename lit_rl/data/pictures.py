@@ -160,8 +160,8 @@ def _file(folder: Path, place: str) -> Path:
     if store.url_of(stored := Path(os.path.normpath(folder / path))):  # It is fetched once, and then stays on the disk.
         store.fill([stored if stored.exists() else store.outline(stored)])
         return stored
-    # Windows parts a path with backslashes, and macOS may have stored its accents in another form.
-    spellings = [path, *(Path(normalize(form, str(path).replace("\\", "/"))) for form in ("NFC", "NFD"))]
+    # Windows parts a path with backslashes, a CSV may pad it, and macOS may have stored its accents in another form.
+    spellings = [path, *(Path(normalize(form, str(path).strip().replace("\\", "/"))) for form in ("NFC", "NFD"))]
     return next((base / each for base in (folder, Path()) for each in spellings if (base / each).exists()), path)
 
 

@@ -85,6 +85,7 @@ def check(batch, *contents):
         {"prompt": "Why?", "Image": "pictures/copy of 1"},
         {"prompt": "Why?", "image": "pictures\\e\u0301.png"},
         {"prompt": "Why?", "image": "set/pictures/1.png"},
+        {"prompt": "Why?", "image": " pictures/1.png "},
         {"prompt": "Why?", "image": URL, "images": [URL]},
         {"prompt": "Why?", "images": [URL.partition(",")[2]]},
         {"prompt": "<image>Why?", "images": [{"bytes": None, "path": "pictures/1.png"}]},
