@@ -1,7 +1,7 @@
 # One 24 GB card: Qwen3-VL 4B with LoRA, on geometry problems with diagrams. It needs the `images`, `lora` and `data`
 # extras, and torchvision for the model's processor.
 #   lit-rl fit -c configs/gpu_images.yaml
-# Memory on a card, an estimate from `lit-rl doctor` and never measured: 10 GB for weights and optimizer, and peaks of
+# Memory on a card, an estimate from `lit-rl doctor` and never measured: 9 GB for weights and optimizer, and peaks of
 # 20 GB in sampling and 20 GB in an update, since the cache and the micro-batches grow to fill the card.
 seed_everything: 0
 model:

@@ -84,7 +84,7 @@ def test_the_recipe_for_images_fits_its_card_by_the_estimate_that_it_quotes():
     cli = parse("doctor", "", [*arguments("gpu_images", "large"), "--data.val_split=2"])
     assert "take 768 to 768 tokens" in str(list(data_findings(cli.model, cli.datamodule, cli.trainer)))
     findings = list(memory_findings(cli.model, cli.datamodule, cli.trainer, FOR_IMAGES.card_gb * 1e9))
-    assert "4.02B weights" in findings[0].text
+    assert "4.06B weights" in findings[0].text  # with the adapter, and without the tower
     assert "0.8 GB for the vision tower" in findings[5].text
     assert_quoted("gpu_images", findings)
 
