@@ -58,7 +58,7 @@ class SurveyWriter(Callback):
             self._waiting.close()
             self._waiting = None
             module = cast(RLModule, pl_module)
-            lines = describe(module.last_outcomes, module.settings.pass_reward)
+            lines = () if module.validates_on_pairs else describe(module.last_outcomes, module.settings.pass_reward)
             wrote = printable(f"Wrote {len(module.last_outcomes):,} prompts to {self.path}")
             print("", *lines, wrote, sep="\n", flush=True)
 

@@ -78,11 +78,12 @@ class Evaluator:
                 tally.ranking.include(episode, plan.rewarder.rewards_of(episode.sample).terms)
             for name, values in numbers.items():
                 tally.statistics.means.update(name, values)
+        shown = _with_pair_rewards(rollout, numbers) if "chosen_reward" in numbers else rollout
         if any(episode.forfeited for episode in collection.episodes):
             self._waiting.append((loader, collection, rollout.flat.entropy.where(rollout.flat.mask, nan).cpu()))
         else:
-            self._record(rollout, collection, loader)
-        return _with_pair_rewards(rollout, numbers) if "chosen_reward" in numbers else rollout
+            self._record(rollout, collection, loader, shown)
+        return shown
 
     def results(self) -> dict[str, float]:
         self._failed.require_mostly_sound(self._episodes)
@@ -149,11 +150,11 @@ class Evaluator:
         """Return the tally of the whole stage, and the loader's if it has its own."""
         return [self._tallies[0], *self._tallies[1 + loader : 2 + loader]]
 
-    def _record(self, rollout: Rollout, collection: Collection, loader: int) -> None:
+    def _record(self, rollout: Rollout, collection: Collection, loader: int, shown: Rollout | None = None) -> None:
         for tally in self._tallies_of(loader):
             tally.statistics.update(rollout, collection)
         if self.on_final:
-            self.on_final(rollout.episodes)
+            self.on_final((shown or rollout).episodes)
 
 
 def _with_pair_rewards(rollout: Rollout, numbers: dict[str, Tensor]) -> Rollout:

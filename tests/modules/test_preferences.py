@@ -1,5 +1,6 @@
 """RewardModel and DPO: their losses against naive ones, the promises, and what a reward model exports."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -228,8 +229,13 @@ def test_the_command_line_fits_validates_exports_and_reports(capsys):
     assert [row["val/accuracy"] for row in history("run") if "val/accuracy" in row][::2] == [0.5, 1]
     assert main(["export", "run", "out", "--ckpt_path", "best"]) == main(["report", "run"]) == 0
     for source in (["--ckpt_path", "best"], ["--model.model", "out"]):
-        assert main(["validate", "-c", "run/config.yaml", *source]) == 0
-        assert ["val/accuracy", "1.000"] in map(str.split, capsys.readouterr().out.splitlines())
+        assert main(["validate", "-c", "run/config.yaml", "--output", "scored.jsonl", *source]) == 0
+        printed = capsys.readouterr().out
+        assert ["val/accuracy", "1.000"] in map(str.split, printed.splitlines())
+        assert "no scored episode" not in printed
+        lines = map(json.loads, Path("scored.jsonl").read_text().splitlines())
+        written = [episode["reward"] for line in lines for episode in line["episodes"]]
+        assert written == pytest.approx(classified("out", TEXTS), abs=1e-4)
 
 
 @pytest.mark.parametrize(
