@@ -18,7 +18,7 @@ from lit_rl.data.mixture import DataSource, Name, named_sources
 from lit_rl.data.needs import DataNeeds, DataReader
 from lit_rl.data.order import Draw, FixedOrder, Interleaving, Passes, PromptOrder
 from lit_rl.data.pairs import Pairing, Pairs
-from lit_rl.data.preferences import PairedSamples
+from lit_rl.data.preferences import PairedSamples, has_implicit_prompts
 from lit_rl.data.prompts import Prompts
 from lit_rl.data.reading import Data, read_table
 from lit_rl.data.recorded import Recordings, Transcripts
@@ -397,6 +397,8 @@ def _samples(table: Table, options: PromptOptions, needs: DataNeeds, trained_on:
             return PairedSamples(table, options, needs.has_environment, imitation.tools)
     elif imitation and not is_recorded(table):
         return ImitatedSamples(table, options, needs.has_environment, imitation.tools)
+    elif not needs.has_environment and has_implicit_prompts(table, options):  # The pairs' prompts are to be played.
+        return PairedSamples(table, options, False, None)
     return Samples(table, options, needs.has_environment)
 
 

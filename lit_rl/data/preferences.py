@@ -1,7 +1,7 @@
 """Reads rows of `chosen` and `rejected`, in TRL's layouts, as a prompt with two replies."""
 
 import re
-from math import isfinite, nan
+from math import isfinite, isnan, nan
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from lit_rl.errors import LitRLError, require
 from lit_rl.types import Message, Prompt
 
 SIDES = "chosen", "rejected"
-LAST_WORD = re.compile(r"\s*\S*\Z")
+LAST_WORD = re.compile(r"\s*[^\s\u2e80-\u9fff\uff00-\uffef]*\Z")  # Chinese and Japanese may part at any character.
 LONGEST_WORD = 100  # This many characters are searched for it, which keeps the search linear.
 
 
@@ -73,7 +73,8 @@ class PairedSamples(ImitatedSamples):
             messages = read_messages(read_demonstration(chat))
             require(messages[-1]["role"] == "assistant", f"{column!r} must end with an assistant's message. Add one.")
             return messages
-        require(given is not None, f"{column!r} is absent. Fill it, or remove the row.")
+        absent = given is None or (isinstance(given, float) and isnan(given))  # as pandas has it
+        require(not absent, f"{column!r} is absent. Fill it, or remove the row.")
         require(isinstance(given, str | int | float), f"{column!r} must be text or messages, not {given!r:.80}.")
         return str(given)
 
@@ -101,9 +102,14 @@ class PairedSamples(ImitatedSamples):
         return [side if side[: len(prompt)] == prompt else prompt + side for side in sides]
 
     def _find_prompt(self) -> ColumnPath:
-        named = self._options.prompt_column != "prompt"
-        explicit = named or any(map(self.table.find_column, ("prompt", *CHATS, *LIKELY_PROMPTS)))
-        return Samples._find_prompt(self) if explicit else ()
+        return () if has_implicit_prompts(self.table, self._options) else Samples._find_prompt(self)
+
+
+def has_implicit_prompts(table: Table, options: PromptOptions) -> bool:
+    """Return whether a table holds pairs whose prompts can only be inside their sides."""
+    named = options.prompt_column != "prompt" or options.prompt_template is not None
+    explicit = named or any(map(table.find_column, ("prompt", *CHATS, *LIKELY_PROMPTS)))
+    return not explicit and all(map(table.find_column, SIDES))
 
 
 def _shared_words(chosen: str, rejected: str) -> str:

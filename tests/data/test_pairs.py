@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from lit_rl import EpisodeLimits, LitRLError, LitRLWarning
+from lit_rl import PPO, EpisodeLimits, LitRLError, LitRLWarning
 from tests.support.pairs import assistant, dpo, pairs, reward_model, user
-from tests.support.runs import make_trainer
+from tests.support.runs import fit, make_module, make_trainer
 from tests.support.tiny import make_model, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -92,6 +92,18 @@ def test_a_csv_gives_the_same_pair(layout):
     assert next(iter(data.train_dataloader())).episodes[0].extras == {"side": "chosen", "margin": 1.5}
 
 
+def test_texts_without_spaces_have_a_prompt_too():
+    data = read([{"chosen": "天空是蓝色的", "rejected": "天空是绿色的", "source": "a"}])
+    assert data.splits("train")[None].prompts.samples[0].prompt == "天空是"
+
+
+@pytest.mark.parametrize("layout", ["text", "whole texts", "shared earlier turns"])
+def test_the_prompts_of_pairs_can_be_played(layout):
+    row, (prompt, *_) = LAYOUTS[layout]
+    module = make_module(PPO, make_model(), tokenizer=TOKENIZER, rewards=lambda prompts: [1.0], group_size=1)
+    assert [TOKENIZER.decode(each.prompt_ids) for each in fit(module, pairs([row]), max_steps=1).episodes] == [prompt]
+
+
 def test_a_reward_model_reads_the_tool_calls_that_a_pair_differs_in():
     tokenizer = make_tokenizer(
         chat_template="{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -113,6 +125,7 @@ def test_a_reward_model_reads_the_tool_calls_that_a_pair_differs_in():
         ({"question": "a", "chosen": "b", "rejected": "c"}, {}, "no column 'prompt'.*Did you mean 'question'"),
         ({"request": "a", "chosen": "b", "rejected": "c"}, {}, "hold no prompt. Name its column as prompt_column"),
         (PAIR | {"rejected": None}, {}, "row 1: 'rejected' is absent"),
+        (PAIR | {"rejected": float("nan")}, {}, "row 1: 'rejected' is absent"),
         (PAIR | {"chosen": ["a", "b"]}, {}, "'chosen' must be text or messages"),
         (PAIR | {"prompt": ""}, {}, "'prompt' is empty"),
         (PAIR | {"margin": "wide"}, {}, "row 1: 'margin' must be a finite number, not 'wide'"),
