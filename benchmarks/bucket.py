@@ -27,7 +27,8 @@ from werkzeug.serving import make_server
 
 from lit_rl.checkpoints import files, find_last_checkpoint
 
-DEMO = ["-c", "configs/grpo.yaml", "--trainer.max_steps=3", "--trainer.limit_val_batches=0", "--data.batch_size=2"]
+DEMO = ["-c", "configs/grpo.yaml", "--trainer.max_steps=3", "--trainer.limit_val_batches=0"]
+DEMO += ["--model.lora.rank=64"]  # Its checkpoints go up in several parts, and yet moto can hold them.
 EVERY_STEP = ["--trainer.callbacks+=lit_rl.callbacks.Checkpoints", "--trainer.callbacks.every_n_steps=1"]
 KEY, SECRET = "made-up", "made-up-and-not-secret"
 
@@ -54,6 +55,8 @@ def s3_server():
     env = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "FSSPEC_S3_ENDPOINT_URL": endpoint}
     env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1", "no_proxy": "127.0.0.1"}
     env |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    # Moto is silent while it joins an upload's parts, and fails if the client asks again meanwhile.
+    env["FSSPEC_S3"] = '{"config_kwargs": {"read_timeout": 600}}'
     try:
         with patch.dict(os.environ, env):
             s3.files = S3FileSystem(endpoint_url=endpoint, use_listings_cache=False, skip_instance_cache=True)
