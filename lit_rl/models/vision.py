@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from copy import deepcopy
+from dataclasses import replace
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
@@ -95,10 +96,15 @@ class Vision:
         """Return the output of transformers' `get_image_features`."""
         device, dtype = self._place
         self._on_device = self._on_device or _copy_to(self._on_host, device, dtype)
-        tensors = self.processor(picture).tensors
-        inputs = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in tensors.items()}
+        made, config = self.processor(picture), self._on_host.config
+        inputs = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in made.tensors.items()}
         with torch.autocast(device.type, enabled=False):
-            return self._on_device.get_image_features(**inputs, return_dict=True)
+            if config.model_type != "mistral3" or made.ids.count(config.image_token_id) > 1:
+                return self._on_device.get_image_features(**inputs, return_dict=True)
+            # transformers squeezes a lone token's axis away and fails, so a picture that small runs beside a copy.
+            pair = {name: torch.cat([x, x]) for name, x in inputs.items()}
+            output = self._on_device.get_image_features(**pair, return_dict=True)
+            return replace(output, pooler_output=output.pooler_output[:1])
 
     @torch.inference_mode(False)
     def _compute(self, picture: Picture) -> Features:

@@ -148,6 +148,13 @@ def test_scores_and_gradients_are_those_of_the_models_own_forward(name):
     assert (later[0] - later[1]).abs() > 1e-3  # and so do the later ones.
 
 
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_a_picture_of_one_pixel_is_seen(name):
+    """It comes twice, since transformers' own Mistral 3 fails on a single image token."""
+    case, dot = case_of(name), Picture.from_image(vision.make_image(3, (1, 1)))
+    assert_scores_as_its_own_forward(case, [True], [case.episode((5, dot, 6, dot, 5), (7, 8))])
+
+
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 @pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "plain"])
