@@ -31,9 +31,9 @@ def configure(policy, names, **model):
 
 def test_the_doctor_names_the_rows_of_broken_and_missing_pictures(seeing, monkeypatch, capsys):
     monkeypatch.setattr(Checks, "sections", lambda _: {})
-    configure(seeing, ["a.jpg", "b.jpg", "c.jpg", None, "d.jpg"])
-    for path in Path("b.jpg"), Path("d.jpg"):
-        path.write_bytes(path.read_bytes()[:-40])  # Its header is whole.
+    configure(seeing, ["a.jpg", "b.bmp", "c.jpg", None, "d.bmp"])
+    for path in Path("b.bmp"), Path("d.bmp"):
+        path.write_bytes(path.read_bytes()[:-40])  # Only decoding shows this.
     assert main(["doctor", "-c", "run.yaml", "--reward_rows=0"]) == 1
     output = capsys.readouterr().out
     assert "2 distinct pictures can be read, and take 21 to 34 tokens each" in output

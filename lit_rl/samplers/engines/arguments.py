@@ -48,7 +48,7 @@ def engine_arguments(
         f"vLLM would hold '{name}' in {packing}, and the weights that train are unpacked. Set lora, or write the "
         "unpacked model with the module's save_pretrained, and name that folder.",
     )
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": name,
         "revision": revision,
         "trust_remote_code": origin.trust_remote_code,
