@@ -8,11 +8,11 @@ from statistics import fmean
 
 import pytest
 
-from lit_rl import GRPO, EpisodeLimits, RLDataModule, Sampling, StopReason
+from lit_rl import GRPO, EpisodeLimits, LitRLWarning, RLDataModule, Sampling, StopReason
 from lit_rl.envs import Agent
 from tests.support.agents import play, read
 from tests.support.apis import TURNS, Chat, Messages, Responses, Stored, converse, script
-from tests.support.runs import trace
+from tests.support.runs import simple_module, trace
 from tests.support.templates import user
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -237,6 +237,27 @@ def test_a_framework_continues_the_very_tokens_of_a_turn_with_reasoning_and_call
 def test_pydantic_ais_errors_at_the_policy_forfeit_the_episode_and_are_no_failure(text, reason):
     episode = play(lambda row, *api: with_pydantic_ai(row | {"raises": True}, *api), text)
     assert (episode.error, episode.forfeited, episode.stop_reason) == (None, True, reason)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_reply_that_is_cut_off_makes_the_agents_sdk_raise_which_beats_no_answer_and_stops_no_run(streams):
+    async def agent(row, base_url, api_key):
+        import agents
+
+        config = agents.RunConfig(model_provider=agents.OpenAIProvider(base_url=base_url, api_key=api_key))
+        if streams:
+            async for _ in agents.Runner.run_streamed(agents.Agent("a"), "Go", run_config=config).stream_events():
+                pass
+        else:
+            await agents.Runner.run(agents.Agent("a"), "Go", run_config=config)
+        return -1
+
+    module = simple_module(environment=Agent(agent), rewards=None, group_size=12, sampling=Sampling(3))
+    with pytest.warns(LitRLWarning, match=r"(?s)\(max_tokens\).*forfeited.*max_new_tokens.*incomplete"):
+        run = trace(module, RLDataModule(train=[{"prompt": "a"}], batch_size=1), max_steps=2)
+    assert all(episode.forfeited == episode.truncated for episode in run.episodes)
+    assert 0.5 < fmean(run.logged("forfeited")) < 1
+    assert {(episode.error, episode.total_reward) for episode in run.episodes} == {(None, -1)}
 
 
 @pytest.mark.parametrize("function", FRAMEWORKS)
