@@ -7,6 +7,8 @@ TORCHVISION ?= $(if $(filter 2.14.1,$(TORCH)),0.29.1)
 KERNELS := .venv-kernels-$(TORCH)
 # Pytest's logging would turn on the compiler's tracing, which is slow.
 TEST_KERNELS := $(KERNELS)/bin/pytest -q -p no:logging -p no:cacheprovider --timeout 900
+# The tests of pictures run there too, for its torchvision. It has no TRL, whose templates some of them need.
+SEEING := not real_templates and not numbers_pictures and (not test_recipes or images)
 
 .PHONY: demo setup test test-slow test-kernels test-kernels-sweep lint docs docs-serve bench bench-gpu
 
@@ -26,7 +28,8 @@ test-kernels: $(KERNELS)/.installed
 	TRITON_INTERPRET=1 $(TEST_KERNELS) tests/kernels/test_steps.py $(ARGS) & steps=$$!; \
 	$(TEST_KERNELS) -n 2 tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS); recipes=$$?; \
 	wait $$steps && exit $$recipes
-	$(TEST_KERNELS) -n 2 -m 'slow or not slow' tests/models/test_seeing.py tests/test_vision.py $(ARGS)
+	$(TEST_KERNELS) -n 2 -m 'slow or not slow' tests/models/test_seeing.py tests/test_vision.py \
+		tests/chat/test_pictures.py tests/modules/test_processor.py tests/test_recipes.py -k '$(SEEING)' $(ARGS)
 
 test-kernels-sweep: $(KERNELS)/.installed
 	$(TEST_KERNELS) -n 2 -m 'slow or not slow' tests/kernels/test_recipes.py tests/kernels/test_sweep.py $(ARGS)

@@ -14,16 +14,17 @@ model:
       image_seq_len: 16
     rewards:
       correct: lit_rl.rewards.last_number
-    group_size: 8
+    advantage: lit_rl.advantages.MaxRL  # Rare right answers weigh more, so the policy doesn't settle on one number.
+    group_size: 16
     sampling:
-      max_new_tokens: 12
-    lr: 1.5e-5
+      max_new_tokens: 4  # The number comes first, so the rest of the sentence is not waited for.
+    lr: 1e-5
     lr_schedule: linear
 data:
   train: runs/shapes/train.jsonl
   val: runs/shapes/val.jsonl
   batch_size: 8
 trainer:
-  max_steps: 64
+  max_steps: 128
   val_check_interval: 32
   default_root_dir: runs/images

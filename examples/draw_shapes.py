@@ -28,7 +28,7 @@ def draw(numbers, path):
         centre = [edge + CELL / 2 + numbers.uniform(-6, 6) for edge in (left, top)]
         ImageDraw.Draw(picture).circle(centre, numbers.uniform(16, 24), fill=colour)
     picture.save(path)
-    question = f"How many {asked} circles are there?"
+    question = f"How many {asked} circles are there? Give a very brief answer."
     return {"prompt": [{"role": "user", "content": question}], "image": path.name, "answer": str(count)}
 
 

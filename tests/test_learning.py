@@ -7,6 +7,7 @@ from statistics import fmean
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from examples.draw_shapes import write_task
 from lit_rl.data.tasks import arithmetic
 from lit_rl.rewards import last_number
 from tests.support.cli import history, lit_rl
@@ -64,6 +65,16 @@ def test_ppo_reaches_its_reward_at_its_kl_with_a_critic_that_learns():
     assert logged("val/reward")[-1] >= 0.85
     assert fmean(logged("train/kl")[-20:]) == pytest.approx(4, rel=0.3)
     assert fmean(logged("train/explained_variance")[-10:]) > 0
+
+
+def test_a_policy_learns_to_count_by_looking():
+    write_task()
+    accuracy = train("configs/images.yaml", settings=["--trainer.val_check_interval=1000"])("val/reward")
+    assert accuracy[-1] - accuracy[0] >= 0.3
+
+    swapped = "--data.val=runs/shapes/swapped.jsonl"
+    lit_rl("validate", "--config=run/config.yaml", "--ckpt_path=last", swapped, "--output=swapped.jsonl")
+    assert fmean(json.loads(line)["pass_rate"] for line in Path("swapped.jsonl").read_text().splitlines()) <= 0.35
 
 
 @pytest.mark.parametrize(("config", "rise"), [("multi_turn", 1.0), ("seq2seq", 0.15)])
