@@ -12,7 +12,7 @@ from lit_rl.checkpoints.experiment import Experiment, code_names, data_names
 from lit_rl.credentials import hide
 from lit_rl.data.mixture import named_sources
 from lit_rl.errors import require
-from lit_rl.models.origin import LoadingRules
+from lit_rl.models.description import LoadingRules
 from lit_rl.runs.checkpoints import CheckpointFolder
 
 FORMAT = 2

@@ -11,8 +11,9 @@ from lit_rl import backends
 from lit_rl.backends.protocol import Backend
 from lit_rl.errors import require
 from lit_rl.models.classifiers import is_reward_model, make_reward_model
+from lit_rl.models.description import LoadingRules
 from lit_rl.models.networks import Networks
-from lit_rl.models.origin import LoadingRules, ModelOrigin
+from lit_rl.models.origin import ModelOrigin
 from lit_rl.modules import strategies
 from lit_rl.modules.settings import Defaults, Settings
 from lit_rl.modules.statistics import arguments_of
