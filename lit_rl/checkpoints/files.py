@@ -100,7 +100,7 @@ def write_sharded(checkpoint: dict[str, Any], path: Path, far: bool = False) -> 
 
 
 def _send(shard: list[Tensor]) -> None:
-    torch.save(shard, SimpleNamespace(write=lambda data: send_to_first(bytes(data)), flush=lambda: None))  # type: ignore[arg-type]
+    torch.save(shard, SimpleNamespace(write=lambda data: send_to_first(bytes(data)), flush=lambda: None))
     send_to_first(None)
 
 

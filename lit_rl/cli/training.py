@@ -201,7 +201,7 @@ class CLI(LightningCLI):
     @property
     def _ckpt_path(self) -> str | None:
         """The checkpoint's path or URL, which holds for a spawned process too."""
-        return self.checkpoint and store.address(self.checkpoint)
+        return store.address(self.checkpoint) if self.checkpoint else None
 
     def _output(self, kind: str, begins_one: Callable[[bytes], bool]) -> str:
         output = store.local(self.config.output)

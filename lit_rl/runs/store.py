@@ -63,7 +63,7 @@ def local(place: str | Path) -> Path:
 def url_of(path: Path) -> str | None:
     """Return the URL that a local path stands for, if any."""
     known = next((folder for folder in (path, *path.parents) if folder in URLS), None)
-    return known and "/".join([URLS[known], *path.relative_to(known).parts])
+    return "/".join([URLS[known], *path.relative_to(known).parts]) if known else None
 
 
 def mirror_of(path: Path) -> Any:
