@@ -11,7 +11,7 @@ from examples.draw_shapes import write_task
 from lit_rl.data.tasks import arithmetic
 from lit_rl.rewards import last_number
 from tests.support.cli import history, lit_rl
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, python
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
@@ -65,6 +65,14 @@ def test_ppo_reaches_its_reward_at_its_kl_with_a_critic_that_learns():
     assert logged("val/reward")[-1] >= 0.85
     assert fmean(logged("train/kl")[-20:]) == pytest.approx(4, rel=0.3)
     assert fmean(logged("train/explained_variance")[-10:]) > 0
+
+
+def test_pairs_teach_a_reward_model_which_teaches_the_policy_what_the_labeller_wanted():
+    python(ROOT / "examples/rlhf.py")
+    accuracy = [row["val/accuracy"] for row in history("runs/rlhf/reward") if "val/accuracy" in row]
+    positive = [row["val/metrics/positive"] for row in history("runs/rlhf/ppo") if "val/metrics/positive" in row]
+    assert accuracy[-1] >= 0.75
+    assert positive[-1] - positive[0] >= 0.3
 
 
 def test_a_policy_learns_to_count_by_looking():

@@ -18,6 +18,7 @@ from lit_rl.runs.outcomes import PromptOutcome
 SHOWN = {
     "train/reward": "reward {:.3f}",
     "train/comparable_reward": "comparable {:.3f}",
+    "train/forfeited": "forfeited {:.0%}",
     "train/losses/supervised": "loss {:.3f}",
     "train/losses/distillation": "distillation {:.3f}",
     "train/accuracy": "accuracy {:.3f}",
@@ -199,7 +200,8 @@ class Progress(ProgressBar):
 
 
 def _describe(metrics: Mapping[str, float], layouts: Mapping[str, str]) -> str:
-    return "  ".join(layout.format(metrics[name]) for name, layout in layouts.items() if name in metrics)
+    shown = {name: value for name, value in metrics.items() if value or name != "train/forfeited"}
+    return "  ".join(layout.format(shown[name]) for name, layout in layouts.items() if name in shown)
 
 
 def _last_step(trainer: Trainer) -> int | None:

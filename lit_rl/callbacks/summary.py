@@ -113,7 +113,9 @@ def is_whole_validation(trainer: Trainer) -> bool:
 
 def _excerpts(episode: Episode) -> dict[str, Any]:
     prompt = episode.prompt if isinstance(episode.prompt, str) else printed_content(episode.prompt[-1])
-    prompt, completion = redact([prompt, " | ".join(step.action for step in episode.steps)])  # checkpoints hold these
+    given = "(the pair's chosen side) " * (episode.extras.get("side") == "chosen")  # The policy did not write it.
+    completion = given + " | ".join(step.action for step in episode.steps)
+    prompt, completion = redact([prompt, completion])  # Checkpoints hold these.
     return {
         "prompt": prompt if len(prompt) <= EXCERPT else "..." + prompt[-EXCERPT:],
         "completion": completion if len(completion) <= EXCERPT else completion[:EXCERPT] + "...",
@@ -190,6 +192,6 @@ def _files(run: RunFolder) -> list[str]:
         lines.append(f"  lit-rl report {quoted}")
     if run.has_events():
         lines.append(f"  tensorboard --logdir {quoted}")
-    if run.checkpoints.last.exists():
-        lines.append(f"  lit-rl export {shlex.quote(str(run.checkpoints.last))} my-model")
+    if checkpoint := next((link for link in (run.checkpoints.best, run.checkpoints.last) if link.exists()), None):
+        lines.append(f"  lit-rl export {shlex.quote(str(checkpoint))} my-model")
     return list(map(printable, lines))

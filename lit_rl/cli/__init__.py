@@ -65,7 +65,7 @@ def _dispatch(argv: list[str]) -> None:
         options, settings = build_parser().parse_known_args(argv)
         from lit_rl.cli.doctor import examine
 
-        examine(settings, options.memory_gb, options.reward_rows)
+        examine(settings, options.memory_gb, options.reward_rows, options.task_only)
     elif command == "serve":
         ours = argv[: argv.index("--")] if "--" in argv else argv
         options, settings = build_parser().parse_known_args(ours)
@@ -120,12 +120,13 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, help="Default: that of the config's sampler, or 8000.")
 
     doctor = commands["doctor"]
-    doctor.usage = "%(prog)s [-c CONFIG ...] [--SETTING VALUE ...] [--memory_gb GB] [--reward_rows N]"
+    doctor.usage = "%(prog)s [-c CONFIG ...] [--SETTING VALUE ...] [--memory_gb GB] [--reward_rows N] [--task_only]"
     doctor.epilog = "Configs and settings are those of `fit`. Their devices and precision are the ones checked."
     doctor.add_argument("--memory_gb", metavar="GB", type=float, help="Size for a card with this much memory.")
     doctor.add_argument(
         "--reward_rows", metavar="N", type=int, help="Try each reward on this many rows, three answers each. 0 is off."
     )
+    doctor.add_argument("--task_only", action="store_true", help="Leave out the machine's trials, which take a while.")
     return parser
 
 

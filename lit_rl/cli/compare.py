@@ -45,7 +45,7 @@ def compare(places: Sequence[str | Path]) -> Iterator[str]:
     require(
         entries and (alone or all(histories.get(path, True) for path in paths)),
         f"There is no val/reward in {', '.join(lacking)}. Score a checkpoint with `lit-rl validate --output FILE`, "
-        "and compare that file.",
+        "and compare that file. If the run had no reward, as on pairs, give that command one with --model.rewards.",
     )
     ranked = alone and len(entries) > 1
     if len(entries) == 1:

@@ -122,8 +122,14 @@ class Parser(LightningArgumentParser):
             return answer
         if "model" in names:  # a parser of their own reads the model's settings
             names += [f"model.{name}" for kind in (GRPO, PPO) for name in inspect.signature(kind).parameters]
+        first = key.partition(".")[0]
         misplaced = [name for name in names if name.endswith(f".{key}")]
-        return f" Did you mean '{misplaced[0]}'?" if misplaced else did_you_mean(key, names)
+        if not misplaced and first not in names and f"model.{first}" in names:
+            misplaced = [f"model.{key}"]
+        if not misplaced:
+            return did_you_mean(key, names)
+        where = " In a config, that goes under the model's init_args." * misplaced[0].startswith("model.")
+        return f" Did you mean '{misplaced[0]}'?{where}"
 
 
 def _amends(earlier: dict[str, Any], sources: dict[str, Any]) -> bool:

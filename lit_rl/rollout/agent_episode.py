@@ -57,11 +57,11 @@ class OpenAgentEpisode(OpenEpisode):
             self._verdict = reply.verdict
             self._end(reply.reason, forfeited=reply.raised is not None)
             if reply.raised:
+                cause, cure = self._why_forfeited(reply.reason)
                 warn(
-                    f"The agent's function raised after the policy met a limit or made a mistake ({reply.reason}), so "
-                    "the episode is forfeited. train/forfeited is the share of these. If limits cause many, raise "
-                    f"`limits` or sampling.max_new_tokens.\n{reply.raised}",
-                    topic=f"agent at {reply.reason}",
+                    f"The agent's function raised after {cause}, so the episode is forfeited. If train/forfeited is "
+                    f"high, {cure}.\n{reply.raised}",
+                    topic=f"agent after {cause}",
                 )
         else:
             self._take(reply)
@@ -69,6 +69,13 @@ class OpenAgentEpisode(OpenEpisode):
     @property
     def _room(self) -> int:
         return int(min(self.sampling.max_new_tokens, self._call.room))
+
+    def _why_forfeited(self, reason: StopReason) -> tuple[str, str]:
+        if reason == StopReason.ENVIRONMENT_ERROR:
+            return "the policy made a mistake, such as calling an unknown tool", "start from demonstrations"
+        if reason == StopReason.MAX_TOKENS and self.record.steps[-1].stop_reason == StopReason.LENGTH:
+            return "a reply was cut off", "raise sampling.max_new_tokens, or any limits.max_tokens"
+        return f"the policy met a limit ({reason})", "raise `limits`, or the agent's own"
 
     def _stopped_early(self, completion: Completion) -> bool:
         """Whether a stop string of the call's, and none of training's, came in a thought or before what follows it."""

@@ -253,7 +253,7 @@ def test_a_reply_that_is_cut_off_makes_the_agents_sdk_raise_which_beats_no_answe
         return -1
 
     module = simple_module(environment=Agent(agent), rewards=None, group_size=12, sampling=Sampling(3))
-    with pytest.warns(LitRLWarning, match=r"(?s)\(max_tokens\).*forfeited.*max_new_tokens.*incomplete"):
+    with pytest.warns(LitRLWarning, match=r"(?s)reply was cut off.*forfeited.*max_new_tokens.*incomplete"):
         run = trace(module, RLDataModule(train=[{"prompt": "a"}], batch_size=1), max_steps=2)
     assert all(episode.forfeited == episode.truncated for episode in run.episodes)
     assert 0.5 < fmean(run.logged("forfeited")) < 1

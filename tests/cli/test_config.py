@@ -122,6 +122,10 @@ MISTAKES = [
     (["--model.val_sampling.top_kk", "4"], "model.val_sampling: There is no setting 'top_kk'. Did you mean 'top_k'?"),
     (["--trainer.max_step", "4"], "Did you mean 'trainer.max_steps'?"),
     (["--lr", "1e-5"], "Did you mean 'model.lr'?"),
+    (
+        ["-c", "{limits: {max_turns: 3}}"],
+        "'model.limits.max_turns'? In a config, that goes under the model's init_args",
+    ),
     (["-c", "{data: {batchsize: 3}}"], "Did you mean 'data.batch_size'?"),
     (["--model.lr", "fast"], "model.lr: Expected float, not fast."),
     (["--model", "lit_rl.GPRO"], "Did you mean 'GRPO'?"),

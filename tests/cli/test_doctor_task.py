@@ -11,7 +11,6 @@ from transformers import Qwen3Config
 from lit_rl import RLDataModule
 from lit_rl.cli import main
 from lit_rl.cli.doctor import answers, rewards, task
-from lit_rl.cli.doctor.checks import Checks
 from lit_rl.data.prompts import MEASURED_ROWS, Prompts
 from lit_rl.modules.sizing import Sizing
 from lit_rl.rewards import Reward, exact_match, texts
@@ -72,6 +71,9 @@ def hung(completions):
     threading.Event().wait()
 
 
+DOCTOR = ["doctor", "-c", "run.yaml", "--task_only"]
+
+
 @pytest.fixture(scope="module")
 def reader(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("reader"), max_position_embeddings=2048)
@@ -80,7 +82,6 @@ def reader(tmp_path_factory):
 @pytest.fixture
 def doctor(reader, capsys, monkeypatch, command_line):
     """Gives the output for a config, without the machine's trials, and checks that a fault ends it with an error."""
-    monkeypatch.setattr(Checks, "sections", lambda _: {})
     monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
     seen.clear()
 
@@ -91,7 +92,7 @@ def doctor(reader, capsys, monkeypatch, command_line):
         reward = f"mine.{reward.__name__}" if callable(reward) else reward
         write_config({"policy": reader, "rewards": reward} | model, data=files | (data or {}))
         flags = {"memory_gb": memory_gb, "reward_rows": reward_rows}
-        status = main(["doctor", "-c", "run.yaml", *(f"--{name}={x}" for name, x in flags.items() if x is not None)])
+        status = main([*DOCTOR, *(f"--{name}={x}" for name, x in flags.items() if x is not None)])
         output = "".join(capsys.readouterr())
         assert "Traceback" not in output
         assert status == ("FAULT" in output), output
@@ -106,7 +107,7 @@ def faults(output):
 
 def test_a_callback_that_would_refuse_the_run_is_a_fault(doctor, capsys):
     doctor()
-    hints = ["doctor", "-c", "run.yaml", "--trainer.callbacks+=lit_rl.callbacks.Hints", "--trainer.callbacks.column"]
+    hints = [*DOCTOR, "--trainer.callbacks+=lit_rl.callbacks.Hints", "--trainer.callbacks.column"]
     assert main([*hints, "answer"]) == 0
     assert main([*hints, "answers"]) == 1
     (fault,) = faults(capsys.readouterr().out)
@@ -118,6 +119,8 @@ def test_a_sound_task_has_no_fault_though_rows_share_answers(doctor, as_chat):
     rows = [{"prompt": f"What is {n} mod 3?", "answer": f"Divide {n}.\n#### {n % 3}"} for n in range(60)]
     output = doctor(train=rows, val=sums(range(5)), data={"as_chat": as_chat})
     assert not faults(output)
+    assert "No faults.\n" in output
+    assert ("set data.as_chat" in output) != as_chat
     assert output.count("ok    Every reference passes, and no empty or wrong answer does") == 2
     for line in ("on train: tried 60 of 60 rows", "on val: tried 5 of 5", "No prompt is repeated", "No prompt of val"):
         assert line in output
@@ -154,9 +157,10 @@ def test_a_row_that_a_built_in_reward_would_stop_at_is_found_among_many(doctor):
         (boxed, {"data": {"as_chat": True}}, r"written as '\\\\boxed\{…\}'.*\n +ok +Every reference passes"),
         (brief, {}, "may judge something else. References average 0.*, empty answers 1 "),
         (out_of_ten, {}, "References average 10, empty answers 2 and wrong ones 2.*set pass_reward"),
-        (out_of_ten, {"pass_reward": 5.0, "reward_weights": [0.5]}, "passes at 10\n +ok"),
-        (out_of_ten, {"pass_reward": {"out_of_ten": 9.0}}, "passes at 9\n +ok"),
-        (brief, {"train": [{"prompt": "Hi"}]}, "1 rows have no reference. An empty answer passes 1, and nonsense 0"),
+        (out_of_ten, {"pass_reward": 5.0, "reward_weights": [0.5]}, "mark is 10\n +ok"),
+        (out_of_ten, {"pass_reward": {"out_of_ten": 9.0}}, "mark is 9\n +ok"),
+        (brief, {"train": [{"prompt": "Hi"}]}, "skip +No right answer.*passes on 1 of them, and nonsense on 0"),
+        (lenient, {"reward_rows": 0}, "No faults. Some checks were skipped under: Rewards"),
         (lenient, {"reward_weights": [-1.0]}, "lenient is skipped, as its weight is not above 0"),
         ("lit_rl.rewards.missing_stop", {}, "missing_stop is skipped, as it judges a completion's form"),
         (

@@ -29,12 +29,13 @@ PACKAGES = "lit-rl", "torch", "triton", "lightning", "transformers", "torchmetri
 VARIABLES = "CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "CXX"  # Their names begin like this.
 
 
-def examine(arguments: list[str], memory_gb: float | None, reward_rows: int | None) -> None:
+def examine(arguments: list[str], memory_gb: float | None, reward_rows: int | None, task_only: bool) -> None:
     """Print the report. `arguments` are those of `fit`, if any. Their Trainer has the devices and precision to try."""
     require(memory_gb is None or (arguments and memory_gb > 0), "--memory_gb must be above 0, and needs -c CONFIG.")
     require(
         reward_rows is None or (arguments and reward_rows >= 0), "--reward_rows must be 0 or more, and needs -c CONFIG."
     )
+    require(arguments or not task_only, "--task_only needs -c CONFIG.")
     with quiet_libraries(), TemporaryDirectory() as folder:
         NOTES.setLevel(logging.WARNING)  # A run's notes would stand among the findings.
         cli = parse("doctor", "", arguments) if arguments else None
@@ -51,22 +52,23 @@ def examine(arguments: list[str], memory_gb: float | None, reward_rows: int | No
             sections["Memory, estimated"] = partial(memory_findings, cli.model, cli.datamodule, trainer, memory or 0)
         warnings.filterwarnings("ignore", "The fast path")  # A section lists them.
         warnings.filterwarnings("ignore", "for .*: copying from a non-meta")  # An adapter loads into an outline.
-        sections |= Checks(machine, Path(folder), cli.model if cli else None).sections()
-        faulty = [title for title, section in sections.items() if not _show(title, section)]
+        if not task_only:
+            sections |= Checks(machine, Path(folder), cli.model if cli else None).sections()
+        shown = {title: _show(title, section) for title, section in sections.items()}
+    faulty, skipped = ([title for title, marks in shown.items() if mark in marks] for mark in ("FAULT", "skip"))
     require(not faulty, f"There are faults under: {'; '.join(faulty)}. If one is a bug, report all of this output.")
-    print("No faults.")
+    print("No faults." + f" Some checks were skipped under: {'; '.join(skipped)}." * bool(skipped))
 
 
-def _show(title: str, section: Callable[[], Iterator[Finding]]) -> bool:
-    """Print a section as it goes, since a hang or a crash must show where it was. Say whether all is well."""
+def _show(title: str, section: Callable[[], Iterator[Finding]]) -> set[str]:
+    """Print a section as it goes, since a hang or a crash must show where it was. Return its findings' marks."""
     print(title, flush=True)
-    sound = True
+    marks = set()
     for finding in _guarded(section):
-        mark = {None: "", True: "ok", False: "FAULT"}[finding.sound]
-        print(printable(f"  {mark:<6}{finding.text}").replace("\n", "\n" + " " * 8), flush=True)
-        sound &= finding.sound is not False
+        print(printable(f"  {finding.mark:<6}{finding.text}").replace("\n", "\n" + " " * 8), flush=True)
+        marks.add(finding.mark)
     print()
-    return sound
+    return marks
 
 
 def _guarded(section: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:

@@ -23,10 +23,15 @@ from lit_rl.samplers.check import FLOAT8_NATS
 
 
 class Finding(NamedTuple):
-    """A line of the report. A plain fact is neither sound nor faulty."""
+    """A line of the report. A plain fact is neither sound nor faulty, and nor is a check that was skipped."""
 
     text: str
     sound: bool | None = None
+    skipped: bool = False
+
+    @property
+    def mark(self) -> str:
+        return "skip" if self.skipped else {None: "", True: "ok", False: "FAULT"}[self.sound]
 
 
 class Checks:

@@ -31,13 +31,15 @@ def reward_findings(module: RLModule, data: RLDataModule, max_steps: int, rows: 
     """Judge each reward on `rows` rows in all, from the sources that it scores."""
     settings = module.settings
     if not data.read_so_far("train") or (data.has_data("val") and not (data.val_split or data.read_so_far("val"))):
-        yield Finding("They were not tried, as the data was not read")
+        yield Finding("They were not tried, as the data was not read", skipped=True)
         return
     stages = list(filter(data.has_data, STAGES))
     rewarders = rewarders_for(stages, module.rewards, module.val_metrics, data, settings.environment is not None)
     check_rewards(rewarders, data, settings)
     if settings.environment is not None:
-        yield Finding("They were not tried, as only a policy can play the environment. Use `lit-rl validate`")
+        yield Finding(
+            "They were not tried, as only a policy can play the environment. Use `lit-rl validate`", skipped=True
+        )
         return
     places: dict[Reward, Places] = defaultdict(list)
     bars = {}
@@ -52,7 +54,7 @@ def reward_findings(module: RLModule, data: RLDataModule, max_steps: int, rows: 
                 bars[reward] = _bar(reward, settings.pass_reward, alone=len(terms) == 1)
     for reward, where in places.items():
         if reason := "--reward_rows is 0" if rows == 0 else _reason_to_skip(reward):
-            yield Finding(f"{reward.name} is skipped, as {reason}")
+            yield Finding(f"{reward.name} is skipped, as {reason}", skipped=True)
         else:
             yield from _examine(reward, bars[reward], where, data, TrainerState(0, max_steps, 0), rows)
 
@@ -90,10 +92,12 @@ def _examine(
                 yield Finding(f"{title} would stop the run. {error}", False)
                 continue
             except TooSlow as error:
-                yield Finding(f"{title} is left untried, as {error}. If it can hang, give its Reward a timeout")
+                cure = "If it can hang, give its Reward a timeout"
+                yield Finding(f"{title} is left untried, as {error}. {cure}", skipped=True)
                 return
             wrapped = f", with answers written as {examiner.form!r}" * (examiner.form not in ("", BARE))
-            yield Finding(f"{title}: tried {len(tried):,} of {len(split.rows):,} rows{wrapped}. It passes at {bar:g}")
+            share = f"{len(tried):,} of {len(split.rows):,} rows"
+            yield Finding(f"{title}: tried {share}{wrapped}. The pass mark is {bar:g}")
             named = arguments & {"references", *split.prompts.samples.reference_columns}
             yield from _verdicts(tried, bar - ROUNDING, reads_references=bool(named))
 
@@ -110,7 +114,11 @@ def _verdicts(tried: list[Tried], bar: float, reads_references: bool) -> Iterato
         bare = [row for row in scored if not row.right]
         empty = sum(_score(row.empty) >= bar for row in bare)
         wrong = sum(_score(row.wrong) >= bar for row in bare)
-        yield Finding(f"{len(bare):,} rows have no reference. An empty answer passes {empty:,}, and nonsense {wrong:,}")
+        yield Finding(
+            f"No right answer was tried on {len(bare):,} rows, which have no reference. If a column holds it, set "
+            f"data.reference_column. An empty answer passes on {empty:,} of them, and nonsense on {wrong:,}",
+            skipped=True,
+        )
     if not rows:
         return
     right, empty_ones, wrong_ones = zip(*map(_scores, rows), strict=True)

@@ -28,7 +28,7 @@ def data_findings(module: RLModule, data: RLDataModule, trainer: Trainer) -> Ite
     try:
         _ = data.tokenizer or module.tokenizer
     except LitRLError as error:  # A model's config.json alone still does for the memory.
-        yield Finding(f"It was not read, for lack of a tokenizer. {error}")
+        yield Finding(f"It was not read, for lack of a tokenizer. {error}", skipped=True)
         return
     connect(module, data, trainer)
     for stage in filter(data.has_data, STAGES):
@@ -36,6 +36,7 @@ def data_findings(module: RLModule, data: RLDataModule, trainer: Trainer) -> Ite
             title = split_name(stage, name)
             yield Finding(f"{title}: {split.prompts.samples.table.name} gives {len(split.rows):,} prompts")
             if name in data.read_so_far(stage):  # Otherwise they are held out of `train`, which covered them.
+                yield from _plain_text(split.prompts)
                 yield from _duplicates(split.prompts)
                 yield from picture_findings(split.prompts)
     train = list(data.read_so_far("train").values())
@@ -58,6 +59,15 @@ def connect(module: RLModule, data: RLDataModule, trainer: Trainer) -> None:
 
 def split_name(stage: Stage, source: str | None) -> str:
     return f"{stage}.{source}" if source else stage
+
+
+def _plain_text(prompts: Prompts) -> Iterator[Finding]:
+    first = prompts.samples[int(prompts.rows[0])].prompt
+    if first and isinstance(first, str) and prompts.chat.tokenizer.chat_template:
+        yield Finding(
+            "Its prompts are plain text, so they don't go through the model's chat template, and rewards get each "
+            "completion as a string. To make them a user's messages, set data.as_chat"
+        )
 
 
 def _duplicates(prompts: Prompts) -> Iterator[Finding]:
