@@ -14,6 +14,16 @@ import warnings
 
 from lightning import Callback
 
+from lit_rl.envs import StepResult
+
+
+class Touchy:
+    def reset(self, row, seed):
+        self.fails = row["prompt"] == "ab"
+
+    def step(self, text):
+        return StepResult(None, 1 / (not self.fails), done=True)
+
 
 def count_a(completions):
     return [float(completion.count("a")) for completion in completions]

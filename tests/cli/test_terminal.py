@@ -22,6 +22,12 @@ def test_a_log_has_a_plain_line_a_step_and_ends_with_before_and_after(cli):
     assert re.search(rf"^val/reward +{before} \[\S+, \S+\] +{after} \[", out, re.M)
     assert re.search(r"^> bed\n  step 0  reward .*\n  step 2  reward ", out, re.M)
     assert "lit-rl report out\n" in out
+    assert "lit-rl export out/checkpoints/best.ckpt" in out
+
+
+def test_a_steps_line_shows_forfeits_only_if_it_had_any(cli):
+    out = cli("fit", "--model.environment", "project_code.Touchy", "--data.shuffle", "false").out
+    assert re.findall(r"^step (\d)/2  reward \S+  (forfeited \S+)?", out, re.M) == [("1", "forfeited 50%"), ("2", "")]
 
 
 @pytest.mark.parametrize(

@@ -233,6 +233,7 @@ def test_the_command_line_fits_validates_exports_and_reports(capsys):
         printed = capsys.readouterr().out
         assert ["val/accuracy", "1.000"] in map(str.split, printed.splitlines())
         assert "no scored episode" not in printed
+        assert "(the pair's chosen side)" in printed
         lines = map(json.loads, Path("scored.jsonl").read_text().splitlines())
         written = [episode["reward"] for line in lines for episode in line["episodes"]]
         assert written == pytest.approx(classified("out", TEXTS), abs=1e-4)
