@@ -140,7 +140,8 @@ def changed_settings(old_config: str, new_config: str, supplied: dict[str, Any])
     """Describe each setting that differs. One that is no longer given counts with the value `supplied` for it."""
     old, new = (dict(_settings(yaml.safe_load(config))) for config in (old_config, new_config))
     new |= {key: value for key, value in supplied.items() if old.get(key) is not None and new.get(key) is None}
-    keys = [key for key in old | new if key not in CHANGED_DEFAULTS]
+    # A switch that the old config lacks changes nothing while it is off.
+    keys = [key for key in old | new if key not in CHANGED_DEFAULTS and (key in old or new[key] is not False)]
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
 
 

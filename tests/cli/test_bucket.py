@@ -21,7 +21,7 @@ def test_every_command_takes_urls(cli, bucket, monkeypatch, capsys):
     more = "-c", "memory://b/more.yaml"
     cli("fit", *more, STEPS, 4)
     out = cli("fit", *more, ROOT, URL, "--ckpt_path", "last").out
-    assert f"lit-rl export {URL}/checkpoints/last.ckpt" in out
+    assert f"lit-rl export {URL}/checkpoints/best.ckpt" in out
     new_machine(monkeypatch)
     assert (
         f"from {URL}/checkpoints/step-000002.ckpt" in cli("fit", *more, ROOT, URL, "--ckpt_path", "last", STEPS, 4).out
