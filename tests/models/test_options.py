@@ -67,7 +67,7 @@ def test_a_revision_is_kept_from_the_config_to_the_export():
     assert main(["export", last, "merged"]) == main(["export", last, "adapter", "--adapter"]) == 0
     assert_logits(AutoModelForCausalLM.from_pretrained("merged"), policy_logits(module))
     assert_logits(AutoPeftModelForCausalLM.from_pretrained("adapter"), policy_logits(module))
-    assert_logits(make_module(policy="adapter").source.load(), policy_logits(module))
+    assert_logits(make_module(policy="adapter").origin.load(), policy_logits(module))
     AutoModelForCausalLM.from_pretrained("org/model", revision="v1").save_pretrained("copy")
     assert_logits(GRPO.load_from_checkpoint(last, policy="copy").networks.policy.model, policy_logits(module))
 
