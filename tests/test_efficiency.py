@@ -35,6 +35,7 @@ def test_one_lucky_validation_does_not_reach_the_target():
     assert efficiency.reach(curve, 0.7) is None
 
 
+@pytest.mark.slow
 def test_every_method_gets_the_same_episodes_spares_included_and_no_run_is_repeated(monkeypatch, capsys):
     monkeypatch.setitem(TASKS, "reversal", replace(TASKS["reversal"], rows=(2, 4), episodes=384, validations=3))
 

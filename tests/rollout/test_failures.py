@@ -163,7 +163,9 @@ def with_urllib(url):
 
 
 def with_requests(url):
-    with pytest.importorskip("requests").Session() as session:
+    from requests import Session
+
+    with Session() as session:
         session.trust_env = False
         session.get(url)
 
