@@ -49,6 +49,7 @@ class Environment(Protocol):
 # jsonargparse turns an environment's class and `init_args` into a factory for the first member. The second admits
 # what is a factory already: a function, or a `Tools`.
 EnvironmentFactory = Callable[[], Environment] | Callable[[], Any]
+"""What makes a new environment for each episode: a class, a function, `Tools` or an `Agent`."""
 
 
 def asks_for_own_process(factory: Any) -> bool:
