@@ -14,7 +14,7 @@ model:
       image_seq_len: 16
     rewards:
       correct: lit_rl.rewards.last_number
-    advantage: lit_rl.advantages.MaxRL  # Rare right answers weigh more, so the policy doesn't settle on one number.
+    advantage: lit_rl.advantages.MaxRL  # Pictures that are seldom counted rightly weigh more.
     group_size: 16
     sampling:
       max_new_tokens: 4  # The number comes first, so the rest of the sentence is not waited for.
